@@ -1,0 +1,1 @@
+"""The public calls: from arrays to a problem, a plan and a result."""

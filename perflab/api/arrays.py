@@ -1,0 +1,96 @@
+"""The one gate for arrays: kind, type, byte order and strides on the way in, and `out=` on the way out."""
+
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from perflab.backends.cpu.memory import check_fits
+from perflab.core.layout import FLOAT_TYPES, Shape
+
+# Shape, strides in bytes, and type: all that a bound call depends on.
+Spec = tuple[Shape, Shape, np.dtype]
+_NATIVE_FLOATS = frozenset(map(np.dtype, FLOAT_TYPES))
+
+
+def view_of(name: str, value: Any) -> np.ndarray:
+    """A plain NumPy view of a float array or CPU tensor. Nothing is copied."""
+    if isinstance(value, np.ndarray):
+        if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+            raise TypeError(f"{name} is a masked array, whose mask would be lost; pass {name}.filled(...)")
+        array = np.asarray(value)
+    elif is_tensor(value):
+        if value.device.type != "cpu":
+            raise ValueError(f"{name} is on device {value.device}, and this version of perflab has only CPU kernels")
+        if str(value.dtype).removeprefix("torch.") not in FLOAT_TYPES:
+            raise TypeError(f"{name} has dtype {value.dtype}; it must be one of {', '.join(FLOAT_TYPES)}")
+        array = np.from_dlpack(value.detach().resolve_neg())
+    else:
+        kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+        raise TypeError(f"{name} must be a NumPy array or a torch tensor on the CPU, got {kind}")
+    if array.dtype.name not in FLOAT_TYPES:
+        raise TypeError(f"{name} has dtype {array.dtype}; it must be one of {', '.join(FLOAT_TYPES)}")
+    return array
+
+
+def readable(name: str, value: Any) -> np.ndarray:
+    """An array that kernels can read. Only foreign byte order, or strides between elements, force a copy."""
+    if type(value) is np.ndarray and value.dtype in _NATIVE_FLOATS and value.flags.aligned:
+        return value
+    array = view_of(name, value)
+    if _addressable(array):
+        return array
+    check_fits(f"a native copy of {name}", array.shape, array.dtype)
+    return array.astype(array.dtype.newbyteorder("="))
+
+
+def _addressable(array: np.ndarray) -> bool:
+    return array.dtype.isnative and not any(step % array.itemsize for step in array.strides)
+
+
+def element_strides(strides: Shape, dtype: np.dtype) -> Shape:
+    return tuple(step // dtype.itemsize for step in strides)
+
+
+def check_same_type(name: str, dtype: np.dtype, other_name: str, other: np.dtype) -> None:
+    if dtype.name != other.name:
+        raise TypeError(f"{name} has dtype {dtype} but {other_name} has {other}; convert one of them")
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def like(value: Any, result: np.ndarray) -> Any:
+    """`result` as the kind of array that `value` is."""
+    return result if isinstance(value, np.ndarray) else sys.modules["torch"].from_numpy(result)
+
+
+def checked_out(out: Any, shape: Shape, dtype: np.dtype) -> np.ndarray:
+    array = view_of("out", out)
+    check_same_type("out", array.dtype, "the result", dtype)
+    if array.shape != shape:
+        raise ValueError(f"out has shape {array.shape}, but the result has shape {shape}")
+    if not array.flags.writeable:
+        raise ValueError("out is read-only")
+    if any(step == 0 and length > 1 for length, step in zip(shape, array.strides, strict=True)) and array.size:
+        raise ValueError(f"out is a broadcast view, with strides {array.strides}: its elements share memory")
+    return array
+
+
+def fill(out: np.ndarray, inputs: tuple[np.ndarray, ...], compute: Callable[[np.ndarray | None], np.ndarray]) -> None:
+    """Have `compute` write straight into `out` where that is safe, and into a new array where it is not."""
+    if _addressable(out) and not any(np.may_share_memory(out, array) for array in inputs):
+        compute(out)
+    else:
+        out[...] = compute(None)
+
+
+def frozen(option: Any) -> Hashable:
+    """An option as a cache key. The checks that follow see a tuple where the caller gave a list."""
+    if isinstance(option, np.ndarray):
+        option = option.tolist()
+    if isinstance(option, list | tuple):
+        return tuple(map(frozen, option))
+    return option if isinstance(option, Hashable) else repr(option)

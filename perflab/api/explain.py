@@ -1,0 +1,20 @@
+"""explain: the plan of a call, without the call."""
+
+from collections.abc import Callable
+from typing import Any
+
+from perflab.api.conv import Conv2d, conv2d, plan_conv2d, plan_layer
+from perflab.dispatch.plan import Plan
+
+_PLANNERS: dict[Callable[..., Any], Callable[..., Plan]] = {conv2d: plan_conv2d}
+
+
+def explain(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
+    """The plan that `operation(*args, **kwargs)` would follow. Nothing is compiled, run or timed."""
+    if isinstance(operation, Conv2d):
+        return plan_layer(operation, *args, **kwargs)
+    for function, planner in _PLANNERS.items():
+        if operation is function:
+            return planner(*args, **kwargs)
+    names = ", ".join(function.__name__ for function in _PLANNERS)
+    raise TypeError(f"operation must be a Conv2d or one of perflab's {names}, got {operation!r}")

@@ -1,0 +1,170 @@
+"""Compiles a Python function with Numba into a C-callable routine, and keeps the machine code on disk.
+
+Numba's own cache misses edits to helpers in other files and refuses generated source. Here a routine is
+one object file, named by a hash of everything that went into it and checked against a digest when read.
+"""
+
+import contextlib
+import ctypes
+import hashlib
+import inspect
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import llvmlite
+import llvmlite.binding as llvm
+import numba
+
+from perflab.backends.cpu.host import features
+from perflab.core.files import cache_folder, write_atomically
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# No reference counting and no exceptions, so the machine code needs nothing from the interpreter.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "forceinline": True}
+_DIGEST_BYTES = 32
+_lock = threading.RLock()
+_addresses: dict[str, int] = {}
+
+
+class CompileLog:
+    """What this process has compiled, as opposed to loaded from disk."""
+
+    routines = 0
+    seconds = 0.0
+
+
+def inlined(function: Function, at_numba_level: bool = False) -> Function:
+    """A helper that compiled code may call.
+
+    Inlining at Numba's level saves a pass through LLVM, and suits a function called from one place.
+    """
+    inline = "always" if at_numba_level else "never"
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, inline=inline, **_OPTIONS)(function)
+
+
+@inlined
+def starts(length: int, step: int) -> range:
+    """`range(0, length, step)`, less the exception for a step of 0, which a routine may not raise."""
+    return range(0, length, max(step, 1))
+
+
+def routine(
+    function: Callable[..., int],
+    argument_types: Sequence[Any],
+    wrapping: Callable[..., int] | None = None,
+    variant: object = "",
+) -> int:
+    """The address of `function` compiled for these types.
+
+    It may call helpers from this folder, and from its own or that of the function it is `wrapping`.
+    """
+    named = wrapping or function
+    # A closure's constants are compiled in, so they are part of what the code is.
+    constants = [getattr(cell.cell_contents, "__name__", cell.cell_contents) for cell in named.__closure__ or ()]
+    sources = _folder_digest(Path(inspect.getfile(named)).parent)
+    identity = f"{named.__module__} {named.__qualname__} {constants} {variant} {sources}"
+    return _address(named.__name__, identity, argument_types, lambda: function)
+
+
+def generated_routine(name: str, source: str, namespace: dict[str, Any], argument_types: Sequence[Any]) -> int:
+    """The address of the function `name` that `source` defines, given the globals in `namespace`."""
+
+    def define() -> Callable[..., int]:
+        scope = {"__name__": __name__, **namespace}
+        exec(compile(source, f"<perflab {name}>", "exec"), scope)
+        return scope[name]
+
+    return _address(name, source, argument_types, define)
+
+
+def code_folder() -> Path:
+    return cache_folder() / "code"
+
+
+def _address(name: str, identity: str, argument_types: Sequence[Any], define: Callable[[], Any]) -> int:
+    digest = hashlib.sha256(f"{identity} {argument_types} {_toolchain()}".encode()).hexdigest()
+    symbol = f"{name}_{digest[:32]}"
+    with _lock:
+        if symbol not in _addresses:
+            path = code_folder() / f"{symbol}.bin"
+            code = _read_checked(path)
+            if code is None:
+                code = _compile(define(), argument_types, symbol)
+                with contextlib.suppress(OSError):
+                    write_atomically(path, hashlib.sha256(code).digest() + code)
+            _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+            _engine().finalize_object()
+            _addresses[symbol] = _engine().get_function_address(symbol)
+        return _addresses[symbol]
+
+
+def _read_checked(path: Path) -> bytes | None:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    digest, code = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
+    return code if hashlib.sha256(code).digest() == digest else None
+
+
+def _compile(function: Callable[..., int], argument_types: Sequence[Any], symbol: str) -> bytes:
+    started = time.perf_counter()
+    compiled = numba.cfunc(numba.int64(*argument_types), **_OPTIONS)(function)
+    module = llvm.parse_assembly(compiled.inspect_llvm())
+    # Only the entry point stays visible: every routine is loaded into one engine.
+    for value in (*module.functions, *module.global_variables):
+        if value.name == compiled.native_name:
+            value.name = symbol
+        elif not value.is_declaration:
+            value.linkage = "internal"
+    machine = _target_machine()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    needed = [f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")]
+    if needed:
+        raise RuntimeError(f"{function.__name__} must not raise or allocate, yet it needs {needed}")
+    code = machine.emit_object(module)
+    CompileLog.routines += 1
+    CompileLog.seconds += time.perf_counter() - started
+    return code
+
+
+def _target_machine() -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    relocation = "static" if target.name.startswith("x86") else "default"
+    return target.create_target_machine(
+        cpu=llvm.get_host_cpu_name(), features=features(), opt=3, reloc=relocation, jit=True
+    )
+
+
+@cache
+def _engine() -> llvm.ExecutionEngine:
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
+    # Never freed: a worker thread may be inside this code when the interpreter exits.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    return engine
+
+
+@cache
+def _toolchain() -> str:
+    versions = numba.__version__, llvmlite.__version__, llvm.get_process_triple(), llvm.get_host_cpu_name()
+    return f"{versions} {features()} {_folder_digest(Path(__file__).parent)}"
+
+
+@cache
+def _folder_digest(folder: Path) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()
+
+
+if hasattr(os, "register_at_fork"):
+    # A child forked in the middle of another thread's compile would inherit locks that nobody releases.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

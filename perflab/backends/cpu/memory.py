@@ -1,0 +1,48 @@
+"""Arrays that start on a cache line, and a quick refusal of those that cannot fit."""
+
+import ctypes
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from perflab.backends.cpu.host import available_memory
+from perflab.core.layout import Shape, ceil_divide
+
+CACHE_LINE = 64
+# Below this, aligning costs more than the split stores it saves.
+_WORTH_ALIGNING = 8 << 10
+# Below this, asking how much memory is free costs more than filling the array.
+_WORTH_ASKING = 256 << 20
+
+
+def check_fits(what: str, shape: Shape, dtype: np.dtype) -> None:
+    """The system grants more memory than it has, and kills the process that then touches it."""
+    size = math.prod(shape) * dtype.itemsize
+    if size > _WORTH_ASKING and size > (free := available_memory()):
+        raise MemoryError(f"{what} of shape {shape} needs {size >> 20:,} MiB, and {free >> 20:,} MiB are free")
+
+
+def aligned_empty(
+    shape: Shape, dtype: np.dtype, strides: Shape | None = None, what: str = "an array"
+) -> np.ndarray:
+    """NumPy aligns to 16 bytes, which would split every 64-byte store across two cache lines."""
+    size = math.prod(shape) * dtype.itemsize
+    if size > _WORTH_ASKING:
+        check_fits(what, shape, dtype)
+    raw = np.empty(size + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % CACHE_LINE, strides)
+
+
+def output_allocator(shape: Shape, dtype: np.dtype, steps: Shape) -> Callable[[], np.ndarray]:
+    """`steps` are strides in elements, with no gaps."""
+    strides = tuple(step * dtype.itemsize for step in steps)
+    if 0 < math.prod(shape) * dtype.itemsize < _WORTH_ALIGNING:
+        return partial(np.ndarray, shape, dtype, None, 0, strides)
+    return partial(aligned_empty, shape, dtype, strides, "the output")
+
+
+def odd_lines(elements: int, lanes: int) -> int:
+    """A stride of an odd number of vectors. Planes a power of two apart would fight over one cache set."""
+    return (ceil_divide(elements, lanes) | 1) * lanes

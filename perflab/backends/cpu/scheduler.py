@@ -1,0 +1,88 @@
+"""The compiled half of the thread pool: how a job is announced, shared out and finished.
+
+Each thread starts on its own run of tasks, so repeated calls find their data in the same core's cache,
+and then takes what is left of the others'. The caller works too, so a sleeping worker delays nothing.
+"""
+
+from perflab.backends.cpu.compiler import inlined
+from perflab.backends.cpu.machine import atomic_add, atomic_read, atomic_swap, call, integers_at, pause
+from perflab.backends.cpu.memory import CACHE_LINE
+from perflab.backends.cpu.types import Pointer
+
+LINE = CACHE_LINE // 8
+
+# A job, as 64-bit words. The task's own parameters follow.
+TASK, TASK_COUNT, THREADS, SCRATCH_BYTES, PARAMETERS = range(5)
+
+# The board that threads share. Words written by different threads lie on different cache lines.
+ROUND, JOB, SCRATCH, OPERANDS = range(4)  # ROUND is odd while a job is open
+TAKEN, INSIDE, FLAGS, RETIRED = LINE, 2 * LINE, 2 * LINE + 1, LINE - 1
+CLAIMED = 3 * LINE  # then one counter per thread
+
+# About half a millisecond: longer than the gap between two layers, and short enough to leave the core idle.
+SPINS_BEFORE_SLEEP = 25_000
+
+# NumPy's C interface puts the data pointer right after the object header.
+DATA_WORD = object.__basicsize__ // 8
+
+
+@inlined
+def data_of(array: int) -> int:
+    return integers_at(array)[DATA_WORD]
+
+
+@inlined
+def take_tasks(board: Pointer, me: int) -> None:
+    job, operands = integers_at(board[JOB]), board + OPERANDS
+    count, threads = job[TASK_COUNT], job[THREADS]
+    scratch = board[SCRATCH] + me * job[SCRATCH_BYTES]
+    for turn in range(threads if me < threads else 0):
+        owner = (me + turn) % threads
+        first, end = count * owner // threads, count * (owner + 1) // threads
+        for _ in range(first, end):
+            index = first + atomic_add(board, CLAIMED + owner * LINE, 1)
+            if index >= end:
+                break
+            if call(job[TASK], job + PARAMETERS, operands[0], operands[1], operands[2], operands[3], scratch, index):
+                atomic_swap(board, FLAGS, 1)
+
+
+def launch(board_array: int, job_array: int, scratch_array: int, a: int, b: int, c: int, d: int) -> int:
+    """Run a job on four arrays. Returns 1 if any task returned other than 0."""
+    board, job, scratch = integers_at(data_of(board_array)), integers_at(data_of(job_array)), data_of(scratch_array)
+    a, b, c, d = data_of(a), data_of(b), data_of(c), data_of(d)
+    if job[THREADS] == 1 or atomic_swap(board, TAKEN, 1):
+        flags = 0
+        for index in range(job[TASK_COUNT]):
+            flags |= call(job[TASK], job + PARAMETERS, a, b, c, d, scratch, index)
+        return flags != 0
+
+    for thread in range(job[THREADS]):
+        board[CLAIMED + thread * LINE] = 0
+    board[FLAGS], board[JOB], board[SCRATCH] = 0, data_of(job_array), scratch
+    board[OPERANDS], board[OPERANDS + 1], board[OPERANDS + 2], board[OPERANDS + 3] = a, b, c, d
+    atomic_add(board, ROUND, 1)
+    take_tasks(board, 0)
+    atomic_add(board, ROUND, 1)
+    while atomic_read(board, INSIDE):
+        pause()
+    flags = board[FLAGS]
+    atomic_swap(board, TAKEN, 0)
+    return flags
+
+
+def serve(board_array: int, me: int) -> int:
+    """A worker's waking life: join each job that opens, and return when none has for a while."""
+    board, served, spins = integers_at(data_of(board_array)), 0, 0
+    while spins < SPINS_BEFORE_SLEEP and not atomic_read(board, RETIRED):
+        current = atomic_read(board, ROUND)
+        if current & 1 and current != served:
+            # Announce, then look again: the caller either waits for us or has already closed the job.
+            atomic_add(board, INSIDE, 1)
+            if atomic_read(board, ROUND) == current:
+                take_tasks(board, me)
+            atomic_add(board, INSIDE, -1)
+            served, spins = current, 0
+        pause()
+        spins += 1
+    return 0

@@ -1,0 +1,172 @@
+"""Two Numba types: a pointer that knows its vector width, and a vector that lives in a register."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin, models, register_model
+
+# Inside compiled code these are the Numba types below. To a type checker they are opaque.
+if TYPE_CHECKING:
+    Pointer = Vector = Any
+else:
+    Pointer = Vector = object
+
+I32, I64 = ir.IntType(32), ir.IntType(64)
+_STORED = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.DoubleType(), "int64": I64}
+_SCALARS = {"float32": types.float32, "float64": types.float64, "int64": types.int64}
+
+
+class VectorType(types.Type):
+    def __init__(self, element: str, lanes: int) -> None:
+        self.element, self.lanes = element, lanes
+        self.llvm = ir.VectorType(_STORED[element], lanes)
+        self.scalar = _SCALARS[element]
+        super().__init__(f"vector_{element}x{lanes}")
+
+
+class PointerType(types.Type):
+    """Float16 is a way to store numbers: through such a pointer they load and store as float32."""
+
+    def __init__(self, element: str | np.dtype, lanes: int = 1) -> None:
+        self.element, self.lanes = str(element), lanes
+        self.stored = _STORED[self.element]
+        self.vector = VectorType("float32" if self.element == "float16" else self.element, lanes)
+        super().__init__(f"pointer_{element}x{lanes}")
+
+
+INTEGERS = PointerType("int64")
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: VectorType) -> None:
+        super().__init__(manager, vector, vector.llvm)
+
+
+@register_model(PointerType)
+class _PointerModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, pointer: PointerType) -> None:
+        super().__init__(manager, pointer, pointer.stored.as_pointer())
+
+
+class Emitter:
+    """What a primitive gets to write its instructions with."""
+
+    def __init__(self, context: Any, builder: ir.IRBuilder, signature: Any) -> None:
+        self.context, self.builder, self.types = context, builder, signature.args
+        self.result = signature.return_type
+
+    def call(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+        function = self.builder.module.globals.get(name) or ir.Function(
+            self.builder.module, ir.FunctionType(result, [argument.type for argument in arguments]), name
+        )
+        return self.builder.call(function, arguments)
+
+    def shuffle(self, first: ir.Value, second: ir.Value, picks: list[int]) -> ir.Value:
+        return self.builder.shuffle_vector(first, second, ir.VectorType(I32, len(picks))(picks))
+
+    def splat(self, scalar: ir.Value, lanes: int) -> ir.Value:
+        single = self.builder.insert_element(ir.VectorType(scalar.type, lanes)(None), scalar, I32(0))
+        return self.shuffle(single, single, [0] * lanes)
+
+    def as_vector(self, position: int, value: ir.Value, vector: VectorType) -> ir.Value:
+        """An argument as a vector. A scalar takes the vector's type, so `v * 0.5` stays float32."""
+        if isinstance(self.types[position], VectorType):
+            return value
+        scalar = self.context.cast(self.builder, value, self.types[position], vector.scalar)
+        return self.splat(scalar, vector.lanes)
+
+    def convert(self, value: ir.Value, element: ir.Type) -> ir.Value:
+        """Between float16 in memory and float32 in registers."""
+        is_vector = isinstance(value.type, ir.VectorType)
+        wanted = ir.VectorType(element, value.type.count) if is_vector else element
+        if value.type == wanted:
+            return value
+        return (self.builder.fptrunc if element == ir.HalfType() else self.builder.fpext)(value, wanted)
+
+
+def primitive(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Make `emit(emitter, *values)` callable from compiled code, inline, as `emit(*values)`.
+
+    `result` maps the arguments' types to the result's. Unlike `numba.intrinsic`, this registers one
+    lowering for all signatures, which matters to compile time in a tile with hundreds of calls.
+    """
+
+    def register(emit: Callable[..., Any]) -> Any:
+        def function(*arguments: Any) -> Any:
+            raise TypeError(f"{emit.__name__} can be called only from compiled code")
+
+        function.__name__, function.__doc__ = emit.__name__, emit.__doc__
+        _define(function, [[types.VarArg(types.Any)]], result, emit)
+        return function
+
+    return register
+
+
+def _define(function: Any, patterns: list[Any], result: Callable[..., Any], emit: Callable[..., Any]) -> None:
+    class Template(AbstractTemplate):
+        key = function
+
+        def generic(self, arguments: Any, keywords: Any) -> Any:
+            returned = result(*arguments)
+            return None if returned is None else returned(*arguments)
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
+        value = emit(Emitter(context, builder, signature), *values)
+        return context.get_dummy_value() if signature.return_type == types.none else value
+
+    infer_global(function, types.Function(Template))
+    for pattern in patterns:
+        lower_builtin(function, *pattern)(lower)
+
+
+def _define_arithmetic(operators: tuple[Any, ...], instruction: str) -> None:
+    def result(a: Any, b: Any) -> Any:
+        vectors = {side for side in (a, b) if isinstance(side, VectorType)}
+        return vectors.pop() if len(vectors) == 1 else None
+
+    def emit(e: Emitter, a: ir.Value, b: ir.Value) -> ir.Value:
+        return getattr(e.builder, instruction)(e.as_vector(0, a, e.result), e.as_vector(1, b, e.result))
+
+    patterns = [[VectorType, VectorType], [VectorType, types.Number], [types.Number, VectorType]]
+    for key in operators:
+        _define(key, patterns, result, emit)
+
+
+def _at_index(result: Callable[[PointerType], Any]) -> Callable[[Any, Any], Any]:
+    return lambda pointer, index: result(pointer) if isinstance(pointer, PointerType) else None
+
+
+def _advance(e: Emitter, pointer: ir.Value, count: ir.Value) -> ir.Value:
+    return e.builder.gep(pointer, [count])
+
+
+def _get(e: Emitter, pointer: ir.Value, index: ir.Value) -> ir.Value:
+    return e.convert(e.builder.load(_advance(e, pointer, index), align=1), e.types[0].vector.llvm.element)
+
+
+def _set(e: Emitter, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
+    scalar = e.context.cast(e.builder, value, e.types[2], e.types[0].vector.scalar)
+    e.builder.store(e.convert(scalar, e.types[0].stored), _advance(e, pointer, index), align=1)
+
+
+_define_arithmetic((operator.add, operator.iadd), "fadd")
+_define_arithmetic((operator.sub, operator.isub), "fsub")
+_define_arithmetic((operator.mul, operator.imul), "fmul")
+_define_arithmetic((operator.truediv,), "fdiv")
+for _add in (operator.add, operator.iadd):
+    _define(_add, [[PointerType, types.Integer]], _at_index(lambda pointer: pointer), _advance)
+_define(operator.getitem, [[PointerType, types.Integer]], _at_index(lambda pointer: pointer.vector.scalar), _get)
+_define(
+    operator.setitem,
+    [[PointerType, types.Integer, types.Number]],
+    lambda pointer, index, value: types.none if isinstance(pointer, PointerType) else None,
+    _set,
+)

@@ -1,0 +1,197 @@
+"""Vector loads, stores and shuffles for compiled code. Offsets and steps count elements.
+
+A vector is as wide as the pointer it came through. `count` makes only the first `count` lanes active:
+the others read as zero and touch no memory. No address needs to be aligned.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from perflab.backends.cpu.types import I32, I64, Emitter, PointerType, primitive
+
+_VOID = ir.VoidType()
+
+
+def _suffix(vector: ir.VectorType) -> str:
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+def _mask(e: Emitter, count: ir.Value, lanes: int) -> ir.Value:
+    clamped = e.call("llvm.smax.i64", I64, e.call("llvm.smin.i64", I64, count, I64(lanes)), I64(0))
+    numbers = ir.VectorType(I32, lanes)(list(range(lanes)))
+    return e.builder.icmp_signed("<", numbers, e.splat(e.builder.trunc(clamped, I32), lanes))
+
+
+def _address(e: Emitter, pointer: ir.Value, offset: ir.Value, lanes: int) -> ir.Value:
+    stored = ir.VectorType(pointer.type.pointee, lanes)
+    return e.builder.bitcast(e.builder.gep(pointer, [offset]), stored.as_pointer())
+
+
+def _widened(e: Emitter, value: ir.Value) -> ir.Value:
+    return e.convert(value, ir.FloatType()) if value.type.element == ir.HalfType() else value
+
+
+def _read(e: Emitter, pointer: ir.Value, offset: ir.Value, lanes: int, count: ir.Value | None) -> ir.Value:
+    address = _address(e, pointer, offset, lanes)
+    if count is None:
+        return _widened(e, e.builder.load(address, align=1))
+    stored = address.type.pointee
+    name = f"llvm.masked.load.{_suffix(stored)}.p0"
+    return _widened(e, e.call(name, stored, address, I32(1), _mask(e, count, lanes), stored(None)))
+
+
+def _write(e: Emitter, pointer: ir.Value, offset: ir.Value, value: ir.Value, count: ir.Value | None) -> None:
+    lanes = value.type.count
+    address, value = _address(e, pointer, offset, lanes), e.convert(value, pointer.type.pointee)
+    if count is None:
+        e.builder.store(value, address, align=1)
+        return
+
+    def masked() -> None:
+        name = f"llvm.masked.store.{_suffix(value.type)}.p0"
+        e.call(name, _VOID, value, address, I32(1), _mask(e, count, lanes))
+
+    if "+avx512f" in e.context.codegen().magic_tuple()[2]:
+        masked()
+        return
+    # Without mask registers a masked store is many times slower than a plain one.
+    with e.builder.if_else(e.builder.icmp_signed(">=", count, I64(lanes))) as (whole, partial):
+        with whole:
+            e.builder.store(value, address, align=1)
+        with partial:
+            masked()
+
+
+def _loaded(pointer: PointerType, offset: Any, count: Any = None) -> Any:
+    return pointer.vector
+
+
+@primitive(_loaded)
+def load(e: Emitter, pointer: ir.Value, offset: ir.Value, count: ir.Value | None = None) -> ir.Value:
+    return _read(e, pointer, offset, e.result.lanes, count)
+
+
+@primitive(lambda pointer, offset, value, count=None: types.none)
+def store(e: Emitter, pointer: ir.Value, offset: ir.Value, value: ir.Value, count: Any = None) -> None:
+    _write(e, pointer, offset, value, count)
+
+
+@primitive(_loaded)
+def broadcast(e: Emitter, pointer: ir.Value, offset: ir.Value) -> ir.Value:
+    """One element in every lane."""
+    return e.shuffle(single := _read(e, pointer, offset, 1, None), single, [0] * e.result.lanes)
+
+
+@primitive(_loaded)
+def load_even(e: Emitter, pointer: ir.Value, offset: ir.Value, count: ir.Value) -> ir.Value:
+    """Every second element: two loads and a shuffle, where a gather would load lane by lane."""
+    lanes = e.result.lanes
+    span = e.builder.sub(e.builder.shl(e.call("llvm.smin.i64", I64, count, I64(lanes)), I64(1)), I64(1))
+    low = _read(e, pointer, offset, lanes, span)
+    high = _read(e, pointer, e.builder.add(offset, I64(lanes)), lanes, e.builder.sub(span, I64(lanes)))
+    return e.shuffle(low, high, list(range(0, 2 * lanes, 2)))
+
+
+def _lane_addresses(e: Emitter, pointer: ir.Value, offset: ir.Value, step: ir.Value) -> ir.Value:
+    lanes, element = e.types[0].lanes, e.types[0].stored
+    first = e.splat(e.builder.ptrtoint(e.builder.gep(pointer, [offset]), I64), lanes)
+    size = e.context.get_abi_sizeof(element)
+    distances = e.builder.mul(e.splat(step, lanes), first.type([size * lane for lane in range(lanes)]))
+    return e.builder.inttoptr(e.builder.add(first, distances), ir.VectorType(pointer.type, lanes))
+
+
+@primitive(lambda pointer, offset, step, count: pointer.vector)
+def gather(e: Emitter, pointer: ir.Value, offset: ir.Value, step: ir.Value, count: ir.Value) -> ir.Value:
+    lanes = e.result.lanes
+    stored = ir.VectorType(e.types[0].stored, lanes)
+    arguments = _lane_addresses(e, pointer, offset, step), I32(1), _mask(e, count, lanes), stored(None)
+    return _widened(e, e.call(f"llvm.masked.gather.{_suffix(stored)}.v{lanes}p0", stored, *arguments))
+
+
+@primitive(lambda pointer, offset, step, value, count: types.none)
+def scatter(e: Emitter, pointer: ir.Value, offset: ir.Value, step: ir.Value, value: Any, count: Any) -> None:
+    value, lanes = e.convert(value, e.types[0].stored), e.types[0].lanes
+    arguments = value, _lane_addresses(e, pointer, offset, step), I32(1), _mask(e, count, lanes)
+    e.call(f"llvm.masked.scatter.{_suffix(value.type)}.v{lanes}p0", _VOID, *arguments)
+
+
+@primitive(lambda pointer, value: pointer.vector)
+def splat(e: Emitter, pointer: ir.Value, value: ir.Value) -> ir.Value:
+    """A number in every lane of a vector like those that `pointer` loads."""
+    return e.as_vector(1, value, e.result)
+
+
+@primitive(lambda pointer: types.int64)
+def lanes_of(e: Emitter, pointer: ir.Value) -> ir.Value:
+    return I64(e.types[0].lanes)
+
+
+@primitive(lambda pointer, like: PointerType(pointer.element, like.instance_type.lanes))
+def as_wide_as(e: Emitter, pointer: ir.Value, like: ir.Value) -> ir.Value:
+    """The same address, loading as many lanes as the pointer type `like` does."""
+    return pointer
+
+
+@primitive(lambda a, b, c: c)
+def fma(e: Emitter, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    """`a * b + c`, rounded once where the processor has the instruction."""
+    a, b = e.as_vector(0, a, e.result), e.as_vector(1, b, e.result)
+    return e.call(f"llvm.fmuladd.{_suffix(c.type)}", c.type, a, b, c)
+
+
+@primitive(lambda flag, chosen, otherwise: chosen)
+def select(e: Emitter, flag: ir.Value, chosen: ir.Value, otherwise: ir.Value) -> ir.Value:
+    return e.builder.select(e.builder.icmp_signed("!=", flag, flag.type(0)), chosen, otherwise)
+
+
+@primitive(lambda vector: types.boolean)
+def any_nan(e: Emitter, vector: ir.Value) -> ir.Value:
+    bits = ir.IntType(vector.type.count)
+    unordered = e.builder.bitcast(e.builder.fcmp_unordered("uno", vector, vector), bits)
+    return e.builder.icmp_unsigned("!=", unordered, bits(0))
+
+
+@primitive(lambda pointer, offset: types.none)
+def prefetch(e: Emitter, pointer: ir.Value, offset: ir.Value) -> None:
+    """Start bringing a cache line closer. Any address is allowed."""
+    address = e.builder.bitcast(e.builder.gep(pointer, [offset]), ir.IntType(8).as_pointer())
+    e.call("llvm.prefetch.p0", _VOID, address, I32(0), I32(2), I32(1))
+
+
+@primitive(lambda source, source_step, target, target_step, rows, columns: types.none)
+def transpose(
+    e: Emitter, source: Any, source_step: Any, target: Any, target_step: Any, rows: Any, columns: Any
+) -> None:
+    """Copy up to lanes x lanes elements, so that the source's rows become the target's columns."""
+    b, lanes = e.builder, e.types[0].lanes
+
+    def count(index: int, lines: ir.Value, length: ir.Value) -> ir.Value:
+        return b.select(b.icmp_signed("<", I64(index), lines), length, I64(0))
+
+    def copy(whole: bool) -> None:
+        vectors = [
+            _read(e, source, b.mul(source_step, I64(i)), lanes, None if whole else count(i, rows, columns))
+            for i in range(lanes)
+        ]
+        # Each round swaps the off-diagonal blocks of one size: 1, 2, 4 and so on.
+        for block in (1 << power for power in range(lanes.bit_length() - 1)):
+            upper = [lanes + n - block if n & block else n for n in range(lanes)]
+            lower = [lanes + n if n & block else n + block for n in range(lanes)]
+            for i in (i for i in range(lanes) if not i & block):
+                pair = vectors[i], vectors[i + block]
+                vectors[i], vectors[i + block] = e.shuffle(*pair, upper), e.shuffle(*pair, lower)
+        for i, vector in enumerate(vectors):
+            if whole:
+                _write(e, target, b.mul(target_step, I64(i)), vector, None)
+                continue
+            with b.if_then(b.icmp_signed("<", I64(i), columns)):
+                _write(e, target, b.mul(target_step, I64(i)), vector, rows)
+
+    least = e.call("llvm.smin.i64", I64, rows, columns)
+    with b.if_else(b.icmp_signed(">=", least, I64(lanes))) as (whole, partial):
+        with whole:
+            copy(whole=True)
+        with partial:
+            copy(whole=False)

@@ -1,0 +1,1 @@
+"""Measurement: checking answers, taking times, finding the limits, and storing the results."""

@@ -1,0 +1,66 @@
+"""Takes times on a machine whose speed drifts: contenders alternate, in many short rounds."""
+
+import time
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+Call = Callable[[], Any]
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Effort(NamedTuple):
+    """In each round a contender runs for `turn_seconds`, within the limits on calls below."""
+
+    rounds: int
+    turn_seconds: float
+
+
+EFFORTS = {"quick": Effort(3, 0.0005), "standard": Effort(8, 0.002), "thorough": Effort(25, 0.004)}
+# The first call of a turn finds the caches holding the last contender's data, and the workers asleep.
+FEWEST_CALLS = 2
+MOST_CALLS = 20
+
+
+def take_turn(call: Call, turn_seconds: float, clock: Callable[[], float] = time.perf_counter) -> list[float]:
+    samples: list[float] = []
+    while len(samples) < FEWEST_CALLS or (sum(samples) < turn_seconds and len(samples) < MOST_CALLS):
+        start = clock()
+        call()
+        samples.append(clock() - start)
+    return samples
+
+
+def race(
+    calls: Mapping[Key, Call],
+    effort: Effort,
+    pool_of: Callable[[Key], str] = lambda key: "",
+    clock: Callable[[], float] = time.perf_counter,
+) -> dict[Key, list[list[float]]]:
+    """Each contender's samples in seconds, round by round.
+
+    Contenders are grouped by the thread pool they use, with a wait between groups: a pool's workers keep
+    spinning after a call, and would take a core from whatever is timed next.
+    """
+    samples: dict[Key, list[list[float]]] = {key: [] for key in calls}
+    order = sorted(calls, key=pool_of)
+    previous = pool_of(order[-1]) if order else ""
+    for key in order * effort.rounds:
+        if pool_of(key) != previous:
+            wait_for_idle()
+        previous = pool_of(key)
+        samples[key].append(take_turn(calls[key], effort.turn_seconds, clock))
+    return samples
+
+
+def best(rounds: list[list[float]]) -> float:
+    """Noise only ever adds time, so the least sample is the steadiest estimate."""
+    return min(map(min, rounds))
+
+
+def wait_for_idle(patience_seconds: float = 1.0) -> None:
+    deadline = time.perf_counter() + patience_seconds
+    while time.perf_counter() < deadline:
+        used = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - used < 0.001:
+            return

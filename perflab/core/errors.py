@@ -1,0 +1,17 @@
+"""The errors and warnings that perflab raises on purpose."""
+
+
+class ScheduleError(ValueError):
+    """A loop nest or schedule that cannot be run."""
+
+
+class WorkloadError(ValueError):
+    """A workload that cannot be found or read."""
+
+
+class WrongAnswerError(RuntimeError):
+    """A contender disagreed with the reference, so it was not timed."""
+
+
+class CalibrationWarning(UserWarning):
+    """A stored calibration was set aside, or a new one could not be stored."""

@@ -1,0 +1,35 @@
+"""Where perflab keeps its files, and how it writes them."""
+
+import os
+import uuid
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def bundled(folder: str) -> Path:
+    """`data` or `notebooks`: inside the package when installed from a wheel, beside it in a checkout."""
+    installed = PACKAGE / "_bundled" / folder
+    return installed if installed.is_dir() else PACKAGE.parent / folder
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("PERFLAB_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    import platformdirs
+
+    return platformdirs.user_cache_path("perflab")
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """A reader sees the old file or the whole new one, even if this process is killed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

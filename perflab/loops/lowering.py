@@ -1,0 +1,160 @@
+"""Second half of lowering: write out unrolled loops, and turn the vector loop into lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+
+from perflab.core.errors import ScheduleError
+from perflab.loops import nest as source
+from perflab.loops.index import Index
+from perflab.loops.program import (
+    Access,
+    Apply,
+    Assign,
+    Expression,
+    For,
+    IfPositive,
+    Lanes,
+    Program,
+    Register,
+    Select,
+    Splat,
+    Statement,
+    Store,
+    Visit,
+)
+from perflab.loops.schedule import Schedule, tree_of
+from perflab.loops.tree import Guard, Node, Range, Step
+
+
+def lower(schedule: Schedule) -> Program:
+    return Program(schedule.nest, _Lowerer(schedule.nest).block(tree_of(schedule), _Scope()))
+
+
+@dataclass(frozen=True)
+class _Scope:
+    fixed: Mapping[str, Index] = field(default_factory=dict)
+    vector_loop: str = ""
+    lanes: Lanes = field(default_factory=Lanes)
+
+    def across_lanes(self, index: Index) -> tuple[Index, Index]:
+        """An index in the first lane, and its step from lane to lane."""
+        first, second = (index.substitute({**self.fixed, self.vector_loop: Index.of(n)}) for n in (0, 1))
+        return first, second - first
+
+
+@dataclass
+class _Block:
+    """Statements that always run together, so that each load is made once."""
+
+    statements: list[Statement] = field(default_factory=list)
+    loaded: dict[Access, Register] = field(default_factory=dict)
+
+
+class _Lowerer:
+    def __init__(self, nest: source.Nest) -> None:
+        self.nest = nest
+        self.sums: dict[tuple[object, ...], Register] = {}
+        self.load_numbers = count()
+
+    def block(self, nodes: Sequence[Node], scope: _Scope) -> tuple[Statement, ...]:
+        block = _Block()
+        self.emit(nodes, scope, block)
+        return tuple(block.statements)
+
+    def emit(self, nodes: Sequence[Node], scope: _Scope, block: _Block) -> None:
+        for node in nodes:
+            if isinstance(node, Range):
+                self.loop(node, scope, block)
+            elif isinstance(node, Guard):
+                self.guard(node, scope, block)
+            else:
+                self.step(node, scope, block)
+
+    def loop(self, node: Range, scope: _Scope, block: _Block) -> None:
+        extent = node.extent.constant or 0
+        if node.mark == "vector":
+            self.emit(node.body, replace(scope, vector_loop=node.name, lanes=Lanes(extent)), block)
+        elif node.mark == "unrolled" or (node.mark == "serial" and extent == 1):
+            for value in range(extent):
+                self.emit(node.body, replace(scope, fixed={**scope.fixed, node.name: Index.of(value)}), block)
+        elif body := self.block(node.body, scope):
+            block.statements.append(For(node.name, node.extent, node.mark == "parallel", body))
+
+    def guard(self, node: Guard, scope: _Scope, block: _Block) -> None:
+        room, step = scope.across_lanes(node.limit - node.position)
+        if room.bounds()[1] <= 0:
+            return
+        if step.constant:
+            active = room.ceil_divide(-step.constant)
+            if active.bounds()[0] < scope.lanes.width:
+                scope = replace(scope, lanes=Lanes(scope.lanes.width, (*scope.lanes.limits, active)))
+        if step.constant or room.bounds()[0] > 0:
+            self.emit(node.body, scope, block)
+        elif body := self.block(node.body, scope):
+            block.statements.append(IfPositive(room, body))
+
+    def step(self, step: Step, scope: _Scope, block: _Block) -> None:
+        if step.register is None and self.nest.reads_output:
+            raise ScheduleError("a nest that reads its output must keep its sums in registers")
+        output = _access(source.at_point(self.nest.output, step.point), scope)
+        total = output if step.register is None else self.sum_register(step.register, scope)
+
+        def lowered(value: source.Value) -> Expression:
+            return self.expression(source.at_point(value, step.point), total, scope, block)
+
+        value: Expression
+        term = self.nest.value
+        if step.action == "clear":
+            value = Splat(0.0, scope.lanes.width)
+        elif step.action == "write":
+            value = lowered(self.nest.result)
+        elif isinstance(term, source.Operation) and term.symbol == "*":
+            value = Apply("fma", (*map(lowered, term.operands), total))
+        else:
+            value = Apply("+", (total, lowered(term)))
+
+        if step.action == ("add" if self.nest.summed_axes else "write"):
+            point = {name: scope.across_lanes(index) for name, index in step.point.items()}
+            block.statements.append(Visit(point, scope.lanes))
+        if isinstance(total, Register) and step.action != "write":
+            block.statements.append(Assign(total, value))
+        elif value != output:
+            block.statements.append(Store(output, value))
+
+    def sum_register(self, identity: tuple[Index, ...], scope: _Scope) -> Register:
+        key = (scope.lanes.width, *(scope.across_lanes(index)[0] for index in identity))
+        return self.sums.setdefault(key, Register(f"_sum{len(self.sums)}"))
+
+    def expression(self, value: source.Value, total: Expression, scope: _Scope, block: _Block) -> Expression:
+        def lowered(operand: source.Value) -> Expression:
+            return self.expression(operand, total, scope, block)
+
+        match value:
+            case source.Number(number):
+                return Splat(number, scope.lanes.width)
+            case source.Operation(symbol, operands):
+                return Apply(symbol, tuple(map(lowered, operands)))
+            case source.Choice(flag, chosen, otherwise):
+                return Select(flag, lowered(chosen), lowered(otherwise))
+            case source.Total():
+                return total
+        access = _access(value, scope)
+        if access not in block.loaded:
+            block.loaded[access] = Register(f"_{access.buffer}_{next(self.load_numbers)}")
+            block.statements.append(Assign(block.loaded[access], access))
+        return block.loaded[access]
+
+
+def _access(element: source.Value, scope: _Scope) -> Access:
+    assert isinstance(element, source.Element)
+    offset, step = scope.across_lanes(element.offset)
+    lanes = scope.lanes
+    if not scope.vector_loop:
+        step = Index.of(1)
+    elif step.constant == 0 and not any(index.mentions(scope.vector_loop) for index in element.indices):
+        # The same element in every lane is in bounds whatever the mask says.
+        lanes = Lanes(lanes.width)
+    return Access(element.buffer.name, offset, step, lanes)

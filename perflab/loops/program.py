@@ -1,0 +1,99 @@
+"""The lowered form: plain loops over vector statements. A scalar is a vector of one lane."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from perflab.loops.index import Index
+from perflab.loops.nest import Nest
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """A vector of `width` lanes, of which the first `min(limits)` are active."""
+
+    width: int = 1
+    limits: tuple[Index, ...] = ()
+
+
+@dataclass(frozen=True)
+class Access:
+    """Lane n is `buffer[offset + n * step]`. Inactive lanes touch no memory."""
+
+    buffer: str
+    offset: Index
+    step: Index
+    lanes: Lanes
+
+
+@dataclass(frozen=True)
+class Splat:
+    value: float
+    width: int
+
+
+@dataclass(frozen=True)
+class Register:
+    name: str
+
+
+@dataclass(frozen=True)
+class Apply:
+    """One of + - * /, or "fma": `a * b + c`, rounded once."""
+
+    symbol: str
+    operands: tuple[Expression, ...]
+
+
+@dataclass(frozen=True)
+class Select:
+    flag: Index
+    chosen: Expression
+    otherwise: Expression
+
+
+Expression = Access | Splat | Register | Apply | Select
+
+
+@dataclass(frozen=True)
+class Assign:
+    register: Register
+    value: Expression
+
+
+@dataclass(frozen=True)
+class Store:
+    target: Access
+    value: Expression
+
+
+@dataclass(frozen=True)
+class Visit:
+    """Marks where a point of the nest is computed, as (first lane, step) per axis. It emits no code."""
+
+    point: Mapping[str, tuple[Index, Index]]
+    lanes: Lanes
+
+
+@dataclass(frozen=True)
+class For:
+    name: str
+    extent: Index
+    parallel: bool
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class IfPositive:
+    room: Index
+    body: tuple[Statement, ...]
+
+
+Statement = Assign | Store | Visit | For | IfPositive
+
+
+@dataclass(frozen=True)
+class Program:
+    nest: Nest
+    body: tuple[Statement, ...]

@@ -1,0 +1,15 @@
+"""Two-dimensional convolution."""
+
+from perflab.core.operation import Operation
+from perflab.ops.conv.cpu import KERNELS
+from perflab.ops.conv.reference import reference
+from perflab.ops.conv.samples import sample_problem
+
+CONV2D = Operation(
+    "conv2d",
+    KERNELS,
+    lambda problem: (problem.input_shape, problem.weight_shape, problem.weight_shape[:1]),
+    reference,
+    sample_problem,
+    calibration_samples=700,
+)

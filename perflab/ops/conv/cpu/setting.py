@@ -1,0 +1,121 @@
+"""What every conv kernel is given to plan with, and what it hands back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from perflab.backends.cpu.job import Job
+from perflab.backends.cpu.types import PointerType
+from perflab.core.kernel import Kernel, Work
+from perflab.core.layout import Layout, Shape, compute_type, dense_strides
+from perflab.core.target import Target
+from perflab.ops.conv.problem import ConvProblem
+
+
+class Strides(NamedTuple):
+    """Of the input and output, in elements. The weights have no gaps, in one order or the other."""
+
+    x: Shape
+    out: Shape
+    weight_layout: Layout
+
+
+class Packing(NamedTuple):
+    """Turns weights into the form that a kernel reads. Equal keys give equal results."""
+
+    key: Hashable
+    pack: Callable[[np.ndarray], np.ndarray]
+
+
+class Program(NamedTuple):
+    """`job` runs on x, packed weights, bias and out. If it returns 1, `fallback` must redo the output."""
+
+    job: Job
+    packing: Packing
+    fallback: Callable[[], Program] | None = None
+
+
+@dataclass(frozen=True)
+class Setting:
+    problem: ConvProblem
+    target: Target
+    strides: Strides
+
+    @staticmethod
+    def dense(problem: ConvProblem, target: Target) -> Setting:
+        """Plans assume arrays with no gaps, so that a view gets the same kernel as its copy."""
+        x, out = (dense_strides(shape, problem.layout) for shape in (problem.input_shape, problem.output_shape))
+        return Setting(problem, target, Strides(x, out, problem.layout))
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Of the arithmetic, the scratch, the bias and packed weights."""
+        return compute_type(self.problem.dtype)
+
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes(self.dtype)
+
+    @property
+    def converts(self) -> bool:
+        """Float16 arrays pass through scratch on the way in and out."""
+        return self.dtype != self.problem.dtype
+
+    @property
+    def stored(self) -> PointerType:
+        return PointerType(self.problem.dtype, self.lanes)
+
+    @property
+    def computed(self) -> PointerType:
+        return PointerType(self.dtype, self.lanes)
+
+    def cache_elements(self, level_2_share: float) -> int:
+        return int(self.target.l2_bytes * level_2_share) // self.dtype.itemsize
+
+    def sum_offsets(self, channel: np.ndarray, row: np.ndarray, column: np.ndarray) -> np.ndarray:
+        """The image offset of each step of the sum, in the order that the weights lie in."""
+        offsets = channel[:, None, None] + row[:, None] + column
+        return offsets if self.strides.weight_layout == "channels_first" else np.moveaxis(offsets, 0, -1)
+
+
+class Design(Protocol):
+    """A kernel's decisions for one setting. Its cost and its code come from the same ones."""
+
+    @property
+    def scratch(self) -> int:
+        """Elements for one thread."""
+
+    def work(self) -> Work: ...
+    def build(self) -> Program: ...
+
+
+# A block shrinks to one pixel and no further, so a huge dilation can still ask for a huge window.
+MOST_SCRATCH_BYTES = 64 << 20
+
+
+def conv_kernel(
+    name: str,
+    summary: str,
+    design: Callable[[Setting], Design],
+    rejects: Callable[[ConvProblem], str | None] = lambda problem: None,
+    needs_window: bool = True,
+) -> Kernel[ConvProblem]:
+    def reason(problem: ConvProblem, target: Target) -> str | None:
+        if refusal := rejects(problem):
+            return refusal
+        setting = Setting.dense(problem, target)
+        if needs_window and design(setting).scratch * setting.dtype.itemsize > MOST_SCRATCH_BYTES:
+            return f"its window would need more than {MOST_SCRATCH_BYTES >> 20} MiB of scratch"
+        return None
+
+    return Kernel(
+        name,
+        summary,
+        reason,
+        lambda problem, target: design(Setting.dense(problem, target)).work(),
+        lambda problem, target, strides: design(Setting(problem, target, strides)).build(),
+    )

@@ -1,0 +1,59 @@
+"""Random conv problems to calibrate on: the kinds of layer that networks have, at shapes none of them fixes."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from perflab.core.layout import LAYOUTS
+from perflab.ops.conv.problem import ConvOptions, ConvProblem
+
+# Larger problems teach the model nothing new, and would make calibration slow.
+MOST_FLOPS = 4e8
+MOST_BYTES = 12 << 20
+KINDS = {"pointwise": 0.3, "3x3": 0.24, "depthwise": 0.3, "other": 0.07, "stem": 0.04, "grouped": 0.05}
+
+
+def sample_problem(rng: np.random.Generator) -> ConvProblem:
+    kind = rng.choice(list(KINDS), p=list(KINDS.values()))
+    while True:
+        problem = _draw(str(kind), rng)
+        if problem.flops <= MOST_FLOPS and problem.least_bytes <= MOST_BYTES:
+            return problem
+
+
+def _draw(kind: str, rng: np.random.Generator) -> ConvProblem:
+    def between(least: int, most: int) -> int:
+        return round(math.exp(rng.uniform(math.log(least), math.log(most))))
+
+    def channels(most: int) -> int:
+        count, multiple = between(6, most), int(rng.choice([1, 8, 16, 32], p=[0.1, 0.3, 0.3, 0.3]))
+        return -(-count // multiple) * multiple if count > 8 else count
+
+    def sometimes(chance: float) -> bool:
+        return rng.random() < chance
+
+    pixels, stride, dilation, groups = between(5, 130), 2 if sometimes(0.25) else 1, 1, 1
+    if kind == "pointwise":
+        shape = channels(1600), channels(1600), 1, 1
+        pixels = 1 if sometimes(0.12) else pixels
+    elif kind == "3x3":
+        inputs = channels(640)
+        shape = inputs if sometimes(0.5) else channels(640), inputs, 3, 3
+    elif kind == "depthwise":
+        groups, side = channels(1400), int(rng.choice([3, 5, 7], p=[0.42, 0.36, 0.22]))
+        shape, dilation = (groups * (2 if sometimes(0.04) else 1), 1, side, side), 2 if sometimes(0.04) else 1
+    elif kind == "stem":
+        side = int(rng.choice([3, 5, 7]))
+        shape, pixels, stride = (channels(96), between(1, 4), side, side), between(32, 260), 1 + sometimes(0.7)
+    elif kind == "grouped":
+        groups, width = between(2, 40), 2 * between(1, 24)
+        shape = groups * width, width, 3, 3
+    else:
+        shape, dilation = (channels(300), channels(300), between(1, 7), between(1, 7)), between(1, 3)
+    padding = [dilation * (side // 2) for side in shape[2:]]
+    width = pixels if sometimes(0.8) else between(5, 130)
+    input_shape = between(2, 8) if sometimes(0.1) else 1, shape[1] * groups, pixels, width
+    options = ConvOptions.checked(shape, stride, padding, dilation, groups)
+    return ConvProblem.of(options, input_shape, np.float32, LAYOUTS[rng.integers(2)], prepared=sometimes(0.75))

@@ -1,0 +1,1 @@
+"""Experiments that use the operations: calibration, benchmarks and their tables."""

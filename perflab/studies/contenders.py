@@ -1,0 +1,33 @@
+"""From a problem to arrays, and to calls on them through the public interface."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from perflab.api.conv import Conv2d, conv2d
+from perflab.backends.cpu.memory import check_fits
+from perflab.core.kernel import Problem
+from perflab.core.layout import arranged, compute_type
+from perflab.ops import OPERATIONS
+from perflab.ops.conv.problem import ConvProblem
+
+
+def random_inputs(problem: Problem, seed: int = 0) -> list[np.ndarray]:
+    rng, arrays = np.random.default_rng(seed), []
+    for shape in OPERATIONS[problem.operation].input_shapes(problem):
+        check_fits("an input", shape, compute_type(problem.dtype))
+        values = (rng.random(shape, compute_type(problem.dtype)) - 0.5).astype(problem.dtype, copy=False)
+        arrays.append(arranged(values, problem.layout) if values.ndim > 2 else values)
+    return arrays
+
+
+def public_call(problem: Problem, inputs: Sequence[np.ndarray]) -> Callable[..., Any]:
+    """The call that a user would make, still open to `kernel=`."""
+    assert isinstance(problem, ConvProblem)
+    x, *parameters = inputs
+    options = problem.stride, problem.padding, problem.dilation, problem.groups
+    if problem.prepared:
+        return partial(Conv2d(*parameters, *options), x)
+    return partial(conv2d, x, *parameters, *options)
