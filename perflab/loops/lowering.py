@@ -157,4 +157,9 @@ def _access(element: source.Value, scope: _Scope) -> Access:
     elif step.constant == 0 and not any(index.mentions(scope.vector_loop) for index in element.indices):
         # The same element in every lane is in bounds whatever the mask says.
         lanes = Lanes(lanes.width)
+    for margin in element.margins:
+        room, change = scope.across_lanes(margin)
+        assert change.constant == 0, "a margin is the same in every lane"
+        if room.bounds()[0] <= 0:
+            lanes = Lanes(lanes.width, (*lanes.limits, room * lanes.width))
     return Access(element.buffer.name, offset, step, lanes)

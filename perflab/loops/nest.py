@@ -81,8 +81,11 @@ class Total(Value):
 
 @dataclass(frozen=True)
 class Element(Value):
+    """Where one of `margins` is not positive, it reads as zero and touches no memory: padding without a copy."""
+
     buffer: Buffer
     indices: tuple[Index, ...]
+    margins: tuple[Index, ...] = ()
 
     @property
     def offset(self) -> Index:
@@ -132,8 +135,8 @@ def parts_of(value: Value) -> Iterator[Value]:
 def at_point(value: Value, point: Mapping[str, Index]) -> Value:
     """`value` with each axis replaced by its entry in `point`."""
     match value:
-        case Element(buffer, indices):
-            return Element(buffer, tuple(index.substitute(point) for index in indices))
+        case Element(buffer, indices, margins):
+            return Element(buffer, *(tuple(index.substitute(point) for index in part) for part in (indices, margins)))
         case Operation(symbol, operands):
             return Operation(symbol, tuple(at_point(operand, point) for operand in operands))
         case Choice(flag, chosen, otherwise):
@@ -237,7 +240,7 @@ class Nest:
     def _indices(self) -> list[Index]:
         parts = [*parts_of(self.value), *parts_of(self.result)]
         flags = [part.flag for part in parts if isinstance(part, Choice)]
-        return [*flags, *(e.offset for e in self.elements), *(variable.extent for variable in self.axes)]
+        return [*flags, *(i for e in self.elements for i in (e.offset, *e.margins)), *(variable.extent for variable in self.axes)]
 
     def _check(self) -> None:
         for element in self.elements:

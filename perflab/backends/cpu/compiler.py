@@ -24,6 +24,8 @@ from perflab.backends.cpu.host import features
 from perflab.core.files import cache_folder, write_atomically
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+# A function and the types of its arguments.
+Definition = tuple[Callable[..., int], Sequence[Any]]
 
 # No reference counting and no exceptions, so the machine code needs nothing from the interpreter.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "forceinline": True}
@@ -67,35 +69,29 @@ def routine(
     named = wrapping or function
     # A closure's constants are compiled in, so they are part of what the code is.
     constants = [getattr(cell.cell_contents, "__name__", cell.cell_contents) for cell in named.__closure__ or ()]
-    sources = _folder_digest(Path(inspect.getfile(named)).parent)
-    identity = f"{named.__module__} {named.__qualname__} {constants} {variant} {sources}"
-    return _address(named.__name__, identity, argument_types, lambda: function)
+    identity = f"{named.__module__} {named.__qualname__} {constants} {variant} {argument_types} {source_digest(named)}"
+    return cached_routine(named.__name__, identity, lambda: (function, argument_types))
 
 
-def generated_routine(name: str, source: str, namespace: dict[str, Any], argument_types: Sequence[Any]) -> int:
-    """The address of the function `name` that `source` defines, given the globals in `namespace`."""
-
-    def define() -> Callable[..., int]:
-        scope = {"__name__": __name__, **namespace}
-        exec(compile(source, f"<perflab {name}>", "exec"), scope)
-        return scope[name]
-
-    return _address(name, source, argument_types, define)
+def source_digest(function: Callable[..., Any]) -> str:
+    """Changes with any source file in the function's folder."""
+    return _folder_digest(Path(inspect.getfile(function)).parent)
 
 
 def code_folder() -> Path:
     return cache_folder() / "code"
 
 
-def _address(name: str, identity: str, argument_types: Sequence[Any], define: Callable[[], Any]) -> int:
-    digest = hashlib.sha256(f"{identity} {argument_types} {_toolchain()}".encode()).hexdigest()
+def cached_routine(name: str, identity: str, define: Callable[[], Definition]) -> int:
+    """The address of a routine. `identity` must change whenever what `define` returns does."""
+    digest = hashlib.sha256(f"{identity} {_toolchain()}".encode()).hexdigest()
     symbol = f"{name}_{digest[:32]}"
     with _lock:
         if symbol not in _addresses:
             path = code_folder() / f"{symbol}.bin"
             code = _read_checked(path)
             if code is None:
-                code = _compile(define(), argument_types, symbol)
+                code = _compile(*define(), symbol)
                 with contextlib.suppress(OSError):
                     write_atomically(path, hashlib.sha256(code).digest() + code)
             _engine().add_object_file(llvm.ObjectFileRef.from_data(code))

@@ -1,20 +1,25 @@
 """Spells a lowered program as a Numba function."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from numba import int64
 
 from perflab.backends.cpu import vectors
-from perflab.backends.cpu.compiler import generated_routine
+from perflab.backends.cpu.compiler import Definition, cached_routine, source_digest
 from perflab.backends.cpu.types import INTEGERS, PointerType
 from perflab.loops import program as ir
 from perflab.loops.index import Index
+from perflab.loops.lowering import lower
+from perflab.loops.schedule import Schedule
+
+Spec = TypeVar("Spec")
 
 _PRIMITIVES = ("as_wide_as", "broadcast", "fma", "gather", "load", "load_even", "scatter", "select", "splat")
 # Underscores keep these clear of the names in a nest.
-_GLOBALS = {f"_{name}": getattr(vectors, name) for name in (*_PRIMITIVES, "store", "prefetch")} | {
+_GLOBALS = {f"_{name}": getattr(vectors, name) for name in (*_PRIMITIVES, "store")} | {
     "_range": range,
     "_min": min,
     "_inf": math.inf,
@@ -27,17 +32,31 @@ def compile_program(program: ir.Program, parameters: Sequence[str], dtype: np.dt
 
     One with a parallel loop also takes `_part` and `_parts`, and runs that share of the loop.
     """
-    printer = _Printer(program)
-    source = printer.function(name, parameters)
-    buffers = {element.buffer.name for element in program.nest.elements}
-    pointer = PointerType(dtype, printer.width)
-    types = [pointer if p in buffers else INTEGERS if p in program.nest.tables else int64 for p in parameters]
-    widths = {f"_lanes{width}": PointerType(dtype, width) for width in printer.other_widths}
-    return generated_routine(name, source, _GLOBALS | widths, types)
+    identity = f"{print_program(program, parameters, name)} {dtype} {_Printer(program).width}"
+    return cached_routine(name, identity, lambda: _define(program, parameters, dtype, name))
+
+
+def compile_generated(
+    schedule: Callable[[Spec], Schedule], spec: Spec, parameters: Sequence[str], dtype: np.dtype, name: str
+) -> int:
+    """As `compile_program` on `schedule(spec)`, but code found on disk is not even lowered."""
+    identity = f"{spec} {parameters} {dtype} {source_digest(schedule)} {source_digest(lower)}"
+    return cached_routine(name, identity, lambda: _define(lower(schedule(spec)), parameters, dtype, name))
 
 
 def print_program(program: ir.Program, parameters: Sequence[str], name: str) -> str:
     return _Printer(program).function(name, parameters)
+
+
+def _define(program: ir.Program, parameters: Sequence[str], dtype: np.dtype, name: str) -> Definition:
+    printer = _Printer(program)
+    buffers = {element.buffer.name for element in program.nest.elements}
+    pointer = PointerType(dtype, printer.width)
+    types = [pointer if p in buffers else INTEGERS if p in program.nest.tables else int64 for p in parameters]
+    scope: dict[str, Any] = {"__name__": __name__, **_GLOBALS}
+    scope |= {f"_lanes{width}": PointerType(dtype, width) for width in printer.other_widths}
+    exec(compile(printer.function(name, parameters), f"<perflab {name}>", "exec"), scope)
+    return scope[name], types
 
 
 def _stores(statements: Sequence[ir.Statement]) -> Iterator[ir.Store]:
@@ -49,30 +68,46 @@ def _stores(statements: Sequence[ir.Statement]) -> Iterator[ir.Store]:
 
 
 class _Printer:
+    """Compile time grows with the operators in the source, so each block names its addresses and counts once."""
+
     def __init__(self, program: ir.Program) -> None:
         self.program = program
         widths = {store.target.lanes.width for store in _stores(program.body)}
         self.width = max(widths, default=1)
         self.other_widths = widths - {self.width}
+        self.lines: list[str] = []
+        self.indent = ""
+        self.named: dict[tuple[str, object], str] = {}
 
     def function(self, name: str, parameters: Sequence[str]) -> str:
-        body = [*self.lines(self.program.body, "    "), "    return 0"]
-        return "\n".join([f"def {name}({', '.join(parameters)}):", *body, ""])
+        self.block(f"def {name}({', '.join(parameters)}):", self.program.body)
+        return "\n".join([*self.lines, "    return 0", ""])
 
-    def lines(self, statements: Sequence[ir.Statement], indent: str) -> Iterator[str]:
+    def block(self, heading: str, statements: Sequence[ir.Statement]) -> None:
+        self.write(heading)
+        outside = self.indent, self.named
+        self.indent, self.named = self.indent + "    ", dict(self.named)
         for statement in statements:
             match statement:
                 case ir.For(name, extent, parallel, body):
                     share = f"({extent}) * _part // _parts, ({extent}) * (_part + 1) // _parts"
-                    yield f"{indent}for {name} in _range({share if parallel else extent}):"
-                    yield from self.lines(body, indent + "    ")
+                    self.block(f"for {name} in _range({share if parallel else extent}):", body)
                 case ir.IfPositive(room, body):
-                    yield f"{indent}if {room} > 0:"
-                    yield from self.lines(body, indent + "    ")
+                    self.block(f"if {room} > 0:", body)
                 case ir.Assign(register, value):
-                    yield f"{indent}{register.name} = {self.expression(value)}"
+                    self.write(f"{register.name} = {self.expression(value)}")
                 case ir.Store(target, value):
-                    yield indent + self.store(target, self.expression(value))
+                    self.write(self.store(target, self.expression(value)))
+        self.indent, self.named = outside
+
+    def write(self, line: str) -> None:
+        self.lines.append(self.indent + line)
+
+    def name(self, kind: str, key: object, text: str) -> str:
+        if (kind, key) not in self.named:
+            self.named[kind, key] = f"_{kind}_at{len(self.lines)}"
+            self.write(f"{self.named[kind, key]} = {text}")
+        return self.named[kind, key]
 
     def expression(self, expression: ir.Expression) -> str:
         match expression:
@@ -80,7 +115,7 @@ class _Printer:
                 return name
             case ir.Splat(value, width):
                 number = repr(value).replace("inf", "_inf").replace("nan", "_nan")
-                return f"_splat({self.pointer(self.program.nest.output.buffer.name, width)}, {number})"
+                return f"_splat({self.sized(self.program.nest.output.buffer.name, width)}, {number})"
             case ir.Select(flag, chosen, otherwise):
                 return f"_select({flag}, {self.expression(chosen)}, {self.expression(otherwise)})"
             case ir.Apply("fma", operands):
@@ -90,7 +125,7 @@ class _Printer:
         return self.load(expression)
 
     def load(self, access: ir.Access) -> str:
-        place, count = self.place(access), _count(access.lanes)
+        place, count = self.place(access), self.count(access.lanes)
         match access.step.constant:
             case 0 if not access.lanes.limits:
                 return f"_broadcast({place})"
@@ -101,18 +136,26 @@ class _Printer:
         return f"_gather({place}, {access.step}, {count})"
 
     def store(self, access: ir.Access, value: str) -> str:
-        place, count = self.place(access), _count(access.lanes)
+        place, count = self.place(access), self.count(access.lanes)
         if access.step.constant != 1:
             return f"_scatter({place}, {access.step}, {value}, {count})"
         return f"_store({place}, {value}, {count})" if access.lanes.limits else f"_store({place}, {value})"
 
     def place(self, access: ir.Access) -> str:
-        return f"{self.pointer(access.buffer, access.lanes.width)}, {access.offset}"
+        """A pointer, reached from the nearest one that already has a name, and a constant offset."""
+        moving = Index(tuple(term for term in access.offset.terms if term[0]))
+        known = [(Index(), access.buffer)]
+        known += [(at, name) for (kind, at), name in self.named.items() if kind == access.buffer and isinstance(at, Index)]
+        start, pointer = min(known, key=lambda entry: len(str(moving - entry[0])) * (moving != entry[0]))
+        if start != moving:
+            pointer = self.name(access.buffer, moving, f"{pointer} + ({moving - start})")
+        return f"{self.sized(pointer, access.lanes.width)}, {access.offset - moving}"
 
-    def pointer(self, buffer: str, width: int) -> str:
-        return buffer if width == self.width else f"_as_wide_as({buffer}, _lanes{width})"
+    def sized(self, pointer: str, width: int) -> str:
+        return pointer if width == self.width else f"_as_wide_as({pointer}, _lanes{width})"
 
-
-def _count(lanes: ir.Lanes) -> str:
-    limits = lanes.limits or (Index.of(lanes.width),)
-    return str(limits[0]) if len(limits) == 1 else f"_min({', '.join(map(str, limits))})"
+    def count(self, lanes: ir.Lanes) -> str:
+        if not lanes.limits:
+            return str(lanes.width)
+        limits = ", ".join(map(str, lanes.limits))
+        return self.name("count", lanes.limits, limits if len(lanes.limits) == 1 else f"_min({limits})")

@@ -1,142 +1,119 @@
 """Depthwise convolution: each output channel sees one input channel.
 
-With 9 to 49 multiply-adds per element there is little arithmetic to hide memory behind. So a task works on
-a window small enough for the nearest cache: it copies the window in, padded and aligned, and runs the tiles.
-Vectors go along channels, which suits channels-last and small images, or along pixels.
+With 9 to 49 multiply-adds per element there is little arithmetic to hide memory behind, and copying a
+window first can double the time. So tiles read the image where it lies whenever they can. Vectors go along
+channels, which suits channels-last and small images, or along pixels.
 """
 
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
 
-from perflab.backends.cpu.boxes import Box, clear, copy_box
-from perflab.backends.cpu.machine import call, retyped
+from perflab.backends.cpu.boxes import Box
 from perflab.backends.cpu.traffic import summed, threads_for
-from perflab.backends.cpu.types import Pointer
 from perflab.core.kernel import Kernel, Work
 from perflab.core.layout import ceil_divide, round_up
-from perflab.ops.conv.cpu.blocks import Blocking
+from perflab.ops.conv.cpu.blocks import Blocking, Extents
+from perflab.ops.conv.cpu.depthwise_task import Parameters, Walk, depthwise
 from perflab.ops.conv.cpu.depthwise_tiles import DepthwiseTile, compile_depthwise_tile
-from perflab.ops.conv.cpu.frame import Frame, Window, locate, make_frame, make_job, meets_padding, read_box, read_window
+from perflab.ops.conv.cpu.frame import Window, make_frame, make_job, read_box
 from perflab.ops.conv.cpu.packing import Panels, in_panels, in_place, packing_work
 from perflab.ops.conv.cpu.results import Results
 from perflab.ops.conv.cpu.setting import Program, Setting, conv_kernel
 from perflab.ops.conv.cpu.tiles import Along
 from perflab.ops.conv.problem import ConvProblem
-import os
+
 FIXED_SIZES = (3, 5, 7)
-
-
-class Parameters(NamedTuple):
-    """A `*_step` is the stride of the axis that is neither the rows nor along the lanes."""
-
-    frame: Frame
-    window: Window
-    tile: int
-    filter_size: tuple[int, ...]
-    dilation: tuple[int, ...]
-    span: tuple[int, ...]
-    window_size: int
-    window_step: int
-    group_weights: int
-    channel_weights: int
-    weight_step: int
-    result_row: int
-    result_step: int
-
-
-def depthwise(
-    p: Parameters, x: Pointer, weights: Pointer, bias: Pointer, out: Pointer, scratch: Pointer, index: int
-) -> int:
-    frame = p.frame
-    block = locate(frame, index)
-    rows = (block.rows - 1) * frame.stride[0] + p.span[0]
-    columns = (block.columns - 1) * frame.stride[1] + p.span[1]
-    if meets_padding(frame, block.top, block.left, rows, columns):
-        clear(scratch, p.window_size)
-    read_window(frame, p.window, x + block.x, scratch, block.top, block.left, (rows, columns, block.filters))
-
-    results = scratch + p.window_size if frame.write.address else retyped(out + block.out, scratch)
-    weights += block.group * p.group_weights + block.filter * p.channel_weights
-    bias += block.group + block.filter * frame.groups
-    call(
-        p.tile, scratch, weights, bias, results, block.rows, block.columns, block.filters,
-        p.window.row, p.window_step, p.weight_step, p.result_row, p.result_step,
-        p.filter_size[0], p.filter_size[1], frame.stride[0], frame.stride[1], p.dilation[0], p.dilation[1],
-    )  # fmt: skip
-    if frame.write.address:
-        copy_box(frame.write, results, out + block.out, (block.rows, block.columns, block.filters))
-    return 0
+# Eight sums keep the multiply-add units busy. Seven divides the sizes that halving 224 gives.
+TILE_LENGTHS = (8, 7, 4, 1)
+# Of a block with lanes along channels. Whole pixels stream best from memory, until their weights crowd the
+# image out of the nearest cache. A tile walks down the rows, and prefetchers follow only so many of them.
+MOST_VECTORS, MOST_ROWS = 12, 16
 
 
 class Depthwise:
     def __init__(self, along: Along, fixed: bool, setting: Setting) -> None:
         self.along, self.setting, problem, lanes = along, setting, setting.problem, setting.lanes
-        batch, _, height, width = problem.output_shape
-        whole = height, width, problem.groups
-        tiled, vector = (width, problem.groups) if along == "channels" else (height, width)
-        length = max((8, 7, 6), key=lambda n: (tiled - tiled % n, n)) if tiled > 5 else tiled
+        outputs = problem.output_shape[3 if along == "channels" else 2]
+        length = min((n for n in TILE_LENGTHS if n <= outputs), key=lambda n: ceil_divide(outputs, n) * (n + 2))
         shape = (problem.filter_size[0], problem.stride[0]) if fixed else None
-        self.tile = DepthwiseTile(along, shape, problem.filters, length, tiled % length > 0, vector % lanes > 0, lanes)
-
-        budget = int(float(os.environ.get("DS",0.6)) * setting.target.l1_bytes) // setting.dtype.itemsize
-        if along == "channels":
-            channels = min(problem.groups, int(os.environ.get("DC",4)) * lanes)
-            block = [height, width, channels]
-            units = (1, length)
-        else:
-            block = [height, width, 1]
-            units = (length, lanes)
-        def size(block):
-            r, c = problem.window_of(block)
-            return r * c * block[2]
-        while size(block) > budget:
-            options = [a for a in (0, 1) if block[a] > units[a]]
-            if not options: break
-            axis = max(options, key=lambda a: block[a] / (1, float(os.environ.get("DA",2)) if along == "channels" else 32)[a])
-            parts = ceil_divide(whole[axis], block[axis] - units[axis]) if block[axis] >= 2*units[axis] else ceil_divide(whole[axis], units[axis])
-            block[axis] = min(round_up(ceil_divide(whole[axis], parts), units[axis]), block[axis]-1)
-        unit = lanes if along == "channels" else 1
-        block[2] = min(max(block[2], block[2] * budget // size(block) // unit * unit), problem.groups)
-        threads = threads_for(problem.flops / 2 / lanes, problem.least_bytes, setting.target)
-        self.blocking = Blocking(whole, tuple(block), batch * problem.filters, threads)
+        partial_vector = along == "pixels" or problem.groups % lanes > 0
+        self.tile = DepthwiseTile(along, shape, problem.filters, length, partial_vector, lanes)
+        self.in_place = setting.strides.x[1 if along == "channels" else 3] == 1 and not setting.converts
+        self.clips = 0 < max(map(max, problem.padding)) <= self.tile.clips
+        self.copies = not self.in_place or (problem.is_padded and not self.clips)
+        self.blocking = self.cut()
 
         rows, columns = problem.window_of(self.blocking.block)
         channels = self.blocking.block[2]
         if along == "channels":
-            self.window_step = round_up(channels, lanes)
-            self.window, channel_step = Window((1, 1), columns * self.window_step, self.window_step), 1
-            self.window_size = rows * self.window.row
+            pixel = round_up(channels, lanes)
+            self.window, self.window_channel = Window((1, 1), columns * pixel, pixel), 1
+            window_size = rows * self.window.row
             self.results = Results.of(setting, self.blocking.block, filter_step=problem.filters)
         else:
             self.window = Window((1, 1), round_up(columns, lanes), 1)
-            self.window_step = channel_step = rows * self.window.row
-            self.window_size = channels * self.window_step
+            self.window_channel = rows * self.window.row
+            window_size = channels * self.window_channel
             self.results = _planar_results(setting, self.blocking.block)
-        self.read = read_box(setting, self.window, (rows, columns, channels), channel_step)
+        self.read = read_box(setting, self.window, (rows, columns, channels), self.window_channel) if self.copies else None
+        self.window_size = window_size if self.copies else 0
+        self.scratch = self.window_size + self.results.scratch
         self.panels = Panels(
             problem.filters, problem.groups, problem.taps, round_up(problem.groups, lanes),
             problem.taps, problem.filters * problem.taps,
         )  # fmt: skip
-        self.scratch = self.window_size + self.results.scratch
+
+    def cut(self) -> Blocking:
+        """Blocks whose window fits the nearest cache if it is copied, and the next one if it is not."""
+        setting, problem, lanes, length = self.setting, self.setting.problem, self.setting.lanes, self.tile.length
+        batch, _, height, width = problem.output_shape
+        budget = setting.target.l1_bytes // setting.dtype.itemsize if self.copies else setting.cache_elements(1)
+
+        def fits(rows: int, columns: int, channels: int) -> bool:
+            return math.prod(problem.window_of((rows, columns))) * channels <= budget
+
+        if self.along == "channels":
+            unit, most = lanes, (1 if setting.strides.x[1] != 1 else MOST_VECTORS) * lanes
+            channels = _even_pieces(problem.groups, lanes, 1, most)[0]
+            columns = next((n for n in _even_pieces(width, length, length) if fits(min(height, 4), n, channels)), None) or _even_pieces(width, length, length)[-1]
+            row_options = _even_pieces(height, 1, 1, MOST_ROWS)
+        else:
+            unit, channels = 1, 1
+            columns = _even_pieces(width, lanes, 1, 32 * lanes)[0]
+            row_options = _even_pieces(height, length, length)
+        rows = next((n for n in row_options if fits(n, columns, channels)), row_options[-1])
+        if self.copies:
+            spare = budget // math.prod(problem.window_of((rows, columns))) // unit * unit
+            channels = _even_pieces(problem.groups, unit, 1, max(spare, channels))[0]
+
+        threads = threads_for(problem.flops / 2 / lanes, problem.least_bytes, setting.target)
+        blocking = partial(Blocking, (height, width, problem.groups), repeats=batch * problem.filters, threads=threads)
+        options = [blocking((r, columns, c)) for r in [n for n in row_options if n <= rows][:threads] for c in _even_pieces(problem.groups, unit, 1, channels)[: threads if rows == height else 1]]
+        return min(options, key=lambda option: option.turns * (math.prod(option.block) + 64 * lanes))
 
     def work(self) -> Work:
-        setting, lanes, length = self.setting, self.setting.lanes, self.tile.length
+        setting, problem, lanes, length = self.setting, self.setting.problem, self.setting.lanes, self.tile.length
         weights = self.panels.elements(lanes)
         parts = [self.blocking.work(setting, weights), packing_work(setting, weights) if self.along == "channels" else {}]
         for (rows, columns, channels), count in self.blocking.shapes():
-            lines, tiled, vector = (rows, columns, channels) if self.along == "channels" else (channels, rows, columns)
-            sweeps = count * lines * ceil_divide(vector, lanes)
+            lines, outputs, width = (rows, columns, channels) if self.along == "channels" else (channels, rows, columns)
+            tiles = count * lines * ceil_divide(width, lanes) * ceil_divide(outputs, length)
             share = count * rows * columns * channels / math.prod(self.blocking.block)
-            parts += [self.read.work(lanes, share), self.results.work(lanes, share)]
+            shared_loads = problem.filter_size[0] * ((length - 1) * problem.stride[1] + problem.filter_size[1])
+            parts += [self.read.work(lanes, share) if self.read else {}, self.results.work(lanes, share)]
             parts.append({
-                "multiply-adds": sweeps * (tiled // length) * max(length, 8) * setting.problem.taps,
-                "multiply-adds in partial tiles": sweeps * (tiled % length > 0) * 8 * setting.problem.taps,
-                "strided multiply-adds": sweeps * tiled * setting.problem.taps * (setting.problem.stride[1] > 1),
-                "tile stores": sweeps * tiled,
+                "multiply-adds": tiles * max(length, 7) * problem.taps,
+                "tile loads": tiles * (shared_loads * problem.stride[1] if self.tile.fixed else length * problem.taps),
+                "tile stores": tiles * length,
+                "tile calls": count * ceil_divide(outputs, length),
             })
         return summed(*parts)
+
+    def walk(self, channel: int, row: int, column: int, stride: tuple[int, ...]) -> Walk:
+        if self.along == "channels":
+            return Walk(row, column, column * stride[1])
+        return Walk(row, channel, row * stride[0])
 
     def build(self) -> Program:
         setting, problem = self.setting, self.setting.problem
@@ -149,19 +126,32 @@ class Depthwise:
             make_frame(setting, self.blocking, self.read, self.results.box, depthwise=True),
             self.window,
             compile_depthwise_tile(self.tile, setting.dtype),
+            self.tile.length,
+            self.along == "channels",
             problem.filter_size,
             problem.dilation,
             problem.span,
             self.window_size,
-            self.window_step,
+            self.in_place,
+            self.clips,
             *weight_steps,
-            self.results.row,
-            self.results.column,
+            self.walk(self.window_channel, self.window.row, self.window.column, problem.stride),
+            self.walk(setting.strides.x[1], *setting.strides.x[2:], stride=problem.stride),
+            self.walk(self.results.column, self.results.row, self.results.column, (1, 1)),
         )
         return Program(make_job(setting, depthwise, parameters, self.blocking, self.scratch), packing)
 
 
-def _planar_results(setting: Setting, block: tuple[int, int, int]) -> Results:
+def _even_pieces(length: int, unit: int, least_remainder: int, most: int = 1 << 10) -> list[int]:
+    """Sizes, largest first, that cut `length` into near-equal runs of `unit` with a usable remainder."""
+    units = ceil_divide(length, unit)
+    evenly = {ceil_divide(units, ceil_divide(units, n)) for n in range(1, min(units, max(most // unit, 1)) + 1)}
+    sizes = sorted({min(n * unit, length) for n in evenly}, reverse=True)
+    usable = [size for size in sizes if not 0 < length % size < least_remainder]
+    return usable or [next(size for size in range(sizes[0], length + 1) if not 0 < length % size < least_remainder)]
+
+
+def _planar_results(setting: Setting, block: Extents) -> Results:
     rows, columns, channels = block
     _, channel, row, column = setting.strides.out
     if column == 1 and not setting.converts:

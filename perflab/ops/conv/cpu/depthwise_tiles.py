@@ -1,86 +1,90 @@
 """The one source of every depthwise tile.
 
-Fixing the filter size and stride at compile time changes nothing in the nest. It lets the schedule unroll
+Fixing the filter size and stride at compile time changes nothing in the sum. It lets the schedule unroll
 the taps along the tile, and then neighbouring outputs share their loads: eight outputs of a five-tap row
-load 12 vectors in place of 40.
+load 12 vectors in place of 40. It also shows which few of those loads can fall on the padding, so that
+only they need a mask and the image can be read where it lies.
 """
 
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from perflab.backends.cpu.printer import compile_program
+from perflab.backends.cpu.printer import compile_generated
 from perflab.loops.index import Index, size, stride
-from perflab.loops.lowering import lower
 from perflab.loops.nest import Buffer, Nest, axis
 from perflab.loops.schedule import Schedule
 from perflab.ops.conv.cpu.tiles import Along
 
 PARAMETERS = (
-    "window weights bias out rows columns channels window_row window_step weight_step out_row out_step "
+    "image weights bias out lines width image_row image_step weight_step out_row out_step missing present "
     "filter_rows filter_columns stride_y stride_x dilation_y dilation_x"
 )
 
 
 class DepthwiseTile(NamedTuple):
-    """`length` outputs in a line: along a row if lanes are channels, down a column if they are pixels.
+    """`length` outputs in a run: along a row if lanes are channels, down a column if they are pixels.
 
-    `fixed` is (filter size, stride), or None to take them at run time. The flags say that a block
-    may end in part of a tile, or in part of a vector.
+    `fixed` is (filter size, stride), or None to take them at run time. One call computes `lines` rows (or
+    channels) of such runs, each `width` lanes wide, which may end in a `partial_vector`.
     """
 
     along: Along
     fixed: tuple[int, int] | None
     multiplier: int
     length: int
-    partial_tile: bool
     partial_vector: bool
     lanes: int
 
-
-def _extent(name: str, unit: int, partial: bool) -> Index:
-    return size(name) if partial else size(name).floor_divide(unit) * unit
+    @property
+    def clips(self) -> int:
+        """How many columns of padding it can skip on each side."""
+        return self.fixed[0] // 2 if self.fixed and self.along == "channels" else 0
 
 
 def depthwise_schedule(tile: DepthwiseTile) -> Schedule:
     geometry: list[Index | int] = [size(name) for name in PARAMETERS.split()[-6:]]
     if tile.fixed:
-        geometry = [tile.fixed[0], tile.fixed[0], tile.fixed[1], tile.fixed[1], 1, 1]
+        side, step = tile.fixed
+        # Rows of padding are skipped by summing over fewer filter rows.
+        geometry = [geometry[0] if tile.clips else side, side, step, step, 1, 1]
     filter_rows, filter_columns, stride_y, stride_x, dilation_y, dilation_x = geometry
     i, j = axis("i", filter_rows), axis("j", filter_columns)
-    tap = i * filter_columns + j
+    width = size("width") if tile.partial_vector else size("width").floor_divide(tile.lanes) * tile.lanes
 
     if tile.along == "channels":
-        y = axis("y", size("rows"))
-        x = axis("x", _extent("columns", tile.length, tile.partial_tile))
-        c = axis("c", _extent("channels", tile.lanes, tile.partial_vector))
-        window = Buffer("window", strides=(stride("window_row"), stride("window_step"), 1))
+        y, x, c = axis("y", size("lines")), axis("x", tile.length), axis("c", width)
+        image = Buffer("image", strides=(stride("image_row"), stride("image_step"), 1))
         out = Buffer("out", strides=(stride("out_row"), stride("out_step"), 1))
-        weight = Buffer("weights", strides=(size("weight_step"), 1))[tap, c]
-        tiled, vector, along_tile, order = "x", "c", "j", ("y", "x_outer", "c_outer", "i", "j")
+        weights = Buffer("weights", strides=(size("weight_step"), 1))
+        lines, vector, across, along, run = "y", "c", "i", "j", "x"
     else:
-        y = axis("y", _extent("rows", tile.length, tile.partial_tile))
-        x = axis("x", _extent("columns", tile.lanes, tile.partial_vector))
-        c = axis("c", size("channels"))
-        window = Buffer("window", strides=(stride("window_row"), 1, stride("window_step")))
+        c, y, x = axis("c", size("lines")), axis("y", tile.length), axis("x", width)
+        image = Buffer("image", strides=(stride("image_row"), 1, stride("image_step")))
         out = Buffer("out", strides=(stride("out_row"), 1, stride("out_step")))
-        weight = Buffer("weights", strides=(1, size("weight_step")))[tap, c]
-        tiled, vector, along_tile, order = "y", "x", "i", ("c", "y_outer", "x_outer", "j", "i")
+        weights = Buffer("weights", strides=(1, size("weight_step")))
+        lines, vector, across, along, run = "c", "x", "j", "i", "y"
 
+    column = x * stride_x + j * dilation_x
+    seen = image[y * stride_y + i * dilation_y, column, c]
+    if tile.clips:
+        columns = column.bounds()[1] + 1
+        missing, present = size("missing", 0, tile.clips), size("present", columns - tile.clips)
+        seen = replace(seen, margins=(column + 1 - missing, present - column))
     bias = Buffer("bias", strides=(tile.multiplier,))
-    product = weight * window[y * stride_y + i * dilation_y, x * stride_x + j * dilation_x, c]
+    nest = Nest(out[y, x, c], weights[i * filter_columns + j, c] * seen, [i, j], lambda total: total + bias[c])
     schedule = (
-        Schedule(Nest(out[y, x, c], product, [i, j], lambda total: total + bias[c]))
-        .split(tiled, tile.length, "tail")
+        Schedule(nest)
         .split(vector, tile.lanes, "mask")
-        .reorder(*order, f"{tiled}_inner", f"{vector}_inner")
-        .unroll(f"{tiled}_inner")
+        .reorder(lines, f"{vector}_outer", across, along, run, f"{vector}_inner")
+        .unroll(run)
         .vectorize(f"{vector}_inner")
     )
-    return schedule.unroll(along_tile) if tile.fixed else schedule
+    return schedule.unroll(along) if tile.fixed else schedule
 
 
 @cache
 def compile_depthwise_tile(tile: DepthwiseTile, dtype: np.dtype) -> int:
-    return compile_program(lower(depthwise_schedule(tile)), PARAMETERS.split(), dtype, f"depthwise_{tile.along}")
+    return compile_generated(depthwise_schedule, tile, PARAMETERS.split(), dtype, f"depthwise_{tile.along}")
