@@ -49,6 +49,10 @@ def _addressable(array: np.ndarray) -> bool:
     return array.dtype.isnative and not any(step % array.itemsize for step in array.strides)
 
 
+def strides_of(array: np.ndarray | None) -> Shape | None:
+    return None if array is None else array.strides
+
+
 def element_strides(strides: Shape, dtype: np.dtype) -> Shape:
     return tuple(step // dtype.itemsize for step in strides)
 
@@ -87,7 +91,7 @@ def fill(out: np.ndarray, inputs: tuple[np.ndarray, ...], compute: Callable[[np.
         out[...] = compute(None)
 
 
-def frozen(option: Any) -> Hashable:
+def frozen(option: Any) -> Any:
     """An option as a cache key. The checks that follow see a tuple where the caller gave a list."""
     if isinstance(option, np.ndarray):
         option = option.tolist()

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perflab.api.arrays import Spec, check_same_type, checked_out, element_strides, fill, frozen, like, readable, view_of
-from perflab.api.planner import PLANS_KEPT, State, build, plan_for
+from perflab.api.arrays import Spec, check_same_type, checked_out, element_strides, fill, frozen, like, readable, strides_of, view_of
+from perflab.api.planner import PLANS_KEPT, State, build, check_names, plan_for
 from perflab.backends.cpu.memory import check_fits, output_allocator
 from perflab.core.layout import Layout, Shape, arranged, compute_type, dense_strides, layout_of
 from perflab.dispatch.plan import Plan
@@ -44,10 +44,10 @@ def conv2d(
     shifts = layer.shifts(bias)
 
     def compute(target: np.ndarray | None) -> np.ndarray:
-        call = _bind(layer, False, image.shape, image.strides, image.dtype, _strides(target), kernel, device, State.epoch)
+        call = _bind(layer, False, image.shape, image.strides, image.dtype, strides_of(target), kernel, device, State.epoch)
         return call.run(image, lambda packing: packing.pack(weights), shifts, target)
 
-    _check_names(kernel, device)
+    check_names(kernel, device)
     if out is None:
         return like(x, compute(None))
     fill(layer.checked_out(out, image), (image, weights, shifts), compute)
@@ -71,14 +71,14 @@ class Conv2d:
 
     def __call__(self, x: Any, *, out: Any = None, kernel: str | None = None, device: str | None = None) -> Any:
         image = readable("x", x)
-        _check_names(kernel, device)
+        check_names(kernel, device)
         if out is None:
             return like(x, self._compute(image, kernel, device, None))
         fill(self._layer.checked_out(out, image), (image,), partial(self._compute, image, kernel, device))
         return out
 
     def _compute(self, image: np.ndarray, kernel: str | None, device: str | None, target: np.ndarray | None) -> np.ndarray:
-        call = _bind(self._layer, True, image.shape, image.strides, image.dtype, _strides(target), kernel, device, State.epoch)
+        call = _bind(self._layer, True, image.shape, image.strides, image.dtype, strides_of(target), kernel, device, State.epoch)
         return call.run(image, self._pack, self._shifts, target)
 
     def _pack(self, packing: Packing) -> np.ndarray:
@@ -201,15 +201,6 @@ def _bind(
 
 def _batched(axes: Shape, first: int) -> Shape:
     return (first, *axes) if len(axes) == 3 else axes
-
-
-def _strides(array: np.ndarray | None) -> Shape | None:
-    return None if array is None else array.strides
-
-
-def _check_names(kernel: object, device: object) -> None:
-    if not (kernel is None or isinstance(kernel, str)) or not (device is None or isinstance(device, str)):
-        raise TypeError(f"kernel and device are names or None, got kernel={kernel!r} and device={device!r}")
 
 
 def _weight_layout(shape: Shape, strides: Shape) -> Layout:

@@ -4,9 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from perflab.api.conv import Conv2d, conv2d, plan_conv2d, plan_layer
+from perflab.api.upsample import plan_backward, plan_forward, upsample_trilinear, upsample_trilinear_backward
 from perflab.dispatch.plan import Plan
 
-_PLANNERS: dict[Callable[..., Any], Callable[..., Plan]] = {conv2d: plan_conv2d}
+_PLANNERS: dict[Callable[..., Any], Callable[..., Plan]] = {
+    conv2d: plan_conv2d,
+    upsample_trilinear: plan_forward,
+    upsample_trilinear_backward: plan_backward,
+}
 
 
 def explain(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:

@@ -7,6 +7,7 @@ from typing import Any
 
 from perflab.backends.cpu import pool
 from perflab.backends.cpu.host import has_feature, host_target, is_arm
+from perflab.core.errors import ArgumentKindError
 from perflab.core.kernel import Problem
 from perflab.dispatch.plan import Plan, forced, make_plan
 from perflab.dispatch.rates import Calibration, CostModel, cost_model, stored_calibration
@@ -44,6 +45,11 @@ def own_calibration() -> Calibration | None:
 def use_calibration(calibration: Calibration | None) -> None:
     State.calibration, State.loaded = calibration, True
     State.epoch += 1
+
+
+def check_names(kernel: object, device: object) -> None:
+    if not (kernel is None or isinstance(kernel, str)) or not (device is None or isinstance(device, str)):
+        raise ArgumentKindError(f"kernel and device are names or None, got kernel={kernel!r} and device={device!r}")
 
 
 def plan_for(problem: Problem, kernel: object = None, device: object = None) -> Plan:

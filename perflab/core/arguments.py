@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from perflab.core.errors import ArgumentKindError
+
 
 def is_sequence(value: object) -> bool:
     return isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
@@ -14,7 +16,7 @@ def integer(name: str, value: Any, least: int, whole: object = None) -> int:
     """`whole` is the argument as the caller gave it, when `value` is only a part of it."""
     shown = value if whole is None else whole
     if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} takes integers, got {shown!r}")
+        raise ArgumentKindError(f"{name} takes integers, got {shown!r}")
     if not least <= int(value) < 1 << 31:
         raise ValueError(f"{name} must be at least {least} and below 2**31, got {shown!r}")
     return int(value)

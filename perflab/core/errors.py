@@ -1,6 +1,10 @@
 """The errors and warnings that perflab raises on purpose."""
 
 
+class ArgumentKindError(TypeError, ValueError):
+    """An option of the wrong kind, such as a size of 2.5. Callers may catch it either way."""
+
+
 class ScheduleError(ValueError):
     """A loop nest or schedule that cannot be run."""
 

@@ -30,9 +30,7 @@ if TYPE_CHECKING:
 MOST_SECONDS = 90.0
 # Racing several problems at once spreads each one's rounds over more time than a slow spell lasts.
 PROBLEMS_PER_RACE = 20
-EFFORT = Effort(rounds=3, turn_seconds=0.0008)
-# A kernel predicted this far behind teaches little and takes most of the time.
-HOPELESS = 12
+EFFORT = Effort(rounds=4, turn_seconds=0.0008)
 # A kernel with fewer samples than this per term keeps its default rates.
 SAMPLES_PER_TERM = 1.5
 
@@ -49,6 +47,12 @@ def calibrate(*, progress: bool = True) -> None:
     except OSError as error:
         message = f"The calibration holds only for this process, because it could not be stored: {error}"
         warnings.warn(message, CalibrationWarning, stacklevel=2)
+
+
+def ensure_calibrated() -> None:
+    own = planner.own_calibration()
+    if own is None or planner.get_num_threads() not in own.rates:
+        calibrate()
 
 
 def extended(calibration: Calibration | None, rates: Rates) -> Calibration:
@@ -85,9 +89,9 @@ def measure(problems: Sequence[Problem], advance: Callable[[], None]) -> Iterato
 
     calls = {}
     for problem in problems:
-        call, candidates = public_call(problem, random_inputs(problem)), planner.plan_for(problem).candidates
-        for candidate in candidates:
-            if candidate.seconds <= HOPELESS * candidates[0].seconds:
+        call = public_call(problem, random_inputs(problem))
+        for candidate in planner.plan_for(problem).candidates:
+            if not candidate.rejected:
                 calls[problem, candidate.name] = partial(call, kernel=candidate.name)
                 calls[problem, candidate.name]()
         advance()

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from perflab.api.conv import Conv2d, conv2d
+from perflab.api.upsample import upsample_trilinear, upsample_trilinear_backward
 from perflab.backends.cpu.memory import check_fits
 from perflab.core.kernel import Problem
 from perflab.core.layout import arranged, compute_type
 from perflab.ops import OPERATIONS
 from perflab.ops.conv.problem import ConvProblem
+from perflab.ops.upsample.problem import UpsampleProblem
 
 
 def random_inputs(problem: Problem, seed: int = 0) -> list[np.ndarray]:
@@ -25,9 +27,14 @@ def random_inputs(problem: Problem, seed: int = 0) -> list[np.ndarray]:
 
 def public_call(problem: Problem, inputs: Sequence[np.ndarray]) -> Callable[..., Any]:
     """The call that a user would make, still open to `kernel=`."""
+    if isinstance(problem, UpsampleProblem):
+        options = {"scale_factor": problem.scale_factor, "align_corners": problem.align_corners}
+        if problem.backward:
+            return partial(upsample_trilinear_backward, *inputs, problem.input_shape, **options)
+        return partial(upsample_trilinear, *inputs, None if problem.scale_factor else problem.size, **options)
     assert isinstance(problem, ConvProblem)
     x, *parameters = inputs
-    options = problem.stride, problem.padding, problem.dilation, problem.groups
+    geometry = problem.stride, problem.padding, problem.dilation, problem.groups
     if problem.prepared:
-        return partial(Conv2d(*parameters, *options), x)
-    return partial(conv2d, x, *parameters, *options)
+        return partial(Conv2d(*parameters, *geometry), x)
+    return partial(conv2d, x, *parameters, *geometry)

@@ -1,7 +1,7 @@
 """A job: one compiled task, its parameters, and how many times to run it.
 
 A task is `task(parameters, a, b, c, d, scratch, index) -> int`, with a pointer to each of four arrays and
-to scratch memory of its own thread. `parameters` is a NamedTuple of integers, int64 tables and other such
+to scratch memory of its own thread. `parameters` is a NamedTuple of integers, tables and other such
 tuples. Tasks run in any order, on any thread, and must not write the same element.
 """
 
@@ -63,7 +63,7 @@ class Job:
 def _type_of(value: Any) -> Any:
     if isinstance(value, tuple):
         return types.BaseTuple.from_types([_type_of(field) for field in value], type(value))
-    return INTEGERS if isinstance(value, np.ndarray) else int64
+    return PointerType(value.dtype) if isinstance(value, np.ndarray) else int64
 
 
 def _words_of(value: Any) -> Iterator[int]:

@@ -153,11 +153,12 @@ def any_nan(e: Emitter, vector: ir.Value) -> ir.Value:
     return e.builder.icmp_unsigned("!=", unordered, bits(0))
 
 
-@primitive(lambda pointer, offset: types.none)
-def prefetch(e: Emitter, pointer: ir.Value, offset: ir.Value) -> None:
-    """Start bringing a cache line closer. Any address is allowed."""
-    address = e.builder.bitcast(e.builder.gep(pointer, [offset]), ir.IntType(8).as_pointer())
-    e.call("llvm.prefetch.p0", _VOID, address, I32(0), I32(2), I32(1))
+@primitive(lambda even, odd: types.UniTuple(even, 2))
+def interleave(e: Emitter, even: ir.Value, odd: ir.Value) -> ir.Value:
+    """The lanes of two vectors taken in turn, as two vectors."""
+    lanes = even.type.count
+    picks = [n // 2 + n % 2 * lanes for n in range(2 * lanes)]
+    return e.context.make_tuple(e.builder, e.result, [e.shuffle(even, odd, picks[at : at + lanes]) for at in (0, lanes)])
 
 
 @primitive(lambda source, source_step, target, target_step, rows, columns: types.none)

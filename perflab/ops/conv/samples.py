@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import math
+from functools import partial
 
 import numpy as np
 
 from perflab.core.layout import LAYOUTS
+from perflab.core.sampling import log_uniform
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
 
 # Larger problems teach the model nothing new, and would make calibration slow.
@@ -24,8 +25,7 @@ def sample_problem(rng: np.random.Generator) -> ConvProblem:
 
 
 def _draw(kind: str, rng: np.random.Generator) -> ConvProblem:
-    def between(least: int, most: int) -> int:
-        return round(math.exp(rng.uniform(math.log(least), math.log(most))))
+    between = partial(log_uniform, rng)
 
     def channels(most: int) -> int:
         count, multiple = between(6, most), int(rng.choice([1, 8, 16, 32], p=[0.1, 0.3, 0.3, 0.3]))

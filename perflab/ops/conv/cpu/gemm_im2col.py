@@ -20,7 +20,7 @@ from perflab.ops.conv.cpu.packing import Panels, in_panels, packing_work
 from perflab.ops.conv.cpu.product import Product, Tiling, multiply_channels
 from perflab.ops.conv.cpu.results import Results
 from perflab.ops.conv.cpu.setting import Program, Setting, conv_kernel
-import os
+
 
 class Parameters(NamedTuple):
     frame: Frame
@@ -73,7 +73,8 @@ class Im2col:
         self.setting, problem, lanes = setting, setting.problem, setting.lanes
         _, _, height, width = problem.output_shape
         self.tiling = Tiling.choose("channels", height * width, problem.filters, setting.target, setting.dtype)
-        most_pixels = max(setting.cache_elements(float(os.environ.get("GS",0.25))) // (problem.depth + problem.filters), int(os.environ.get("GM",8)) * self.tiling.rows)
+        # However deep the patches, a block has enough tiles to repay reading the weights.
+        most_pixels = max(setting.cache_elements(1 / 2) // (problem.depth + problem.filters), 8 * self.tiling.rows)
         self.blocking = block_output(setting, most_pixels, self.tiling.panel, (1, self.tiling.rows))
         rows, columns, _ = self.blocking.block
         _, x_channel, _, x_column = setting.strides.x

@@ -17,14 +17,15 @@ from perflab.backends.cpu.vectors import lanes_of
 from perflab.core.layout import ceil_divide
 from perflab.core.target import Target
 from perflab.ops.conv.cpu.tiles import Along, Tile, compile_tile
-import os
 
 # Each row needs an address register, and x86 has 16.
 MOST_ROWS = 8
 MOST_VECTORS = 4
 # Two multiply-add units, each four cycles deep, need this many independent sums.
 SUMS_IN_FLIGHT = 8
-CHUNK = int(os.environ.get("CHUNK",256))
+# Steps of the sum in one chunk. Longer chunks gain under 1% and round more. It must not depend on the
+# thread count, because it decides the order of the additions.
+CHUNK = 256
 
 
 class Product(NamedTuple):

@@ -35,7 +35,10 @@ from perflab.ops.conv.cpu.setting import Program, Setting, conv_kernel
 from perflab.ops.conv.cpu.winograd_transforms import F2, F4, Transforms
 from perflab.ops.conv.cpu.winograd_weights import transformed, transformed_elements
 from perflab.ops.conv.problem import ConvProblem
-import os
+
+# Each block reads all the transformed weights, so it takes this many squares even if they overflow the cache.
+FEWEST_SQUARES = 64
+
 
 class Parameters(NamedTuple):
     """Scratch holds the window, then the areas that start at the offsets `*_at`."""
@@ -126,7 +129,7 @@ class Winograd:
         problem, lanes, side = setting.problem, setting.lanes, transforms.side
         self.points = (side + 2) ** 2
         channels = round_up(problem.channels, lanes)
-        most_squares = max(setting.cache_elements(float(os.environ.get("WS",0.4))) // (self.points * (channels + 4 * lanes)), int(os.environ.get("WM",16)))
+        most_squares = max(setting.cache_elements(1 / 2) // (self.points * (channels + 4 * lanes)), FEWEST_SQUARES)
         cut = partial(block_output, setting, most_squares * side**2, pixel_unit=(side, side), pixel_cost=24, filter_cost=4 * side**2)
         # The tile suits the block, and the block must then hold whole panels of that tile.
         squares = math.prod(ceil_divide(length, side) for length in cut(lanes).block[:2])
