@@ -8,14 +8,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perflab.api.arrays import Spec, check_same_type, checked_out, element_strides, fill, frozen, like, readable, strides_of, view_of
+from perflab.api.arrays import (
+    Spec,
+    check_same_type,
+    checked_out,
+    element_strides,
+    fill,
+    frozen,
+    like,
+    readable,
+    strides_of,
+    view_of,
+)
 from perflab.api.planner import PLANS_KEPT, State, build, check_names, plan_for
 from perflab.backends.cpu.memory import check_fits, output_allocator
 from perflab.core.layout import Layout, Shape, arranged, compute_type, dense_strides, layout_of
 from perflab.dispatch.plan import Plan
 from perflab.ops.conv.cpu.setting import Packing, Program, Strides
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
-
 
 
 def conv2d(
@@ -40,11 +50,15 @@ def conv2d(
     image, weights = readable("x", x), readable("weight", weight)
     if not weights.flags.c_contiguous:
         weights = _without_gaps(weights)
-    layer = _Layer.of(weights, bias := None if bias is None else readable("bias", bias), stride, padding, dilation, groups)
+    layer = _Layer.of(
+        weights, bias := None if bias is None else readable("bias", bias), stride, padding, dilation, groups
+    )
     shifts = layer.shifts(bias)
 
     def compute(target: np.ndarray | None) -> np.ndarray:
-        call = _bind(layer, False, image.shape, image.strides, image.dtype, strides_of(target), kernel, device, State.epoch)
+        call = _bind(
+            layer, False, image.shape, image.strides, image.dtype, strides_of(target), kernel, device, State.epoch
+        )
         return call.run(image, lambda packing: packing.pack(weights), shifts, target)
 
     check_names(kernel, device)
@@ -77,8 +91,12 @@ class Conv2d:
         fill(self._layer.checked_out(out, image), (image,), partial(self._compute, image, kernel, device))
         return out
 
-    def _compute(self, image: np.ndarray, kernel: str | None, device: str | None, target: np.ndarray | None) -> np.ndarray:
-        call = _bind(self._layer, True, image.shape, image.strides, image.dtype, strides_of(target), kernel, device, State.epoch)
+    def _compute(
+        self, image: np.ndarray, kernel: str | None, device: str | None, target: np.ndarray | None
+    ) -> np.ndarray:
+        call = _bind(
+            self._layer, True, image.shape, image.strides, image.dtype, strides_of(target), kernel, device, State.epoch
+        )
         return call.run(image, self._pack, self._shifts, target)
 
     def _pack(self, packing: Packing) -> np.ndarray:
@@ -90,7 +108,14 @@ class Conv2d:
     def __getstate__(self) -> dict[str, Any]:
         """Packed forms suit one machine, so a pickle leaves them behind."""
         options = self._layer.options
-        return {"weight": self._weights, "bias": self._shifts.astype(self._layer.dtype), "stride": options.stride, "padding": options.padding, "dilation": options.dilation, "groups": options.groups}
+        return {
+            "weight": self._weights,
+            "bias": self._shifts.astype(self._layer.dtype),
+            "stride": options.stride,
+            "padding": options.padding,
+            "dilation": options.dilation,
+            "groups": options.groups,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Conv2d.__init__(self, **state)
@@ -104,7 +129,14 @@ class Conv2d:
 
 
 def plan_conv2d(
-    x: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1, **keywords: Any
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    **keywords: Any,
 ) -> Plan:
     bias = None if bias is None else view_of("bias", bias)
     return _plan(_Layer.of(view_of("weight", weight), bias, stride, padding, dilation, groups), False, x, **keywords)
@@ -138,7 +170,7 @@ class _Layer:
 
     @staticmethod
     def of(weights: np.ndarray, bias: np.ndarray | None, *options: Any) -> _Layer:
-        specs = (weights.shape, weights.strides, weights.dtype), None if bias is None else (bias.shape, bias.dtype)
+        specs = ((weights.shape, weights.strides, weights.dtype), None if bias is None else (bias.shape, bias.dtype))
         try:
             return _cached_layer(*specs, *options)
         except TypeError:

@@ -52,11 +52,15 @@ def check_names(kernel: object, device: object) -> None:
         raise ArgumentKindError(f"kernel and device are names or None, got kernel={kernel!r} and device={device!r}")
 
 
-def plan_for(problem: Problem, kernel: object = None, device: object = None) -> Plan:
+def check_device(device: object) -> None:
     if device == "cuda":
         raise ValueError("device='cuda' is not available: this version of perflab has only CPU kernels")
     if device not in (None, "cpu"):
         raise ValueError(f"device must be 'cpu' or 'cuda', got {device!r}")
+
+
+def plan_for(problem: Problem, kernel: object = None, device: object = None) -> Plan:
+    check_device(device)
     if problem.dtype.itemsize == 2 and not (is_arm() or has_feature("f16c")):
         raise TypeError("dtype float16 needs a processor that can convert it (F16C on x86)")
     return forced(_cheapest(problem, State.epoch), kernel)

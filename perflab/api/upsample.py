@@ -75,7 +75,9 @@ def _plan(
     return plan_for(problem, kernel, device)
 
 
-def _run(backward: bool, source: Any, options: tuple[Any, ...], out: Any, kernel: str | None, device: str | None) -> Any:
+def _run(
+    backward: bool, source: Any, options: tuple[Any, ...], out: Any, kernel: str | None, device: str | None
+) -> Any:
     volume = readable(_name(backward), source)
     check_names(kernel, device)
     try:
@@ -85,7 +87,15 @@ def _run(backward: bool, source: Any, options: tuple[Any, ...], out: Any, kernel
 
     def compute(target: np.ndarray | None) -> np.ndarray:
         job, allocate = _bind(
-            backward, volume.shape, volume.strides, volume.dtype, strides_of(target), kernel, device, State.epoch, *options
+            backward,
+            volume.shape,
+            volume.strides,
+            volume.dtype,
+            strides_of(target),
+            kernel,
+            device,
+            State.epoch,
+            *options,
         )
         if target is None:
             target = allocate()
@@ -104,7 +114,9 @@ def _name(backward: bool) -> str:
     return "grad" if backward else "x"
 
 
-def _problem(backward: bool, shape: Shape, strides: Shape, dtype: np.dtype, options: tuple[Any, ...]) -> UpsampleProblem:
+def _problem(
+    backward: bool, shape: Shape, strides: Shape, dtype: np.dtype, options: tuple[Any, ...]
+) -> UpsampleProblem:
     check_volume(_name(backward), shape)
     checked = UpsampleProblem.backward_of if backward else UpsampleProblem.forward_of
     return checked(shape, dtype.name, layout_of(shape, strides), *options)
@@ -119,7 +131,9 @@ def _bind(
     problem = _problem(backward, shape, strides, dtype, options)
     if out_strides is None:
         check_fits("the output", problem.output_shape, dtype)
-    out_steps = element_strides(out_strides, dtype) if out_strides else dense_strides(problem.output_shape, problem.layout)
+    out_steps = (
+        element_strides(out_strides, dtype) if out_strides else dense_strides(problem.output_shape, problem.layout)
+    )
     plan = plan_for(problem, kernel, device)
     job = build(plan, Strides(element_strides(strides, dtype), out_steps)) if 0 not in shape else None
     return job, output_allocator(problem.output_shape, dtype, out_steps)

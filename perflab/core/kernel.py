@@ -15,6 +15,7 @@ Work = Mapping[str, float]
 class Problem(Protocol):
     """Validated shapes, type, layout and options, with no arrays. Hashable, and the key of a plan."""
 
+    def __hash__(self) -> int: ...
     @property
     def operation(self) -> str: ...
     @property

@@ -35,6 +35,11 @@ def dense_strides(shape: Sequence[int], layout: Layout) -> Shape:
     return tuple(strides)
 
 
+def settled_layout(shape: Sequence[int], layout: Layout) -> Layout:
+    """What `layout_of` reads from an array in `layout`. With a single pixel, the two orders are one."""
+    return layout_of(shape, dense_strides(shape, layout))
+
+
 def arranged(array: np.ndarray, layout: Layout, dtype: np.dtype | None = None) -> np.ndarray:
     """The same values with no gaps in `layout`, copied only if need be."""
     if layout == "channels_first":

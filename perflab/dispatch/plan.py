@@ -44,7 +44,12 @@ class Plan:
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON, in which a rejected kernel's `seconds` is None."""
         candidates = [
-            {"name": c.name, "seconds": None if c.rejected else c.seconds, "terms": dict(c.terms), "rejected": c.rejected}
+            {
+                "name": c.name,
+                "seconds": None if c.rejected else c.seconds,
+                "terms": dict(c.terms),
+                "rejected": c.rejected,
+            }
             for c in self.candidates
         ]
         heading = {"problem": str(self.problem), "threads": self.threads, "rates": self.rates}

@@ -152,9 +152,7 @@ class Buffer:
     shape: tuple[int, ...] | None
     strides: tuple[Index, ...]
 
-    def __init__(
-        self, name: str, shape: Sequence[int] | None = None, *, strides: Sequence[Index | int] = ()
-    ) -> None:
+    def __init__(self, name: str, shape: Sequence[int] | None = None, *, strides: Sequence[Index | int] = ()) -> None:
         check_name(name, "buffer")
         if not strides:
             if not isinstance(shape, Sequence) or not all(map(is_count, shape)):
@@ -240,7 +238,11 @@ class Nest:
     def _indices(self) -> list[Index]:
         parts = [*parts_of(self.value), *parts_of(self.result)]
         flags = [part.flag for part in parts if isinstance(part, Choice)]
-        return [*flags, *(i for e in self.elements for i in (e.offset, *e.margins)), *(variable.extent for variable in self.axes)]
+        return [
+            *flags,
+            *(i for e in self.elements for i in (e.offset, *e.margins)),
+            *(variable.extent for variable in self.axes),
+        ]
 
     def _check(self) -> None:
         for element in self.elements:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from perflab.loops.index import Index
@@ -97,3 +97,10 @@ Statement = Assign | Store | Visit | For | IfPositive
 class Program:
     nest: Nest
     body: tuple[Statement, ...]
+
+
+def walk(statements: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in statements:
+        yield statement
+        if isinstance(statement, For | IfPositive):
+            yield from walk(statement.body)

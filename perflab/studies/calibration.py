@@ -49,10 +49,10 @@ def calibrate(*, progress: bool = True) -> None:
         warnings.warn(message, CalibrationWarning, stacklevel=2)
 
 
-def ensure_calibrated() -> None:
+def ensure_calibrated(progress: bool) -> None:
     own = planner.own_calibration()
     if own is None or planner.get_num_threads() not in own.rates:
-        calibrate()
+        calibrate(progress=progress)
 
 
 def extended(calibration: Calibration | None, rates: Rates) -> Calibration:

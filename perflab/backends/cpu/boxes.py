@@ -46,7 +46,7 @@ def copy_transposing(
         planes, rows = 1, planes * rows
     for row in range(0, rows, lanes):
         for plane in range(planes):
-            read, write = source + plane * source_plane + row * source_row, target + plane * target_plane + row
+            read, write = (source + plane * source_plane + row * source_row, target + plane * target_plane + row)
             for i in range(0, length, lanes):
                 transpose(read + i, source_row, write + i * target_step, target_step, rows - row, length - i)
     return 0

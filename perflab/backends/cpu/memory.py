@@ -4,6 +4,7 @@ import ctypes
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -24,14 +25,12 @@ def check_fits(what: str, shape: Shape, dtype: np.dtype) -> None:
         raise MemoryError(f"{what} of shape {shape} needs {size >> 20:,} MiB, and {free >> 20:,} MiB are free")
 
 
-def aligned_empty(
-    shape: Shape, dtype: np.dtype, strides: Shape | None = None, what: str = "an array"
-) -> np.ndarray:
+def aligned_empty(shape: Shape, dtype: np.dtype, strides: Shape | None = None, what: str = "an array") -> np.ndarray:
     """NumPy aligns to 16 bytes, which would split every 64-byte store across two cache lines."""
     size = math.prod(shape) * dtype.itemsize
     if size > _WORTH_ASKING:
         check_fits(what, shape, dtype)
-    raw = np.empty(size + CACHE_LINE, np.uint8)
+    raw: Any = np.empty(size + CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % CACHE_LINE, strides)
 
 
@@ -39,7 +38,7 @@ def output_allocator(shape: Shape, dtype: np.dtype, steps: Shape) -> Callable[[]
     """`steps` are strides in elements, with no gaps."""
     strides = tuple(step * dtype.itemsize for step in steps)
     if 0 < math.prod(shape) * dtype.itemsize < _WORTH_ALIGNING:
-        return partial(np.ndarray, shape, dtype, None, 0, strides)
+        return lambda: np.ndarray(shape, dtype, None, 0, strides)
     return partial(aligned_empty, shape, dtype, strides, "the output")
 
 

@@ -1,7 +1,7 @@
 """Spells a lowered program as a Numba function."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -59,20 +59,12 @@ def _define(program: ir.Program, parameters: Sequence[str], dtype: np.dtype, nam
     return scope[name], types
 
 
-def _stores(statements: Sequence[ir.Statement]) -> Iterator[ir.Store]:
-    for statement in statements:
-        if isinstance(statement, ir.Store):
-            yield statement
-        elif isinstance(statement, ir.For | ir.IfPositive):
-            yield from _stores(statement.body)
-
-
 class _Printer:
     """Compile time grows with the operators in the source, so each block names its addresses and counts once."""
 
     def __init__(self, program: ir.Program) -> None:
         self.program = program
-        widths = {store.target.lanes.width for store in _stores(program.body)}
+        widths = {s.target.lanes.width for s in ir.walk(program.body) if isinstance(s, ir.Store)}
         self.width = max(widths, default=1)
         self.other_widths = widths - {self.width}
         self.lines: list[str] = []
@@ -145,7 +137,9 @@ class _Printer:
         """A pointer, reached from the nearest one that already has a name, and a constant offset."""
         moving = Index(tuple(term for term in access.offset.terms if term[0]))
         known = [(Index(), access.buffer)]
-        known += [(at, name) for (kind, at), name in self.named.items() if kind == access.buffer and isinstance(at, Index)]
+        known += [
+            (at, name) for (kind, at), name in self.named.items() if kind == access.buffer and isinstance(at, Index)
+        ]
         start, pointer = min(known, key=lambda entry: len(str(moving - entry[0])) * (moving != entry[0]))
         if start != moving:
             pointer = self.name(access.buffer, moving, f"{pointer} + ({moving - start})")

@@ -49,7 +49,7 @@ def take_tasks(board: Pointer, me: int) -> None:
 
 def launch(board_array: int, job_array: int, scratch_array: int, a: int, b: int, c: int, d: int) -> int:
     """Run a job on four arrays. Returns 1 if any task returned other than 0."""
-    board, job, scratch = integers_at(data_of(board_array)), integers_at(data_of(job_array)), data_of(scratch_array)
+    board, job, scratch = (integers_at(data_of(board_array)), integers_at(data_of(job_array)), data_of(scratch_array))
     a, b, c, d = data_of(a), data_of(b), data_of(c), data_of(d)
     if job[THREADS] == 1 or atomic_swap(board, TAKEN, 1):
         flags = 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
@@ -13,10 +13,8 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
 # Inside compiled code these are the Numba types below. To a type checker they are opaque.
-if TYPE_CHECKING:
-    Pointer = Vector = Any
-else:
-    Pointer = Vector = object
+Pointer: TypeAlias = Any
+Vector: TypeAlias = Any
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 _STORED = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.DoubleType(), "int64": I64}

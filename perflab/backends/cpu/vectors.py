@@ -158,7 +158,9 @@ def interleave(e: Emitter, even: ir.Value, odd: ir.Value) -> ir.Value:
     """The lanes of two vectors taken in turn, as two vectors."""
     lanes = even.type.count
     picks = [n // 2 + n % 2 * lanes for n in range(2 * lanes)]
-    return e.context.make_tuple(e.builder, e.result, [e.shuffle(even, odd, picks[at : at + lanes]) for at in (0, lanes)])
+    return e.context.make_tuple(
+        e.builder, e.result, [e.shuffle(even, odd, picks[at : at + lanes]) for at in (0, lanes)]
+    )
 
 
 @primitive(lambda source, source_step, target, target_step, rows, columns: types.none)

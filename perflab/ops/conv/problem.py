@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from perflab.core.arguments import integer, integers, per_axis
-from perflab.core.layout import Layout, Shape
+from perflab.core.layout import Layout, Shape, settled_layout
 
 Pair = tuple[int, ...]
 
@@ -76,6 +76,7 @@ class ConvProblem(ConvOptions):
                 f"x has {shape[1]} channels, but weight of shape {self.weight_shape} with "
                 f"groups={self.groups} takes {self.channels * self.groups}"
             )
+        object.__setattr__(self, "layout", settled_layout(shape, self.layout))
         if min(self.output_shape[2:]) < 1:
             raise ValueError(
                 f"weight of shape {self.weight_shape} with dilation={self.dilation} spans {self.span}, "

@@ -46,7 +46,7 @@ def _draw(kind: str, rng: np.random.Generator) -> ConvProblem:
         shape, dilation = (groups * (2 if sometimes(0.04) else 1), 1, side, side), 2 if sometimes(0.04) else 1
     elif kind == "stem":
         side = int(rng.choice([3, 5, 7]))
-        shape, pixels, stride = (channels(96), between(1, 4), side, side), between(32, 260), 1 + sometimes(0.7)
+        shape, pixels, stride = ((channels(96), between(1, 4), side, side), between(32, 260), 1 + sometimes(0.7))
     elif kind == "grouped":
         groups, width = between(2, 40), 2 * between(1, 24)
         shape = groups * width, width, 3, 3

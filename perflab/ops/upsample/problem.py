@@ -11,7 +11,7 @@ import numpy as np
 
 from perflab.core.arguments import integers, is_sequence, per_axis
 from perflab.core.errors import ArgumentKindError
-from perflab.core.layout import Layout, Shape
+from perflab.core.layout import Layout, Shape, settled_layout
 from perflab.ops.upsample.coordinates import Axis
 
 
@@ -30,26 +30,39 @@ class UpsampleProblem:
     dtype: np.dtype
     layout: Layout
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "layout", settled_layout(self.source_shape, self.layout))
+
     @staticmethod
     def forward_of(
         shape: Shape, dtype: Any, layout: Layout, size: Any, scale_factor: Any, align_corners: Any, recompute: Any
     ) -> UpsampleProblem:
         check_volume("x", shape)
-        align_corners, recompute = _flag("align_corners", align_corners), _flag("recompute_scale_factor", recompute)
+        align_corners, recompute = (_flag("align_corners", align_corners), _flag("recompute_scale_factor", recompute))
         if (size is None) == (scale_factor is None):
-            raise ValueError(f"give exactly one of size and scale_factor, got size={size!r}, scale_factor={scale_factor!r}")
+            raise ValueError(
+                f"give exactly one of size and scale_factor, got size={size!r}, scale_factor={scale_factor!r}"
+            )
         if size is not None and recompute:
             raise ValueError(f"recompute_scale_factor=True needs a scale_factor, but size={size!r} was given")
         scales = None if scale_factor is None else _scales(scale_factor)
         lengths = _scaled(shape, scales) if scales else integers("size", _three("size", size), 3, 1)
-        return UpsampleProblem(False, shape, lengths, None if recompute else scales, align_corners, np.dtype(dtype), layout)
+        return UpsampleProblem(
+            False, shape, lengths, None if recompute else scales, align_corners, np.dtype(dtype), layout
+        )
 
     @staticmethod
     def backward_of(
-        shape: Shape, dtype: Any, layout: Layout, input_shape: Any, scale_factor: Any, align_corners: Any, recompute: Any
+        shape: Shape,
+        dtype: Any,
+        layout: Layout,
+        input_shape: Any,
+        scale_factor: Any,
+        align_corners: Any,
+        recompute: Any,
     ) -> UpsampleProblem:
         check_volume("grad", shape)
-        align_corners, recompute = _flag("align_corners", align_corners), _flag("recompute_scale_factor", recompute)
+        align_corners, recompute = (_flag("align_corners", align_corners), _flag("recompute_scale_factor", recompute))
         if not is_sequence(input_shape) or len(input_shape) != 5:
             raise ValueError(f"input_shape must be (N, C, D, H, W), got {input_shape!r}")
         original = integers("input_shape", input_shape, 5, 0)
@@ -58,8 +71,12 @@ class UpsampleProblem:
             raise ValueError(f"input_shape={original} and grad of shape {shape} differ in batch or channels")
         scales = None if scale_factor is None else _scales(scale_factor)
         if scales and (lengths := _scaled(original, scales)) != shape[2:]:
-            raise ValueError(f"scale_factor={scale_factor!r} takes input_shape={original} to {lengths}, but grad has shape {shape}")
-        return UpsampleProblem(True, original, shape[2:], None if recompute else scales, align_corners, np.dtype(dtype), layout)
+            raise ValueError(
+                f"scale_factor={scale_factor!r} takes input_shape={original} to {lengths}, but grad has shape {shape}"
+            )
+        return UpsampleProblem(
+            True, original, shape[2:], None if recompute else scales, align_corners, np.dtype(dtype), layout
+        )
 
     @property
     def operation(self) -> str:
@@ -93,7 +110,9 @@ class UpsampleProblem:
 
     def __str__(self) -> str:
         source, result = ("x".join(map(str, shape)) for shape in (self.source_shape, self.output_shape[2:]))
-        options = ["align_corners"] * self.align_corners + [f"scale_factor {self.scale_factor}"] * bool(self.scale_factor)
+        options = ["align_corners"] * self.align_corners + [f"scale_factor {self.scale_factor}"] * bool(
+            self.scale_factor
+        )
         return ", ".join([f"{self.operation} of {source} to {result}", *options, str(self.dtype), self.layout])
 
 

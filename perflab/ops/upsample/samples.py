@@ -22,4 +22,6 @@ def sample_problem(rng: np.random.Generator, backward: bool) -> UpsampleProblem:
         size = tuple(max(int(length * scale), 1) for length, scale in zip(shape[2:], scales, strict=True))
         if math.prod(shape) + shape[1] * math.prod(size) <= MOST_ELEMENTS:
             align_corners = not doubled and rng.random() < 0.3
-            return UpsampleProblem(backward, shape, size, None, align_corners, np.dtype("float32"), LAYOUTS[rng.integers(2)])
+            return UpsampleProblem(
+                backward, shape, size, None, align_corners, np.dtype("float32"), LAYOUTS[rng.integers(2)]
+            )

@@ -66,7 +66,9 @@ class DirectPixels:
     def __init__(self, setting: Setting) -> None:
         self.setting, problem, lanes = setting, setting.problem, setting.lanes
         _, _, height, width = problem.output_shape
-        self.tiling = Tiling.choose("pixels", problem.filters, round_up(height * width, 4 * lanes), setting.target, setting.dtype)
+        self.tiling = Tiling.choose(
+            "pixels", problem.filters, round_up(height * width, 4 * lanes), setting.target, setting.dtype
+        )
         axes = list(zip(problem.tap_positions, problem.stride, strict=True))
         self.phases = [np.unique(taps % stride) for taps, stride in axes]
         self.reach = tuple(int(taps[-1]) // stride for taps, stride in axes)

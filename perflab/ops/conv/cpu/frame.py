@@ -113,7 +113,7 @@ def make_frame(
 ) -> Frame:
     """In a `depthwise` frame the filters are the channels, and the groups are the channel multiplier."""
     problem = setting.problem
-    (x_image, x_channel, *x_pixel), (out_image, out_channel, *out_pixel) = setting.strides.x, setting.strides.out
+    (x_image, x_channel, *x_pixel), (out_image, out_channel, *out_pixel) = (setting.strides.x, setting.strides.out)
     if depthwise:
         x, out = (0, x_channel), (out_channel, out_channel * problem.filters)
     else:

@@ -74,12 +74,12 @@ class Im2col:
         _, _, height, width = problem.output_shape
         self.tiling = Tiling.choose("channels", height * width, problem.filters, setting.target, setting.dtype)
         # However deep the patches, a block has enough tiles to repay reading the weights.
-        most_pixels = max(setting.cache_elements(1 / 2) // (problem.depth + problem.filters), 8 * self.tiling.rows)
-        self.blocking = block_output(setting, most_pixels, self.tiling.panel, (1, self.tiling.rows))
+        most_pixels = max(setting.cache_elements(1 / 2) // (problem.depth + problem.filters), 16 * self.tiling.rows)
+        self.blocking = block_output(setting, most_pixels, self.tiling.panel, (1, self.tiling.rows), filter_cost=16)
         rows, columns, _ = self.blocking.block
         _, x_channel, _, x_column = setting.strides.x
         if in_place and height == 1 and x_channel == 1 and not setting.converts:
-            self.window, self.read, self.patches_size = Window((1, 1), 0, x_column * problem.stride[1]), None, 0
+            self.window, self.read, self.patches_size = (Window((1, 1), 0, x_column * problem.stride[1]), None, 0)
         else:
             self.window = Window(problem.stride, columns * problem.depth, problem.depth)
             self.read = read_box(setting, self.window, (rows, columns, problem.channels), 1)

@@ -27,7 +27,9 @@ class Panels(NamedTuple):
     @staticmethod
     def of(setting: Setting, panel: int) -> "Panels":
         problem = setting.problem
-        return Panels(problem.groups, problem.filters, problem.depth, panel, problem.filters * problem.depth, problem.depth)
+        return Panels(
+            problem.groups, problem.filters, problem.depth, panel, problem.filters * problem.depth, problem.depth
+        )
 
     def elements(self, lanes: int) -> int:
         return self.groups * round_up(self.filters, lanes) * self.depth

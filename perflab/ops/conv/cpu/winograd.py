@@ -66,7 +66,7 @@ def task_for(transforms: Transforms) -> Callable[..., int]:
     def winograd(
         p: Parameters, x: Pointer, weights: Pointer, bias: Pointer, out: Pointer, scratch: Pointer, index: int
     ) -> int:
-        frame, window, lanes, channels, panel = p.frame, p.window, lanes_of(scratch), p.product.depth, p.product.panel
+        frame, window, lanes, channels, panel = (p.frame, p.window, lanes_of(scratch), p.product.depth, p.product.panel)
         inputs, products, halfway = scratch + p.inputs_at, scratch + p.products_at, scratch + p.halfway_at
         block = locate(frame, index)
         down, across = -(-block.rows // side), -(-block.columns // side)
@@ -130,7 +130,14 @@ class Winograd:
         self.points = (side + 2) ** 2
         channels = round_up(problem.channels, lanes)
         most_squares = max(setting.cache_elements(1 / 2) // (self.points * (channels + 4 * lanes)), FEWEST_SQUARES)
-        cut = partial(block_output, setting, most_squares * side**2, pixel_unit=(side, side), pixel_cost=24, filter_cost=4 * side**2)
+        cut = partial(
+            block_output,
+            setting,
+            most_squares * side**2,
+            pixel_unit=(side, side),
+            pixel_cost=24,
+            filter_cost=4 * side**2,
+        )
         # The tile suits the block, and the block must then hold whole panels of that tile.
         squares = math.prod(ceil_divide(length, side) for length in cut(lanes).block[:2])
         self.tiling = Tiling.choose("channels", squares, problem.filters, setting.target, setting.dtype)
@@ -143,7 +150,9 @@ class Winograd:
         self.input_point = odd_lines(down * across * channels, lanes)
         self.product_point = odd_lines(down * across * self.tiling.panel, lanes)
         areas = [self.points * size for size in (self.input_point, self.product_point, lanes)]
-        *self.starts, self.scratch = np.cumsum([rows * self.window.row, *areas, self.tiling.panel, self.results.scratch]).tolist()
+        *self.starts, self.scratch = np.cumsum(
+            [rows * self.window.row, *areas, self.tiling.panel, self.results.scratch]
+        ).tolist()
 
     def blocks(self) -> list[tuple[int, int, float]]:
         side = self.transforms.side

@@ -48,7 +48,7 @@ def task_for(transforms: Transforms) -> Callable[..., int]:
             copy_box(p.read, weight + start * p.weight_channel, scratch, (9, filters, channels))
             for channel in range(channels):
                 for lane in range(0, width, lanes):
-                    taps, out = scratch + (channel * p.channel + lane), packed + ((start + channel) * width + lane)
+                    taps, out = (scratch + (channel * p.channel + lane), packed + ((start + channel) * width + lane))
                     for j in range(3):
                         transform(taps + j * p.tap, 3 * p.tap, halfway + j * lanes, 3 * lanes)
                     for i in range(points):
@@ -68,7 +68,7 @@ def transformed(setting: Setting, transforms: Transforms, panel: int) -> Packing
     if setting.strides.weight_layout == "channels_first":
         (weight_tap, weight_channel), (tap, channel) = (1, 9), (panel, 9 * panel)
     else:
-        (weight_tap, weight_channel), (tap, channel) = (problem.channels, 1), (CHANNELS_AT_ONCE * panel, panel)
+        (weight_tap, weight_channel), (tap, channel) = ((problem.channels, 1), (CHANNELS_AT_ONCE * panel, panel))
     extents = 9, min(panel, problem.filters), min(CHANNELS_AT_ONCE, problem.channels)
     box = Box(extents, (weight_tap, problem.depth, weight_channel), (tap, 1, channel))
     read = box.compile(setting.stored, setting.computed)

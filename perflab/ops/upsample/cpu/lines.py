@@ -50,7 +50,9 @@ def blend_across(source: Pointer, out: Pointer, table: Any, inputs: int, outputs
 
 
 @inlined
-def collect_across(source: Pointer, out: Pointer, table: Any, inputs: int, outputs: int, step: int, length: int) -> None:
+def collect_across(
+    source: Pointer, out: Pointer, table: Any, inputs: int, outputs: int, step: int, length: int
+) -> None:
     for i in range(outputs):
         collect(source + table.first[i] * step, step, table, i, out + i * step, length)
 
@@ -66,7 +68,9 @@ def double_across(source: Pointer, out: Pointer, table: Any, inputs: int, output
     for at in range(0, inputs, lanes):
         count = inputs - at
         middle = load(source, at, count) * 0.75
-        first, second = interleave(fma(0.25, load(source, at - 1, count), middle), fma(0.25, load(source, at + 1, count), middle))
+        first, second = interleave(
+            fma(0.25, load(source, at - 1, count), middle), fma(0.25, load(source, at + 1, count), middle)
+        )
         store(out, 2 * at, first, 2 * count)
         store(out, 2 * at + lanes, second, 2 * count - lanes)
 

@@ -38,7 +38,7 @@ def _locate(p: Parameters, index: int) -> tuple[int, int, int, range]:
     rest, d = rest // p.shape[2], rest % p.shape[2]
     image, channel = rest // p.shape[1], rest % p.shape[1]
     source = image * p.source[0] + channel * p.source[1]
-    return source, image * p.out[0] + channel * p.out[1] + d * p.out[2], d, range(row, min(row + p.rows, p.shape[3]))
+    return (source, image * p.out[0] + channel * p.out[1] + d * p.out[2], d, range(row, min(row + p.rows, p.shape[3])))
 
 
 def eight_tap(p: Parameters, x: Pointer, _b: Pointer, _c: Pointer, out: Pointer, _: Pointer, index: int) -> int:
@@ -62,7 +62,9 @@ def gather_taps(p: Parameters, grad: Pointer, _b: Pointer, _c: Pointer, out: Poi
     depth, height, width = p.depth, p.height, p.width
     for h in rows:
         for w in range(p.shape[4]):
-            corner = volume + depth.first[d] * p.source[2] + height.first[h] * p.source[3] + width.first[w] * p.source[4]
+            corner = (
+                volume + depth.first[d] * p.source[2] + height.first[h] * p.source[3] + width.first[w] * p.source[4]
+            )
             total = 0.0  # float64: one input may gather millions of terms
             for i in range(depth.start[d + 1] - depth.start[d]):
                 for j in range(height.start[h + 1] - height.start[h]):

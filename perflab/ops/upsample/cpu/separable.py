@@ -27,56 +27,86 @@ Method = Literal["transposed", "doubled", "channels"]
 
 # Longer float32 sums could round by more than the promised 2e-5.
 MOST_CONTRIBUTORS = 256
+# Input rows that a strip reads beyond its own span: one on each side, and one for rounding.
+OVERLAP = 3
 
 
 class Separable:
     def __init__(self, method: Method, setting: Setting) -> None:
-        self.method, self.setting, problem, lanes = method, setting, setting.problem, setting.lanes
-        batch, all_channels, planes, rows, outputs = problem.output_shape
-        inputs = problem.source_shape[4]
-        self.channels = channels = max(all_channels, 1) if method == "channels" else 1
-        self.row = problem.size[2] * channels
+        self.method, self.setting, problem = method, setting, setting.problem
+        self.channels = max(problem.input_shape[1], 1) if method == "channels" else 1
+        self.row = problem.size[2] * self.channels
         self.threads = threads_for(0, problem.least_bytes, setting.target)
-
-        # Enough rows to fill the lanes of a transposed pass, or else as many as the nearest cache holds.
-        growth = 1 / max(problem.axes[1].step, 1 / problem.size[1])
-        per_row = max(inputs, outputs) * channels * max(growth if problem.backward else 1 / growth, 1)
-        fewest = (lanes if problem.backward else (lanes - 3) * growth) if method == "transposed" else 4 * (1 if problem.backward else growth)
-        most = max(int(setting.target.l1_bytes / 2 / setting.dtype.itemsize / per_row), int(fewest), 1)
-        self.rows = ceil_divide(rows, ceil_divide(rows, most))
+        self.rows = self.strip_rows()
         self.source_rows = self.reach(problem.axes[1], self.rows)
-        strips = batch * all_channels // channels * ceil_divide(rows, self.rows)
-        # Short runs of planes keep all threads busy, and write fresh pages while the system's zeroes are cached.
-        plane_bytes = rows * outputs * channels * problem.dtype.itemsize
-        runs = max(ceil_divide(4 * self.threads, max(strips, 1)) * (self.threads > 1), planes * plane_bytes * 4 // setting.target.l3_bytes, 1)
-        self.planes = max(ceil_divide(planes, runs), min(planes, 8) if strips >= self.threads else 1)
-        self.tasks = strips * ceil_divide(planes, self.planes)
-
         self.width_rows = self.rows if problem.backward else self.source_rows
-        self.area = round_up(max(self.rows, self.source_rows) * self.row, lanes)
-        if method == "transposed":
-            self.step, self.entered_row, self.resized_row = round_up(self.width_rows, lanes), 1, 1
-            entered_size, resized_size = inputs * self.step, outputs * self.step
-        else:
-            self.step = channels
-            self.entered_row, self.resized_row = (round_up(n * channels + 2, lanes) for n in (inputs, outputs))
-            entered_size, resized_size = self.width_rows * self.entered_row, self.width_rows * self.resized_row
-        self.entered_at = 3 * self.area + lanes
-        self.resized_at = self.entered_at + entered_size
-        self.scratch = self.resized_at + resized_size
+        self.planes, self.tasks = self.share_planes()
+        self.lay_out_scratch()
+        self.plan_copies()
 
-        source, out = ((strides[3], strides[4], strides[1]) for strides in setting.strides)
-        in_area = self.row, channels, 1
-        self.enter = Box((self.width_rows, inputs, channels), in_area if problem.backward else source, (self.entered_row, self.step, 1))
-        self.leave = Box((self.width_rows, outputs, channels), (self.resized_row, self.step, 1), out if problem.backward else in_area)
-        staging = Box((self.source_rows, inputs, channels), source, in_area) if problem.backward else Box((self.rows, outputs, channels), in_area, out)
-        sides = zip(staging.extents, staging.source_strides, staging.target_strides, strict=True)
-        self.staging = staging if any(extent > 1 and a != b for extent, a, b in sides) else None
+    def strip_rows(self) -> int:
+        """As many rows as the nearest cache holds, and enough that strips overlap little and lanes are full."""
+        problem, lanes = self.setting.problem, self.setting.lanes
+        rows = problem.output_shape[3]
+        source_per_row = problem.source_shape[3] / rows
+        row_bytes = max(problem.input_shape[4], problem.size[2]) * self.channels * self.setting.dtype.itemsize
+        fitting = self.setting.target.l1_bytes / 2 / (row_bytes * max(source_per_row, 1))
+        if problem.backward:
+            fewest = lanes if self.method == "transposed" else 4.0
+        else:
+            fewest = (lanes - OVERLAP if self.method == "transposed" else 4) / source_per_row
+        return ceil_divide(rows, ceil_divide(rows, int(max(fitting, fewest, 1))))
+
+    def share_planes(self) -> tuple[int, int]:
+        """Planes in a task, and tasks in all.
+
+        Short runs keep every thread busy on a single channel, and write fresh pages while the zeroes that the
+        system put there are still cached. Each run resizes one input plane again, so they are not very short.
+        """
+        problem = self.setting.problem
+        batch, channels, planes, rows, width = problem.output_shape
+        strips = batch * channels // self.channels * ceil_divide(rows, self.rows)
+        for_threads = ceil_divide(4 * self.threads, max(strips, 1)) if self.threads > 1 else 1
+        volume_bytes = planes * rows * width * self.channels * problem.dtype.itemsize
+        runs = max(for_threads, 4 * volume_bytes // self.setting.target.l3_bytes)
+        run = max(ceil_divide(planes, runs), min(planes, 8) if strips >= self.threads else 1)
+        return run, strips * ceil_divide(planes, run)
+
+    def lay_out_scratch(self) -> None:
+        problem, lanes = self.setting.problem, self.setting.lanes
+        widths = problem.source_shape[4], problem.output_shape[4]
+        if self.method == "transposed":
+            self.step, self.entered_row, self.resized_row = round_up(self.width_rows, lanes), 1, 1
+            entered, resized = (width * self.step for width in widths)
+        else:
+            # Two spare elements in each row, and one vector before the first, let a row repeat its ends.
+            self.step = self.channels
+            self.entered_row, self.resized_row = (round_up(width * self.channels + 2, lanes) for width in widths)
+            entered, resized = self.width_rows * self.entered_row, self.width_rows * self.resized_row
+        self.area = round_up(max(self.rows, self.source_rows) * self.row, lanes)
+        self.entered_at = 3 * self.area + lanes
+        self.resized_at = self.entered_at + entered
+        self.scratch = self.resized_at + resized
+
+    def plan_copies(self) -> None:
+        """Each box is (rows, width, channels)."""
+        problem, channels = self.setting.problem, self.channels
+        inputs, outputs = problem.source_shape[4], problem.output_shape[4]
+        source, out = ((strides[3], strides[4], strides[1]) for strides in self.setting.strides)
+        area = self.row, channels, 1
+        if problem.backward:
+            before, after, staging = area, out, Box((self.source_rows, inputs, channels), source, area)
+        else:
+            before, after, staging = source, area, Box((self.rows, outputs, channels), area, out)
+        self.enter = Box((self.width_rows, inputs, channels), before, (self.entered_row, self.step, 1))
+        self.leave = Box((self.width_rows, outputs, channels), (self.resized_row, self.step, 1), after)
+        same_strides = all(extent == 1 or a == b for extent, a, b in zip(*staging, strict=True))
+        self.staging = None if same_strides else staging
 
     def reach(self, axis: Axis, count: int) -> int:
         """The most source lines that `count` consecutive lines of the result draw on."""
         if not self.setting.problem.backward:
-            return min(math.ceil((count - 1) * axis.step) + 3, axis.inputs)
+            return min(math.ceil((count - 1) * axis.step) + OVERLAP, axis.inputs)
         return min(math.ceil((count + 1) / axis.step) + 2, axis.outputs) if axis.step else axis.outputs
 
     def work(self) -> Work:
@@ -136,7 +166,9 @@ def _kernel(name: str, summary: str, method: Method) -> Kernel[UpsampleProblem]:
             return "needs the width exactly doubled, without align_corners"
         if method == "channels" and problem.layout != "channels_last":
             return "needs a channels-last volume"
-        if problem.backward and any(min(axis.outputs, 2 / (axis.step or 1e-9)) > MOST_CONTRIBUTORS for axis in problem.axes):
+        if problem.backward and any(
+            min(axis.outputs, 2 / (axis.step or 1e-9)) > MOST_CONTRIBUTORS for axis in problem.axes
+        ):
             return f"would sum more than {MOST_CONTRIBUTORS} terms along one axis"
         return None
 

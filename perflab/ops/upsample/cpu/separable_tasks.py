@@ -64,7 +64,7 @@ class Strip(NamedTuple):
 
 @inlined
 def _locate(p: Parameters, index: int) -> Strip:
-    strips, runs, volumes = -(-p.shape[3] // p.block[1]), -(-p.shape[2] // p.block[0]), p.shape[1] // p.channels
+    strips, runs, volumes = (-(-p.shape[3] // p.block[1]), -(-p.shape[2] // p.block[0]), p.shape[1] // p.channels)
     rest, top = index // strips, index % strips * p.block[1]
     rest, plane = rest // runs, rest % runs * p.block[0]
     image, channel = rest // volumes, rest % volumes
@@ -96,7 +96,9 @@ def _width_pass(resize: Callable[..., None]) -> Callable[..., None]:
 def forward_task(resize: Callable[..., None]) -> Callable[..., int]:
     along_width = _width_pass(resize)
 
-    def separable(p: Parameters, x: Pointer, _b: Pointer, _c: Pointer, out: Pointer, scratch: Pointer, index: int) -> int:
+    def separable(
+        p: Parameters, x: Pointer, _b: Pointer, _c: Pointer, out: Pointer, scratch: Pointer, index: int
+    ) -> int:
         strip, height, widened = _locate(p, index), p.height, scratch + 2 * p.area
         first = height.low[strip.top]
         source_rows = height.high[strip.top + strip.rows - 1] + 1 - first
@@ -110,10 +112,17 @@ def forward_task(resize: Callable[..., None]) -> Callable[..., int]:
                 along_width(p, x + plane * p.source[2], widened, scratch, source_rows)
                 for row in range(strip.rows):
                     h, kept = strip.top + row, scratch + ((plane & 1) * p.area + row * p.row)
-                    above, below = widened + (height.low[h] - first) * p.row, widened + (height.high[h] - first) * p.row
+                    above, below = (
+                        widened + (height.low[h] - first) * p.row,
+                        widened + (height.high[h] - first) * p.row,
+                    )
                     blend(above, below, height, h, kept, p.row)
             newest = far
-            low, high, target = scratch + (near & 1) * p.area, scratch + (far & 1) * p.area, out + (strip.out + d * p.out[2])
+            low, high, target = (
+                scratch + (near & 1) * p.area,
+                scratch + (far & 1) * p.area,
+                out + (strip.out + d * p.out[2]),
+            )
             if p.staging.address:
                 blend(low, high, p.depth, d, widened, strip.rows * p.row)
                 copy_box(p.staging, widened, target, (strip.rows, p.shape[4], p.channels))
@@ -129,7 +138,9 @@ def forward_task(resize: Callable[..., None]) -> Callable[..., int]:
 def backward_task(resize: Callable[..., None]) -> Callable[..., int]:
     along_width = _width_pass(resize)
 
-    def gather(p: Parameters, grad: Pointer, _b: Pointer, _c: Pointer, out: Pointer, scratch: Pointer, index: int) -> int:
+    def gather(
+        p: Parameters, grad: Pointer, _b: Pointer, _c: Pointer, out: Pointer, scratch: Pointer, index: int
+    ) -> int:
         strip, depth, height = _locate(p, index), p.depth, p.height
         flattened, shortened, staged = scratch, scratch + p.area, scratch + 2 * p.area
         first, last = height.first[strip.top], strip.top + strip.rows - 1

@@ -22,7 +22,9 @@ class Strides(NamedTuple):
 
     @staticmethod
     def dense(problem: UpsampleProblem) -> "Strides":
-        return Strides(*(dense_strides(shape, problem.layout) for shape in (problem.source_shape, problem.output_shape)))
+        return Strides(
+            *(dense_strides(shape, problem.layout) for shape in (problem.source_shape, problem.output_shape))
+        )
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,9 @@ class Setting:
     def tables(self) -> list[Neighbours | Contributors]:
         """For depth, height and width."""
         backward = self.problem.backward
-        return [axis.contributors(self.dtype) if backward else axis.neighbours(self.dtype) for axis in self.problem.axes]
+        return [
+            axis.contributors(self.dtype) if backward else axis.neighbours(self.dtype) for axis in self.problem.axes
+        ]
 
     def job(self, task: Callable[..., int], parameters: tuple[Any, ...], count: int, threads: int, scratch: int) -> Job:
         """A job that reads its first array and writes its last."""

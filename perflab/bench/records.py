@@ -1,0 +1,111 @@
+"""Measurements, and the JSON Lines file that keeps them with their raw samples."""
+
+from __future__ import annotations
+
+import json
+import platform
+import statistics
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from perflab.bench.timing import best
+from perflab.core.target import Target
+from perflab.core.version import VERSION
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One contender on one problem. docs/file-formats.md describes each field."""
+
+    run: str
+    workload: str
+    layer: str
+    count: int
+    operation: str
+    problem: str
+    flops: int
+    least_bytes: int
+    limit_seconds: float
+    contender: str
+    peer: bool
+    chosen: bool
+    predicted_seconds: float | None
+    relative_error: float
+    compile_seconds: float
+    rounds: list[list[float]]
+    threads: int
+    machine: Mapping[str, Any]
+    versions: Mapping[str, str]
+    source_hash: str | None
+
+
+def describe_machine(target: Target) -> dict[str, Any]:
+    described = {name: value for name, value in asdict(target).items() if name != "threads"}
+    return described | {"system": f"{platform.system()} {platform.machine()}"}
+
+
+def library_versions(peers: Iterable[str]) -> dict[str, str]:
+    versions = {"perflab": VERSION, "python": platform.python_version()}
+    for name in ("numpy", "numba", "llvmlite", *peers):
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            versions[name] = "unknown"
+    return versions
+
+
+def append_measurements(path: Path, measurements: Iterable[Measurement]) -> None:
+    """In one write, and on a fresh line even if a killed run left half of one."""
+    lines = "".join(json.dumps({"format": FORMAT, **asdict(m)}, allow_nan=False) + "\n" for m in measurements)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab+") as file:
+        if size := file.seek(0, 2):
+            file.seek(size - 1)
+            lines = lines if file.read(1) == b"\n" else "\n" + lines
+        file.write(lines.encode())
+
+
+def read_measurements(path: Path) -> list[Measurement]:
+    """A line that a killed run cut short is passed over. Anything else that is not a measurement is an error."""
+    measurements = []
+    for number, line in enumerate(path.read_bytes().splitlines(), start=1):
+        try:
+            record = json.loads(line)
+        except ValueError:
+            if b'{"format": '.startswith(line.strip()[:11]):
+                continue
+            record = None
+        if not isinstance(record, dict) or "format" not in record:
+            raise ValueError(f"{path}, line {number}: not a perflab measurement")
+        if (version := record.pop("format")) != FORMAT:
+            raise ValueError(f"{path}, line {number}: format {version!r}, and this version of perflab reads {FORMAT}")
+        try:
+            measurements.append(Measurement(**record))
+        except TypeError as error:
+            raise ValueError(f"{path}, line {number}: not a perflab measurement ({error})") from None
+    return measurements
+
+
+def as_table(measurements: Iterable[Measurement]) -> pd.DataFrame:
+    import pandas as pd
+
+    rows = []
+    for m in measurements:
+        seconds, median = best(m.rounds), statistics.median(map(min, m.rounds))
+        rows.append(
+            vars(m) | {"seconds": seconds, "median_seconds": median, "share_of_limit": m.limit_seconds / seconds}
+        )
+    return pd.DataFrame(rows)
+
+
+def load_results(path: str | Path) -> pd.DataFrame:
+    """A results file as a table: a row for each measurement, with its best time in `seconds`."""
+    return as_table(read_measurements(Path(path)))

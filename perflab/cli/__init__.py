@@ -1,0 +1,30 @@
+"""The `perflab` command."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from perflab.cli.arguments import parser
+from perflab.core.errors import WrongAnswerError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Exit status: 0 for success, 1 for a failed check or notebook, 2 for bad usage or input."""
+    options = parser().parse_args(arguments)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+        try:
+            status = options.command(options)
+            sys.stdout.flush()
+            return status
+        except BrokenPipeError:
+            # The reader, such as `head`, has all that it wants. Python would flush again at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 0
+        except (ValueError, MemoryError, OSError, WrongAnswerError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 1 if isinstance(error, WrongAnswerError) else 2
+        except KeyboardInterrupt:
+            print("interrupted", file=sys.stderr)
+            return 130

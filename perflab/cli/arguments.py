@@ -1,0 +1,72 @@
+"""The commands' arguments."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+from perflab.bench.timing import EFFORTS
+from perflab.cli import commands
+from perflab.core.layout import FLOAT_TYPES, LAYOUTS
+from perflab.core.version import VERSION
+
+
+def parser() -> argparse.ArgumentParser:
+    # No abbreviations: a later flag would change what one of them means.
+    root = argparse.ArgumentParser("perflab", description="Kernels, dispatch and benchmarks.", allow_abbrev=False)
+    root.add_argument("--version", action="version", version=f"perflab {VERSION}")
+    subparsers = root.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:
+        added = subparsers.add_parser(
+            function.__name__, help=function.__doc__, description=function.__doc__, allow_abbrev=False
+        )
+        added.set_defaults(command=function)
+        return added
+
+    run = command(commands.run)
+    run.add_argument(
+        "notebooks", nargs="*", metavar="NOTEBOOK", help="a bundled name or an .ipynb file (default: all bundled)"
+    )
+    run.add_argument(
+        "-p", dest="pairs", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="set a parameter"
+    )
+    run.add_argument(
+        "-f", dest="file", type=Path, metavar="PARAMS.yaml", help="read parameters from a file; -p overrides it"
+    )
+    run.add_argument(
+        "--out", type=Path, default=Path("reports"), metavar="DIR", help="where to write (default: reports)"
+    )
+
+    command(commands.lab).add_argument("jupyter", nargs="*", metavar="-- ARG", help="passed on to JupyterLab")
+
+    calibrate = command(commands.calibrate)
+    calibrate.add_argument(
+        "--threads", type=count, nargs="+", metavar="N", help="thread counts (default: the current one)"
+    )
+    calibrate.add_argument(
+        "--out", type=Path, metavar="FILE", help="write here, and leave the stored calibration alone"
+    )
+
+    explain, bench = command(commands.explain), command(commands.bench)
+    for shared in (explain, bench):
+        shared.add_argument("workload", metavar="WORKLOAD", help="a bundled name, such as resnet50, or a CSV file")
+        shared.add_argument("--batch", type=count, metavar="N", help="replace the workload's batch size")
+        shared.add_argument("--layout", choices=LAYOUTS, default="channels_last", help="default: channels_last")
+        shared.add_argument("--dtype", choices=FLOAT_TYPES, default="float32", help="default: float32")
+        shared.add_argument("--threads", type=count, metavar="N", help="default: all usable cores")
+        shared.add_argument("--device", metavar="D", help="cpu")
+    explain.add_argument("--json", action="store_true", help="print a JSON list of plans")
+    bench.add_argument(
+        "--out", type=Path, metavar="FILE", help="add the results to this file (default: WORKLOAD.jsonl)"
+    )
+    bench.add_argument("--effort", choices=EFFORTS, default="standard", help="default: standard")
+    bench.add_argument("--no-peers", action="store_true", help="leave out torch and ONNX Runtime")
+
+    command(commands.doctor)
+    return root
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
+    return int(text)

@@ -1,0 +1,91 @@
+"""What each command does. Heavy libraries are imported by the commands that need them."""
+
+import json
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from perflab.api import planner
+from perflab.bench.records import as_table, read_measurements
+from perflab.bench.timing import EFFORTS
+from perflab.cli import printing
+from perflab.dispatch.rates import calibration_path
+from perflab.studies import calibration
+from perflab.studies.benchmark import benchmark
+from perflab.studies.health import check_kernels
+from perflab.studies.workloads import Workload, load_workload
+
+
+def run(options: Namespace) -> int:
+    """Run notebooks through papermill, and write an offline report."""
+    from perflab.lab.runner import read_parameter_file, run_notebooks
+
+    parameters = (read_parameter_file(options.file) if options.file else {}) | dict(options.pairs)
+    failures = run_notebooks(options.notebooks, parameters, options.out)
+    for name, error in failures.items():
+        print(f"error: notebook {name} failed: {error}", file=sys.stderr)
+    print(options.out / "index.html")
+    return int(bool(failures))
+
+
+def lab(options: Namespace) -> int:
+    """Open the notebooks in JupyterLab."""
+    from perflab.lab.launch import open_lab
+
+    open_lab(options.jupyter)
+
+
+def calibrate(options: Namespace) -> int:
+    """Measure this machine and store its cost model."""
+    path = options.out or calibration_path()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    result = None if options.out else planner.own_calibration()
+    for threads in options.threads or [None]:
+        with calibration.thread_count(threads):
+            result = calibration.extended(result, calibration.measure_rates(progress=True))
+        result.write(path)
+    print(f"Wrote {path}")
+    return 0
+
+
+def explain(options: Namespace) -> int:
+    """Show the plan for each layer of a workload. Runs no kernel."""
+    with calibration.thread_count(options.threads):
+        plans = [(layer, planner.plan_for(layer.problem, device=options.device)) for layer in _workload(options).layers]
+    if options.json:
+        print(
+            json.dumps(
+                [{"layer": layer.name, "count": layer.count, **plan.to_dict()} for layer, plan in plans], indent=1
+            )
+        )
+    else:
+        print("\n\n".join(f"{printing.plain(layer.name)}: {plan}" for layer, plan in plans))
+    return 0
+
+
+def bench(options: Namespace) -> int:
+    """Check, then time, every candidate on each layer of a workload."""
+    planner.check_device(options.device)
+    workload = _workload(options)
+    out = options.out or Path(f"{workload.name}.jsonl")
+    if out.exists():
+        read_measurements(out)  # refuses to add to a file of another kind
+    with calibration.thread_count(options.threads):
+        measurements = benchmark(workload, EFFORTS[options.effort], out, peers=not options.no_peers)
+        printing.print_results(as_table(measurements))
+    print(f"Raw samples are in {out}")
+    return 0
+
+
+def doctor(options: Namespace) -> int:
+    """Describe this machine and its caches, and check every kernel against the reference."""
+    printing.print_machine()
+    failures = 0
+    for check in check_kernels():
+        print(f"{'ok' if check.passed else 'FAILED':7}{check.operation} {check.kernel}: {check.detail}", flush=True)
+        failures += not check.passed
+    return int(failures > 0)
+
+
+def _workload(options: Namespace) -> Workload:
+    return load_workload(options.workload, options.batch, options.layout, options.dtype)

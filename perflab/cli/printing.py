@@ -1,0 +1,84 @@
+"""Text for the terminal."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from typing import TYPE_CHECKING
+
+from perflab.api import planner
+from perflab.backends.cpu.compiler import code_folder
+from perflab.backends.cpu.host import usable_cores
+from perflab.backends.cpu.pool import current_target
+from perflab.bench.limits import measure_limits
+from perflab.bench.records import library_versions
+from perflab.dispatch.rates import calibration_path
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def plain(name: str) -> str:
+    """A layer's name from a file, with no characters that a terminal would act on."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in name)
+
+
+def print_results(results: pd.DataFrame) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    from perflab.studies.regret import network_seconds
+
+    peers = list(results[results.peer].contender.unique())
+    table = Table("layer", "chosen", box=None)
+    for heading in ("us", "of limit", "regret", *(f"{peer} us" for peer in peers)):
+        table.add_column(heading, justify="right")
+    for layer, rows in results.groupby("layer", sort=False):
+        chosen, times = rows[rows.chosen].iloc[0], rows.set_index("contender").seconds
+        figures = (
+            f"{chosen.seconds * 1e6:,.1f}",
+            f"{chosen.share_of_limit:.0%}",
+            f"{chosen.seconds / rows[~rows.peer].seconds.min():.2f}",
+        )
+        table.add_row(Text(plain(layer)), chosen.contender, *figures, *(f"{times[peer] * 1e6:,.1f}" for peer in peers))
+    Console(width=None if os.isatty(1) else 200).print(table)
+    totals = ", ".join(f"{name} {seconds * 1e3:.2f} ms" for name, seconds in network_seconds(results).items())
+    target = current_target()
+    limits = measure_limits(target)
+    print(f"All layers, each call timed from Python: {totals}")
+    print(
+        f"Measured on {target.name}, {target.threads} thread(s): peak {limits.flops / 1e9:.0f} GFLOP/s, "
+        f"memory {limits.bandwidth[max(limits.bandwidth)] / 1e9:.0f} GB/s. "
+        "Winograd does fewer products, so it can pass 100%."
+    )
+
+
+def print_machine() -> None:
+    target, own = current_target(), planner.own_calibration()
+    caches = ", ".join(
+        f"L{n} {size >> 10} KiB" for n, size in enumerate((target.l1_bytes, target.l2_bytes, target.l3_bytes), 1)
+    )
+    counts = ", ".join(map(str, sorted(own.rates))) if own else ""
+    facts = {
+        "Versions": ", ".join(f"{name} {version}" for name, version in library_versions([]).items()),
+        "CPU": f"{target.name}, {target.registers} registers of {target.vector_bytes * 8} bits",
+        "CPU caches": caches,
+        "Threads": f"{target.threads}, on {usable_cores()} usable core(s)",
+        "Compiled code": f"{code_folder()} ({_code_cache_state()})",
+        "Calibration": f"{calibration_path()}, for {counts} thread(s)"
+        if own
+        else "none, so default rates are used; run `perflab calibrate`",
+        "GPU": "not used: this version of perflab has only CPU kernels",
+    }
+    for name, fact in facts.items():
+        print(f"{name + ':':15}{fact}")
+
+
+def _code_cache_state() -> str:
+    try:
+        code_folder().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=code_folder()).close()
+    except OSError as error:
+        return f"not writable, so each process compiles afresh: {error.strerror}"
+    return f"{len(list(code_folder().glob('*.bin')))} routines"

@@ -1,0 +1,8 @@
+"""What the notebooks call: one class for each, made from its parameters, with a method for each figure."""
+
+from perflab.lab.conv_dispatch import ConvDispatch
+from perflab.lab.depthwise import Depthwise
+from perflab.lab.loop_schedules import LoopSchedules
+from perflab.lab.trilinear import Trilinear
+
+__all__ = ["ConvDispatch", "Depthwise", "LoopSchedules", "Trilinear"]

@@ -1,0 +1,70 @@
+"""The depthwise notebook: what fixing the filter size at compile time gains."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from perflab.core.layout import LAYOUTS
+from perflab.lab import parameters, result_figures, style
+from perflab.lab.notebook import Notebook
+from perflab.loops.schedule import Schedule
+from perflab.ops.conv.cpu.depthwise_tiles import DepthwiseTile, depthwise_schedule
+from perflab.ops.conv.problem import ConvProblem
+from perflab.studies.regret import geometric_mean, network_seconds
+from perflab.studies.workloads import Workload, load_workload
+
+GENERIC = "depthwise_generic"
+
+
+class Depthwise(Notebook):
+    def __init__(
+        self, *, networks: Any = "mobilenet_v2,efficientnet_b0", batch: Any = None, threads: Any = None,
+        layout: Any = "channels_last", effort: Any = "standard", results: Any = None,
+    ) -> None:  # fmt: skip
+        super().__init__(threads, effort, results)
+        images = None if parameters.is_unset(batch) else parameters.count("batch", batch)
+        order = parameters.choice("layout", layout, LAYOUTS)
+        workloads = parameters.several("networks", networks, lambda _, name: load_workload(str(name), images, order))
+        layers = {
+            (name := f"{workload.name} {layer.name}"): replace(layer, name=name)
+            for workload in workloads
+            for layer in workload.layers
+            if isinstance(layer.problem, ConvProblem) and layer.problem.is_depthwise
+        }
+        if not layers:
+            raise ValueError(f"parameter networks must name a workload with depthwise layers, got {networks!r}")
+        self._workload = Workload("depthwise layers", tuple(layers.values()))
+
+    @cached_property
+    def results(self) -> pd.DataFrame:
+        """Measurements of the depthwise kernels and the peers, with `speed_up` over the generic kernel."""
+        table = self._benchmark(self._workload)
+        generic = table[table.contender == GENERIC].set_index("layer").seconds
+        table["speed_up"] = table.layer.map(generic) / table.seconds
+        return table[table.peer | table.chosen | table.contender.str.startswith("depthwise")]
+
+    def finding(self) -> None:
+        chosen, totals = self.results[self.results.chosen], network_seconds(self.results)
+        peers = "".join(f", {name} {seconds * 1e3:.2f} ms" for name, seconds in totals.items() if name != "perflab")
+        self._finding(
+            f"Over {len(chosen)} depthwise layers the chosen kernels run {geometric_mean(chosen.speed_up):.2f} "
+            f"times as fast as the generic one, at {geometric_mean(chosen.share_of_limit):.0%} of the machine's limit. "
+            f"In all they take perflab {totals['perflab'] * 1e3:.2f} ms{peers}, each call timed from Python."
+        )
+
+    def schedule(self, filter_size: int | None = None) -> Schedule:
+        """The loops of the shipped tile at 16 lanes: generic, or for a fixed filter size at stride 1."""
+        return depthwise_schedule(DepthwiseTile("channels", (filter_size, 1) if filter_size else None, 1, 8, False, 16))
+
+    def speed_up(self) -> go.Figure:
+        axis = {"title": "speed-up over depthwise_generic (times)", "rangemode": "tozero"}
+        figure = result_figures.per_layer(self.results, self.results.speed_up, axis)
+        return style.finished(figure, "Specialised against generic", self._measured_on, height=580)
+
+    def share_of_limit(self) -> go.Figure:
+        axis = {"title": "share of the limit (%)", "rangemode": "tozero"}
+        figure = result_figures.per_layer(self.results, self.results.share_of_limit * 100, axis)
+        return style.finished(figure, "How much is left to gain", self._measured_on, height=580)

@@ -1,0 +1,125 @@
+"""The loop_schedules notebook: uneven splits, before and after a reorder."""
+
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from perflab.core.layout import round_up
+from perflab.lab import parameters, style
+from perflab.lab.notebook import Notebook, explore
+from perflab.loops.schedule import MOST_LANES
+from perflab.schedules import Schedule, visits
+from perflab.studies.splits import METHODS, filter_nest, time_splits, vectorized
+
+DRAWN_ROWS = 4
+MOST_WIDTH = 512
+FACTORS = 2, 4, 7, 8, 12, 16, 24, 32
+LOOKS = {"tail": (style.BLUE, "circle"), "mask": (style.ORANGE, "diamond")}
+
+
+class LoopSchedules(Notebook):
+    def __init__(self, *, width: Any = 56, factor: Any = 16, effort: Any = "standard") -> None:
+        super().__init__(1, effort)
+        self.width = parameters.count("width", width, MOST_WIDTH)
+        self.factor = parameters.count("factor", factor, MOST_LANES)
+
+    @cached_property
+    def results(self) -> pd.DataFrame:
+        """Time per row: for widths around `width` at `factor`, and for other factors at `width`."""
+        nearby = range(self.width - self.factor, self.width + self.factor + 1, max(self.factor // 4, 1))
+        cases = {(width, self.factor) for width in (*nearby, self.width) if width > 0}
+        return time_splits(sorted(cases | {(self.width, factor) for factor in FACTORS}), self._effort)
+
+    def finding(self) -> None:
+        table = self.results.set_index(["width", "factor", "uneven"]).row_nanoseconds
+        whole, remainder = divmod(self.width, self.factor)
+        ending = (
+            f"a {remainder}-lane tail, or a mask that wastes {self.factor - remainder} lanes"
+            if remainder
+            else "no remainder"
+        )
+        tail, mask = (table[self.width, self.factor, uneven] for uneven in METHODS)
+        self._finding(
+            f"A width of {self.width} split by {self.factor} gives {whole} full vectors and {ending}. Both ways "
+            f"gave the right answer; a row takes {tail:.1f} ns with the tail and {mask:.1f} ns with the mask."
+        )
+
+    def visiting_order(self) -> go.Figure:
+        return _visiting_order(self.width, self.factor)
+
+    def time_against_width(self) -> go.Figure:
+        figure = _times(self.results[self.results.factor == self.factor], "width", "width (elements)")
+        return style.finished(figure, f"Time against width, split by {self.factor}", self._measured_on)
+
+    def time_against_factor(self) -> go.Figure:
+        figure = _times(self.results[self.results.width == self.width], "factor", "split factor (lanes)")
+        return style.finished(figure, f"Time against split factor, at width {self.width}", self._measured_on)
+
+    def explore(self) -> None:
+        def draw(width: int, factor: int, uneven: Any) -> list[Any]:
+            table = time_splits([(width, factor)], self._effort)
+            bars = go.Bar(
+                x=list(table.row_nanoseconds), y=list(table.uneven), orientation="h", texttemplate="%{x:.1f}",
+                marker_color=[LOOKS[method][0] for method in table.uneven],
+            )  # fmt: skip
+            figure = go.Figure(bars).update_layout(xaxis_title="time per row (ns)")
+            times = style.finished(figure, f"Width {width} by {factor}", self._measured_on, height=260)
+            return [times, _visiting_order(width, factor), vectorized(filter_nest(width, width), factor, uneven)]
+
+        def controls(widgets: Any) -> dict[str, Any]:
+            sliders = {"width": widgets.IntSlider(min=1, max=128), "factor": widgets.IntSlider(min=1, max=32)}
+            return sliders | {"uneven": widgets.Dropdown(options=METHODS)}
+
+        explore(draw, controls, width=self.width, factor=self.factor, uneven="tail")
+
+
+def _times(table: pd.DataFrame, column: str, title: str) -> go.Figure:
+    figure = go.Figure()
+    for uneven, (colour, symbol) in LOOKS.items():
+        rows = table[table.uneven == uneven].sort_values(column)
+        marker = {"color": colour, "symbol": symbol, "size": 9}
+        figure.add_scatter(
+            x=list(rows[column]), y=list(rows.row_nanoseconds), name=uneven, marker=marker, mode="lines+markers"
+        )
+    return figure.update_layout(xaxis_title=title, yaxis={"title": "time per row (ns)", "rangemode": "tozero"})
+
+
+def _visiting_order(width: int, factor: int) -> go.Figure:
+    cases = list(product(METHODS, (False, True)))
+    titles = [f"{uneven}, {'after' if reordered else 'before'} the reorder" for uneven, reordered in cases]
+    figure = make_subplots(2, 2, subplot_titles=titles, vertical_spacing=0.22)
+    for panel, (uneven, reordered) in enumerate(cases):
+        schedule = vectorized(filter_nest(DRAWN_ROWS, width), factor, uneven, reordered)
+        figure.add_traces(_order_traces(schedule, width, legend=panel == 3), panel // 2 + 1, panel % 2 + 1)
+    figure.update_xaxes(
+        title="x (elements)", range=[-0.5, round_up(width, factor) - 0.5], showgrid=False, zeroline=False
+    )
+    figure.update_yaxes(title="y (rows)", range=[DRAWN_ROWS - 0.5, -0.5], dtick=1, showgrid=False, zeroline=False)
+    figure.update_layout(coloraxis={"colorscale": [[0, "#E8F1FA"], [1, style.SKY]], "showscale": False})
+    return style.finished(figure, f"Visiting order, width {width} by {factor}", "traced by the interpreter", height=540)
+
+
+def _order_traces(schedule: Schedule, width: int, legend: bool) -> list[Any]:
+    """Each vector as a numbered band, and a cross on each lane that a mask leaves idle."""
+    firsts = [visit for visit in visits(schedule) if visit.points[0]["i"] == visit.points[0]["j"] == 0]
+    order = np.zeros((DRAWN_ROWS, width))
+    centres, idle = [], []
+    for number, visit in enumerate(firsts, start=1):
+        y, x, active = visit.points[0]["y"], visit.points[0]["x"], len(visit.points)
+        order[y, x : x + active] = number
+        centres.append((x + (active - 1) / 2, y, number))
+        idle += [(lane, y) for lane in range(x + active, x + visit.width)]
+    across, down, numbers = zip(*centres, strict=True)
+    return [
+        go.Heatmap(z=order.tolist(), coloraxis="coloraxis", ygap=3, hovertemplate="vector %{z}<extra></extra>"),
+        go.Scatter(x=across, y=down, text=numbers, mode="text", showlegend=False, hoverinfo="skip"),
+        go.Scatter(
+            x=[x for x, _ in idle], y=[y for _, y in idle], mode="markers", name="wasted lane", showlegend=legend,
+            marker={"symbol": "x", "size": 5, "color": style.RED},
+        ),
+    ]  # fmt: skip

@@ -1,0 +1,91 @@
+"""What every notebook shares: threads and effort, where results go, and how things are shown."""
+
+import html
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import plotly.io as pio
+from IPython import get_ipython
+from IPython.display import HTML, display
+
+from perflab.api.planner import get_num_threads
+from perflab.backends.cpu.host import host_target
+from perflab.backends.cpu.pool import MOST_THREADS
+from perflab.bench.records import as_table
+from perflab.bench.timing import EFFORTS
+from perflab.lab import parameters
+from perflab.studies.benchmark import benchmark
+from perflab.studies.calibration import ensure_calibrated, thread_count
+from perflab.studies.workloads import Workload
+
+
+def is_live() -> bool:
+    """JupyterLab offers its kernel a keyboard, and papermill and nbconvert do not."""
+    kernel = getattr(get_ipython(), "kernel", None)
+    return bool(kernel and kernel.get_parent().get("content", {}).get("allow_stdin"))
+
+
+class Notebook:
+    """Making one only checks its parameters. The first figure that needs times takes them."""
+
+    def __init__(self, threads: Any, effort: Any, results: Any = None) -> None:
+        unset = parameters.is_unset(threads)
+        self._threads = get_num_threads() if unset else parameters.count("threads", threads, MOST_THREADS)
+        self._effort = EFFORTS[parameters.choice("effort", effort, EFFORTS)]
+        self._results_path = None if parameters.is_unset(results) else Path(str(results))
+        if get_ipython():
+            # The second renderer embeds plotly.js once, which is what draws the exported page offline.
+            pio.renderers.default = "plotly_mimetype" if is_live() else "plotly_mimetype+notebook"
+            for name in ("plotly_mimetype", "notebook"):
+                pio.renderers[name].config = {"displaylogo": False, "showSendToCloud": False}
+
+    @property
+    def _measured_on(self) -> str:
+        return f"measured on {host_target().name}, {self._threads} thread(s)"
+
+    def _on_threads(self) -> AbstractContextManager[None]:
+        return thread_count(self._threads)
+
+    def _benchmark(self, workload: Workload) -> pd.DataFrame:
+        with self._on_threads():
+            ensure_calibrated(progress=is_live())
+            return as_table(benchmark(workload, self._effort, self._results_path, progress=is_live()))
+
+    def _finding(self, text: str) -> None:
+        """The report's index finds this by its metadata."""
+        text = f"{text} Times {self._measured_on}."
+        display(HTML(f"<p><strong>Finding.</strong> {html.escape(text)}</p>"), metadata={"perflab_finding": text})
+
+
+def explore(draw: Callable[..., list[Any]], controls: Callable[[Any], dict[str, Any]], **start: Any) -> None:
+    """Show `draw(**start)`. In live JupyterLab, the widgets that `controls(ipywidgets)` makes redraw it.
+
+    A batch run makes no widgets: they export blank, and an error inside one would not fail the run.
+    """
+    if not is_live():
+        display(*draw(**start))
+        return
+    import ipywidgets
+
+    widgets, output = controls(ipywidgets), ipywidgets.Output()
+
+    def redraw(_: object = None) -> None:
+        with output:
+            output.clear_output(wait=True)
+            try:
+                display(*draw(**{name: widget.value for name, widget in widgets.items()}))
+            except (ValueError, MemoryError) as error:
+                print(error)
+
+    for name, widget in widgets.items():
+        if hasattr(widget, "max"):
+            widget.max, widget.min = max(widget.max, start[name]), min(widget.min, start[name])
+            widget.continuous_update = False
+        widget.value, widget.description = start[name], name.replace("_", " ")
+        widget.style.description_width = "7em"
+        widget.observe(redraw, "value")
+    display(ipywidgets.Box(list(widgets.values()), layout={"flex_flow": "row wrap"}), output)
+    redraw()

@@ -1,0 +1,116 @@
+"""Figures of a table of measurements, whatever the operation."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from IPython.display import HTML
+
+from perflab.bench.limits import Limits
+from perflab.dispatch.plan import Plan
+from perflab.lab import style
+from perflab.studies.regret import geometric_mean
+
+
+def by_contender(results: pd.DataFrame, x: Any, y: Any, mode: str = "markers", legend: bool = True) -> list[go.Scatter]:
+    """A series for each contender, and a ring on each choice. `x` and `y` are aligned with `results`."""
+    table = results.assign(x=x, y=y, note=results.layer.map(style.text) + "<br>" + results.problem)
+    groups = [
+        (name, table[table.contender == name], style.marker(name)) for name in style.in_legend_order(table.contender)
+    ]
+    return [
+        go.Scatter(
+            x=list(rows.x), y=list(rows.y), name=name, mode="markers" if name == "chosen" else mode, marker=marker,
+            line={"color": marker["color"], "width": 1.5}, hovertext=list(rows.note),
+            legendgroup=name, showlegend=legend,
+        )
+        for name, rows, marker in [*groups, ("chosen", table[table.chosen], style.RING)]
+    ]  # fmt: skip
+
+
+def per_layer(results: pd.DataFrame, values: Any, axis: dict[str, Any]) -> go.Figure:
+    figure = go.Figure(by_contender(results, results.layer.map(style.text), values))
+    layers = [style.text(layer) for layer in results.layer.unique()]
+    return figure.update_layout(xaxis={"title": "layer", "type": "category", "categoryarray": layers}, yaxis=axis)
+
+
+def predicted_against_measured(results: pd.DataFrame) -> go.Figure:
+    ours = results[~results.peer]
+    figure = go.Figure(by_contender(ours, ours.seconds * 1e6, ours.predicted_seconds * 1e6))
+    ends = [ours.seconds.min() * 1e6, ours.seconds.max() * 1e6]
+    figure.add_scatter(
+        x=ends, y=ends, mode="lines", name="perfect prediction", line={"color": style.GREY, "dash": "dot"}
+    )
+    return figure.update_layout(xaxis=style.log_axis("measured time (µs)"), yaxis=style.log_axis("predicted time (µs)"))
+
+
+def regret_per_layer(regrets: pd.DataFrame) -> go.Figure:
+    figure = go.Figure()
+    looks = zip((style.BLACK, style.GREY, "#CCCCCC"), ("", "/", ""), strict=True)
+    for (policy, rows), (colour, pattern) in zip(regrets.groupby("policy", sort=False), looks, strict=True):
+        label = f"{policy} ({rows.kernel.iloc[0]})" if policy == "best single kernel" else policy
+        figure.add_bar(
+            x=list(rows.layer.map(style.text)), y=list(rows.regret), hovertext=list(rows.kernel),
+            name=f"{label}: mean {geometric_mean(rows.regret):.2f}", marker={"color": colour, "pattern_shape": pattern},
+        )  # fmt: skip
+    figure.add_hline(1, line={"color": style.GREY, "dash": "dot"})
+    return figure.update_layout(
+        xaxis={"title": "layer", "type": "category"}, yaxis_title="regret (time ÷ fastest kernel's time)"
+    )
+
+
+def roofline(results: pd.DataFrame, limits: Limits) -> go.Figure:
+    chosen = results[results.chosen]
+    intensity = chosen.flops / chosen.least_bytes
+    figure = go.Figure(by_contender(chosen, intensity, chosen.flops / chosen.seconds / 1e9)[:-1])
+    levels = {
+        "the core's own cache": max(limits.bandwidth.values()),
+        "main memory": limits.bandwidth[max(limits.bandwidth)],
+    }
+    for (level, bandwidth), dash in zip(levels.items(), ("solid", "dash"), strict=True):
+        ridge = limits.flops / bandwidth
+        x = np.array([min(intensity.min(), ridge) / 2, ridge, max(intensity.max(), ridge) * 2])
+        figure.add_scatter(
+            x=list(x), y=list(np.minimum(x * bandwidth, limits.flops) / 1e9), mode="lines",
+            name=f"limit from {level} ({bandwidth / 1e9:.0f} GB/s)", line={"color": style.GREY, "dash": dash},
+        )  # fmt: skip
+    return figure.update_layout(
+        xaxis=style.log_axis("arithmetic intensity (FLOP per byte)"),
+        yaxis=style.log_axis(f"speed (GFLOP/s; peak {limits.flops / 1e9:.0f})"),
+    )
+
+
+def plan_bars(plan: Plan) -> go.Figure:
+    eligible = [candidate for candidate in reversed(plan.candidates) if not candidate.rejected]
+    bars = go.Bar(
+        x=[candidate.seconds * 1e6 for candidate in eligible],
+        y=[candidate.name for candidate in eligible],
+        text=[f"{c.seconds * 1e6:,.1f}" + " (chosen)" * (c.name == plan.chosen) for c in eligible],
+        hovertext=[candidate.reason() for candidate in eligible],
+        marker_color=[style.colour(candidate.name) for candidate in eligible],
+        orientation="h",
+    )
+    figure = go.Figure(bars).update_layout(xaxis_title="predicted time (µs)")
+    return style.finished(figure, f"The plan chooses {plan.chosen}", f"modelled, from {plan.rates}", height=340)
+
+
+def choices_table(results: pd.DataFrame, plans: dict[str, Plan]) -> Any:
+    """For each layer: the choice, the reason, and how it turned out."""
+    rows = []
+    for layer, group in results.groupby("layer", sort=False):
+        first, second = plans[layer].candidates[:2]
+        chosen = group[group.chosen].iloc[0]
+        runner_up = "none" if second.rejected else f"{second.name} +{second.seconds / first.seconds - 1:.0%}"
+        rows.append({
+            "layer": layer,
+            "problem": chosen.problem.partition(" of ")[2].rsplit(", ", 2)[0],
+            "count": chosen["count"],
+            "chosen": chosen.contender,
+            "its largest predicted costs": first.reason(),
+            "runner-up, predicted": runner_up,
+            "predicted µs": f"{chosen.predicted_seconds * 1e6:,.1f}",
+            "measured µs": f"{chosen.seconds * 1e6:,.1f}",
+            "share of limit": f"{chosen.share_of_limit:.0%}",
+        })  # fmt: skip
+    return HTML(pd.DataFrame(rows).to_html(index=False, escape=True, border=0))

@@ -1,0 +1,67 @@
+"""One look for all figures. A kernel has one colour and one marker wherever it appears."""
+
+import html
+from typing import Any
+
+import plotly.graph_objects as go
+
+# From the palettes of Okabe and Ito and of Paul Tol, which hold up under colour blindness.
+BLUE, SKY, GREEN, ORANGE, PINK, RED = "#0072B2", "#56B4E9", "#009E73", "#E69F00", "#CC79A7", "#D55E00"
+INDIGO, SAND, OLIVE, WINE, GREY, BLACK = "#332288", "#DDCC77", "#999933", "#882255", "#888888", "#000000"
+
+# Kernels that never compete for one problem may share a colour.
+_LOOKS = {
+    "direct_channels": (BLUE, "circle"),
+    "direct_pixels": (SKY, "diamond"),
+    "gemm_im2col": (GREEN, "square"),
+    "gemm_1x1": (ORANGE, "triangle-up"),
+    "gemm_1x1_pixels": (SAND, "triangle-down"),
+    "winograd_f2": (PINK, "pentagon"),
+    "winograd_f4": (RED, "hexagon"),
+    "depthwise_generic": (OLIVE, "bowtie"),
+    "depthwise_3x3": (INDIGO, "triangle-left"),
+    "depthwise_5x5": (INDIGO, "triangle-right"),
+    "depthwise_7x7": (INDIGO, "hourglass"),
+    "depthwise_3x3_pixels": (WINE, "triangle-left"),
+    "depthwise_5x5_pixels": (WINE, "triangle-right"),
+    "depthwise_7x7_pixels": (WINE, "hourglass"),
+    "eight_tap": (ORANGE, "square"),
+    "separable": (BLUE, "circle"),
+    "separable_2x": (RED, "diamond"),
+    "separable_channels": (GREEN, "triangle-up"),
+    "gather_taps": (ORANGE, "square"),
+    "gather_separable": (BLUE, "circle"),
+    "gather_separable_2x": (RED, "diamond"),
+    "gather_separable_channels": (GREEN, "triangle-up"),
+    "torch": (BLACK, "x"),
+    "onnxruntime": (GREY, "cross"),
+}
+RING = {"symbol": "circle-open", "size": 17, "color": BLACK, "line": {"width": 1.5}}
+
+
+def colour(name: str) -> str:
+    return _LOOKS.get(name, (GREY, "star"))[0]
+
+
+def marker(name: str) -> dict[str, Any]:
+    return {"color": colour(name), "symbol": _LOOKS.get(name, (GREY, "star"))[1], "size": 9}
+
+
+def in_legend_order(names: Any) -> list[str]:
+    order = list(_LOOKS)
+    return sorted(set(names), key=lambda name: (order.index(name) if name in order else len(order), name))
+
+
+def text(value: object) -> str:
+    """Plotly reads tags in labels, and a layer's name comes from the user's file."""
+    return html.escape(str(value), quote=False)
+
+
+def finished(figure: go.Figure, title: str, source: str, height: int = 480) -> go.Figure:
+    """`source` says whether the figure's numbers were measured or modelled."""
+    heading = {"text": text(title), "subtitle": {"text": text(source)}}
+    return figure.update_layout(template="plotly_white", title=heading, height=height, margin={"t": 110})
+
+
+def log_axis(title: str) -> dict[str, Any]:
+    return {"title": title, "type": "log", "dtick": "D2", "minorloglabels": "complete", "tickformat": ",~r"}

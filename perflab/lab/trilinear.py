@@ -1,0 +1,158 @@
+"""The trilinear notebook: what resampling does to a volume, and how near it comes to the speed of memory."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from perflab.api.planner import plan_for
+from perflab.api.upsample import upsample_trilinear
+from perflab.core.layout import LAYOUTS, Layout
+from perflab.lab import parameters, result_figures, style
+from perflab.lab.notebook import Notebook, explore
+from perflab.ops.upsample.coordinates import Axis
+from perflab.ops.upsample.problem import UpsampleProblem
+from perflab.studies.volumes import fill_seconds, phantom, size_ladder
+
+DIRECTIONS = {"forward": "upsample_trilinear", "backward": "upsample_trilinear_backward"}
+
+
+class Trilinear(Notebook):
+    def __init__(
+        self, *, shape: Any = "8,48,48,48", scale: Any = 2, align_corners: Any = False, threads: Any = None,
+        layout: Any = "channels_first", effort: Any = "standard", results: Any = None,
+    ) -> None:  # fmt: skip
+        super().__init__(threads, effort, results)
+        self._shape = tuple(parameters.several("shape", shape, parameters.count, [4]))
+        scales = parameters.several("scale", scale, parameters.positive, [1, 3])
+        self._scale = tuple(scales * (3 // len(scales)))
+        self._align_corners = parameters.flag("align_corners", align_corners)
+        self._layout: Layout = parameters.choice("layout", layout, LAYOUTS)
+        self._problem(self._shape, self._scale, self._align_corners)
+        self._workload = size_ladder(self._shape, self._scale, self._align_corners, self._layout)
+
+    @cached_property
+    def results(self) -> pd.DataFrame:
+        """Every measurement, with the resized volume's `megabytes` and the `fill_seconds` of an array that large."""
+        table = self._benchmark(self._workload)
+        problems = {
+            layer.name: layer.problem for layer in self._workload.layers if isinstance(layer.problem, UpsampleProblem)
+        }
+        elements = {name: self._shape[0] * math.prod(problem.size) for name, problem in problems.items()}
+        with self._on_threads():
+            fills = dict(zip(elements, fill_seconds(list(elements.values()), self._effort), strict=True))
+        return table.assign(megabytes=table.layer.map(elements) * 4e-6, fill_seconds=table.layer.map(fills))
+
+    def finding(self) -> None:
+        largest = self.results[self.results.megabytes == self.results.megabytes.max()]
+        parts = []
+        for direction, operation in DIRECTIONS.items():
+            rows = largest[largest.operation == operation]
+            chosen = rows[rows.chosen].iloc[0]
+            peers = "".join(f"; {row.contender} {row.seconds * 1e3:.2f} ms" for row in rows[rows.peer].itertuples())
+            parts.append(f"{direction} takes {chosen.seconds * 1e3:.2f} ms ({chosen.contender}{peers})")
+        self._finding(
+            f"For a resized volume of {chosen.megabytes:.3g} MB, {' and '.join(parts)}. "
+            f"Merely filling an array that large takes {chosen.fill_seconds * 1e3:.2f} ms."
+        )
+
+    def slices(self) -> go.Figure:
+        return _slices(self._shape[1:], self._scale, self._align_corners)
+
+    def corners(self) -> go.Figure:
+        """A short ramp resized both ways: the value of an output is the place that it sampled."""
+        inputs, scale = 5, self._scale[2]
+        outputs = max(math.floor(inputs * scale), 1)
+        figure = go.Figure()
+        for align, colour, symbol in ((False, style.BLUE, "circle"), (True, style.ORANGE, "diamond")):
+            positions = Axis.of(inputs, outputs, scale, align).positions()
+            marker = {"color": colour, "symbol": symbol, "size": 10}
+            figure.add_scatter(y=list(positions), name=f"align_corners={align}", marker=marker, mode="lines+markers")
+        figure.update_layout(
+            xaxis={"title": "output sample (index)", "dtick": max(outputs // 10, 1)},
+            yaxis={"title": "place in the input (samples)", "dtick": 1},
+        )
+        return style.finished(
+            figure, f"Where {outputs} outputs fall among {inputs} inputs", "from the coordinate tables", 400
+        )
+
+    def times(self) -> go.Figure:
+        table = self.results
+        figure = self._side_by_side(table.seconds * 1e3, table.fill_seconds * 1e3, "time (ms)")
+        return style.finished(figure, "Time against size", self._measured_on, height=540)
+
+    def bandwidth(self) -> go.Figure:
+        table = self.results
+        figure = self._side_by_side(
+            table.megabytes / table.seconds / 1e3,
+            table.megabytes / table.fill_seconds / 1e3,
+            "resized volume per second (GB/s)",
+        )
+        return style.finished(figure, "Speed against size", self._measured_on, height=540)
+
+    def choices(self) -> Any:
+        results = self.results
+        with self._on_threads():
+            plans = {layer.name: plan_for(layer.problem) for layer in self._workload.layers}
+        return result_figures.choices_table(results, plans)
+
+    def explore(self) -> None:
+        def draw(channels: int, depth: int, height: int, width: int, scale: float, align_corners: bool) -> list[Any]:
+            problem = self._problem((channels, depth, height, width), (scale,) * 3, align_corners)
+            with self._on_threads():
+                plan = plan_for(problem)
+            return [result_figures.plan_bars(plan), _slices((depth, height, width), (scale,) * 3, align_corners)]
+
+        def controls(widgets: Any) -> dict[str, Any]:
+            sliders = {name: widgets.IntSlider(min=1, max=96) for name in sides}
+            return sliders | {
+                "scale": widgets.FloatSlider(min=0.25, max=4, step=0.25),
+                "align_corners": widgets.Checkbox(),
+            }
+
+        sides = dict(zip(("channels", "depth", "height", "width"), self._shape, strict=True))
+        explore(draw, controls, **sides, scale=self._scale[2], align_corners=self._align_corners)
+
+    def _problem(self, shape: tuple[int, ...], scale: tuple[float, ...], align_corners: bool) -> UpsampleProblem:
+        return UpsampleProblem.forward_of((1, *shape), "float32", self._layout, None, scale, align_corners, False)
+
+    def _side_by_side(self, values: pd.Series, limit: pd.Series, title: str) -> go.Figure:
+        figure = make_subplots(1, 2, shared_yaxes=True, subplot_titles=list(DIRECTIONS))
+        listed: set[str] = set()
+        for column, operation in enumerate(DIRECTIONS.values(), start=1):
+            rows = self.results[self.results.operation == operation]
+            fill = go.Scatter(
+                x=list(rows[rows.chosen].megabytes), y=list(limit[rows[rows.chosen].index]), name="plain fill",
+                mode="lines", line={"color": style.GREY, "dash": "dash"}, legendgroup="plain fill",
+            )  # fmt: skip
+            for trace in (*result_figures.by_contender(rows, rows.megabytes, values, "lines+markers"), fill):
+                figure.add_trace(trace.update(showlegend=trace.name not in listed), 1, column)
+                listed.add(trace.name)
+        figure.update_xaxes(style.log_axis("resized volume (MB)")).update_yaxes(style.log_axis(""))
+        return figure.update_layout(yaxis_title=title)
+
+
+def _slices(size: tuple[int, ...], scale: tuple[float, ...], align_corners: bool) -> go.Figure:
+    before = phantom(size)
+    after, other = (
+        upsample_trilinear(before, scale_factor=scale, align_corners=align)
+        for align in (align_corners, not align_corners)
+    )
+    panels = {
+        "input": before,
+        f"output, align_corners={align_corners}": after,
+        "change if that is switched": np.abs(other - after),
+    }
+    figure = make_subplots(1, 3, subplot_titles=list(panels))
+    for column, volume in enumerate(panels.values(), start=1):
+        figure.add_heatmap(z=volume[0, 0, volume.shape[2] // 2], coloraxis="coloraxis", row=1, col=column)
+        figure.update_yaxes(
+            scaleanchor=f"x{column if column > 1 else ''}", autorange="reversed", constrain="domain", row=1, col=column
+        )
+    figure.update_xaxes(title="width (voxels)", constrain="domain")
+    figure.update_layout(yaxis_title="height (voxels)", coloraxis={"colorscale": "Cividis", "colorbar_title": "value"})
+    return style.finished(figure, "The middle slice of a generated volume", f"{size} resized to {after.shape[2:]}", 440)

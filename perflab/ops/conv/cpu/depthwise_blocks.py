@@ -1,0 +1,61 @@
+"""Cuts a depthwise output into blocks. Its filters are the channels, so every cut divides the input too."""
+
+import math
+
+from perflab.backends.cpu.traffic import threads_for
+from perflab.core.layout import ceil_divide
+from perflab.ops.conv.cpu.blocks import Blocking
+from perflab.ops.conv.cpu.depthwise_tiles import DepthwiseTile
+from perflab.ops.conv.cpu.setting import Setting
+
+# With lanes along channels, whole pixels stream best from memory, until their weights crowd the image out of
+# the nearest cache. A tile walks down the rows, and prefetchers follow only so many of them.
+MOST_VECTORS, MOST_ROWS = 12, 16
+# Starting a task costs about as much as this many vectors of output.
+TASK_VECTORS = 64
+
+
+def block_depthwise(setting: Setting, tile: DepthwiseTile, copies: bool) -> Blocking:
+    """A block's window fits the nearest cache if it is copied, and the next one if it is read in place."""
+    problem, lanes, length = setting.problem, setting.lanes, tile.length
+    batch, _, height, width = problem.output_shape
+    budget = setting.target.l1_bytes // setting.dtype.itemsize if copies else setting.cache_elements(1)
+
+    def room(rows: int, columns: int) -> int:
+        """How many channels of such a block's window fit."""
+        return budget // math.prod(problem.window_of((rows, columns)))
+
+    if tile.along == "channels":
+        unit = lanes
+        channels = _even_pieces(problem.groups, lanes, most=lanes if copies else MOST_VECTORS * lanes)[0]
+        widths = _even_pieces(width, length, least=length)
+        columns = next((n for n in widths if room(min(height, 4), n) >= channels), widths[-1])
+        heights = _even_pieces(height, 1, most=MOST_ROWS)
+    else:
+        unit = channels = 1
+        columns = _even_pieces(width, lanes, most=32 * lanes)[0]
+        heights = _even_pieces(height, length, least=length)
+    heights = [n for n in heights if room(n, columns) >= channels] or heights[-1:]
+    if copies or tile.along == "pixels":
+        channels = max(room(heights[0], columns), channels)
+
+    # A slightly smaller block may share more evenly among the threads.
+    threads = threads_for(problem.flops / 2 / lanes, problem.least_bytes, setting.target)
+    options = [
+        Blocking((height, width, problem.groups), (rows, columns, run), batch * problem.filters, threads)
+        for rows in heights[:threads]
+        for run in _even_pieces(problem.groups, unit, most=channels)[: threads if rows == height else 1]
+    ]
+    return min(options, key=lambda option: option.turns * (math.prod(option.block) + TASK_VECTORS * lanes))
+
+
+def _even_pieces(length: int, unit: int, least: int = 1, most: int = 1024) -> list[int]:
+    """Sizes, largest first, that cut `length` into near-equal runs of `unit`, the last at `least` so long."""
+    units = ceil_divide(length, unit)
+    evenly = {ceil_divide(units, ceil_divide(units, n)) for n in range(1, min(units, max(most // unit, 1)) + 1)}
+    sizes = sorted({min(n * unit, length) for n in evenly}, reverse=True)
+
+    def usable(size: int) -> bool:
+        return not 0 < length % size < least
+
+    return list(filter(usable, sizes)) or [next(filter(usable, range(sizes[0], length + 1)))]

@@ -1,0 +1,93 @@
+"""State a loop nest, arrange its loops, and run it: the machinery that generates perflab's own tiles.
+
+>>> y, x, k = axis("y", 4), axis("x", 56), axis("k", 3)
+>>> image, taps, out = Buffer("image", (4, 58)), Buffer("taps", (3,)), Buffer("out", (4, 56))
+>>> nest = Nest(out[y, x], image[y, x + k] * taps[k], sum_over=[k])
+>>> schedule = Schedule(nest).split("x", 16, "mask").vectorize("x_inner").reorder("k", "x_inner")
+"""
+
+from typing import Any
+
+import numpy as np
+
+from perflab.backends.cpu.memory import aligned_empty
+from perflab.backends.cpu.nests import NestRunner
+from perflab.core.errors import ScheduleError
+from perflab.loops.interpreter import Visit, run_program
+from perflab.loops.lowering import lower
+from perflab.loops.nest import Buffer, Nest, axis
+from perflab.loops.schedule import Schedule
+
+__all__ = ["Buffer", "CompiledSchedule", "Nest", "Schedule", "ScheduleError", "Visit", "axis", "interpret", "visits"]
+
+_TYPES = np.dtype("float32"), np.dtype("float64")
+
+
+def interpret(schedule: Schedule, /, **arrays: np.ndarray) -> np.ndarray:
+    """Run in the interpreter, which checks every access. Name each input, and the output if you have one."""
+    bound = _checked(_buffers(schedule), arrays, None)
+    run_program(lower(schedule), {name: array.reshape(-1) for name, array in bound.items()})
+    return bound[schedule.nest.output.buffer.name]
+
+
+def visits(schedule: Schedule) -> list[Visit]:
+    """The points of the nest in the order that they are computed, one entry for each vector or scalar."""
+    arrays = {buffer.name: np.zeros(_shape(buffer), np.float32).reshape(-1) for buffer in _buffers(schedule)}
+    return run_program(lower(schedule), arrays)
+
+
+class CompiledSchedule:
+    """A schedule as machine code. Call it with arrays as for `interpret`. `source` is what Numba compiled."""
+
+    def __init__(self, schedule: Schedule, dtype: Any = np.float32) -> None:
+        self._dtype = np.dtype(dtype)
+        if self._dtype not in _TYPES:
+            raise TypeError(f"dtype must be float32 or float64, got {self._dtype}")
+        self._buffers = _buffers(schedule)
+        self._runner = NestRunner(lower(schedule), [buffer.name for buffer in self._buffers], self._dtype)
+        self.source = self._runner.source
+
+    def __call__(self, /, **arrays: np.ndarray) -> np.ndarray:
+        bound = list(_checked(self._buffers, arrays, self._dtype).values())
+        self._runner.run(bound)
+        return bound[-1]
+
+
+def _shape(buffer: Buffer) -> tuple[int, ...]:
+    if buffer.shape is None:
+        raise ScheduleError(f"buffer {buffer.name!r} has no shape, so its accesses cannot be checked")
+    return buffer.shape
+
+
+def _buffers(schedule: Schedule) -> list[Buffer]:
+    """The inputs, then the output."""
+    if not isinstance(schedule, Schedule):
+        raise TypeError(f"schedule must be a Schedule, got {type(schedule).__name__}; write Schedule(nest)")
+    return [*schedule.nest.inputs, schedule.nest.output.buffer]
+
+
+def _checked(buffers: list[Buffer], arrays: dict[str, np.ndarray], dtype: np.dtype | None) -> dict[str, np.ndarray]:
+    """A contiguous array for each buffer, in order. With no `dtype`, the first array sets it."""
+    *inputs, output = buffers
+    names = [buffer.name for buffer in buffers]
+    if set(arrays) | {output.name} != set(names):
+        raise TypeError(f"the nest reads {names[:-1]} and writes {output.name!r}, but got arrays named {list(arrays)}")
+    for buffer in buffers:
+        if buffer.name not in arrays:
+            continue
+        array = arrays[buffer.name]
+        if not isinstance(array, np.ndarray) or array.dtype not in (_TYPES if dtype is None else [dtype]):
+            wanted, got = dtype or "float32 or float64", getattr(array, "dtype", type(array).__name__)
+            raise TypeError(f"{buffer.name} must be a NumPy array of {wanted}, got {got}")
+        if array.shape != _shape(buffer):
+            raise ValueError(f"{buffer.name} has shape {array.shape}, but its buffer has shape {buffer.shape}")
+        dtype = array.dtype
+
+    out = arrays.get(output.name)
+    if out is None:
+        out = aligned_empty(_shape(output), dtype or _TYPES[0], what="the output")
+        out[...] = 0
+    elif not (out.flags.c_contiguous and out.flags.writeable):
+        raise ValueError(f"{output.name} is written, so it must be contiguous and writable")
+    sources = {buffer.name: np.ascontiguousarray(arrays[buffer.name]) for buffer in inputs}
+    return {name: a.copy() if np.may_share_memory(a, out) else a for name, a in sources.items()} | {output.name: out}

@@ -1,0 +1,47 @@
+"""Runs every kernel once against its reference, on shapes that divide by nothing."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from perflab.api.planner import plan_for
+from perflab.bench.checking import TOLERANCES, check_answer
+from perflab.core.kernel import Problem
+from perflab.ops import OPERATIONS
+from perflab.ops.conv.problem import ConvOptions, ConvProblem
+from perflab.ops.upsample.problem import UpsampleProblem
+from perflab.studies.contenders import public_call, random_inputs
+
+
+class Check(NamedTuple):
+    operation: str
+    kernel: str
+    passed: bool
+    detail: str
+
+
+def awkward_problems() -> Iterator[Problem]:
+    dtype = np.dtype(np.float32)
+    for side, groups in ((3, 1), (1, 1), (3, 19), (5, 19), (7, 19)):
+        options = ConvOptions.checked((19, 19 // groups, side, side), 1, side // 2, 1, groups)
+        yield ConvProblem.of(options, (2, 19, 11, 13), dtype, "channels_last", prepared=False)
+    for backward in (False, True):
+        yield UpsampleProblem(backward, (2, 3, 5, 7, 19), (7, 5, 38), None, False, dtype, "channels_last")
+
+
+def check_kernels() -> Iterator[Check]:
+    for operation in OPERATIONS.values():
+        problems = [problem for problem in awkward_problems() if problem.operation == operation.name]
+        for kernel in operation.kernels:
+            problem = next(
+                p for p in problems if any(c.name == kernel.name and not c.rejected for c in plan_for(p).candidates)
+            )
+            inputs = random_inputs(problem)
+            try:
+                answer = public_call(problem, inputs)(kernel=kernel.name)
+                error = check_answer("it", answer, operation.reference(problem, *inputs), TOLERANCES["float32"])
+            except Exception as failure:
+                yield Check(operation.name, kernel.name, False, f"{type(failure).__name__}: {failure}")
+            else:
+                yield Check(operation.name, kernel.name, True, f"relative error {error:.1e}")
