@@ -1,0 +1,28 @@
+# From the repository's root: conda env create -f environment.yml
+name: perflab
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - ipykernel>=6.29
+  - ipython>=8
+  - ipywidgets>=8.1
+  - jupyterlab>=4.2
+  - llvmlite>=0.45
+  - nbclient>=0.10
+  - nbconvert>=7.16
+  - nbformat>=5.10
+  - numba>=0.62
+  - numpy>=2.0
+  - pandas>=2.2
+  - papermill>=2.6
+  - platformdirs>=4
+  - plotly>=6.3
+  - psutil>=5.9
+  - pyyaml>=6
+  - rich>=13
+  - scipy>=1.13
+  - pip
+  - pip:
+      - --editable .

@@ -1,0 +1,56 @@
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import perflab
+from perflab.api import planner
+from perflab.backends.cpu import job
+from perflab.backends.cpu.host import host_target
+from perflab.ops.conv.cpu import packing
+from tests.helpers import guarded_scratch
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+# Never the user's own cache or calibration. Compiled code is kept between runs of the tests.
+CACHE = Path(__file__).parents[1] / ".pytest_cache" / "perflab"
+(CACHE / "code").mkdir(parents=True, exist_ok=True)
+os.environ["PERFLAB_CACHE_DIR"] = str(CACHE)
+os.environ.pop("PERFLAB_NUM_THREADS", None)
+
+
+@pytest.fixture(autouse=True)
+def default_dispatch():
+    perflab.set_num_threads(2)
+    planner.use_calibration(None)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """A cache folder of the test's own, with no calibration, that shares the compiled code."""
+    folder = tmp_path / "cache"
+    folder.mkdir()
+    (folder / "code").symlink_to(CACHE / "code")
+    monkeypatch.setenv("PERFLAB_CACHE_DIR", str(folder))
+    monkeypatch.setattr(planner.State, "loaded", False)
+    return folder
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Plan and compile for a described machine, with scratch and packed weights that end at a guard page."""
+
+    class EmptyArena:
+        memory = property(lambda self: guarded_scratch((0,), "uint8"), lambda self, value: None)
+
+    def describe(**changes):
+        monkeypatch.setattr(planner, "host_target", lambda threads=1: replace(host_target(threads), **changes))
+        planner.use_calibration(None)
+
+    monkeypatch.setattr(job, "_arena", EmptyArena())
+    monkeypatch.setattr(job, "aligned_empty", guarded_scratch)
+    monkeypatch.setattr(packing, "aligned_empty", guarded_scratch)
+    return describe

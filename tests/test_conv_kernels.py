@@ -1,0 +1,171 @@
+"""Every conv kernel against the float64 reference, and that against SciPy."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.signal import correlate
+
+import perflab
+from perflab.backends.cpu import traffic
+from perflab.core.layout import LAYOUTS, arranged
+from perflab.ops.conv import CONV2D
+from perflab.ops.conv.problem import ConvOptions, ConvProblem
+from perflab.ops.conv.reference import reference
+from perflab.studies.contenders import public_call, random_inputs
+from tests.helpers import TINY_CACHES, VECTOR_UNITS, assert_close, guarded, on_every_kernel, ones, peak_bytes, randn
+
+KERNELS = [kernel.name for kernel in CONV2D.kernels]
+
+
+@st.composite
+def problems(draw, kernel="", dtype="float32"):
+    """Problems that `kernel` can run, whose axes all differ."""
+
+    def pair(least, most):
+        return draw(st.integers(least, most)), draw(st.integers(least, most))
+
+    size, stride, dilation, padding = pair(1, 5), pair(1, 3), pair(1, 3), (pair(0, 3), pair(0, 3))
+    groups, channels, filters = draw(st.integers(1, 3)), draw(st.integers(1, 37)), draw(st.integers(1, 70))
+    if kernel.startswith("winograd"):
+        size, stride, dilation, channels = (3, 3), (1, 1), (1, 1), channels + (groups > 1)
+    elif kernel.startswith("gemm_1x1"):
+        size, padding, channels = (1, 1), ((0, 0), (0, 0)), draw(st.sampled_from([channels, 300]))
+    elif kernel.startswith("depthwise"):
+        groups, channels, filters = draw(st.sampled_from([2, 16, 19, 48, 211])), 1, draw(st.integers(1, 2))
+        if kernel != "depthwise_generic":
+            side, step = int(kernel[10]), draw(st.integers(1, 2))
+            size, stride, dilation, filters = (side, side), (step, step), (1, 1), 1
+            padding = draw(st.sampled_from([padding, (pair(0, side // 2), pair(0, side // 2))]))
+    image = [
+        max(d * (k - 1) + 1 - sum(pads), 1) + draw(st.integers(0, 30))
+        for k, d, pads in zip(size, dilation, padding, strict=True)
+    ]
+    options = ConvOptions.checked((groups * filters, channels, *size), stride, padding, dilation, groups)
+    shape = draw(st.integers(1, 2)), groups * channels, *image
+    return ConvProblem.of(options, shape, dtype, draw(st.sampled_from(LAYOUTS)), draw(st.booleans()))
+
+
+def check(kernel, problem, at_end=True, weight_layout="channels_first"):
+    """Against guard pages, into an output full of NaN, and with the same bits on one thread and on three."""
+    x, weight, bias = random_inputs(problem)
+    inputs = [guarded(array, at_end) for array in (x, arranged(weight, weight_layout), bias)]
+    expected, call = reference(problem, *inputs), public_call(problem, inputs)
+    answers = []
+    for threads in (1, 3):
+        perflab.set_num_threads(threads)
+        out = guarded(arranged(np.full(expected.shape, np.nan, problem.dtype), problem.layout), at_end)
+        answers.append(call(kernel=kernel, out=out))
+    assert_close(answers[0], expected, f"{kernel} on {problem}", floor=0.1)
+    np.testing.assert_array_equal(*answers)
+    np.testing.assert_array_equal(inputs[0], x)
+
+
+@pytest.fixture(autouse=True)
+def eager_threads(monkeypatch):
+    monkeypatch.setattr(traffic, "_VECTOR_OPERATIONS_PER_THREAD", 10)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@settings(max_examples=30)
+@given(data=st.data(), small_caches=st.booleans(), at_end=st.booleans(), weight_layout=st.sampled_from(LAYOUTS))
+def test_kernel_matches_reference(machine, kernel, data, small_caches, at_end, weight_layout):
+    machine(**TINY_CACHES if small_caches else {})
+    check(kernel, data.draw(problems(kernel)), at_end, weight_layout)
+
+
+def awkward_problem(kernel):
+    side = 1 if "1x1" in kernel else int(kernel[10]) if kernel[:9] == "depthwise" and kernel[10].isdigit() else 3
+    groups = 19 if kernel.startswith("depthwise") else 1
+    options = ConvOptions.checked((19, 19 // groups, side, side), 1, side // 2, 1, groups)
+    return ConvProblem.of(options, (2, 19, 13, 14), "float32", "channels_last", False)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_other_types(machine, kernel, dtype):
+    machine()
+    for layout in LAYOUTS:
+        check(kernel, replace(awkward_problem(kernel), dtype=np.dtype(dtype), layout=layout), weight_layout=layout)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("unit", VECTOR_UNITS)
+def test_every_vector_width(machine, unit, kernel):
+    vector_bytes, registers = VECTOR_UNITS[unit]
+    machine(vector_bytes=vector_bytes, registers=registers)
+    for layout in LAYOUTS:
+        check(kernel, replace(awkward_problem(kernel), layout=layout))
+
+
+@settings(max_examples=25)
+@given(problem=problems(dtype="float64"))
+def test_reference_matches_scipy(problem):
+    x, weight, bias = random_inputs(problem)
+    padded = np.pad(x, ((0, 0), (0, 0), *problem.padding))
+    dilated = np.zeros((*weight.shape[:2], *problem.span))
+    dilated[:, :, :: problem.dilation[0], :: problem.dilation[1]] = weight
+    expected = np.empty(problem.output_shape)
+    for image, filter_ in np.ndindex(*expected.shape[:2]):
+        first = filter_ // problem.filters * problem.channels
+        full = correlate(padded[image, first : first + problem.channels], dilated[filter_], "valid", "fft")
+        expected[image, filter_] = full[0, :: problem.stride[0], :: problem.stride[1]] + bias[filter_]
+    np.testing.assert_allclose(reference(problem, x, weight, bias), expected, atol=1e-12)
+
+
+def test_long_sums_stay_accurate():
+    """One running float32 sum of these 18,432 equal terms would be off by 1e-4."""
+    x, weight = ones(1, 2048, 4, 4), np.full((2, 2048, 3, 3), 0.1, np.float32)
+    for kernel, answer in on_every_kernel(perflab.conv2d, x, weight).items():
+        assert_close(answer, np.full((1, 2, 2, 2), 1843.2), kernel)
+
+
+def test_float16_accumulates_in_float32():
+    x, weight = ones(1, 4096, 1, 1, dtype=np.float16), ones(1, 4096, 1, 1, dtype=np.float16)
+    for answer in on_every_kernel(perflab.conv2d, x, weight).values():
+        assert answer.dtype == np.float16
+        assert answer.item() == 4096
+
+
+def test_infinity_stays_infinity():
+    x = np.full((1, 128, 6, 6), np.inf, np.float32)
+    for kernel, answer in on_every_kernel(perflab.conv2d, x, ones(2, 128, 3, 3)).items():
+        assert np.isposinf(answer).all(), kernel
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_non_finite_input_reaches_only_its_windows(poison, groups):
+    x = randn(1, 2, 8, 8)
+    x[0, 0, 4, 3] = poison
+    expected = np.zeros((1, 2, 8, 8), bool)
+    expected[0, : 2 // groups, 3:6, 2:5] = True
+    answers = on_every_kernel(perflab.conv2d, x, ones(2, 2 // groups, 3, 3), padding=1, groups=groups)
+    for kernel, answer in answers.items():
+        np.testing.assert_array_equal(~np.isfinite(answer), expected, kernel)
+        np.testing.assert_array_equal(answer[expected], poison, kernel)
+
+
+def test_no_overflow_where_the_direct_sum_has_none():
+    x = np.float32(3e38) * np.sign(randn(1, 1, 8, 8))
+    weight = np.zeros((1, 1, 3, 3), np.float32)
+    weight[0, 0, 1, 1] = 1
+    for kernel, answer in on_every_kernel(perflab.conv2d, x, weight, padding=1).items():
+        assert_close(answer, x.astype(np.float64), kernel)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_scratch_does_not_grow_with_image_or_batch(kernel):
+    for shape in ((1, 19, 400, 400), (16, 19, 200, 200), (1, 19, 8, 80_000)):
+        problem = replace(awkward_problem(kernel), input_shape=shape)
+        call, out = public_call(problem, random_inputs(problem)), np.empty(shape, np.float32)
+        assert peak_bytes(lambda: call(kernel=kernel, out=out)) < 6 << 20  # noqa: B023
+
+
+def test_huge_dilation_falls_to_a_kernel_without_a_window():
+    x, weight = ones(1, 2, 3, 3), ones(2, 2, 3, 3)
+    plan = perflab.explain(perflab.conv2d, x, weight, padding=50_000, dilation=50_000)
+    assert "scratch" in next(c.rejected for c in plan.candidates if c.name == "direct_channels")
+    np.testing.assert_array_equal(perflab.conv2d(x, weight, padding=50_000, dilation=50_000), 2 * x)

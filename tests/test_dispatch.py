@@ -1,0 +1,185 @@
+"""Plans, the fit, and the calibration file."""
+
+import json
+import time
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import perflab
+from perflab.api import conv, planner
+from perflab.backends.cpu.compiler import CompileLog
+from perflab.backends.cpu.host import host_target
+from perflab.dispatch.fit import Sample, fit_rates
+from perflab.dispatch.rates import Calibration, cost_model, fingerprint, shipped_calibration
+from perflab.ops import OPERATIONS
+from perflab.studies import calibration
+from perflab.studies.health import awkward_problems
+from perflab.studies.workloads import bundled_workloads, load_workload
+from tests.helpers import randn
+
+X, W = randn(1, 16, 20, 20), randn(16, 16, 3, 3)
+
+
+def test_a_plan_ranks_candidates_and_gives_reasons():
+    plan = perflab.explain(perflab.conv2d, X, W, padding=1)
+    eligible = [c for c in plan.candidates if c.rejected is None]
+    assert plan.chosen == min(eligible, key=lambda c: c.seconds).name
+    assert all(c.seconds == pytest.approx(sum(c.terms.values())) and c.seconds > 0 for c in eligible)
+    assert {c.name: c.rejected for c in plan.candidates}["gemm_1x1"] == "needs a 1x1 filter"
+    for text in (str(plan), plan._repr_html_()):
+        assert "modelled" in text
+        assert all(c.name in text for c in plan.candidates)
+    assert perflab.explain(perflab.conv2d, X, W, kernel="gemm_im2col").chosen == "gemm_im2col"
+    with pytest.raises(TypeError, match="operation must be"):
+        perflab.explain(np.convolve, X, W)
+
+
+def test_explain_compiles_nothing(monkeypatch):
+    monkeypatch.setattr("perflab.backends.cpu.job.Job.__init__", None)
+    before = CompileLog.routines
+    perflab.explain(perflab.Conv2d(randn(23, 11, 2, 5)), randn(1, 11, 31, 17))
+    perflab.explain(perflab.upsample_trilinear, randn(1, 1, 3, 3, 3), scale_factor=1e4)
+    assert CompileLog.routines == before
+
+
+@pytest.mark.parametrize("favourite", ["direct_pixels", "winograd_f2", "winograd_f4"])
+def test_the_call_runs_the_plan_and_the_plan_follows_the_rates(favourite):
+    others = {name: perflab.conv2d(X, W, kernel=name) for name in ("direct_pixels", "winograd_f2", "winograd_f4")}
+    rates = {kernel.name: {"calls": float(kernel.name != favourite)} for kernel in OPERATIONS["conv2d"].kernels}
+    planner.use_calibration(Calibration(fingerprint(host_target()), {2: rates}))
+    assert perflab.explain(perflab.conv2d, X, W).chosen == favourite
+    answer = perflab.conv2d(X, W)
+    assert [name for name, other in others.items() if (other == answer).all()] == [favourite]
+
+
+def test_many_shapes_take_no_times_and_bounded_memory(monkeypatch):
+    def calls():
+        for n in range(planner.PLANS_KEPT + 50):
+            perflab.conv2d(randn(1, 1, 1 + n % 40, 1 + n // 40), randn(1, 1, 1, 1))
+
+    calls()  # compiling does read a clock, to report its own time
+    planner.use_calibration(None)
+    with monkeypatch.context() as patch:
+        for clock in ("perf_counter", "perf_counter_ns", "monotonic", "process_time"):
+            patch.setattr(time, clock, None)
+        calls()
+    assert planner._cheapest.cache_info().currsize == conv._bind.cache_info().currsize == planner.PLANS_KEPT
+
+
+def test_the_fit_recovers_rates_despite_outliers():
+    rng, truth = np.random.default_rng(0), {"calls": 2e-6, "sums": 1e-10, "free": 0.0}
+    samples = []
+    for n in range(200):
+        work = {"calls": 1, "sums": 10 ** rng.uniform(2, 7), "free": rng.uniform(0, 1e3)}
+        seconds = sum(truth[term] * count for term, count in work.items()) * (3 if n % 25 == 0 else 1)
+        samples.append(Sample(work, seconds, seconds))
+    rates = fit_rates(samples)
+    assert rates["calls"] == pytest.approx(2e-6, rel=0.02)
+    assert rates["sums"] == pytest.approx(1e-10, rel=0.02)
+    assert 0 <= rates["free"] < 1e-10
+
+
+def test_shipped_rates_cover_every_kernel_and_term():
+    problems = [layer.problem for name in bundled_workloads() for layer in load_workload(name).layers]
+    for threads, rates in shipped_calibration().rates.items():
+        target = replace(host_target(threads), **shipped_calibration().machine)
+        for problem in [*problems, *awkward_problems()]:
+            for kernel in OPERATIONS[problem.operation].kernels:
+                if not kernel.rejects(problem, target):
+                    terms = {term for term, count in kernel.work(problem, target).items() if count}
+                    # Calibration keeps to arrays that fit the last cache of a large processor.
+                    assert terms - set(rates[kernel.name]) == set(), kernel.name
+
+
+def test_calibration_never_sees_the_bundled_networks():
+    def shapes(problems):
+        return {(p.input_shape, p.output_shape, getattr(p, "weight_shape", None)) for p in problems}
+
+    bundled = shapes(layer.problem for name in bundled_workloads() for layer in load_workload(name).layers)
+    assert not shapes(calibration.calibration_problems()) & bundled
+
+
+@pytest.fixture
+def few_problems(monkeypatch):
+    """Thirty small problems that share their compiled tiles."""
+    base = next(awkward_problems())
+    problems = [replace(base, input_shape=(n, *base.input_shape[1:])) for n in range(1, 31)]
+    monkeypatch.setattr(calibration, "calibration_problems", lambda: problems)
+
+
+def test_calibrate_stores_a_model_for_each_thread_count(cache, few_problems, capsys):
+    for threads in (1, 2):
+        perflab.set_num_threads(threads)
+        perflab.calibrate()
+    assert "30 of 30" in capsys.readouterr().err
+    stored = Calibration.read(cache / "calibration.json")
+    assert sorted(stored.rates) == [1, 2]
+    assert any(stored.rates[2]["winograd_f4"].values())
+    assert perflab.explain(perflab.conv2d, X, W).rates == "this machine's calibration at 2 thread(s)"
+    assert sorted(path.name for path in cache.iterdir()) == ["calibration.json", "code"]
+
+
+def test_an_interrupted_calibration_leaves_the_old_file(cache, few_problems, monkeypatch):
+    path = cache / "calibration.json"
+    replace(shipped_calibration(), machine=fingerprint(host_target())).write(path)
+    before = path.read_bytes()
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "replace", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        perflab.calibrate(progress=False)
+    assert path.read_bytes() == before
+    assert len(list(cache.iterdir())) == 2
+
+
+def test_calibration_that_cannot_be_stored_still_serves(cache, few_problems):
+    (cache / "calibration.json").mkdir()
+    planner.use_calibration(None)
+    with pytest.warns(perflab.CalibrationWarning, match="could not be stored"):
+        perflab.calibrate(progress=False)
+    assert "this machine's" in perflab.explain(perflab.conv2d, X, W).rates
+
+
+def stored(**changes):
+    content = {"format": 1, "machine": fingerprint(host_target()), "rates": {"2": {"direct_pixels": {"calls": 1e-6}}}}
+    return json.dumps(content | changes).encode()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "empty"),
+        (stored()[:40], "truncated"),
+        (b"\xff\xfe\x00rates", "not UTF-8"),
+        (b"[1]", "JSON object"),
+        (stored(rates={"2": {"direct_pixels": {"calls": float("nan")}}}), "NaN"),
+        (stored(rates={"2": {"direct_pixels": {"calls": -1}}}), "is -1"),
+        (stored(rates={"two": {}}), "not a thread count"),
+        (stored(machine={"name": "Other"}), "another machine, with name 'Other'"),
+        (stored(format=99), "format is 99"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_calibration_gives_the_defaults_and_one_warning(cache, content, cause):
+    (cache / "calibration.json").write_bytes(content)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for threads in (1, 2):
+            perflab.set_num_threads(threads)
+            assert perflab.explain(perflab.conv2d, X, W).rates.startswith("default rates")
+    assert len(caught) == 1
+    assert cause in str(caught[0].message)
+    assert (cache / "calibration.json").read_bytes() == content
+
+
+def test_a_format_1_calibration_still_opens():
+    old = Calibration.read(Path(__file__).parent / "samples" / "calibration_format_1.json")
+    model = cost_model(old, threads=8)
+    assert model.rates["direct_pixels"]["calls"] == old.rates[2]["direct_pixels"]["calls"]
+    assert model.rates["separable"] == shipped_calibration().rates[2]["separable"]

@@ -1,0 +1,174 @@
+"""Every notebook through papermill at small sizes, and the pages in a real browser."""
+
+import inspect
+import json
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import nbformat
+import pytest
+
+import perflab
+from perflab.backends.cpu.host import host_target
+from perflab.cli import main
+from perflab.core.files import bundled
+from perflab.dispatch.rates import fingerprint, shipped_calibration
+from perflab.lab import ConvDispatch, parameters
+from perflab.lab.runner import BUNDLED
+from perflab.studies import calibration
+
+LAYERS = """name,in_channels,height,width,out_channels,kernel_h,kernel_w,padding,groups
+<img src=x onerror=alert(1)>,19,11,13,19,3,3,1,1
+depthwise,19,11,13,19,3,3,1,19
+"""
+SMALL = "workload: layers.csv\nnetworks: [layers.csv]\nshape: [2, 6, 8, 8]\nwidth: 6\nfactor: 4\nthreads: 2\n"
+FIGURES = {"conv_dispatch": 6, "depthwise": 2, "loop_schedules": 5, "trilinear": 6}
+PLOT = "application/vnd.plotly.v1+json"
+
+
+@pytest.fixture
+def workspace(tmp_path, cache, monkeypatch):
+    """A user's folder, on a machine that is already calibrated."""
+    replace(shipped_calibration(), machine=fingerprint(host_target())).write(cache / "calibration.json")
+    (tmp_path / "layers.csv").write_text(LAYERS)
+    (tmp_path / "small.yaml").write_text(SMALL)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    return tmp_path
+
+
+def outputs(path):
+    return [output for cell in nbformat.read(path, 4).cells for output in cell.get("outputs", [])]
+
+
+@pytest.fixture
+def browser():
+    """Chromium, or None where it or Playwright is missing."""
+    try:
+        from playwright.sync_api import sync_playwright
+    except ImportError:
+        sync_playwright = None
+    if not sync_playwright or not shutil.which("chromium"):
+        yield None
+        return
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.mark.parametrize("name", BUNDLED)
+def test_notebook_runs_and_its_page_draws_offline(workspace, browser, name):
+    declared = inspect.signature(BUNDLED[name]).parameters
+    (workspace / "small.yaml").write_text("\n".join(s for s in SMALL.splitlines() if s.split(":")[0] in declared))
+    assert main(["run", name, "-f", "small.yaml", "-p", "effort", "quick", "--out", "out"]) == 0
+
+    shown = outputs(workspace / "out" / f"{name}.ipynb")
+    assert sum(PLOT in output.get("data", {}) for output in shown) == FIGURES[name]
+    assert not [output for output in shown if output.get("name") == "stderr" or "widget-view" in str(output.get("data", {}).keys())]
+    index, page = ((workspace / "out" / f"{stem}.html").read_text() for stem in ("index", name))
+    assert f'href="{name}.html"' in index
+    assert "measured on" in index
+    assert "<img src=x" not in page
+    if "results" in declared:
+        assert perflab.load_results(workspace / "out" / f"{name}.jsonl").chosen.any()
+
+    if browser:
+        tab, requests = browser.new_context(offline=True).new_page(), []
+        tab.on("request", lambda request: requests.append(request.url))
+        tab.goto((workspace / "out" / f"{name}.html").as_uri())
+        count = sum(PLOT in output.get("data", {}) for output in shown)
+        tab.wait_for_function(f"document.querySelectorAll('.js-plotly-plot .cartesianlayer').length == {count}")
+        assert not [url for url in requests if url.startswith("http")]
+
+
+def test_a_widget_redraws_the_plan_in_live_jupyterlab(workspace, browser):
+    if not browser:
+        pytest.skip("needs Playwright and Chromium")
+    cell = nbformat.v4.new_code_cell("from perflab.lab import ConvDispatch\nConvDispatch().explore()")
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=[cell], metadata=kernel), "live.ipynb")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port, token = probe.getsockname()[1], secrets.token_hex()
+    command = [
+        sys.executable, "-m", "jupyterlab", "--no-browser", "--ip=127.0.0.1", f"--port={port}",
+        f"--IdentityProvider.token={token}", "--LabApp.news_url=", "--LabApp.extension_manager=readonly",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate", *["--allow-root"] * (os.geteuid() == 0),
+    ]  # fmt: skip
+    private = {name: str(workspace / name) for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR")}
+    server = subprocess.Popen(command, env=os.environ | private)
+    try:
+        for _ in range(600):
+            with socket.socket() as client:
+                if client.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.1)
+        tab = browser.new_page()
+        tab.set_default_timeout(120_000)
+        tab.goto(f"http://127.0.0.1:{port}/lab/tree/live.ipynb?token={token}")
+        tab.get_by_text("| Idle").wait_for()
+        tab.locator(".jp-Notebook .cm-content").first.click()
+        tab.keyboard.press("Shift+Enter")
+        bars = tab.locator(".js-plotly-plot .ytick")
+        bars.get_by_text("winograd_f4").wait_for()
+        tab.get_by_label("filter size").select_option("1")
+        bars.get_by_text("gemm_1x1_pixels").wait_for()
+        assert "winograd_f4" not in bars.all_text_contents()
+    finally:
+        server.terminate()
+        server.wait(60)
+
+
+def test_bare_papermill(workspace):
+    command = [sys.executable, "-m", "papermill", bundled("notebooks") / "conv_dispatch.ipynb", "out.ipynb"]
+    pairs = {"workload": "layers.csv", "batch": "2", "threads": "1", "layout": "channels_first", "effort": "quick"}
+    subprocess.run([*command, *(part for pair in pairs.items() for part in ("-p", *pair))], check=True)
+    text = json.dumps(outputs("out.ipynb"))
+    assert all(expected in text for expected in ("2x19x11x13", "1 thread(s)", "channels_first"))
+
+
+def test_a_failing_notebook_exits_1_and_the_index_says_so(workspace, capsys):
+    cells = [nbformat.v4.new_code_cell("n = 1", metadata={"tags": ["parameters"]}), nbformat.v4.new_code_cell("1 / n")]
+    metadata = {"kernelspec": {"name": "elsewhere", "display_name": "Another Python", "language": "python"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata), "mine.ipynb")
+    assert main(["run", "mine.ipynb", "-p", "n", "0"]) == 1
+    assert "Failed: ZeroDivisionError" in (workspace / "reports" / "index.html").read_text()
+    assert main(["run", "mine.ipynb", "--out", "."]) == 2
+    assert "would overwrite" in capsys.readouterr().err
+
+
+def test_a_notebook_calibrates_first_only_when_it_must(workspace, monkeypatch):
+    calibrated = []
+    monkeypatch.setattr(calibration, "calibrate", lambda progress: calibrated.append(perflab.get_num_threads()))
+    for threads in (2, 3):
+        assert ConvDispatch(workload="layers.csv", threads=threads, effort="quick").results.threads[0] == threads
+    assert calibrated == [3]
+    assert perflab.get_num_threads() == 2
+
+
+@pytest.mark.parametrize("name", BUNDLED)
+def test_committed_notebook_has_no_outputs_and_the_defaults_of_its_class(name):
+    path = bundled("notebooks") / f"{name}.ipynb"
+    assert not outputs(path)
+    values = {}
+    exec(next(c.source for c in nbformat.read(path, 4).cells if "parameters" in c.metadata.get("tags", [])), {}, values)
+    assert values == {p.name: p.default for p in inspect.signature(BUNDLED[name]).parameters.values()}
+
+
+def test_every_notebook_is_in_the_report():
+    assert {path.stem for path in bundled("notebooks").glob("*.ipynb")} == set(BUNDLED)
+
+
+def test_parameters_arrive_as_text_or_as_values():
+    for value in ("2,3", "[2, 3]", "(2, 3,)", [2, 3.0], ("2", "3")):
+        assert parameters.several("shape", value, parameters.count) == [2, 3]
+    assert [parameters.flag("on", value) for value in ("false", False, "True", 1)] == [False, False, True, True]
+    assert parameters.positive("scale", "1e-3") == 0.001
+    for parse, value in ((parameters.count, True), (parameters.count, 2.5), (parameters.positive, "nan")):
+        with pytest.raises(ValueError, match="parameter n must be"):
+            parse("n", value)

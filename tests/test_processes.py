@@ -1,0 +1,109 @@
+"""Threads, forks and the compile cache may change speed, never answers."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import perflab
+from perflab.backends.cpu.pool import POOL
+from tests.helpers import python, randn
+
+# Small enough to compile in a few seconds, and large enough for two threads.
+CONV = """
+import numpy as np, perflab
+from perflab.backends.cpu.compiler import CompileLog
+perflab.set_num_threads(2)
+def conv():
+    y = perflab.conv2d(np.ones((1, 8, 64, 64), "f4"), np.ones((1, 8, 1, 1), "f4"), kernel="gemm_1x1_pixels")
+    assert (y == 8).all()
+conv()
+"""
+
+
+def with_cache(folder):
+    return {**os.environ, "PERFLAB_CACHE_DIR": str(folder)}
+
+
+def test_import_loads_no_heavy_library():
+    heavy = "{'pandas', 'plotly', 'papermill', 'cupy', 'torch', 'IPython', 'scipy.optimize'}"
+    assert python(f"import sys, perflab; print({heavy} & set(sys.modules))") == "set()"
+
+
+def test_call_fork_call():
+    code = """
+import os, threading
+child = os.fork()
+conv()
+if child == 0:
+    os._exit(0 if threading.active_count() == 2 else 1)
+print(os.waitpid(child, 0)[1])
+"""
+    assert python(CONV.replace("64, 64", "256, 64") + code) == "0"
+
+
+def test_eight_threads_call_at_once_while_the_pool_is_resized():
+    layer, images = perflab.Conv2d(randn(32, 32, 3, 3)), [randn(1, 32, 30, 30, seed=n) for n in range(8)]
+    expected = [layer(x, kernel="winograd_f4") for x in images]
+
+    def work(n):
+        for turn in range(100):
+            if n == 0 and turn % 10 == 0:
+                perflab.set_num_threads(1 + turn % 4)
+            np.testing.assert_array_equal(layer(images[n], kernel="winograd_f4"), expected[n])
+
+    with ThreadPoolExecutor(8) as executor:
+        list(executor.map(work, range(8), timeout=200))
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return condition()
+
+
+def test_idle_workers_sleep_and_spare_ones_leave():
+    perflab.set_num_threads(4)
+    perflab.conv2d(randn(1, 64, 40, 40), randn(64, 64, 3, 3))
+    assert eventually(lambda: len(POOL.sleepers) == 3)
+    perflab.set_num_threads(1)
+    assert eventually(lambda: not any(thread.name == "perflab" for thread in threading.enumerate()))
+
+
+@pytest.mark.parametrize("count", [0, -1, 1.5, "2", True, 10**6])
+def test_bad_thread_count(count):
+    with pytest.raises(ValueError, match="n must be an integer from 1"):
+        perflab.set_num_threads(count)
+
+
+def test_thread_count_from_the_environment():
+    code = "import perflab\ntry: print(perflab.get_num_threads())\nexcept ValueError as error: print(error)"
+    assert python(code, env={**os.environ, "PERFLAB_NUM_THREADS": "3"}) == "3"
+    assert "PERFLAB_NUM_THREADS must be" in python(code, env={**os.environ, "PERFLAB_NUM_THREADS": "many"})
+
+
+def test_no_writable_cache(tmp_path):
+    (tmp_path / "file").touch()
+    assert int(python(CONV + "print(CompileLog.routines)", env=with_cache(tmp_path / "file" / "cache"))) > 0
+
+
+def test_one_cache_survives_races_a_kill_and_corruption(tmp_path):
+    environment = with_cache(tmp_path)
+    victim, *others = (subprocess.Popen([sys.executable, "-c", CONV], env=environment) for _ in range(3))
+    eventually(lambda: any(tmp_path.glob("code/*.bin")))
+    victim.send_signal(signal.SIGKILL)
+    victim.wait()
+    assert [process.wait(300) for process in others] == [0, 0]
+    assert python(CONV + "print(CompileLog.routines)", env=environment) == "0"
+
+    (tile,), (launch,) = tmp_path.glob("code/tile*.bin"), tmp_path.glob("code/launch*.bin")
+    tile.write_bytes(tile.read_bytes()[:-100] + bytes(100))
+    launch.write_bytes(b"")
+    assert python(CONV + "print(CompileLog.routines)", env=environment) == "2"
