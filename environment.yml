@@ -23,6 +23,7 @@ dependencies:
   - pyyaml>=6
   - rich>=13
   - scipy>=1.13
+  - traitlets>=5
   - pip
   - pip:
       - --editable .

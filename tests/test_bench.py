@@ -32,7 +32,7 @@ def test_contenders_alternate_and_wait_between_pools(monkeypatch):
     monkeypatch.setattr(timing, "wait_for_idle", lambda: log.append("|"))
     calls = {"a": partial(run, "a", 1), "peer": partial(run, "p", 8), "b": partial(run, "b", 2)}
     samples = race(calls, Effort(2, 3), lambda name: name if name == "peer" else "", clock=lambda: now[0])
-    assert "".join(log) == "|aaabb|pp" * 2
+    assert "".join(log) == "|aaabb|pp|bbaaa|pp"
     assert samples == {"a": [[1, 1, 1]] * 2, "b": [[2, 2]] * 2, "peer": [[8, 8]] * 2}
     assert best([[5, 3], [4, 9]]) == 3
 
@@ -88,7 +88,15 @@ def test_regret_of_each_policy():
         ("b", "direct_channels"): 3, ("b", "gemm_im2col"): 1, ("b", "torch"): 7,
     }  # fmt: skip
     table = as_table(
-        replace(base, layer=layer, count=2, contender=name, rounds=[[seconds]], peer=name == "torch", chosen="direct" in name)
+        replace(
+            base,
+            layer=layer,
+            count=2,
+            contender=name,
+            rounds=[[seconds]],
+            peer=name == "torch",
+            chosen="direct" in name,
+        )
         for (layer, name), seconds in times.items()
     )
     found = regrets(table).groupby("policy").regret.agg(list).to_dict()

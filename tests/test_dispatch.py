@@ -91,7 +91,6 @@ def test_shipped_rates_cover_every_kernel_and_term():
             for kernel in OPERATIONS[problem.operation].kernels:
                 if not kernel.rejects(problem, target):
                     terms = {term for term, count in kernel.work(problem, target).items() if count}
-                    # Calibration keeps to arrays that fit the last cache of a large processor.
                     assert terms - set(rates[kernel.name]) == set(), kernel.name
 
 

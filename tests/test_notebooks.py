@@ -70,7 +70,11 @@ def test_notebook_runs_and_its_page_draws_offline(workspace, browser, name):
 
     shown = outputs(workspace / "out" / f"{name}.ipynb")
     assert sum(PLOT in output.get("data", {}) for output in shown) == FIGURES[name]
-    assert not [output for output in shown if output.get("name") == "stderr" or "widget-view" in str(output.get("data", {}).keys())]
+    assert not [
+        output
+        for output in shown
+        if output.get("name") == "stderr" or "widget-view" in str(output.get("data", {}).keys())
+    ]
     index, page = ((workspace / "out" / f"{stem}.html").read_text() for stem in ("index", name))
     assert f'href="{name}.html"' in index
     assert "measured on" in index
@@ -108,13 +112,13 @@ def test_a_widget_redraws_the_plan_in_live_jupyterlab(workspace, browser):
                 if client.connect_ex(("127.0.0.1", port)) == 0:
                     break
             time.sleep(0.1)
-        tab = browser.new_page()
+        tab = browser.new_page(viewport={"width": 1300, "height": 1300})
         tab.set_default_timeout(120_000)
         tab.goto(f"http://127.0.0.1:{port}/lab/tree/live.ipynb?token={token}")
         tab.get_by_text("| Idle").wait_for()
         tab.locator(".jp-Notebook .cm-content").first.click()
         tab.keyboard.press("Shift+Enter")
-        bars = tab.locator(".js-plotly-plot .ytick")
+        bars = tab.locator(".widget-output .js-plotly-plot .ytick")
         bars.get_by_text("winograd_f4").wait_for()
         tab.get_by_label("filter size").select_option("1")
         bars.get_by_text("gemm_1x1_pixels").wait_for()

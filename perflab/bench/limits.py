@@ -84,7 +84,7 @@ def measure_limits(target: Target) -> Limits:
     lengths = {size: size // 4 // threads // (8 * lanes) * (8 * lanes) for size in sizes}
     calls = {(size, task): job(task, length) for size, length in lengths.items() for task in (read_all, copy_half)}
     calls[0, multiply_add] = job(multiply_add, STEPS)
-    seconds = {key: best(rounds) for key, rounds in race(calls, Effort(8, 0.004)).items()}
+    seconds = {key: best(rounds) for key, rounds in race(calls, Effort(12, 0.003)).items()}
     bandwidth = {
         size: 4 * length * threads / min(seconds[size, read_all], seconds[size, copy_half])
         for size, length in lengths.items()

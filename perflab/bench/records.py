@@ -7,6 +7,7 @@ import platform
 import statistics
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -52,7 +53,8 @@ def describe_machine(target: Target) -> dict[str, Any]:
     return described | {"system": f"{platform.system()} {platform.machine()}"}
 
 
-def library_versions(peers: Iterable[str]) -> dict[str, str]:
+@cache
+def library_versions(*peers: str) -> dict[str, str]:
     versions = {"perflab": VERSION, "python": platform.python_version()}
     for name in ("numpy", "numba", "llvmlite", *peers):
         try:

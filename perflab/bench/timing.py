@@ -33,7 +33,7 @@ def take_turn(call: Call, turn_seconds: float, clock: Callable[[], float] = time
 def race(
     calls: Mapping[Key, Call],
     effort: Effort,
-    pool_of: Callable[[Key], str] = lambda key: "",
+    pool_of: Callable[[Key], Hashable] = lambda key: "",
     clock: Callable[[], float] = time.perf_counter,
 ) -> dict[Key, list[list[float]]]:
     """Each contender's samples in seconds, round by round.
@@ -42,13 +42,17 @@ def race(
     spinning after a call, and would take a core from whatever is timed next.
     """
     samples: dict[Key, list[list[float]]] = {key: [] for key in calls}
-    order = sorted(calls, key=pool_of)
-    previous = pool_of(order[-1]) if order else ""
-    for key in order * effort.rounds:
-        if pool_of(key) != previous:
-            wait_for_idle()
-        previous = pool_of(key)
-        samples[key].append(take_turn(calls[key], effort.turn_seconds, clock))
+    pools: dict[Hashable, list[Key]] = {}
+    for key in calls:
+        pools.setdefault(pool_of(key), []).append(key)
+    for number in range(effort.rounds):
+        for keys in pools.values():
+            if len(pools) > 1:
+                wait_for_idle()
+            # Whoever goes first finds the cores asleep, so that place passes round.
+            first = number * len(keys) // effort.rounds
+            for key in keys[first:] + keys[:first]:
+                samples[key].append(take_turn(calls[key], effort.turn_seconds, clock))
     return samples
 
 

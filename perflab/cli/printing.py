@@ -61,7 +61,7 @@ def print_machine() -> None:
     )
     counts = ", ".join(map(str, sorted(own.rates))) if own else ""
     facts = {
-        "Versions": ", ".join(f"{name} {version}" for name, version in library_versions([]).items()),
+        "Versions": ", ".join(f"{name} {version}" for name, version in library_versions().items()),
         "CPU": f"{target.name}, {target.registers} registers of {target.vector_bytes * 8} bits",
         "CPU caches": caches,
         "Threads": f"{target.threads}, on {usable_cores()} usable core(s)",

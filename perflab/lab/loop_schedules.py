@@ -39,7 +39,7 @@ class LoopSchedules(Notebook):
         table = self.results.set_index(["width", "factor", "uneven"]).row_nanoseconds
         whole, remainder = divmod(self.width, self.factor)
         ending = (
-            f"a {remainder}-lane tail, or a mask that wastes {self.factor - remainder} lanes"
+            f"a tail of {remainder} lanes, or a mask that wastes {self.factor - remainder} lanes"
             if remainder
             else "no remainder"
         )

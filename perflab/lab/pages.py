@@ -1,6 +1,7 @@
 """The offline report: a page for each executed notebook, and an index that leads with their findings."""
 
 import html
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
@@ -10,6 +11,8 @@ from nbconvert import HTMLExporter
 
 from perflab.core.files import write_atomically
 
+# Plotly asks for this with every figure, and has no setting to stop it.
+_MATHJAX = re.compile(r'<script src="https://[^"]*mathjax[^"]*"[^>]*></script>')
 _INDEX = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -34,7 +37,7 @@ def write_page(executed: Path) -> None:
     )
     notebook = nbformat.read(executed, 4)
     page, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": _title(notebook, executed.stem)}})
-    write_atomically(executed.with_suffix(".html"), page.encode())
+    write_atomically(executed.with_suffix(".html"), _MATHJAX.sub("", page).encode())
 
 
 def write_index(folder: Path, order: Sequence[str]) -> None:

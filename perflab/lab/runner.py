@@ -15,6 +15,7 @@ import nbformat
 import papermill
 import yaml
 from nbclient.exceptions import CellTimeoutError, DeadKernelError
+from traitlets.config import Config
 
 from perflab.core.files import bundled
 from perflab.lab import ConvDispatch, Depthwise, LoopSchedules, Trilinear
@@ -49,11 +50,11 @@ def run_notebooks(names: Sequence[str], parameters: Mapping[str, Any], folder: P
     for source, values in settings.items():
         print(f"Running {source.stem}", file=sys.stderr, flush=True)
         executed = folder / source.name
-        with _own_kernel():
+        with _own_kernel() as config:
             try:
                 papermill.execute_notebook(
                     source, executed, values, kernel_name="python3", progress_bar=sys.stderr.isatty(),
-                    execution_timeout=CELL_SECONDS, request_save_on_cell_execute=False,
+                    execution_timeout=CELL_SECONDS, request_save_on_cell_execute=False, config=config,
                 )  # fmt: skip
             except papermill.PapermillExecutionError as error:
                 failures[source.stem] = f"{error.ename}: {error.evalue}"
@@ -116,7 +117,7 @@ def _hint(name: str, options: list[str]) -> str:
 
 
 @contextlib.contextmanager
-def _own_kernel() -> Iterator[None]:
+def _own_kernel() -> Iterator[Config]:
     """Makes "python3" mean this interpreter, whatever other kernels the user has installed."""
     before = os.environ.get("JUPYTER_PATH", "")
     with tempfile.TemporaryDirectory() as folder:
@@ -126,6 +127,8 @@ def _own_kernel() -> Iterator[None]:
         spec.write_text(json.dumps({"argv": command, "display_name": "Python 3", "language": "python"}))
         os.environ["JUPYTER_PATH"] = os.pathsep.join(filter(None, [folder, before]))
         try:
-            yield
+            # A socket in a private folder, where the default is a TCP port that other users can see.
+            private = {"transport": "ipc", "ip": str(Path(folder, "k"))} if os.name == "posix" else {}
+            yield Config({"KernelManager": private})
         finally:
             os.environ["JUPYTER_PATH"] = before

@@ -13,14 +13,17 @@ from perflab.ops.conv.problem import ConvOptions, ConvProblem
 # Larger problems teach the model nothing new, and would make calibration slow.
 MOST_FLOPS = 4e8
 MOST_BYTES = 12 << 20
+# Except for a few, which price traffic beyond the last cache.
+LARGE_SHARE, LARGE_BYTES = 0.04, range(12 << 20, 48 << 20)
 KINDS = {"pointwise": 0.3, "3x3": 0.24, "depthwise": 0.3, "other": 0.07, "stem": 0.04, "grouped": 0.05}
 
 
 def sample_problem(rng: np.random.Generator) -> ConvProblem:
     kind = rng.choice(list(KINDS), p=list(KINDS.values()))
+    large = kind in ("pointwise", "depthwise") and rng.random() < LARGE_SHARE
     while True:
         problem = _draw(str(kind), rng)
-        if problem.flops <= MOST_FLOPS and problem.least_bytes <= MOST_BYTES:
+        if problem.flops <= MOST_FLOPS and problem.least_bytes in (LARGE_BYTES if large else range(MOST_BYTES)):
             return problem
 
 

@@ -12,15 +12,18 @@ from perflab.ops.upsample.problem import UpsampleProblem
 
 # The plain kernels take nanoseconds for each element, and are timed on these too.
 MOST_ELEMENTS = 1_500_000
+# A few problems are larger, to price traffic beyond the last cache.
+LARGE_SHARE, LARGE_ELEMENTS = 0.08, range(4_000_000, 12_000_000)
 
 
 def sample_problem(rng: np.random.Generator, backward: bool) -> UpsampleProblem:
+    allowed = LARGE_ELEMENTS if rng.random() < LARGE_SHARE else range(MOST_ELEMENTS)
     while True:
         shape = 1, log_uniform(rng, 1, 96), *(log_uniform(rng, 2, most) for most in (40, 80, 120))
         doubled = rng.random() < 0.45
         scales = [2.0] * 3 if doubled else 2 ** (rng.uniform(-2, 2) + rng.uniform(-0.4, 0.4, 3))
         size = tuple(max(int(length * scale), 1) for length, scale in zip(shape[2:], scales, strict=True))
-        if math.prod(shape) + shape[1] * math.prod(size) <= MOST_ELEMENTS:
+        if math.prod(shape) + shape[1] * math.prod(size) in allowed:
             align_corners = not doubled and rng.random() < 0.3
             return UpsampleProblem(
                 backward, shape, size, None, align_corners, np.dtype("float32"), LAYOUTS[rng.integers(2)]
