@@ -5,6 +5,7 @@ channels:
   - nodefaults
 dependencies:
   - python=3.12
+  - cloudpickle>=3
   - ipykernel>=6.29
   - ipython>=8
   - ipywidgets>=8.1

@@ -2,10 +2,11 @@
 
 from perflab.api.conv import Conv2d, conv2d
 from perflab.api.explain import explain
+from perflab.api.fuse import fuse, fusion_disabled
 from perflab.api.planner import get_num_threads, set_num_threads
 from perflab.api.upsample import upsample_trilinear, upsample_trilinear_backward
 from perflab.bench.records import load_results
-from perflab.core.errors import CalibrationWarning
+from perflab.core.errors import CalibrationWarning, FusionError
 from perflab.core.version import VERSION as __version__
 from perflab.dispatch.plan import Candidate, Plan
 from perflab.studies.calibration import calibrate
@@ -14,11 +15,14 @@ __all__ = [
     "CalibrationWarning",
     "Candidate",
     "Conv2d",
+    "FusionError",
     "Plan",
     "__version__",
     "calibrate",
     "conv2d",
     "explain",
+    "fuse",
+    "fusion_disabled",
     "get_num_threads",
     "load_results",
     "set_num_threads",

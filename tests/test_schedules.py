@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import perflab
+from perflab.backends.cpu.printer import Signature, print_program
 from perflab.loops.index import size
 from perflab.loops.interpreter import run_program
 from perflab.loops.lowering import lower
@@ -139,9 +140,10 @@ def test_the_interpreter_catches_an_overrun():
 
 
 def test_fixed_depthwise_tile_shares_its_loads():
-    from perflab.backends.cpu.printer import print_program
-
-    source = print_program(lower(depthwise_schedule(DepthwiseTile("channels", (5, 1), 1, 8, False, 16))), [], "tile")
+    source = print_program(
+        lower(depthwise_schedule(DepthwiseTile("channels", (5, 1), 1, 8, False, 16))),
+        Signature("tile", [], np.dtype("float32")),
+    )
     assert (source.count("_load(_image") + source.count("_load(image"), source.count("_fma(")) == (12, 40)
 
 

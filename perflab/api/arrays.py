@@ -1,7 +1,7 @@
 """The one gate for arrays: kind, type, byte order and strides on the way in, and `out=` on the way out."""
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,31 +14,42 @@ Spec = tuple[Shape, Shape, np.dtype]
 _NATIVE_FLOATS = frozenset(map(np.dtype, FLOAT_TYPES))
 
 
-def view_of(name: str, value: Any) -> np.ndarray:
-    """A plain NumPy view of a float array or CPU tensor. Nothing is copied."""
-    if isinstance(value, np.ndarray):
-        if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
-            raise TypeError(f"{name} is a masked array, whose mask would be lost; pass {name}.filled(...)")
-        array = np.asarray(value)
-    elif is_tensor(value):
-        if value.device.type != "cpu":
-            raise ValueError(f"{name} is on device {value.device}, and this version of perflab has only CPU kernels")
-        if str(value.dtype).removeprefix("torch.") not in FLOAT_TYPES:
-            raise TypeError(f"{name} has dtype {value.dtype}; it must be one of {', '.join(FLOAT_TYPES)}")
-        array = np.from_dlpack(value.detach().resolve_neg())
-    else:
+def tensor_view(name: str, tensor: Any) -> np.ndarray:
+    if tensor.device.type != "cpu":
+        raise ValueError(f"{name} is on device {tensor.device}, and this version of perflab has only CPU kernels")
+    if str(tensor.dtype).removeprefix("torch.") not in np.sctypeDict:
+        raise TypeError(f"{name} has dtype {tensor.dtype}, which NumPy lacks")
+    return np.from_dlpack(tensor.detach().resolve_neg())
+
+
+def _any_view(name: str, value: Any) -> np.ndarray:
+    if is_tensor(value):
+        return tensor_view(name, value)
+    if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        raise TypeError(f"{name} is a masked array, whose mask would be lost; pass {name}.filled(...)")
+    if not isinstance(value, np.ndarray):
         kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
         raise TypeError(f"{name} must be a NumPy array or a torch tensor on the CPU, got {kind}")
+    return np.asarray(value)
+
+
+def view_of(name: str, value: Any) -> np.ndarray:
+    """A plain NumPy view of a float array or CPU tensor. Nothing is copied."""
+    array = _any_view(name, value)
     if array.dtype.name not in FLOAT_TYPES:
         raise TypeError(f"{name} has dtype {array.dtype}; it must be one of {', '.join(FLOAT_TYPES)}")
     return array
 
 
 def readable(name: str, value: Any) -> np.ndarray:
-    """An array that kernels can read. Only foreign byte order, or strides between elements, force a copy."""
+    """A float array that kernels can read."""
     if type(value) is np.ndarray and value.dtype in _NATIVE_FLOATS and value.flags.aligned:
         return value
-    array = view_of(name, value)
+    return native(name, view_of(name, value))
+
+
+def native(name: str, array: np.ndarray) -> np.ndarray:
+    """Only foreign byte order, or strides that fall between elements, force a copy."""
     if _addressable(array):
         return array
     check_fits(f"a native copy of {name}", array.shape, array.dtype)
@@ -72,8 +83,13 @@ def like(value: Any, result: np.ndarray) -> Any:
 
 
 def checked_out(out: Any, shape: Shape, dtype: np.dtype) -> np.ndarray:
-    array = view_of("out", out)
+    array = view_of_out(out, shape)
     check_same_type("out", array.dtype, "the result", dtype)
+    return array
+
+
+def view_of_out(out: Any, shape: Shape) -> np.ndarray:
+    array = _any_view("out", out)
     if array.shape != shape:
         raise ValueError(f"out has shape {array.shape}, but the result has shape {shape}")
     if not array.flags.writeable:
@@ -83,9 +99,19 @@ def checked_out(out: Any, shape: Shape, dtype: np.dtype) -> np.ndarray:
     return array
 
 
+def writes_safely(out: np.ndarray, inputs: Sequence[np.ndarray], elementwise: bool = False) -> bool:
+    """An `elementwise` kernel reads each element before it writes it, so it may write exactly over an input."""
+
+    def place(array: np.ndarray) -> tuple[object, ...]:
+        return array.ctypes.data, array.shape, array.strides, array.itemsize
+
+    shared = [array for array in inputs if np.may_share_memory(out, array)]
+    return _addressable(out) and all(elementwise and place(array) == place(out) for array in shared)
+
+
 def fill(out: np.ndarray, inputs: tuple[np.ndarray, ...], compute: Callable[[np.ndarray | None], np.ndarray]) -> None:
     """Have `compute` write straight into `out` where that is safe, and into a new array where it is not."""
-    if _addressable(out) and not any(np.may_share_memory(out, array) for array in inputs):
+    if writes_safely(out, inputs):
         compute(out)
     else:
         out[...] = compute(None)

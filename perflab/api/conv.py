@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from perflab.api.activation import Activation
 from perflab.api.arrays import (
     Spec,
     check_same_type,
@@ -24,7 +25,7 @@ from perflab.api.planner import PLANS_KEPT, State, build, check_names, plan_for
 from perflab.backends.cpu.memory import check_fits, output_allocator
 from perflab.core.layout import Layout, Shape, arranged, compute_type, dense_strides, layout_of
 from perflab.dispatch.plan import Plan
-from perflab.ops.conv.cpu.setting import Packing, Program, Strides
+from perflab.ops.conv.cpu.setting import Epilogue, Packing, Program, Strides
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
 
 
@@ -50,15 +51,13 @@ def conv2d(
     image, weights = readable("x", x), readable("weight", weight)
     if not weights.flags.c_contiguous:
         weights = _without_gaps(weights)
-    layer = _Layer.of(
-        weights, bias := None if bias is None else readable("bias", bias), stride, padding, dilation, groups
-    )
+    bias = None if bias is None else readable("bias", bias)
+    layer = _Layer.of(weights, bias, stride, padding, dilation, groups)
     shifts = layer.shifts(bias)
 
     def compute(target: np.ndarray | None) -> np.ndarray:
-        call = _bind(
-            layer, False, image.shape, image.strides, image.dtype, strides_of(target), kernel, device, State.epoch
-        )
+        spec = image.shape, image.strides, image.dtype
+        call = _bind(layer, False, spec, strides_of(target), None, kernel, device, State.epoch)
         return call.run(image, lambda packing: packing.pack(weights), shifts, target)
 
     check_names(kernel, device)
@@ -71,16 +70,26 @@ def conv2d(
 class Conv2d:
     """A convolution with fixed weights. It copies them, and keeps their packed forms between calls.
 
-    The arguments are those of `conv2d`.
+    The arguments are those of `conv2d`. `activation` is an elementwise NumPy function, traced as by `fuse` and
+    applied to each block of the output before it leaves the cache.
     """
 
     def __init__(
-        self, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+        self,
+        weight: Any,
+        bias: Any = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+        *,
+        activation: Callable[..., Any] | None = None,
     ) -> None:
         self._weights = _without_gaps(readable("weight", weight)).copy(order="K")
         bias = None if bias is None else readable("bias", bias)
         self._layer = _Layer.of(self._weights, bias, stride, padding, dilation, groups)
         self._shifts = self._layer.shifts(bias).copy()
+        self._activation = None if activation is None else Activation(activation, self._layer.shift_type)
         self._packed: dict[Hashable, np.ndarray] = {}
 
     def __call__(self, x: Any, *, out: Any = None, kernel: str | None = None, device: str | None = None) -> Any:
@@ -94,10 +103,18 @@ class Conv2d:
     def _compute(
         self, image: np.ndarray, kernel: str | None, device: str | None, target: np.ndarray | None
     ) -> np.ndarray:
-        call = _bind(
-            self._layer, True, image.shape, image.strides, image.dtype, strides_of(target), kernel, device, State.epoch
-        )
-        return call.run(image, self._pack, self._shifts, target)
+        spec, activation = (image.shape, image.strides, image.dtype), self._activation
+        epilogue = activation.epilogue() if activation else None
+        call = _bind(self._layer, True, spec, strides_of(target), epilogue, kernel, device, State.epoch)
+        result = call.run(image, self._pack, self._shifts, target)
+        if activation and not epilogue:
+            activation.apply(result)
+        return result
+
+    @property
+    def activation(self) -> Any:
+        """As a fused function, whose `stats` say whether it ran inside the kernel. None if there is none."""
+        return self._activation.function if self._activation else None
 
     def _pack(self, packing: Packing) -> np.ndarray:
         packed = self._packed.get(packing.key)
@@ -115,6 +132,7 @@ class Conv2d:
             "padding": options.padding,
             "dilation": options.dilation,
             "groups": options.groups,
+            "activation": self.activation,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -215,10 +233,10 @@ class _Call(NamedTuple):
 
 @lru_cache(PLANS_KEPT)
 def _bind(
-    layer: _Layer, prepared: bool, shape: Shape, strides: Shape, dtype: np.dtype,
-    out_strides: Shape | None, kernel: str | None, device: str | None, epoch: int,
+    layer: _Layer, prepared: bool, x: Spec, out_strides: Shape | None, epilogue: Epilogue | None,
+    kernel: str | None, device: str | None, epoch: int,
 ) -> _Call:  # fmt: skip
-    problem = layer.problem((shape, strides, dtype), prepared)
+    (shape, strides, dtype), problem = x, layer.problem(x, prepared)
     out_shape = problem.output_shape
     if out_strides is None:
         check_fits("the output", out_shape, dtype)
@@ -226,7 +244,7 @@ def _bind(
     else:
         out_steps = element_strides(_batched(out_strides, 0), dtype)
     plan = plan_for(problem, kernel, device)
-    steps = Strides(element_strides(_batched(strides, 0), dtype), out_steps, layer.weight_layout)
+    steps = Strides(element_strides(_batched(strides, 0), dtype), out_steps, layer.weight_layout, epilogue)
     allocate = output_allocator(out_shape[-len(shape) :], dtype, out_steps[-len(shape) :])
     return _Call(build(plan, steps) if out_shape[0] else None, allocate)
 

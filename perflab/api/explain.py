@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from perflab.api.conv import Conv2d, conv2d, plan_conv2d, plan_layer
+from perflab.api.fuse import FusedFunction
+from perflab.api.fusion_plan import plan_fused
 from perflab.api.upsample import plan_backward, plan_forward, upsample_trilinear, upsample_trilinear_backward
 from perflab.dispatch.plan import Plan
 
@@ -18,8 +20,10 @@ def explain(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan
     """The plan that `operation(*args, **kwargs)` would follow. Nothing is compiled, run or timed."""
     if isinstance(operation, Conv2d):
         return plan_layer(operation, *args, **kwargs)
+    if isinstance(operation, FusedFunction):
+        return plan_fused(operation, *args, **kwargs)
     for function, planner in _PLANNERS.items():
         if operation is function:
             return planner(*args, **kwargs)
     names = ", ".join(function.__name__ for function in _PLANNERS)
-    raise TypeError(f"operation must be a Conv2d or one of perflab's {names}, got {operation!r}")
+    raise TypeError(f"operation must be a Conv2d, a fused function or one of perflab's {names}, got {operation!r}")

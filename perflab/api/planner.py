@@ -67,6 +67,7 @@ def plan_for(problem: Problem, kernel: object = None, device: object = None) -> 
 
 
 def build(plan: Plan, strides: Any) -> Any:
+    assert not isinstance(plan.problem, str)
     kernel = OPERATIONS[plan.problem.operation].kernel(plan.chosen)
     return kernel.build(plan.problem, host_target(plan.threads), strides)
 

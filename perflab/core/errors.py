@@ -9,6 +9,10 @@ class ScheduleError(ValueError):
     """A loop nest or schedule that cannot be run."""
 
 
+class FusionError(ValueError):
+    """A function fused with `strict=True` would have fallen back to NumPy."""
+
+
 class WorkloadError(ValueError):
     """A workload that cannot be found or read."""
 

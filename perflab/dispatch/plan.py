@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
@@ -35,7 +36,7 @@ class Candidate:
 class Plan:
     """`candidates` come cheapest first. `rates` says where the cost model was measured."""
 
-    problem: Problem
+    problem: Problem | str
     threads: int
     rates: str
     chosen: str
@@ -46,7 +47,7 @@ class Plan:
         candidates = [
             {
                 "name": c.name,
-                "seconds": None if c.rejected else c.seconds,
+                "seconds": c.seconds if math.isfinite(c.seconds) else None,
                 "terms": dict(c.terms),
                 "rejected": c.rejected,
             }
@@ -60,7 +61,12 @@ class Plan:
 
     def _rows(self) -> list[tuple[str, str, str, str]]:
         rows = [
-            ("*" * (c.name == self.chosen), c.name, "-" if c.rejected else f"{c.seconds * 1e6:,.1f}", c.reason())
+            (
+                "*" * (c.name == self.chosen),
+                c.name,
+                "-" if not math.isfinite(c.seconds) else f"{c.seconds * 1e6:,.1f}",
+                c.reason(),
+            )
             for c in self.candidates
         ]
         return [("", "kernel", "predicted us", "largest costs, or why rejected"), *rows]

@@ -2,7 +2,8 @@
 
 from perflab.lab.conv_dispatch import ConvDispatch
 from perflab.lab.depthwise import Depthwise
+from perflab.lab.fusion import Fusion
 from perflab.lab.loop_schedules import LoopSchedules
 from perflab.lab.trilinear import Trilinear
 
-__all__ = ["ConvDispatch", "Depthwise", "LoopSchedules", "Trilinear"]
+__all__ = ["ConvDispatch", "Depthwise", "Fusion", "LoopSchedules", "Trilinear"]

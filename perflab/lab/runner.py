@@ -18,7 +18,7 @@ from nbclient.exceptions import CellTimeoutError, DeadKernelError
 from traitlets.config import Config
 
 from perflab.core.files import bundled
-from perflab.lab import ConvDispatch, Depthwise, LoopSchedules, Trilinear
+from perflab.lab import ConvDispatch, Depthwise, Fusion, LoopSchedules, Trilinear
 from perflab.lab.pages import write_index, write_page
 
 # In the order of the report. Making one of these classes checks its notebook's parameters.
@@ -27,6 +27,7 @@ BUNDLED = {
     "depthwise": Depthwise,
     "loop_schedules": LoopSchedules,
     "trilinear": Trilinear,
+    "fusion": Fusion,
 }
 CELL_SECONDS = 3600
 

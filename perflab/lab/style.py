@@ -33,6 +33,9 @@ _LOOKS = {
     "gather_separable": (BLUE, "circle"),
     "gather_separable_2x": (RED, "diamond"),
     "gather_separable_channels": (GREEN, "triangle-up"),
+    "perflab": (BLUE, "circle"),
+    "numpy": (ORANGE, "square"),
+    "numexpr": (GREY, "triangle-up"),
     "torch": (BLACK, "x"),
     "onnxruntime": (GREY, "cross"),
 }

@@ -105,6 +105,11 @@ class _Lowerer:
         def lowered(value: source.Value) -> Expression:
             return self.expression(source.at_point(value, step.point), total, scope, block)
 
+        for name, definition in self.nest.definitions:
+            block.statements.append(Assign(Register(name.name), lowered(definition)))
+        for element, further in self.nest.further_outputs:
+            block.statements.append(Store(_access(source.at_point(element, step.point), scope), lowered(further)))
+
         value: Expression
         term = self.nest.value
         if step.action == "clear":
@@ -139,6 +144,8 @@ class _Lowerer:
                 return Apply(symbol, tuple(map(lowered, operands)))
             case source.Choice(flag, chosen, otherwise):
                 return Select(flag, lowered(chosen), lowered(otherwise))
+            case source.Defined(name):
+                return Register(name)
             case source.Total():
                 return total
         access = _access(value, scope)

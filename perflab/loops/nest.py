@@ -80,6 +80,16 @@ class Total(Value):
 
 
 @dataclass(frozen=True)
+class Defined(Value):
+    """One of a nest's definitions, computed once however often it is used."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
 class Element(Value):
     """Where one of `margins` is not positive, it reads as zero and touches no memory: padding without a copy."""
 
@@ -97,10 +107,14 @@ class Element(Value):
 
 @dataclass(frozen=True)
 class Operation(Value):
+    """`symbol` is one of + - * /, or names a function that the back end provides."""
+
     symbol: str
     operands: tuple[Value, ...]
 
     def __str__(self) -> str:
+        if self.symbol.isidentifier():
+            return f"{self.symbol}({', '.join(map(str, self.operands))})"
         parts = [f"({value})" if isinstance(value, Operation) else str(value) for value in self.operands]
         return f" {self.symbol} ".join(parts)
 
@@ -186,6 +200,8 @@ class Nest:
     result: Value
     output_axes: tuple[Variable, ...]
     summed_axes: tuple[Variable, ...]
+    definitions: tuple[tuple[Defined, Value], ...] = ()
+    further_outputs: tuple[tuple[Element, Value], ...] = ()
 
     def __init__(
         self,
@@ -211,8 +227,9 @@ class Nest:
 
     @property
     def elements(self) -> list[Element]:
-        """Every element read, then the one written."""
-        return [*_elements(self.value), *_elements(self.result), self.output]
+        """Every element read or written, ending with `output`."""
+        values = [self.value, self.result, *(part for pair in self.definitions + self.further_outputs for part in pair)]
+        return [*(element for value in values for element in _elements(value)), self.output]
 
     @property
     def inputs(self) -> list[Buffer]:
@@ -257,6 +274,14 @@ class Nest:
                     if isinstance(atom, Variable) and atom not in allowed:
                         reason = "is over by the epilogue" if atom in self.axes else "is not a loop of this nest"
                         raise ScheduleError(f"{element} uses axis {atom.name!r}, which {reason}")
+
+
+def elementwise_nest(definitions: Sequence[tuple[Defined, Value]], outputs: Sequence[tuple[Element, Value]]) -> Nest:
+    """A nest with no sum and several outputs. At each point, all definitions come before any write."""
+    nest = Nest(*outputs[0])
+    object.__setattr__(nest, "definitions", tuple(definitions))
+    object.__setattr__(nest, "further_outputs", tuple(outputs[1:]))
+    return nest
 
 
 def _elements(value: Value) -> list[Element]:

@@ -40,7 +40,7 @@ class Register:
 
 @dataclass(frozen=True)
 class Apply:
-    """One of + - * /, or "fma": `a * b + c`, rounded once."""
+    """One of + - * /, or "fma" (`a * b + c`, rounded once), or a function that the back end provides."""
 
     symbol: str
     operands: tuple[Expression, ...]

@@ -17,7 +17,7 @@ from perflab.ops.upsample.problem import UpsampleProblem
 
 
 @cache
-def _library(name: str) -> Any:
+def installed(name: str) -> Any:
     if find_spec(name) is None:
         return None
     try:
@@ -32,15 +32,15 @@ def peer_calls(problem: Problem, inputs: Sequence[np.ndarray], threads: int) -> 
     """Calls by peer, on `threads` threads. Float16 has none: on a CPU they emulate it, or lack it."""
     calls: dict[str, Call] = {}
     with contextlib.ExitStack() as cleanup:
-        if problem.dtype != np.float16 and (torch := _library("torch")):
+        if problem.dtype != np.float16 and (torch := installed("torch")):
             cleanup.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
             calls["torch"] = _torch_call(torch, problem, [torch.from_numpy(array) for array in inputs])
         if (
             isinstance(problem, ConvProblem)
             and problem.dtype == np.float32
-            and _library("onnxruntime")
-            and _library("onnx")
+            and installed("onnxruntime")
+            and installed("onnx")
         ):
             calls["onnxruntime"] = _onnxruntime_conv(problem, inputs, threads)
         yield calls
@@ -73,7 +73,7 @@ def _torch_call(torch: Any, problem: Problem, tensors: list[Any]) -> Call:
 
 def _onnxruntime_conv(problem: ConvProblem, inputs: Sequence[np.ndarray], threads: int) -> Call:
     """ONNX has only channels-first, so this peer gets its input in that order."""
-    onnx, runtime = _library("onnx"), _library("onnxruntime")
+    onnx, runtime = installed("onnx"), installed("onnxruntime")
     x, weight, bias = map(np.ascontiguousarray, inputs)
     (top, bottom), (left, right) = problem.padding
     attributes = f"strides = {list(problem.stride)}, dilations = {list(problem.dilation)}, group = {problem.groups}"

@@ -88,7 +88,7 @@ class Copy(NamedTuple):
 
 
 @inlined
-def _pick(extents: tuple[int, int, int], axis: int) -> int:
+def pick(extents: tuple[int, int, int], axis: int) -> int:
     return extents[0] if axis == 0 else extents[1] if axis == 1 else extents[2]
 
 
@@ -96,7 +96,7 @@ def _pick(extents: tuple[int, int, int], axis: int) -> int:
 def copy_box(copy: Copy, source: Pointer, target: Pointer, extents: tuple[int, int, int]) -> None:
     axes, read, write = copy.axes, copy.source_strides, copy.target_strides
     call(
-        copy.address, source, target, _pick(extents, axes[0]), _pick(extents, axes[1]), _pick(extents, axes[2]),
+        copy.address, source, target, pick(extents, axes[0]), pick(extents, axes[1]), pick(extents, axes[2]),
         read[0], read[1], read[2], write[0], write[1], write[2],
     )  # fmt: skip
 

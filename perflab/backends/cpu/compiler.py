@@ -30,6 +30,8 @@ Definition = tuple[Callable[..., int], Sequence[Any]]
 # No reference counting and no exceptions, so the machine code needs nothing from the interpreter.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "forceinline": True}
 _DIGEST_BYTES = 32
+# All that a routine may call outside itself. The interpreter has already loaded these.
+MATHS_LIBRARY = frozenset(name + single for name in ("sin", "cos", "tan", "pow") for single in ("", "f"))
 _lock = threading.RLock()
 _addresses: dict[str, int] = {}
 
@@ -73,9 +75,9 @@ def routine(
     return cached_routine(named.__name__, identity, lambda: (function, argument_types))
 
 
-def source_digest(function: Callable[..., Any]) -> str:
+def source_digest(function: Any) -> str:
     """Changes with any source file in the function's folder."""
-    return _folder_digest(Path(inspect.getfile(function)).parent)
+    return folder_digest(Path(inspect.getfile(function)).parent)
 
 
 def code_folder() -> Path:
@@ -84,8 +86,7 @@ def code_folder() -> Path:
 
 def cached_routine(name: str, identity: str, define: Callable[[], Definition]) -> int:
     """The address of a routine. `identity` must change whenever what `define` returns does."""
-    digest = hashlib.sha256(f"{identity} {_toolchain()}".encode()).hexdigest()
-    symbol = f"{name}_{digest[:32]}"
+    symbol = _symbol(name, identity)
     with _lock:
         if symbol not in _addresses:
             path = code_folder() / f"{symbol}.bin"
@@ -98,6 +99,16 @@ def cached_routine(name: str, identity: str, define: Callable[[], Definition]) -
             _engine().finalize_object()
             _addresses[symbol] = _engine().get_function_address(symbol)
         return _addresses[symbol]
+
+
+def is_compiled(name: str, identity: str) -> bool:
+    """Whether `cached_routine` would find the code in this process or on disk."""
+    symbol = _symbol(name, identity)
+    return symbol in _addresses or os.path.exists(code_folder() / f"{symbol}.bin")
+
+
+def _symbol(name: str, identity: str) -> str:
+    return f"{name}_{hashlib.sha256(f'{identity} {_toolchain()}'.encode()).hexdigest()[:32]}"
 
 
 def _read_checked(path: Path) -> bytes | None:
@@ -124,7 +135,7 @@ def _compile(function: Callable[..., int], argument_types: Sequence[Any], symbol
     passes.add_global_dead_code_eliminate_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     needed = [f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")]
-    if needed:
+    if needed := [name for name in needed if name not in MATHS_LIBRARY]:
         raise RuntimeError(f"{function.__name__} must not raise or allocate, yet it needs {needed}")
     code = machine.emit_object(module)
     CompileLog.routines += 1
@@ -153,11 +164,11 @@ def _engine() -> llvm.ExecutionEngine:
 @cache
 def _toolchain() -> str:
     versions = numba.__version__, llvmlite.__version__, llvm.get_process_triple(), llvm.get_host_cpu_name()
-    return f"{versions} {features()} {_folder_digest(Path(__file__).parent)}"
+    return f"{versions} {features()} {folder_digest(Path(__file__).parent)}"
 
 
 @cache
-def _folder_digest(folder: Path) -> str:
+def folder_digest(folder: Path) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()
 
 

@@ -40,6 +40,7 @@ class Job:
         count: int,
         threads: int,
         scratch_bytes: int,
+        on_tuple: bool = False,
     ) -> None:
         """`pointers` are the types of the four arrays and of the scratch."""
         self._threads = max(min(threads, count), 1)
@@ -48,16 +49,16 @@ class Job:
         self._parameters = parameters  # keeps the tables alive
         address = _entry_point(task, _type_of(parameters), tuple(pointers))
         self._words = np.array([address, count, self._threads, stride, *_words_of(parameters)], np.int64)
-        self._launch = launcher()
+        self._launch = launcher(on_tuple)
 
-    def run(self, a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray) -> int:
-        """Returns 1 if any task returned other than 0."""
+    def run(self, *operands: Any) -> int:
+        """On four arrays, or one tuple of arrays if the job was made `on_tuple`. Returns 1 if any task returned other than 0."""
         scratch = _arena.memory
         if len(scratch) < self.scratch_bytes:
             scratch = _arena.memory = aligned_empty((self.scratch_bytes,), scratch.dtype, what="scratch memory")
         if self._threads > 1 and (POOL.sleepers or POOL.workers < self._threads - 1):
             POOL.wake(self._threads)
-        return self._launch(POOL.board, self._words, scratch, a, b, c, d)
+        return self._launch(POOL.board, self._words, scratch, *operands)
 
 
 def _type_of(value: Any) -> Any:

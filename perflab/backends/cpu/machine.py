@@ -19,9 +19,9 @@ def integers_at(e: Emitter, address: ir.Value) -> ir.Value:
     return e.builder.inttoptr(address, I64.as_pointer())
 
 
-@primitive(lambda pointer: types.int64)
-def address_of(e: Emitter, pointer: ir.Value) -> ir.Value:
-    return e.builder.ptrtoint(pointer, I64)
+@primitive(lambda address, kind: kind.instance_type)
+def pointer_at(e: Emitter, address: ir.Value, kind: ir.Value) -> ir.Value:
+    return e.builder.inttoptr(address, e.result.stored.as_pointer())
 
 
 @primitive(lambda pointer, index: types.int64)

@@ -25,9 +25,10 @@ MOST_THREADS = 1024
 
 
 @cache
-def launcher() -> Callable[..., int]:
+def launcher(on_tuple: bool) -> Callable[..., int]:
     """Arrays go in as objects, which is quicker than asking NumPy for addresses. The GIL is released."""
-    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * 7)(routine(scheduler.launch, [int64] * 7))
+    function, count = (scheduler.launch_on_tuple, 4) if on_tuple else (scheduler.launch, 7)
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * count)(routine(function, [int64] * count))
 
 
 class Pool:

@@ -1,7 +1,8 @@
 """Spells a lowered program as a Numba function."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,6 +10,7 @@ from numba import int64
 
 from perflab.backends.cpu import vectors
 from perflab.backends.cpu.compiler import Definition, cached_routine, source_digest
+from perflab.backends.cpu.machine import pointer_at
 from perflab.backends.cpu.types import INTEGERS, PointerType
 from perflab.loops import program as ir
 from perflab.loops.index import Index
@@ -20,6 +22,7 @@ Spec = TypeVar("Spec")
 _PRIMITIVES = ("as_wide_as", "broadcast", "fma", "gather", "load", "load_even", "scatter", "select", "splat")
 # Underscores keep these clear of the names in a nest.
 _GLOBALS = {f"_{name}": getattr(vectors, name) for name in (*_PRIMITIVES, "store")} | {
+    "_pointer_at": pointer_at,
     "_range": range,
     "_min": min,
     "_inf": math.inf,
@@ -27,36 +30,49 @@ _GLOBALS = {f"_{name}": getattr(vectors, name) for name in (*_PRIMITIVES, "store
 }
 
 
-def compile_program(program: ir.Program, parameters: Sequence[str], dtype: np.dtype, name: str) -> int:
-    """The address of a routine that takes the nest's buffers, tables and sizes in the order given.
+@dataclass(frozen=True)
+class Signature:
+    """How a routine takes a nest's buffers, tables and sizes, by name.
 
-    One with a parallel loop also takes `_part` and `_parts`, and runs that share of the loop.
+    Those in `packed` come through one more parameter, a table of addresses and integers. A nest with a
+    parallel loop also takes `_part` and `_parts`, and runs that share of the loop.
     """
-    identity = f"{print_program(program, parameters, name)} {dtype} {_Printer(program).width}"
-    return cached_routine(name, identity, lambda: _define(program, parameters, dtype, name))
+
+    name: str
+    parameters: Sequence[str]
+    dtype: np.dtype | Mapping[str, np.dtype]
+    packed: Sequence[str] = ()
+
+    def dtype_of(self, buffer: str) -> np.dtype:
+        return self.dtype[buffer] if isinstance(self.dtype, Mapping) else self.dtype
 
 
-def compile_generated(
-    schedule: Callable[[Spec], Schedule], spec: Spec, parameters: Sequence[str], dtype: np.dtype, name: str
-) -> int:
+def compile_program(program: ir.Program, signature: Signature) -> int:
+    """The address of the program's machine code."""
+    identity = f"{print_program(program, signature)} {signature} {_Printer(program).width}"
+    return cached_routine(signature.name, identity, lambda: definition(program, signature))
+
+
+def compile_generated(schedule: Callable[[Spec], Schedule], spec: Spec, signature: Signature) -> int:
     """As `compile_program` on `schedule(spec)`, but code found on disk is not even lowered."""
-    identity = f"{spec} {parameters} {dtype} {source_digest(schedule)} {source_digest(lower)}"
-    return cached_routine(name, identity, lambda: _define(lower(schedule(spec)), parameters, dtype, name))
+    identity = f"{spec} {signature} {source_digest(schedule)} {source_digest(lower)}"
+    return cached_routine(signature.name, identity, lambda: definition(lower(schedule(spec)), signature))
 
 
-def print_program(program: ir.Program, parameters: Sequence[str], name: str) -> str:
-    return _Printer(program).function(name, parameters)
+def print_program(program: ir.Program, signature: Signature) -> str:
+    return _Printer(program).function(signature)
 
 
-def _define(program: ir.Program, parameters: Sequence[str], dtype: np.dtype, name: str) -> Definition:
+def definition(program: ir.Program, signature: Signature, functions: Mapping[str, Any] = {}) -> Definition:
+    """`functions` are those that the program applies, beyond arithmetic."""
     printer = _Printer(program)
-    buffers = {element.buffer.name for element in program.nest.elements}
-    pointer = PointerType(dtype, printer.width)
-    types = [pointer if p in buffers else INTEGERS if p in program.nest.tables else int64 for p in parameters]
-    scope: dict[str, Any] = {"__name__": __name__, **_GLOBALS}
-    scope |= {f"_lanes{width}": PointerType(dtype, width) for width in printer.other_widths}
-    exec(compile(printer.function(name, parameters), f"<perflab {name}>", "exec"), scope)
-    return scope[name], types
+    pointers = {name: PointerType(signature.dtype_of(name), printer.width) for name in printer.buffers}
+    scope: dict[str, Any] = {"__name__": __name__, **_GLOBALS, **{f"_{name}": f for name, f in functions.items()}}
+    scope |= {f"_{pointer.element}": pointer for pointer in pointers.values()}
+    scope |= {f"_lanes{width}": PointerType("int64", width) for width in printer.other_widths}
+    exec(compile(printer.function(signature), f"<perflab {signature.name}>", "exec"), scope)
+    types = [pointers.get(name, INTEGERS if name in program.nest.tables else int64) for name in signature.parameters]
+    return scope[signature.name], types + [INTEGERS] * bool(signature.packed)
 
 
 class _Printer:
@@ -64,6 +80,7 @@ class _Printer:
 
     def __init__(self, program: ir.Program) -> None:
         self.program = program
+        self.buffers = {element.buffer.name for element in program.nest.elements}
         widths = {s.target.lanes.width for s in ir.walk(program.body) if isinstance(s, ir.Store)}
         self.width = max(widths, default=1)
         self.other_widths = widths - {self.width}
@@ -71,8 +88,17 @@ class _Printer:
         self.indent = ""
         self.named: dict[tuple[str, object], str] = {}
 
-    def function(self, name: str, parameters: Sequence[str]) -> str:
-        self.block(f"def {name}({', '.join(parameters)}):", self.program.body)
+    def function(self, signature: Signature) -> str:
+        parameters = [*signature.parameters, *["_table"] * bool(signature.packed)]
+        self.block(f"def {signature.name}({', '.join(parameters)}):", self.program.body)
+        used = {*self.program.nest.sizes, *self.buffers}
+        self.lines[1:1] = [
+            f"    {name} = _pointer_at(_table[{i}], _{signature.dtype_of(name)})"
+            if name in self.buffers
+            else f"    {name} = _table[{i}]"
+            for i, name in enumerate(signature.packed)
+            if name in used
+        ]
         return "\n".join([*self.lines, "    return 0", ""])
 
     def block(self, heading: str, statements: Sequence[ir.Statement]) -> None:
@@ -110,8 +136,8 @@ class _Printer:
                 return f"_splat({self.sized(self.program.nest.output.buffer.name, width)}, {number})"
             case ir.Select(flag, chosen, otherwise):
                 return f"_select({flag}, {self.expression(chosen)}, {self.expression(otherwise)})"
-            case ir.Apply("fma", operands):
-                return f"_fma({', '.join(map(self.expression, operands))})"
+            case ir.Apply(symbol, operands) if symbol.isidentifier():
+                return f"_{symbol}({', '.join(map(self.expression, operands))})"
             case ir.Apply(symbol, operands):
                 return "(" + f" {symbol} ".join(map(self.expression, operands)) + ")"
         return self.load(expression)

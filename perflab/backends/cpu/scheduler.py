@@ -4,6 +4,8 @@ Each thread starts on its own run of tasks, so repeated calls find their data in
 and then takes what is left of the others'. The caller works too, so a sleeping worker delays nothing.
 """
 
+from functools import partial
+
 from perflab.backends.cpu.compiler import inlined
 from perflab.backends.cpu.machine import atomic_add, atomic_read, atomic_swap, call, integers_at, pause
 from perflab.backends.cpu.memory import CACHE_LINE
@@ -24,6 +26,7 @@ SPINS_BEFORE_SLEEP = 25_000
 
 # NumPy's C interface puts the data pointer right after the object header.
 DATA_WORD = object.__basicsize__ // 8
+ITEMS_BYTE = tuple.__basicsize__
 
 
 @inlined
@@ -47,10 +50,19 @@ def take_tasks(board: Pointer, me: int) -> None:
                 atomic_swap(board, FLAGS, 1)
 
 
-def launch(board_array: int, job_array: int, scratch_array: int, a: int, b: int, c: int, d: int) -> int:
+def launch(board: int, job: int, scratch: int, a: int, b: int, c: int, d: int) -> int:
     """Run a job on four arrays. Returns 1 if any task returned other than 0."""
-    board, job, scratch = (integers_at(data_of(board_array)), integers_at(data_of(job_array)), data_of(scratch_array))
-    a, b, c, d = data_of(a), data_of(b), data_of(c), data_of(d)
+    return run_job(board, job, scratch, data_of(a), data_of(b), data_of(c), data_of(d))
+
+
+def launch_on_tuple(board: int, job: int, scratch: int, arrays: int) -> int:
+    """The task's first pointer leads to the tuple's items, each of which it can pass to `data_of`."""
+    return run_job(board, job, scratch, arrays + ITEMS_BYTE, 0, 0, 0)
+
+
+@partial(inlined, at_numba_level=True)
+def run_job(board_array: int, job_array: int, scratch_array: int, a: int, b: int, c: int, d: int) -> int:
+    board, job, scratch = integers_at(data_of(board_array)), integers_at(data_of(job_array)), data_of(scratch_array)
     if job[THREADS] == 1 or atomic_swap(board, TAKEN, 1):
         flags = 0
         for index in range(job[TASK_COUNT]):

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import from_dtype, types
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
@@ -17,15 +17,19 @@ Pointer: TypeAlias = Any
 Vector: TypeAlias = Any
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
-_STORED = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.DoubleType(), "int64": I64}
-_SCALARS = {"float32": types.float32, "float64": types.float64, "int64": types.int64}
+_FLOATS = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.DoubleType()}
+
+
+def _in_memory(element: str) -> ir.Type:
+    return _FLOATS.get(element) or ir.IntType(8 * np.dtype(element).itemsize)
 
 
 class VectorType(types.Type):
     def __init__(self, element: str, lanes: int) -> None:
         self.element, self.lanes = element, lanes
-        self.llvm = ir.VectorType(_STORED[element], lanes)
-        self.scalar = _SCALARS[element]
+        self.kind = np.dtype(element).kind
+        self.llvm = ir.VectorType(ir.IntType(1) if element == "bool" else _in_memory(element), lanes)
+        self.scalar = from_dtype(np.dtype(element))
         super().__init__(f"vector_{element}x{lanes}")
 
 
@@ -34,7 +38,7 @@ class PointerType(types.Type):
 
     def __init__(self, element: str | np.dtype, lanes: int = 1) -> None:
         self.element, self.lanes = str(element), lanes
-        self.stored = _STORED[self.element]
+        self.stored = _in_memory(self.element)
         self.vector = VectorType("float32" if self.element == "float16" else self.element, lanes)
         super().__init__(f"pointer_{element}x{lanes}")
 
@@ -82,12 +86,21 @@ class Emitter:
         return self.splat(scalar, vector.lanes)
 
     def convert(self, value: ir.Value, element: ir.Type) -> ir.Value:
-        """Between float16 in memory and float32 in registers."""
+        """Between memory and registers: float16 is held as float32, and a boolean byte as one bit."""
         is_vector = isinstance(value.type, ir.VectorType)
         wanted = ir.VectorType(element, value.type.count) if is_vector else element
         if value.type == wanted:
             return value
+        if element == ir.IntType(1):
+            return self.builder.icmp_unsigned("!=", value, value.type(None))
+        if element == ir.IntType(8):
+            return self.builder.zext(value, wanted)
         return (self.builder.fptrunc if element == ir.HalfType() else self.builder.fpext)(value, wanted)
+
+
+def suffix(vector: ir.VectorType) -> str:
+    """How LLVM's intrinsics name a vector type."""
+    return f"v{vector.count}{vector.element.intrinsic_name}"
 
 
 def primitive(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
@@ -102,13 +115,15 @@ def primitive(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]
             raise TypeError(f"{emit.__name__} can be called only from compiled code")
 
         function.__name__, function.__doc__ = emit.__name__, emit.__doc__
-        _define(function, [[types.VarArg(types.Any)]], result, emit)
+        define(function, [[types.VarArg(types.Any)]], result, emit)
         return function
 
     return register
 
 
-def _define(function: Any, patterns: list[Any], result: Callable[..., Any], emit: Callable[..., Any]) -> None:
+def define(function: Any, patterns: list[Any], result: Callable[..., Any], emit: Callable[..., Any]) -> None:
+    """Give `function`, which may be an operator, a meaning for the arguments on which `result` is not None."""
+
     class Template(AbstractTemplate):
         key = function
 
@@ -123,19 +138,6 @@ def _define(function: Any, patterns: list[Any], result: Callable[..., Any], emit
     infer_global(function, types.Function(Template))
     for pattern in patterns:
         lower_builtin(function, *pattern)(lower)
-
-
-def _define_arithmetic(operators: tuple[Any, ...], instruction: str) -> None:
-    def result(a: Any, b: Any) -> Any:
-        vectors = {side for side in (a, b) if isinstance(side, VectorType)}
-        return vectors.pop() if len(vectors) == 1 else None
-
-    def emit(e: Emitter, a: ir.Value, b: ir.Value) -> ir.Value:
-        return getattr(e.builder, instruction)(e.as_vector(0, a, e.result), e.as_vector(1, b, e.result))
-
-    patterns = [[VectorType, VectorType], [VectorType, types.Number], [types.Number, VectorType]]
-    for key in operators:
-        _define(key, patterns, result, emit)
 
 
 def _at_index(result: Callable[[PointerType], Any]) -> Callable[[Any, Any], Any]:
@@ -155,14 +157,10 @@ def _set(e: Emitter, pointer: ir.Value, index: ir.Value, value: ir.Value) -> Non
     e.builder.store(e.convert(scalar, e.types[0].stored), _advance(e, pointer, index), align=1)
 
 
-_define_arithmetic((operator.add, operator.iadd), "fadd")
-_define_arithmetic((operator.sub, operator.isub), "fsub")
-_define_arithmetic((operator.mul, operator.imul), "fmul")
-_define_arithmetic((operator.truediv,), "fdiv")
 for _add in (operator.add, operator.iadd):
-    _define(_add, [[PointerType, types.Integer]], _at_index(lambda pointer: pointer), _advance)
-_define(operator.getitem, [[PointerType, types.Integer]], _at_index(lambda pointer: pointer.vector.scalar), _get)
-_define(
+    define(_add, [[PointerType, types.Integer]], _at_index(lambda pointer: pointer), _advance)
+define(operator.getitem, [[PointerType, types.Integer]], _at_index(lambda pointer: pointer.vector.scalar), _get)
+define(
     operator.setitem,
     [[PointerType, types.Integer, types.Number]],
     lambda pointer, index, value: types.none if isinstance(pointer, PointerType) else None,

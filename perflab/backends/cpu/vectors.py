@@ -9,13 +9,10 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from perflab.backends.cpu.types import I32, I64, Emitter, PointerType, primitive
+from perflab.backends.cpu import operators  # noqa: F401  (gives vectors their operators)
+from perflab.backends.cpu.types import I32, I64, Emitter, PointerType, primitive, suffix
 
 _VOID = ir.VoidType()
-
-
-def _suffix(vector: ir.VectorType) -> str:
-    return f"v{vector.count}{vector.element.intrinsic_name}"
 
 
 def _mask(e: Emitter, count: ir.Value, lanes: int) -> ir.Value:
@@ -30,7 +27,7 @@ def _address(e: Emitter, pointer: ir.Value, offset: ir.Value, lanes: int) -> ir.
 
 
 def _widened(e: Emitter, value: ir.Value) -> ir.Value:
-    return e.convert(value, ir.FloatType()) if value.type.element == ir.HalfType() else value
+    return e.convert(value, e.types[0].vector.llvm.element)
 
 
 def _read(e: Emitter, pointer: ir.Value, offset: ir.Value, lanes: int, count: ir.Value | None) -> ir.Value:
@@ -38,7 +35,7 @@ def _read(e: Emitter, pointer: ir.Value, offset: ir.Value, lanes: int, count: ir
     if count is None:
         return _widened(e, e.builder.load(address, align=1))
     stored = address.type.pointee
-    name = f"llvm.masked.load.{_suffix(stored)}.p0"
+    name = f"llvm.masked.load.{suffix(stored)}.p0"
     return _widened(e, e.call(name, stored, address, I32(1), _mask(e, count, lanes), stored(None)))
 
 
@@ -50,7 +47,7 @@ def _write(e: Emitter, pointer: ir.Value, offset: ir.Value, value: ir.Value, cou
         return
 
     def masked() -> None:
-        name = f"llvm.masked.store.{_suffix(value.type)}.p0"
+        name = f"llvm.masked.store.{suffix(value.type)}.p0"
         e.call(name, _VOID, value, address, I32(1), _mask(e, count, lanes))
 
     if "+avx512f" in e.context.codegen().magic_tuple()[2]:
@@ -107,14 +104,14 @@ def gather(e: Emitter, pointer: ir.Value, offset: ir.Value, step: ir.Value, coun
     lanes = e.result.lanes
     stored = ir.VectorType(e.types[0].stored, lanes)
     arguments = _lane_addresses(e, pointer, offset, step), I32(1), _mask(e, count, lanes), stored(None)
-    return _widened(e, e.call(f"llvm.masked.gather.{_suffix(stored)}.v{lanes}p0", stored, *arguments))
+    return _widened(e, e.call(f"llvm.masked.gather.{suffix(stored)}.v{lanes}p0", stored, *arguments))
 
 
 @primitive(lambda pointer, offset, step, value, count: types.none)
 def scatter(e: Emitter, pointer: ir.Value, offset: ir.Value, step: ir.Value, value: Any, count: Any) -> None:
     value, lanes = e.convert(value, e.types[0].stored), e.types[0].lanes
     arguments = value, _lane_addresses(e, pointer, offset, step), I32(1), _mask(e, count, lanes)
-    e.call(f"llvm.masked.scatter.{_suffix(value.type)}.v{lanes}p0", _VOID, *arguments)
+    e.call(f"llvm.masked.scatter.{suffix(value.type)}.v{lanes}p0", _VOID, *arguments)
 
 
 @primitive(lambda pointer, value: pointer.vector)
@@ -138,7 +135,7 @@ def as_wide_as(e: Emitter, pointer: ir.Value, like: ir.Value) -> ir.Value:
 def fma(e: Emitter, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
     """`a * b + c`, rounded once where the processor has the instruction."""
     a, b = e.as_vector(0, a, e.result), e.as_vector(1, b, e.result)
-    return e.call(f"llvm.fmuladd.{_suffix(c.type)}", c.type, a, b, c)
+    return e.call(f"llvm.fmuladd.{suffix(c.type)}", c.type, a, b, c)
 
 
 @primitive(lambda flag, chosen, otherwise: chosen)

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from perflab.backends.cpu.boxes import clear, copy_box
+from perflab.backends.cpu.boxes import clear
 from perflab.backends.cpu.compiler import starts
 from perflab.backends.cpu.machine import call, retyped
 from perflab.backends.cpu.types import Pointer
-from perflab.ops.conv.cpu.frame import Frame, Window, locate, meets_padding, read_window
+from perflab.ops.conv.cpu.frame import Frame, Window, finish, locate, meets_padding, read_window
 
 
 class Walk(NamedTuple):
@@ -83,6 +83,5 @@ def depthwise(
                 end - first, filter_columns, stride_y, stride_x, p.dilation[0], p.dilation[1],
             )  # fmt: skip
         line += count
-    if frame.write.address:
-        copy_box(frame.write, results, out + block.out, (block.rows, block.columns, block.filters))
+    finish(frame, results, out, block)
     return 0

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perflab.backends.cpu.printer import compile_generated
+from perflab.backends.cpu.printer import Signature, compile_generated
 from perflab.loops.index import Index, size, stride
 from perflab.loops.nest import Buffer, Nest, axis
 from perflab.loops.schedule import Schedule
@@ -87,4 +87,4 @@ def depthwise_schedule(tile: DepthwiseTile) -> Schedule:
 
 @cache
 def compile_depthwise_tile(tile: DepthwiseTile, dtype: np.dtype) -> int:
-    return compile_generated(depthwise_schedule, tile, PARAMETERS.split(), dtype, f"depthwise_{tile.along}")
+    return compile_generated(depthwise_schedule, tile, Signature(f"depthwise_{tile.along}", PARAMETERS.split(), dtype))

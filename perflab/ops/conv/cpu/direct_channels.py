@@ -9,14 +9,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perflab.backends.cpu.boxes import clear, copy_box
+from perflab.backends.cpu.boxes import clear
 from perflab.backends.cpu.machine import retyped
 from perflab.backends.cpu.traffic import summed
 from perflab.backends.cpu.types import Pointer
 from perflab.core.kernel import Work
 from perflab.core.layout import round_up
 from perflab.ops.conv.cpu.blocks import block_output
-from perflab.ops.conv.cpu.frame import Frame, Window, locate, make_frame, make_job, meets_padding, read_box, read_window
+from perflab.ops.conv.cpu.frame import (
+    Frame,
+    Window,
+    finish,
+    locate,
+    make_frame,
+    make_job,
+    meets_padding,
+    read_box,
+    read_window,
+)
 from perflab.ops.conv.cpu.packing import Panels, in_panels, packing_work
 from perflab.ops.conv.cpu.product import Product, Tiling, multiply_channels
 from perflab.ops.conv.cpu.results import Results
@@ -53,8 +63,7 @@ def direct_channels(
         p.product, scratch, weights, bias, results, block.rows, block.columns, block.filters,
         frame.stride[0] * window.row, frame.stride[1] * window.column, p.result_row, p.result_column,
     )  # fmt: skip
-    if frame.write.address:
-        copy_box(frame.write, results, out + block.out, (block.rows, block.columns, block.filters))
+    finish(frame, results, out, block)
     return 0
 
 

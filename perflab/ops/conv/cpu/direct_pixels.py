@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perflab.backends.cpu.boxes import Box, clear, copy_box
+from perflab.backends.cpu.boxes import Box, clear
 from perflab.backends.cpu.machine import retyped
 from perflab.backends.cpu.memory import odd_lines
 from perflab.backends.cpu.traffic import summed
@@ -18,7 +18,7 @@ from perflab.backends.cpu.types import Pointer
 from perflab.core.kernel import Work
 from perflab.core.layout import round_up
 from perflab.ops.conv.cpu.blocks import block_output
-from perflab.ops.conv.cpu.frame import Frame, Window, locate, make_frame, make_job, read_box, read_window
+from perflab.ops.conv.cpu.frame import Frame, Window, finish, locate, make_frame, make_job, read_box, read_window
 from perflab.ops.conv.cpu.packing import in_place
 from perflab.ops.conv.cpu.product import Product, Tiling, multiply_pixels
 from perflab.ops.conv.cpu.setting import Program, Setting, conv_kernel
@@ -57,8 +57,7 @@ def direct_pixels(
     pixels = (block.rows - 1) * p.window.row + block.columns
     weights += first * p.product.depth
     multiply_pixels(p.product, scratch, weights, bias + first, results, block.filters, pixels, p.result_filter)
-    if frame.write.address:
-        copy_box(frame.write, results, out + block.out, (block.rows, block.columns, block.filters))
+    finish(frame, results, out, block)
     return 0
 
 

@@ -4,12 +4,15 @@ Copying a window into scratch pads it, aligns it, widens float16 and changes its
 That is how each kernel serves every layout and view with one inner loop.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from perflab.backends.cpu.boxes import NO_COPY, Box, Copy, copy_box
+import numpy as np
+
+from perflab.backends.cpu.boxes import NO_COPY, Box, Copy, copy_box, pick
 from perflab.backends.cpu.compiler import inlined
 from perflab.backends.cpu.job import Job
+from perflab.backends.cpu.machine import call
 from perflab.backends.cpu.types import Pointer
 from perflab.ops.conv.cpu.blocks import Blocking
 from perflab.ops.conv.cpu.setting import Setting
@@ -23,6 +26,15 @@ class Steps(NamedTuple):
     filter: int
     row: int
     column: int
+
+
+class Sweep(NamedTuple):
+    """An epilogue's routine, or 0 for none, and its way through a block: `axes` ends with the contiguous one."""
+
+    routine: int
+    table: Pointer
+    axes: tuple[int, ...]
+    strides: tuple[int, ...]
 
 
 class Frame(NamedTuple):
@@ -39,6 +51,7 @@ class Frame(NamedTuple):
     out: Steps
     read: Copy
     write: Copy
+    sweep: Sweep
 
 
 class Block(NamedTuple):
@@ -102,6 +115,38 @@ def read_window(
         copy_box(frame.read, source, scratch + (row * window.row + column * window.column), (rows, columns, extents[2]))
 
 
+@inlined
+def finish(frame: Frame, results: Pointer, out: Pointer, block: Block) -> None:
+    """Apply the activation while the block is still in the core's cache, and copy it out if it is in scratch."""
+    extents, sweep = (block.rows, block.columns, block.filters), frame.sweep
+    if sweep.routine:
+        planes, rows, length = pick(extents, sweep.axes[0]), pick(extents, sweep.axes[1]), pick(extents, sweep.axes[2])
+        step = sweep.strides[1]
+        if step == length:
+            rows, length = 1, rows * length
+        for plane in range(planes):
+            first = results + plane * sweep.strides[0]
+            call(sweep.routine, rows, length, first, step, first, step, sweep.table)
+    if frame.write.address:
+        copy_box(frame.write, results, out + block.out, extents)
+
+
+def _sweep(setting: Setting, block: tuple[int, ...], strides: Sequence[int]) -> Sweep:
+    """Results are contiguous along some axis, even if that is one of length 1."""
+    epilogue = setting.strides.epilogue
+    axes = sorted(
+        range(3),
+        key=lambda axis: (
+            strides[axis] == 1,
+            block[axis] == 1 and 1 not in strides,
+            block[axis] > 1,
+            -abs(strides[axis]),
+        ),
+    )
+    routine, table = (epilogue.routine, epilogue.table) if epilogue else (0, np.zeros(0, np.int64))
+    return Sweep(routine, table, tuple(axes), tuple(strides[axis] for axis in axes))
+
+
 def read_box(setting: Setting, window: Window, extents: tuple[int, int, int], channel_step: int) -> Box:
     _, channel, row, column = setting.strides.x
     source = row * window.skip[0], column * window.skip[1], channel
@@ -130,6 +175,7 @@ def make_frame(
         Steps(out_image, *out, *out_pixel),
         read.compile(setting.stored, setting.computed) if read else NO_COPY,
         write.compile(setting.computed, setting.stored) if write else NO_COPY,
+        _sweep(setting, blocking.block, write.source_strides if write else (*out_pixel, out[1])),
     )
 
 

@@ -16,12 +16,28 @@ from perflab.core.target import Target
 from perflab.ops.conv.problem import ConvProblem
 
 
+@dataclass(frozen=True, eq=False)
+class Epilogue:
+    """`routine(rows, length, source, source_row, target, target_row, table)` applies an activation.
+
+    `table` holds addresses inside `constants`.
+    """
+
+    routine: int
+    table: np.ndarray
+    constants: np.ndarray
+
+
 class Strides(NamedTuple):
-    """Of the input and output, in elements. The weights have no gaps, in one order or the other."""
+    """Of the input and output, in elements. The weights have no gaps, in one order or the other.
+
+    `epilogue` comes with them because, like them, it changes what is built but not which kernel is chosen.
+    """
 
     x: Shape
     out: Shape
     weight_layout: Layout
+    epilogue: Epilogue | None = None
 
 
 class Packing(NamedTuple):

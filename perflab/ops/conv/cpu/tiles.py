@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from perflab.backends.cpu.printer import compile_generated
+from perflab.backends.cpu.printer import Signature, compile_generated
 from perflab.core.layout import ceil_divide
 from perflab.loops.index import Index, lookup, size, stride
 from perflab.loops.nest import Buffer, Choice, Nest, axis
@@ -85,4 +85,4 @@ def tile_schedule(tile: Tile) -> Schedule:
 @cache
 def compile_tile(tile: Tile, dtype: np.dtype) -> int:
     name = f"tile_{tile.along}_{tile.rows}x{tile.vectors}"
-    return compile_generated(tile_schedule, tile, PARAMETERS[tile.along].split(), dtype, name)
+    return compile_generated(tile_schedule, tile, Signature(name, PARAMETERS[tile.along].split(), dtype))

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perflab.backends.cpu.boxes import clear, copy_box
+from perflab.backends.cpu.boxes import clear
 from perflab.backends.cpu.compiler import starts
 from perflab.backends.cpu.machine import retyped
 from perflab.backends.cpu.memory import odd_lines
@@ -26,7 +26,17 @@ from perflab.backends.cpu.vectors import any_nan, fma, lanes_of, load, splat, st
 from perflab.core.kernel import Work
 from perflab.core.layout import ceil_divide, round_up
 from perflab.ops.conv.cpu.blocks import block_output
-from perflab.ops.conv.cpu.frame import Frame, Window, locate, make_frame, make_job, meets_padding, read_box, read_window
+from perflab.ops.conv.cpu.frame import (
+    Frame,
+    Window,
+    finish,
+    locate,
+    make_frame,
+    make_job,
+    meets_padding,
+    read_box,
+    read_window,
+)
 from perflab.ops.conv.cpu.gemm_im2col import Im2col
 from perflab.ops.conv.cpu.packing import packing_work
 from perflab.ops.conv.cpu.product import Product, Tiling, multiply_channels
@@ -116,8 +126,7 @@ def task_for(transforms: Transforms) -> Callable[..., int]:
                             if column + j < block.columns:
                                 poison = fma(value, 0.0, poison)
                                 store(target, j * p.result_column, value + shift, filters - f)
-        if frame.write.address:
-            copy_box(frame.write, results, out + block.out, (block.rows, block.columns, block.filters))
+        finish(frame, results, out, block)
         return int(any_nan(poison))
 
     return winograd

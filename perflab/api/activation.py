@@ -1,0 +1,70 @@
+"""A traced function as the last step of each conv task."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from perflab.api.fuse import FusedFunction, fuse
+from perflab.backends.cpu.pool import current_target
+from perflab.fusion.graph import Graph
+from perflab.fusion.kernel import Motion, Variant
+from perflab.fusion.trace import Refusal, trace
+from perflab.ops.conv.cpu.setting import Epilogue
+
+
+class Activation:
+    def __init__(self, function: Callable[..., Any], dtype: np.dtype) -> None:
+        """`dtype` is that of the sums, which the function sees before they are rounded to float16."""
+        if not callable(function):
+            raise TypeError(f"activation must be a function, got {function!r}")
+        self.function: FusedFunction = function if isinstance(function, FusedFunction) else fuse(function)
+        self._sample = np.zeros((1, 1, 1, 1), dtype)
+        self._known: tuple[object, Epilogue | Refusal] | None = None
+
+    def epilogue(self) -> Epilogue | None:
+        """None if the function must take a pass of its own, the reason being in its `stats`."""
+        reads = self.function.current_reads()
+        if self._known and self._known[0] is reads and (not reads.volatile or isinstance(self._known[1], Refusal)):
+            found = self._known[1]
+        else:
+            found = self._traced()
+            self._known = reads, found
+        refusal = self.function.switch_refusal() or found
+        if isinstance(refusal, Refusal):
+            self.function.fall_back(refusal.reason)
+            return None
+        self.function.stats.fused_calls += 1
+        return refusal
+
+    def apply(self, result: np.ndarray) -> None:
+        result[...] = self.function.__wrapped__(result)
+
+    def _traced(self) -> Epilogue | Refusal:
+        def in_own_type(x: np.ndarray) -> np.ndarray:
+            return self.function.__wrapped__(x).astype(x.dtype)
+
+        traced = trace(in_own_type, [self._sample], (), shapeless=True)
+        if isinstance(traced, Refusal):
+            return traced
+        (part,) = traced.parts
+        constants = tuple(None if isinstance(s, int) else s.tobytes() for s in part.operands)
+        if traced.reaches_arrays or None not in constants:
+            return Refusal("an activation that reads an array other than its argument")
+        try:
+            return _compiled(part.graph, constants, current_target().vector_bytes)
+        except Exception as error:
+            return Refusal(f"a compiler failure ({type(error).__name__})")
+
+
+@lru_cache(256)
+def _compiled(graph: Graph, constants: tuple[bytes | None, ...], vector_bytes: int) -> Epilogue:
+    """`constants` has each operand's bytes, and None for the argument."""
+    argument = f"in{constants.index(None)}"
+    motions: list[Motion] = ["contiguous" if constant is None else "broadcast" for constant in (*constants, None)]
+    variant = Variant(graph, tuple(motions), vector_bytes, (argument, f"{argument}_row", "out0", "out0_row"))
+    values = np.frombuffer(b"".join((constant or b"").ljust(8, b"\0") for constant in constants), np.int64)
+    table = np.zeros((len(motions), 3), np.int64)
+    table[:-1, 0] = values.ctypes.data + 8 * np.arange(len(constants))
+    return Epilogue(variant.compile(), table, values)

@@ -1,0 +1,139 @@
+"""A trace bound to one call's shapes and strides: how it runs, with and without `out=`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from perflab.api.arrays import native, view_of_out, writes_safely
+from perflab.backends.cpu.memory import check_fits
+from perflab.backends.cpu.pool import current_target
+from perflab.fusion.costs import trace_seconds
+from perflab.fusion.loop import Loop, loop_for
+from perflab.fusion.trace import Trace
+
+MOST_PATIENCE = 1000
+
+
+def call_through(function: Callable[..., Any], values: Sequence[Any], keywords: Sequence[str], out: Any) -> Any:
+    """The function as it is written, with its result copied to `out`."""
+    split = len(values) - len(keywords)
+    result = function(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
+    if out is None:
+        return result
+    results = [np.asanyarray(each) for each in (result if isinstance(result, tuple | list) else [result])]
+    _copy_out(results, _checked_outs(out, [(each.shape, each.dtype) for each in results]))
+    return out
+
+
+def _checked_outs(out: Any, results: Sequence[tuple[tuple[int, ...], np.dtype]]) -> list[np.ndarray]:
+    outs = list(out) if isinstance(out, tuple | list) else [out]
+    if len(outs) != len(results):
+        raise ValueError(f"out has {len(outs)} array(s), but the function returns {len(results)}")
+    arrays = [view_of_out(each, shape) for each, (shape, _) in zip(outs, results, strict=True)]
+    for array, (_, dtype) in zip(arrays, results, strict=True):
+        if not np.can_cast(dtype, array.dtype, "same_kind"):
+            raise TypeError(f"out has dtype {array.dtype}, which cannot hold a result of dtype {dtype}")
+    return arrays
+
+
+def _copy_out(results: Sequence[np.ndarray], outs: Sequence[np.ndarray]) -> None:
+    # A result may be an argument handed back, and that argument one of the outputs.
+    apart = [r.copy() if len(outs) > 1 and any(np.may_share_memory(r, o) for o in outs) else r for r in results]
+    for result, out in zip(apart, outs, strict=True):
+        out[...] = result
+
+
+class FusedCall:
+    """`direct` is the short path for later calls like this one, set once the loop has run."""
+
+    def __init__(self, trace: Trace, values: Sequence[Any], reusable: bool) -> None:
+        self.trace, self.reusable = trace, reusable and not trace.reaches_arrays
+        self.direct: Callable[[tuple[Any, ...]], Any] | None = None
+        self.skipped, self.patience = 0, 0.0
+        self.loops = [loop_for(p.graph, p.shape, p.arrays(values), (), current_target()) for p in trace.parts]
+        saving = sum(loop.costs.saving for loop in self.loops)
+        self.saving_after_tracing = saving - sum(trace_seconds(part.graph) for part in trace.parts)
+        self.saving = saving if self.reusable else self.saving_after_tracing
+
+    def wait(self, debt: float) -> None:
+        """Let the next calls go straight to NumPy, since deciding again costs more than a small call does."""
+        calls_to_repay = debt / self.saving - 1 if self.saving > 0 else MOST_PATIENCE
+        self.skipped, self.patience = 0, min(2 * self.patience + 1, calls_to_repay, MOST_PATIENCE)
+
+    def prepared(self, values: Sequence[Any], out: Any) -> tuple[list[Loop], Callable[[], Any]]:
+        """The loops that this call needs, and a function that runs them."""
+        parts, outs = self.trace.parts, self._outs(out)
+        operands = [[native("an argument", array) for array in part.arrays(values)] for part in parts]
+        in_place = len(parts) == 1 and all(
+            array.dtype == dtype and writes_safely(array, [*operands[0], *outs[:place]], elementwise=True)
+            for place, (array, dtype) in enumerate(zip(outs, parts[0].graph.output_types, strict=False))
+        )
+        given = outs if in_place else []
+        loops = [
+            loop_for(p.graph, p.shape, arrays, given, current_target())
+            for p, arrays in zip(parts, operands, strict=True)
+        ]
+
+        def run() -> Any:
+            results = [loop.run(arrays, given) for loop, arrays in zip(loops, operands, strict=True)]
+            if out is None and loops == self.loops and self.reusable and not self.direct:
+                self.direct = self._short_path(values)
+            return out if given else self._delivered(results, out)
+
+        return loops, run
+
+    def in_numpy(self, values: Sequence[Any], out: Any) -> Any:
+        """From the graph, because the function has run once already and may have side effects."""
+        results = []
+        for part in self.trace.parts:
+            operands, arrays = part.arrays(values), []
+            for result in part.graph.evaluate(operands):
+                fresh = result.shape == part.shape and not any(result is other for other in (*operands, *arrays))
+                arrays.append(np.asarray(result) if fresh else np.broadcast_to(result, part.shape).copy())
+            results.append(arrays)
+        return self._delivered(results, out)
+
+    def _outs(self, out: Any) -> list[np.ndarray]:
+        described = self._in_order([[(p.shape, dtype) for dtype in p.graph.output_types] for p in self.trace.parts])
+        if out is None:
+            for shape, dtype in described:
+                check_fits("the output", shape, dtype)
+        return [] if out is None else _checked_outs(out, described)
+
+    def _in_order(self, by_part: Sequence[Sequence[Any]]) -> list[Any]:
+        placed = {
+            place: item
+            for part, items in zip(self.trace.parts, by_part, strict=True)
+            for place, item in zip(part.places, items, strict=True)
+        }
+        return [placed[place] for place in range(len(placed))]
+
+    def _delivered(self, by_part: Sequence[Sequence[np.ndarray]], out: Any) -> Any:
+        results = self._in_order(by_part)
+        if out is None:
+            return self.trace.result([result if result.ndim else result[()] for result in results])
+        _copy_out(results, self._outs(out))
+        return out
+
+    def _short_path(self, values: Sequence[Any]) -> Callable[[tuple[Any, ...]], Any] | None:
+        (part, *others), loop = self.trace.parts, self.loops[0]
+        if others or loop.is_empty or not part.shape or any(native("", a) is not a for a in part.arrays(values)):
+            return None
+        constants = tuple(source for source in part.operands if not isinstance(source, int))
+        spare = iter(range(len(values), len(values) + len(constants) + len(part.places)))
+        places = [source if isinstance(source, int) else next(spare) for source in part.operands]
+        run, container, allocators = loop.job((*places, *spare)).run, self.trace.container, loop.allocators
+        allocate = allocators[0]
+
+        def one_output(values: tuple[Any, ...]) -> np.ndarray:
+            result = allocate()
+            run((*values, *constants, result))
+            return result
+
+        def several_outputs(values: tuple[Any, ...]) -> Any:
+            results = [allocate() for allocate in allocators]
+            run((*values, *constants, *results))
+            return self.trace.result(results)
+
+        return several_outputs if container else one_output

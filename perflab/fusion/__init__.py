@@ -1,0 +1,1 @@
+"""Traces a NumPy function into a graph, and runs the graph as one loop."""

@@ -1,0 +1,105 @@
+"""From a graph to machine code, through the same lowering as the conv tiles."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from perflab.backends.cpu import compiler
+from perflab.backends.cpu.printer import Signature, definition, print_program
+from perflab.fusion.graph import Graph, Step
+from perflab.loops.index import Index, size, stride
+from perflab.loops.lowering import lower
+from perflab.loops.nest import Buffer, Defined, Operation, Value, axis, elementwise_nest
+from perflab.loops.program import Program
+from perflab.loops.schedule import MOST_LANES, Schedule
+
+Motion = Literal["contiguous", "broadcast", "strided"]
+_MATHS = Path(compiler.__file__).parent / "maths"
+_INTEGER_FORMS = "floor_divide", "remainder", "fmod", "power"
+
+
+class Variant(NamedTuple):
+    """All that a loop is specialised on. `motions` say how each operand, then each output, moves along a row.
+
+    The routine takes `rows`, `length`, the names in `direct`, and a table of the rest: an address, a row
+    stride and a step for each array.
+    """
+
+    graph: Graph
+    motions: tuple[Motion, ...]
+    vector_bytes: int
+    direct: tuple[str, ...] = ()
+
+    @property
+    def lanes(self) -> int:
+        """Two registers of the widest type: a polynomial is one long chain, and two of them overlap."""
+        widest = max(4 if step.dtype == np.float16 else step.dtype.itemsize for step in self.graph.steps)
+        return min(2 * self.vector_bytes // widest, MOST_LANES)
+
+    @property
+    def buffers(self) -> dict[str, np.dtype]:
+        graph = self.graph
+        groups = ("in", graph.operand_types), ("out", graph.output_types)
+        return {f"{stem}{number}": dtype for stem, types in groups for number, dtype in enumerate(types)}
+
+    def is_compiled(self) -> bool:
+        return compiler.is_compiled("fused", _identity(self))
+
+    def compile(self) -> int:
+        def define() -> compiler.Definition:
+            from perflab.backends.cpu.maths.library import FUNCTIONS
+
+            return definition(_program(self), _signature(self), FUNCTIONS)
+
+        return compiler.cached_routine("fused", _identity(self), define)
+
+    def source(self) -> str:
+        return print_program(_program(self), _signature(self))
+
+
+@lru_cache(256)
+def _identity(variant: Variant) -> str:
+    sources = (
+        compiler.source_digest(_identity.__wrapped__),
+        compiler.source_digest(lower),
+        compiler.folder_digest(_MATHS),
+    )
+    return f"{variant} {sources}"
+
+
+def _signature(variant: Variant) -> Signature:
+    names = [name + part for name in variant.buffers for part in ("", "_row", "_step")]
+    packed = ["" if name in variant.direct else name for name in names]
+    return Signature("fused", ["rows", "length", *variant.direct], variant.buffers, packed)
+
+
+def _program(variant: Variant) -> Program:
+    row, x, graph = axis("row", size("rows")), axis("x", size("length")), variant.graph
+    elements = {}
+    for name, motion in zip(variant.buffers, variant.motions, strict=True):
+        step: Index | int = {"contiguous": 1, "broadcast": 1}.get(motion) or stride(f"{name}_step")
+        elements[name] = Buffer(name, strides=(stride(f"{name}_row"), step))[row, 0 if motion == "broadcast" else x]
+
+    names = [Defined(f"v{number}") for number in range(len(graph.steps))]
+    values = [
+        elements[f"in{step.arguments[0]}"] if step.function == "operand" else _operation(step, names, graph.steps)
+        for step in graph.steps
+    ]
+    outputs = [(elements[f"out{place}"], names[number]) for place, number in enumerate(graph.outputs)]
+    nest = elementwise_nest(list(zip(names, values, strict=True)), outputs)
+    return lower(Schedule(nest).split("x", variant.lanes, "tail").vectorize("x_inner"))
+
+
+def _operation(step: Step, names: Sequence[Value], steps: Sequence[Step]) -> Value:
+    """Float16 is held as float32 and rounded after each step, as NumPy does."""
+    function = step.function
+    if function == "cast":
+        narrows_twice = (steps[step.arguments[0]].dtype, step.dtype) == (np.float64, np.float16)
+        function = "to_odd_float32" if narrows_twice else f"to_{'float32' if step.dtype == np.float16 else step.dtype}"
+    elif function in _INTEGER_FORMS and step.dtype.kind != "f":
+        function += "_integer"
+    value = Operation(function, tuple(names[number] for number in step.arguments))
+    return Operation("round_to_half", (value,)) if step.dtype == np.float16 else value

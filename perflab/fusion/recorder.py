@@ -1,0 +1,185 @@
+"""Records steps while a function is traced. NumPy is asked for every type, and every operand is cast to it."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from perflab.fusion.graph import Step
+
+BOOL = np.dtype(bool)
+# Compiling takes about 10 ms a step, and more for the longest graphs.
+MOST_STEPS = 1000
+
+TRANSCENDENTAL = frozenset(
+    ["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2", "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "cbrt", "hypot", "power", "power_by_scalar", "erf", "expit"]
+)
+_COMPARISONS = frozenset(["less", "less_equal", "greater", "greater_equal", "equal", "not_equal"])
+_ROUNDING = frozenset(["floor", "ceil", "trunc", "rint"])
+_CLASSIFYING = frozenset(["isnan", "isinf", "isfinite"])
+_EXACT = frozenset(
+    ["add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "negative", "absolute", "sign", "sqrt", "square", "reciprocal", "maximum", "minimum", "fmax", "fmin", "copysign", "signbit", "heaviside", "bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift"]
+)
+_SUPPORTED = TRANSCENDENTAL | _COMPARISONS | _ROUNDING | _CLASSIFYING | _EXACT | {"positive"}
+_ALIASES = {"fabs": "absolute", "float_power": "power", "conjugate": "positive"}
+_LOGICAL = {
+    "logical_and": "bitwise_and",
+    "logical_or": "bitwise_or",
+    "logical_xor": "bitwise_xor",
+    "logical_not": "invert",
+}
+_ON_BOOLEANS = {"add": "bitwise_or", "multiply": "bitwise_and"}
+_PER_UNIT = {"deg2rad": math.pi / 180, "radians": math.pi / 180, "rad2deg": 180 / math.pi, "degrees": 180 / math.pi}
+
+
+class Untraceable(BaseException):
+    """Not an Exception, so that the traced function's own `except Exception` does not swallow it."""
+
+
+class Node(NamedTuple):
+    """A step and the shape that it has in this call."""
+
+    step: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+def is_plain_array(value: object) -> bool:
+    return type(value) is np.ndarray or type(value) is np.memmap
+
+
+@lru_cache(4096)
+def _loop_types(ufunc: np.ufunc, kinds: tuple[Any, ...]) -> tuple[np.dtype, ...]:
+    return ufunc.resolve_dtypes((*kinds, None))
+
+
+def _kind(value: Any) -> Any:
+    """Python's ints and floats have no type of their own: they take that of the array they meet."""
+    if type(value) in (int, float, complex):
+        return type(value)
+    return value.dtype if isinstance(value, Node) else np.asarray(value).dtype
+
+
+class Recorder:
+    """`operands` holds an argument's position, or else an array: a constant or one that the function reached."""
+
+    def __init__(self, scalar_arguments: Sequence[object] = ()) -> None:
+        self.steps: list[Step] = []
+        self.operands: list[int | np.ndarray] = []
+        self.reaches_arrays = False
+        self.refusal: str | None = None
+        self._seen: dict[Hashable, int] = {}
+        self._scalar_arguments = {id(value) for value in scalar_arguments}
+
+    def refuse(self, reason: str) -> Untraceable:
+        self.refusal = self.refusal or reason
+        return Untraceable(reason)
+
+    def operand(self, source: int | np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> Node:
+        self.operands.append(source)
+        return self._append(Step("operand", (len(self.operands) - 1,), self._checked(dtype)), shape)
+
+    def plain(self, value: Any) -> Any:
+        """A node, or a scalar as it is."""
+        if isinstance(value, Node | np.generic) or type(value) in (bool, int, float, complex):
+            return value
+        if type(value) in (list, tuple):
+            value = np.asarray(value)
+        if not is_plain_array(value):
+            raise self.refuse(f"an operand of type {type(value).__name__}")
+        self.reaches_arrays = True
+        return self.operand(np.asarray(value), value.shape, value.dtype)
+
+    def cast(self, value: Any, dtype: np.dtype) -> Node:
+        dtype = self._checked(dtype)
+        if not isinstance(value, Node):
+            with np.errstate(all="ignore"):
+                constant = np.asarray(value, dtype) if type(value) is int else np.asarray(value).astype(dtype)
+            return self.operand(constant, (), dtype)
+        return value if value.dtype == dtype else self.apply("cast", [value], [value.dtype], dtype)
+
+    def apply(self, function: str, values: Sequence[Any], types: Sequence[np.dtype], dtype: np.dtype) -> Node:
+        """One step, unless the same one is already there."""
+        shape = _broadcast([value.shape for value in values if isinstance(value, Node)])
+        key = function, dtype, *types, *map(self._identity, values)
+        if key not in self._seen:
+            arguments = tuple(self.cast(value, kind).step for value, kind in zip(values, types, strict=True))
+            self._seen[key] = self._append(Step(function, arguments, self._checked(dtype)), shape).step
+        return Node(self._seen[key], shape, dtype)
+
+    def ufunc(self, ufunc: np.ufunc, inputs: Sequence[Any]) -> Node:
+        values, name = [self.plain(value) for value in inputs], _ALIASES.get(ufunc.__name__, ufunc.__name__)
+        library = sys.modules.get("scipy.special") if name in ("erf", "expit") else np
+        known = name in _SUPPORTED or name in _LOGICAL or name in _PER_UNIT
+        if not known or getattr(library, ufunc.__name__, None) is not ufunc:
+            raise self.refuse(f"the unsupported function {ufunc.__name__}")
+        if name in _LOGICAL:
+            return self.apply(_LOGICAL[name], [_truth(value) for value in values], [BOOL] * len(values), BOOL)
+        if name in _COMPARISONS and (special := self._integer_comparison(ufunc, values)):
+            return special
+        *types, dtype = _loop_types(ufunc, tuple(map(_kind, values)))
+        if name in _PER_UNIT:
+            return self.apply("multiply", [*values, _PER_UNIT[name]], [dtype] * 2, dtype)
+        if name == "power":
+            return self.power(*values, dtype=dtype)
+        if types[0].kind != "f":
+            if name == "reciprocal":
+                raise self.refuse("the reciprocal of integers")
+            name = "positive" if name in _ROUNDING else _ON_BOOLEANS.get(name, name) if types[0] == BOOL else name
+            types = [np.dtype(np.float32)] if name in _CLASSIFYING else types
+        return self.cast(values[0], dtype) if name == "positive" else self.apply(name, values, types, dtype)
+
+    def power(self, base: Any, exponent: Any, *, dtype: np.dtype) -> Node:
+        if dtype.kind != "f" and (isinstance(exponent, Node) or exponent < 0):
+            raise self.refuse("an integer power whose exponent may be negative")
+        by_scalar = dtype.kind == "f" and not isinstance(exponent, Node)
+        return self.apply("power_by_scalar" if by_scalar else "power", [base, exponent], [dtype] * 2, dtype)
+
+    def _integer_comparison(self, ufunc: np.ufunc, values: list[Any]) -> Node | None:
+        """NumPy compares integers exactly, even where no one type holds both sides."""
+        kinds = [_kind(value) for value in values]
+        for side, (value, other) in enumerate((values, values[::-1])):
+            if not (isinstance(other_type := kinds[1 - side], np.dtype) and other_type.kind in "iu"):
+                continue
+            if type(value) is int:
+                if np.iinfo(other_type).min <= value <= np.iinfo(other_type).max:
+                    return self.apply(ufunc.__name__, values, [other_type] * 2, BOOL)
+                always = ufunc(*(v if v is value else np.zeros((), other_type) for v in values))
+                return self.cast(always, BOOL)._replace(shape=other.shape)
+            if other_type == np.uint64 and isinstance(kinds[side], np.dtype) and kinds[side].kind == "i":
+                unsigned = self.apply(ufunc.__name__, values, [other_type] * 2, BOOL)
+                negative = self.apply("less", [value, 0], [kinds[side]] * 2, BOOL)
+                return self.apply("where", [negative, ufunc(side, 1 - side), unsigned], [BOOL] * 3, BOOL)
+        return None
+
+    def _identity(self, value: Any) -> Hashable:
+        """A scalar argument equals only itself, so that a chance value never changes the graph."""
+        if isinstance(value, Node):
+            return value.step
+        if id(value) in self._scalar_arguments:
+            return object() if isinstance(value, int) else ("argument", id(value))
+        return type(value), repr(value)
+
+    def _append(self, step: Step, shape: tuple[int, ...]) -> Node:
+        if len(self.steps) >= MOST_STEPS:
+            raise self.refuse(f"more than {MOST_STEPS} steps")
+        self.steps.append(step)
+        return Node(len(self.steps) - 1, shape, step.dtype)
+
+    def _checked(self, dtype: np.dtype) -> np.dtype:
+        if dtype.kind not in "biuf" or dtype.itemsize > 8:
+            raise self.refuse(f"the unsupported dtype {dtype}")
+        return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def _truth(value: Any) -> Any:
+    return value if isinstance(value, Node) else bool(value)
+
+
+def _broadcast(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
+    return shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)

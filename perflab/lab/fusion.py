@@ -1,0 +1,103 @@
+"""The fusion notebook: the life of a fused function, and where fusing starts to pay."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from perflab.api.explain import explain
+from perflab.api.fuse import fuse
+from perflab.lab import parameters, style
+from perflab.lab.notebook import Notebook, explore
+from perflab.studies.formulas import FORMULAS, Formula, break_even, call_timeline, sizes_up_to, time_formula
+
+EVENTS = {
+    "profile": style.GREY,
+    "compile": style.RED,
+    "fast": style.BLUE,
+    "guard miss": style.ORANGE,
+    "fallback": style.PINK,
+}
+SYMBOLS = dict(zip(EVENTS, ("circle", "star", "diamond", "square", "x"), strict=True))
+
+
+class Fusion(Notebook):
+    def __init__(
+        self, *, formula: Any = "triplet_margin", elements: Any = 4194304, threads: Any = None, effort: Any = "standard"
+    ) -> None:
+        super().__init__(threads, effort)
+        self._formula = FORMULAS[parameters.choice("formula", formula, FORMULAS)]
+        self._elements = parameters.count("elements", elements, 1 << 28)
+
+    @cached_property
+    def results(self) -> pd.DataFrame:
+        """`seconds` by `contender` and `elements`."""
+        return self._timed(self._formula)
+
+    def finding(self) -> None:
+        largest = self.results[self.results.elements == self._elements].set_index("contender").seconds
+        others = ", ".join(f"{name} {seconds * 1e3:.3g} ms" for name, seconds in largest.drop("perflab").items())
+        even = break_even(self.results)
+        pays = f"It beats NumPy from {even:,} elements up." if even else "It does not beat NumPy at that size."
+        self._finding(
+            f"On {self._elements:,} float32 elements, {self._formula.name} fused takes {largest['perflab'] * 1e3:.3g} ms; "
+            f"{others}. {pays}"
+        )
+
+    def plan(self, function: Callable[..., Any] | None = None) -> Any:
+        formula = Formula.of(function) if function else self._formula
+        return explain(fuse(formula.function), *formula.inputs(self._elements))
+
+    def timeline(self) -> go.Figure:
+        with self._on_threads():
+            calls = call_timeline(self._formula, self._elements)
+        figure = go.Figure()
+        for event, colour in EVENTS.items():
+            rows = calls[calls.event == event]
+            marker = {"color": colour, "symbol": SYMBOLS[event], "size": 13 if event == "compile" else 7}
+            figure.add_scatter(
+                x=list(rows.index + 1),
+                y=list(rows.seconds * 1e3),
+                name=event,
+                mode="markers",
+                marker=marker,
+                hovertext=list(rows.note),
+            )
+        figure.update_layout(xaxis_title="call (number)", yaxis=style.log_axis("time (ms)"), showlegend=True)
+        return style.finished(figure, f"Call by call: {self._formula.name}", self._measured_on)
+
+    def times(self, function: Callable[..., Any] | None = None) -> go.Figure:
+        """For the notebook's formula, or for a function of float32 arrays."""
+        formula = Formula.of(function) if function else self._formula
+        return self._against_size(formula, self._timed(formula) if function else self.results)
+
+    def explore(self) -> None:
+        def draw(formula: str) -> list[Any]:
+            return [self._against_size(FORMULAS[formula], self._timed(FORMULAS[formula], peers=False))]
+
+        start = next(name for name in ("gelu", "swiglu") if name != self._formula.name)
+        explore(draw, lambda widgets: {"formula": widgets.Dropdown(options=list(FORMULAS))}, formula=start)
+
+    def _timed(self, formula: Formula, peers: bool = True) -> pd.DataFrame:
+        with self._on_threads():
+            return time_formula(formula, sizes_up_to(self._elements), self._effort, peers)
+
+    def _against_size(self, formula: Formula, table: pd.DataFrame) -> go.Figure:
+        figure = go.Figure()
+        for name in style.in_legend_order(table.contender):
+            rows = table[table.contender == name]
+            figure.add_scatter(
+                x=list(rows.elements),
+                y=list(rows.seconds * 1e6),
+                name=name,
+                mode="lines+markers",
+                marker=style.marker(name),
+            )
+        if even := break_even(table):
+            ends = [table.seconds.min() * 1e6, table.seconds.max() * 1e6]
+            line = {"color": style.GREY, "dash": "dot"}
+            figure.add_scatter(x=[even, even], y=ends, name="break-even with NumPy", mode="lines", line=line)
+        figure.update_layout(xaxis={"title": "size (elements)", "type": "log"}, yaxis=style.log_axis("time (µs)"))
+        return style.finished(figure, f"Time against size: {formula.name}", self._measured_on)
