@@ -12,15 +12,17 @@ from perflab.api import fused_call
 from perflab.backends.cpu.host import host_target
 from tests.helpers import VECTOR_UNITS, ar, awkward_views, channels_last, guarded, randn
 
-DTYPES = ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64"]
+DTYPES = ["bool", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)), "f2", "f4", "f8"]
 UNARY = [
-    getattr(np, name)
-    for name in ["negative", "positive", "absolute", "fabs", "sign", "sqrt", "square", "floor", "ceil", "trunc", "rint", "round", "invert", "logical_not", "isnan", "isinf", "isfinite", "zeros_like"]
-]
+    np.negative, np.positive, np.absolute, np.fabs, np.sign, np.sqrt, np.square, np.floor, np.ceil, np.trunc, np.rint,
+    np.round, np.invert, np.logical_not, np.isnan, np.isinf, np.isfinite, np.zeros_like,
+]  # fmt: skip
 BINARY = [
-    getattr(np, name)
-    for name in ["add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "maximum", "minimum", "fmax", "fmin", "heaviside", "less", "less_equal", "greater", "greater_equal", "equal", "not_equal", "logical_and", "logical_or", "logical_xor", "bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"]
-]
+    np.add, np.subtract, np.multiply, np.divide, np.floor_divide, np.remainder, np.fmod, np.maximum, np.minimum,
+    np.fmax, np.fmin, np.heaviside, np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal,
+    np.logical_and, np.logical_or, np.logical_xor, np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.left_shift,
+    np.right_shift,
+]  # fmt: skip
 
 
 def strictly(function):

@@ -28,7 +28,14 @@ LAYERS = """name,in_channels,height,width,out_channels,kernel_h,kernel_w,padding
 <img src=x onerror=alert(1)>,19,11,13,19,3,3,1,1
 depthwise,19,11,13,19,3,3,1,19
 """
-SMALL = "workload: layers.csv\nnetworks: [layers.csv]\nshape: [2, 6, 8, 8]\nwidth: 6\nfactor: 4\nelements: 2000\nthreads: 2\n"
+SMALL = """workload: layers.csv
+networks: [layers.csv]
+shape: [2, 6, 8, 8]
+width: 6
+factor: 4
+elements: 2000
+threads: 2
+"""
 FIGURES = {"conv_dispatch": 6, "depthwise": 2, "loop_schedules": 5, "trilinear": 6, "fusion": 4}
 PLOT = "application/vnd.plotly.v1+json"
 

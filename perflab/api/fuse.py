@@ -7,7 +7,7 @@ import functools
 import os
 import pickle
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from types import MethodType
 from typing import Any
@@ -52,7 +52,7 @@ def fuse(fn: Callable[..., Any] | None = None, *, strict: bool = False) -> Any:
     return FusedFunction(fn.__wrapped__ if isinstance(fn, FusedFunction) else fn, strict)
 
 
-def _key_of(value: Any) -> Hashable:
+def _key_of(value: Any) -> object:
     """By `repr`, which tells 0.0 from -0.0 and finds NaN equal to itself."""
     if type(value) is np.memmap:
         return value.shape, value.strides, value.dtype
@@ -69,14 +69,14 @@ class FusedFunction:
         functools.update_wrapper(self, function, updated=())
         self.executor = Executor(strict)
         self.stats: FusionStats = self.executor.stats
-        self._calls: dict[Hashable, FusedCall] = {}
+        self._calls: dict[object, FusedCall] = {}
         # Kinds of call not worth another trace: the reason they fall back, or None if they are just too small.
-        self._untraced: dict[Hashable, str | None] = {}
+        self._untraced: dict[object, str | None] = {}
         self._reads = find_reads(function)
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         values = (*args, *kwargs.values()) if kwargs else args
-        key: list[Hashable] = [State.epoch, *kwargs]
+        key: list[object] = [State.epoch, *kwargs]
         for value in values:
             key += (value.shape, value.strides, value.dtype) if type(value) is np.ndarray else (_key_of(value),)
         call = self._calls.get(tuple(key))
@@ -90,7 +90,7 @@ class FusedFunction:
                 return self.__wrapped__(*args, **kwargs)
         return self._decide(tuple(key), values, tuple(kwargs), out)
 
-    def _decide(self, key: Hashable, values: Sequence[Any], keywords: tuple[str, ...], out: Any) -> Any:
+    def _decide(self, key: object, values: Sequence[Any], keywords: tuple[str, ...], out: Any) -> Any:
         def original() -> Any:
             return call_through(self.__wrapped__, values, keywords, out)
 
@@ -123,7 +123,7 @@ class FusedFunction:
         self.stats.fused_calls += 1
         return run()
 
-    def _traced(self, key: Hashable, values: Sequence[Any], keywords: tuple[str, ...]) -> FusedCall | Refusal | None:
+    def _traced(self, key: object, values: Sequence[Any], keywords: tuple[str, ...]) -> FusedCall | Refusal | None:
         """None when tracing would cost more than fusing saves."""
         if refusal := self.switch_refusal():
             return refusal

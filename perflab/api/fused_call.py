@@ -87,7 +87,8 @@ class FusedCall:
         """From the graph, because the function has run once already and may have side effects."""
         results = []
         for part in self.trace.parts:
-            operands, arrays = part.arrays(values), []
+            operands = part.arrays(values)
+            arrays: list[np.ndarray] = []
             for result in part.graph.evaluate(operands):
                 fresh = result.shape == part.shape and not any(result is other for other in (*operands, *arrays))
                 arrays.append(np.asarray(result) if fresh else np.broadcast_to(result, part.shape).copy())

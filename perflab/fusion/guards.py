@@ -93,9 +93,10 @@ def _steady(value: Any, label: str, visited: set[int]) -> Iterator[Guard]:
         yield _attribute(value, "__defaults__", f"the defaults of {value.__name__}")
         for default in value.__defaults__:
             yield from _steady(default, f"a default of {value.__name__}", visited)
-    for name, default in (value.__kwdefaults__ or {}).items():
+    keyword_defaults = value.__kwdefaults__ or {}
+    for name, default in keyword_defaults.items():
         yield _attribute(value, "__kwdefaults__", f"the keyword defaults of {value.__name__}")
-        yield Guard(value.__kwdefaults__.get, name, default, f"the default of {name}")
+        yield Guard(keyword_defaults.get, name, default, f"the default of {name}")
         yield from _steady(default, name, visited)
     yield from _names_read(value, value.__code__, visited)
 

@@ -16,15 +16,19 @@ BOOL = np.dtype(bool)
 # Compiling takes about 10 ms a step, and more for the longest graphs.
 MOST_STEPS = 1000
 
-TRANSCENDENTAL = frozenset(
-    ["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2", "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "cbrt", "hypot", "power", "power_by_scalar", "erf", "expit"]
-)
+TRANSCENDENTAL = frozenset({
+    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "arcsin", "arccos", "arctan",
+    "arctan2", "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "cbrt", "hypot", "power", "power_by_scalar",
+    "erf", "expit",
+})  # fmt: skip
 _COMPARISONS = frozenset(["less", "less_equal", "greater", "greater_equal", "equal", "not_equal"])
 _ROUNDING = frozenset(["floor", "ceil", "trunc", "rint"])
 _CLASSIFYING = frozenset(["isnan", "isinf", "isfinite"])
-_EXACT = frozenset(
-    ["add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "negative", "absolute", "sign", "sqrt", "square", "reciprocal", "maximum", "minimum", "fmax", "fmin", "copysign", "signbit", "heaviside", "bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift"]
-)
+_EXACT = frozenset({
+    "add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "negative", "absolute", "sign",
+    "sqrt", "square", "reciprocal", "maximum", "minimum", "fmax", "fmin", "copysign", "signbit", "heaviside",
+    "bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift",
+})  # fmt: skip
 _SUPPORTED = TRANSCENDENTAL | _COMPARISONS | _ROUNDING | _CLASSIFYING | _EXACT | {"positive"}
 _ALIASES = {"fabs": "absolute", "float_power": "power", "conjugate": "positive"}
 _LOGICAL = {
@@ -157,7 +161,7 @@ class Recorder:
                 return self.apply("where", [negative, ufunc(side, 1 - side), unsigned], [BOOL] * 3, BOOL)
         return None
 
-    def _identity(self, value: Any) -> Hashable:
+    def _identity(self, value: Any) -> object:
         """A scalar argument equals only itself, so that a chance value never changes the graph."""
         if isinstance(value, Node):
             return value.step

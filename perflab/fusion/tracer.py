@@ -24,7 +24,7 @@ class Tracer(NDArrayOperatorsMixin):
         self.recorder.live_tracers -= 1
 
     # So that `isinstance(x, np.ndarray)` takes the same branch as it does outside a trace.
-    __class__ = property(lambda self: np.ndarray)  # type: ignore[assignment]
+    __class__ = property(lambda self: np.ndarray)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -49,7 +49,7 @@ class Tracer(NDArrayOperatorsMixin):
         bounds = min if a_min is None else a_min, max if a_max is None else a_max
         return _clip(self.recorder, self, *bounds)
 
-    def round(self, decimals: int = 0) -> Tracer:
+    def round(self, decimals: int = 0) -> Any:
         if decimals != 0:
             raise self.recorder.refuse("rounding to decimals other than 0")
         return self.copy() if self.dtype.kind in "iu" else np.rint(self)

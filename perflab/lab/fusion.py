@@ -42,8 +42,8 @@ class Fusion(Notebook):
         even = break_even(self.results)
         pays = f"It beats NumPy from {even:,} elements up." if even else "It does not beat NumPy at that size."
         self._finding(
-            f"On {self._elements:,} float32 elements, {self._formula.name} fused takes {largest['perflab'] * 1e3:.3g} ms; "
-            f"{others}. {pays}"
+            f"On {self._elements:,} float32 elements, {self._formula.name} fused takes "
+            f"{largest['perflab'] * 1e3:.3g} ms; {others}. {pays}"
         )
 
     def plan(self, function: Callable[..., Any] | None = None) -> Any:

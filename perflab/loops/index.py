@@ -39,7 +39,8 @@ class Quotient:
     divisor: int
 
     def __str__(self) -> str:
-        return f"(({self.numerator}) // {self.divisor})"
+        numerator = str(self.numerator)
+        return f"({numerator if numerator.isidentifier() else f'({numerator})'} // {self.divisor})"
 
 
 @dataclass(frozen=True)

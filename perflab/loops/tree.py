@@ -56,6 +56,7 @@ class _Branch:
     starts: Mapping[str, Index] = field(default_factory=dict)
     unguarded: tuple[Split, ...] = ()
     open_loops: frozenset[str] = frozenset()
+    remainders: tuple[Index, ...] = ()
 
 
 def grow_tree(order: LoopOrder) -> tuple[Node, ...]:
@@ -97,7 +98,10 @@ class _Grower:
                 position, limit = self.position(split.parent, fork), fork.extents[split.parent]
                 if (limit - position).bounds()[0] <= 0:
                     body = (Guard(position, limit, body),)
-            nodes.append(Range(loop.name, fork.extents[loop.name], loop.mark, body))
+            node: Node = Range(loop.name, fork.extents[loop.name], loop.mark, body)
+            for remainder in fork.remainders[len(branch.remainders) :]:
+                node = Guard(Index(), remainder, (node,))
+            nodes.append(node)
         return tuple(nodes)
 
     def forks(self, splits: Sequence[Split], branch: _Branch) -> Iterator[_Branch]:
@@ -152,6 +156,9 @@ def _pieces(split: Split, branch: _Branch) -> Iterator[_Branch]:
     remainder = (extent - covered).constant
     if whole.constant != 0:
         yield piece(Index(), whole, split.factor, guarded=False)
-    if remainder != 0:
-        # A remainder known only at run time keeps the full width, under a guard.
-        yield piece(covered, Index.of(1), remainder or split.factor, guarded=remainder is None)
+    if remainder is None:
+        # A remainder known only at run time keeps the full width under a guard, and is skipped when empty.
+        last = piece(covered, Index.of(1), split.factor, guarded=True)
+        yield replace(last, remainders=(*branch.remainders, extent - covered))
+    elif remainder:
+        yield piece(covered, Index.of(1), remainder, guarded=False)

@@ -47,12 +47,12 @@ def benchmark(
     with progress_bar(f"Timing {workload.name}", len(workload.layers), progress) as advance:
         for layers in _batches(workload.layers):
             with contextlib.ExitStack() as cleanup:
-                entries = {}
+                entries: dict[tuple[Layer, str], _Entry] = {}
                 for layer in layers:
                     entries |= _checked_entries(layer, cleanup if peers else None)
                     advance()
                 samples = race({key: entry.call for key, entry in entries.items()}, effort, _pool_of(entries))
-            taken = [_measurement(run, workload.name, *key, entries[key], samples[key]) for key in entries]
+            taken = [_measurement(run, workload.name, key[0], key[1], entries[key], samples[key]) for key in entries]
             if out:
                 append_measurements(out, taken)
             measurements += taken
@@ -81,10 +81,12 @@ def _batches(layers: Sequence[Layer]) -> Iterator[list[Layer]]:
 def _checked_entries(layer: Layer, peers: contextlib.ExitStack | None) -> dict[tuple[Layer, str], _Entry]:
     problem, inputs = layer.problem, random_inputs(layer.problem)
     call, expected = public_call(problem, inputs), OPERATIONS[problem.operation].reference(problem, *inputs)
-    ours = {c.name: partial(call, kernel=c.name) for c in plan_for(problem).candidates if not c.rejected}
+    ours: dict[str, Call] = {
+        c.name: partial(call, kernel=c.name) for c in plan_for(problem).candidates if not c.rejected
+    }
     others = peers.enter_context(peer_calls(problem, inputs, get_num_threads())) if peers else {}
     entries = {}
-    for name, contender in (*ours.items(), *others.items()):
+    for name, contender in (ours | others).items():
         before, tolerance = CompileLog.seconds, PEER_TOLERANCE if name in others else TOLERANCES[problem.dtype.name]
         error = check_answer(f"{name} on {layer.name}", contender(), expected, tolerance)
         entries[layer, name] = _Entry(contender, name in others, error, CompileLog.seconds - before)

@@ -52,7 +52,7 @@ class Job:
         self._launch = launcher(on_tuple)
 
     def run(self, *operands: Any) -> int:
-        """On four arrays, or one tuple of arrays if the job was made `on_tuple`. Returns 1 if any task returned other than 0."""
+        """On four arrays, or one tuple of them if made `on_tuple`. Returns 1 if any task did not return 0."""
         scratch = _arena.memory
         if len(scratch) < self.scratch_bytes:
             scratch = _arena.memory = aligned_empty((self.scratch_bytes,), scratch.dtype, what="scratch memory")

@@ -190,7 +190,7 @@ def log1p(x: Vector) -> Vector:
 @inlined
 def arcsinh(x: Vector) -> Vector:
     a = abs(x)
-    result = log1p(where(a > LARGE, a, a + a * a / (1 + sqrt(fused(a, a, 1)))))
+    result = log1p(where(a > LARGE, a - 1, a + a * a / (1 + sqrt(fused(a, a, 1)))))
     return copysign(where(a > LARGE, result + by_type(x, LN2)[0], result), x)
 
 
