@@ -43,7 +43,7 @@ def test_nothing_that_the_function_reads_goes_stale(monkeypatch):
     fused_helper = perflab.fuse(times_k)
     monkeypatch.setattr(np, "perflab_test_factor", 2, raising=False)
     fused = [perflab.fuse(function, strict=True) for function in functions]
-    for k in (2, 2, 3, 3, 2):
+    for k in (2, 2, 2, 3, 3, 3, 2):
         monkeypatch.setitem(globals(), "K", k)
         CONFIG.k = factors["k"] = TABLE[0] = np.perflab_test_factor = k
         assert [function(X).tolist() for function in fused] == [[k, -2 * k]] * len(fused)

@@ -56,7 +56,7 @@ def check(function, *arguments, note=""):
     with np.errstate(all="ignore"):
         expected = function(*arguments)
     fused = strictly(function)
-    for _ in range(2):  # the second call takes the short path
+    for _ in range(3):  # later calls take shorter paths
         assert_same(fused(*arguments), expected, note)
 
 
@@ -84,7 +84,7 @@ def test_every_exact_function(dtype):
 def test_every_cast(dtype):
     x = awkward_values(dtype, 301, np.random.default_rng(1))
     if x.dtype.kind == "f":
-        x = np.where(np.isfinite(x), np.abs(x) % 100, 0)  # out of range, C leaves the result open
+        x = np.abs(np.where(np.isfinite(x), x, 0)) % 100  # out of range, C leaves the result open
     check(lambda x: [x.astype(target) for target in DTYPES], x)
 
 
@@ -125,8 +125,10 @@ def random_function(rng, arrays):
 @pytest.mark.parametrize("seed", range(30))
 def test_random_graphs_types_and_layouts(seed, monkeypatch):
     rng, numbers = random.Random(seed), np.random.default_rng(seed)
-    vector_bytes, _ = rng.choice(list(VECTOR_UNITS.values()))
-    monkeypatch.setattr(fused_call, "current_target", lambda: replace(host_target(2), vector_bytes=vector_bytes))
+    vector_bytes, registers = rng.choice(list(VECTOR_UNITS.values()))
+    monkeypatch.setattr(
+        fused_call, "current_target", lambda: replace(host_target(2), vector_bytes=vector_bytes, registers=registers)
+    )
     full, arrays = [rng.choice([1, 2, 5, 67]) for _ in range(rng.randint(1, 3))], []
     for _ in range(3):
         shape = [rng.choice([length, length, length, 1]) for length in full][rng.choice([0, 0, len(full) - 1]) :]
@@ -183,8 +185,30 @@ def test_any_view(tmp_path):
     x = randn(3, 5, 70)
     for kind, view in awkward_views(x, tmp_path).items():
         fused = strictly(lambda x: x * 2 + 1)
-        for _ in range(2):
+        for _ in range(3):
             assert_same(fused(view), x * 2 + 1, kind)
+
+
+def test_the_shortcut_notices_every_kind_of_difference():
+    x, fused = randn(4, 4), strictly(lambda a, b, h=1: a * h + b)
+    others = [
+        (x.T, x, 2),
+        (x[:3], x[:3], 2),
+        (x, x[0], 2),
+        (x.view(np.int32), x, 2),
+        (x, x, 3),
+        (x, x),
+        (x, 5, 2),
+        (x, x, x),
+    ]
+    for arguments in [*others, (x + 1, x - 1, 2), (x.astype(">f4"), x, 2)]:
+        for _ in range(3):
+            assert_same(fused(x, x, 2), x * 2 + x)
+        assert fused._shortcut
+        assert_same(fused(*arguments), fused.__wrapped__(*arguments))
+    fused(x, x, 2)
+    with pytest.raises(perflab.FusionError, match="MaskedArray"):
+        fused(np.ma.array(x), x, 2)
 
 
 def test_shapes_of_every_rank_and_size():

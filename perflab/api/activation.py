@@ -9,7 +9,7 @@ import numpy as np
 from perflab.api.fuse import FusedFunction, fuse
 from perflab.backends.cpu.pool import current_target
 from perflab.fusion.graph import Graph
-from perflab.fusion.kernel import Motion, Variant
+from perflab.fusion.kernel import Motion, Variant, span_of
 from perflab.fusion.trace import Refusal, trace
 from perflab.ops.conv.cpu.setting import Epilogue
 
@@ -53,17 +53,17 @@ class Activation:
         if traced.reaches_arrays or None not in constants:
             return Refusal("an activation that reads an array other than its argument")
         try:
-            return _compiled(part.graph, constants, current_target().vector_bytes)
+            return _compiled(part.graph, constants, span_of(current_target()))
         except Exception as error:
             return Refusal(f"a compiler failure ({type(error).__name__})")
 
 
 @lru_cache(256)
-def _compiled(graph: Graph, constants: tuple[bytes | None, ...], vector_bytes: int) -> Epilogue:
+def _compiled(graph: Graph, constants: tuple[bytes | None, ...], span_bytes: int) -> Epilogue:
     """`constants` has each operand's bytes, and None for the argument."""
     argument = f"in{constants.index(None)}"
     motions: list[Motion] = ["contiguous" if constant is None else "broadcast" for constant in (*constants, None)]
-    variant = Variant(graph, tuple(motions), vector_bytes, (argument, f"{argument}_row", "out0", "out0_row"))
+    variant = Variant(graph, tuple(motions), span_bytes, (argument, f"{argument}_row", "out0", "out0_row"))
     values = np.frombuffer(b"".join((constant or b"").ljust(8, b"\0") for constant in constants), np.int64)
     table = np.zeros((len(motions), 3), np.int64)
     table[:-1, 0] = values.ctypes.data + 8 * np.arange(len(constants))

@@ -21,6 +21,7 @@ from perflab.core.errors import FusionError
 from perflab.fusion.executor import Executor, FusionStats
 from perflab.fusion.guards import Reads, find_reads, is_immutable
 from perflab.fusion.recorder import is_plain_array
+from perflab.fusion.shortcut import Shortcut
 from perflab.fusion.trace import Refusal, trace
 from perflab.fusion.tracer import Tracer
 
@@ -70,19 +71,27 @@ class FusedFunction:
         self.executor = Executor(strict)
         self.stats: FusionStats = self.executor.stats
         self._calls: dict[object, FusedCall] = {}
+        self._shortcut: Shortcut | None = None
         # Kinds of call not worth another trace: the reason they fall back, or None if they are just too small.
         self._untraced: dict[object, str | None] = {}
         self._reads = find_reads(function)
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        usual = out is None and not _switched_off.get() and self._reads.unchanged()
+        if usual and (shortcut := self._shortcut) and not kwargs:
+            if shortcut.run(args, result := shortcut.allocate()):
+                self.stats.fused_calls += 1
+                return result
+            self._shortcut = None
+
         values = (*args, *kwargs.values()) if kwargs else args
         key: list[object] = [State.epoch, *kwargs]
         for value in values:
             key += (value.shape, value.strides, value.dtype) if type(value) is np.ndarray else (_key_of(value),)
-        call = self._calls.get(tuple(key))
-        if call and out is None and not _switched_off.get() and self._reads.unchanged():
+        if usual and (call := self._calls.get(tuple(key))):
             if call.direct:
                 self.stats.fused_calls += 1
+                self._shortcut = None if kwargs else call.shortcut
                 return call.direct(values)
             if call.skipped < call.patience:
                 call.skipped += 1
@@ -153,7 +162,7 @@ class FusedFunction:
     def current_reads(self) -> Reads:
         """If something that the function reads has changed, every trace is forgotten."""
         if not self._reads.unchanged():
-            self._calls = {}
+            self._calls, self._shortcut = {}, None
             self._untraced = {kind: None for kind, reason in self._untraced.items() if reason is None}
             self._reads = find_reads(self.__wrapped__)
         return self._reads

@@ -10,6 +10,7 @@ from perflab.backends.cpu.memory import check_fits
 from perflab.backends.cpu.pool import current_target
 from perflab.fusion.costs import trace_seconds
 from perflab.fusion.loop import Loop, loop_for
+from perflab.fusion.shortcut import Shortcut
 from perflab.fusion.trace import Trace
 
 MOST_PATIENCE = 1000
@@ -45,11 +46,13 @@ def _copy_out(results: Sequence[np.ndarray], outs: Sequence[np.ndarray]) -> None
 
 
 class FusedCall:
-    """`direct` is the short path for later calls like this one, set once the loop has run."""
+    """`direct` is the short path for later calls like this one, set once the loop has run. A small call
+    also gets a `shortcut`."""
 
     def __init__(self, trace: Trace, values: Sequence[Any], reusable: bool) -> None:
         self.trace, self.reusable = trace, reusable and not trace.reaches_arrays
         self.direct: Callable[[tuple[Any, ...]], Any] | None = None
+        self.shortcut: Shortcut | None = None
         self.skipped, self.patience = 0, 0.0
         self.loops = [loop_for(p.graph, p.shape, p.arrays(values), (), current_target()) for p in trace.parts]
         saving = sum(loop.costs.saving for loop in self.loops)
@@ -126,6 +129,8 @@ class FusedCall:
         places = [source if isinstance(source, int) else next(spare) for source in part.operands]
         run, container, allocators = loop.job((*places, *spare)).run, self.trace.container, loop.allocators
         allocate = allocators[0]
+        if not container and Shortcut.suits(loop.walk, values):
+            self.shortcut = Shortcut(loop.variant.compile(), loop.walk, values, part.operands, allocate)
 
         def one_output(values: tuple[Any, ...]) -> np.ndarray:
             result = allocate()

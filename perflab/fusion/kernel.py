@@ -9,6 +9,7 @@ import numpy as np
 
 from perflab.backends.cpu import compiler
 from perflab.backends.cpu.printer import Signature, definition, print_program
+from perflab.core.target import Target
 from perflab.fusion.graph import Graph, Step
 from perflab.loops.index import Index, size, stride
 from perflab.loops.lowering import lower
@@ -21,6 +22,11 @@ _MATHS = Path(compiler.__file__).parent / "maths"
 _INTEGER_FORMS = "floor_divide", "remainder", "fmod", "power"
 
 
+def span_of(target: Target) -> int:
+    """Bytes that one step of a loop takes at once. A polynomial is one long chain, and several overlap."""
+    return target.vector_bytes * target.registers // 8
+
+
 class Variant(NamedTuple):
     """All that a loop is specialised on. `motions` say how each operand, then each output, moves along a row.
 
@@ -30,14 +36,13 @@ class Variant(NamedTuple):
 
     graph: Graph
     motions: tuple[Motion, ...]
-    vector_bytes: int
+    span_bytes: int
     direct: tuple[str, ...] = ()
 
     @property
     def lanes(self) -> int:
-        """Two registers of the widest type: a polynomial is one long chain, and two of them overlap."""
         widest = max(4 if step.dtype == np.float16 else step.dtype.itemsize for step in self.graph.steps)
-        return min(2 * self.vector_bytes // widest, MOST_LANES)
+        return min(self.span_bytes // widest, MOST_LANES)
 
     @property
     def buffers(self) -> dict[str, np.dtype]:

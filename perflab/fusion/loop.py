@@ -12,7 +12,7 @@ from perflab.core.layout import Shape
 from perflab.core.target import Target
 from perflab.fusion.costs import costs_of
 from perflab.fusion.graph import Graph
-from perflab.fusion.kernel import Variant
+from perflab.fusion.kernel import Variant, span_of
 from perflab.fusion.walk import Walk, memory_order, spread, strides_in_order
 
 Geometry = tuple[Shape, Shape]
@@ -32,16 +32,18 @@ class Loop:
         self.allocators = [output_allocator(shape, dtype, dense) for dtype in graph.output_types]
         strides += given or [tuple(step * dtype.itemsize for step in dense) for dtype in graph.output_types]
         itemsizes = [dtype.itemsize for dtype in (*graph.operand_types, *graph.output_types)]
-        self._walk = Walk.over(tuple(length or 1 for length in shape), order, strides, itemsizes)
+        self.walk = Walk.over(tuple(length or 1 for length in shape), order, strides, itemsizes)
         moving = [own != () for own, _ in operands] + [True] * len(graph.outputs)
-        self.variant = Variant(graph, self._walk.motions(moving), target.vector_bytes)
-        self._threads = threads_for(2 * self.costs.operations / self.variant.lanes, self.costs.fused_bytes, target)
+        self.variant = Variant(graph, self.walk.motions(moving), span_of(target))
+        self._threads = threads_for(
+            self.costs.operations / target.lanes(np.dtype(np.float32)), self.costs.fused_bytes, target
+        )
         self._jobs: dict[tuple[int, ...], Job] = {}
 
     def job(self, places: tuple[int, ...]) -> Job:
         """It runs on a tuple, in which `places` finds each operand and then each output."""
         if places not in self._jobs:
-            self._jobs[places] = self._walk.job(self.variant.compile(), places, self._threads)
+            self._jobs[places] = self.walk.job(self.variant.compile(), places, self._threads)
         return self._jobs[places]
 
     def run(self, operands: Sequence[np.ndarray], given: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
