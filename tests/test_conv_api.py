@@ -126,6 +126,7 @@ X, W = ones(1, 4, 5, 5), ones(6, 4, 3, 3)
         ({"groups": 2}, ValueError, "x has 4 channels.*groups=2"),
         ({"stride": 0}, ValueError, "stride.*0"),
         ({"stride": 1.5}, TypeError, "stride.*1.5"),
+        ({"stride": (1.0, 1)}, TypeError, r"stride.*\(1.0, 1\)"),
         ({"stride": True}, TypeError, "stride.*True"),
         ({"stride": {1: 2}}, TypeError, "stride"),
         ({"stride": 2**70}, ValueError, "stride"),
@@ -153,7 +154,7 @@ X, W = ones(1, 4, 5, 5), ones(6, 4, 3, 3)
     ],
 )
 def test_bad_input_is_named(changes, error, message):
-    conv2d(X, W)  # a cached good call must not let a bad one through
+    conv2d(X, W), conv2d(X, W, stride=(1, 1))  # a cached good call must not let a bad one through
     arguments = {"x": X, "weight": W, **changes}
     with pytest.raises(error, match=message):
         conv2d(**arguments)

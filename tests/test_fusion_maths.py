@@ -10,7 +10,7 @@ import perflab
 from perflab.fusion.recorder import TRANSCENDENTAL
 
 BINARY = ["arctan2", "hypot", "power"]
-UNARY = sorted(TRANSCENDENTAL - {*BINARY, "power_by_scalar"})
+UNARY = sorted(TRANSCENDENTAL - {*BINARY, "power_by_scalar", "logaddexp"})
 # Every 1021st bit pattern reaches each binade 8,000 times. PERFLAB_TEST_SWEEP_STEP=1 tries every float32.
 STEP = int(os.environ.get("PERFLAB_TEST_SWEEP_STEP", 1021))
 
@@ -83,6 +83,16 @@ def test_two_arguments(name, dtype):
     worst = worst_ulps(name, perflab.fuse(ufunc(name), strict=True), *pair)
     print(f"{name} {dtype.__name__}: {worst:.2f} ulp")
     assert worst <= 4
+
+
+def test_logaddexp():
+    """Near a result of zero its terms cancel, in NumPy as here, so float64 is held to the size of the terms."""
+    fused = perflab.fuse(np.logaddexp, strict=True)
+    x, y = (np.concatenate([special_values(np.float32), samples(np.float32, seed)]) for seed in (0, 1))
+    assert worst_ulps("logaddexp", fused, x, y) <= 4
+    x, y = samples(np.float64, 0), samples(np.float64, 1)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(fused(x, y), np.logaddexp(x, y), rtol=1e-15, atol=5e-16)
 
 
 def test_scalar_exponents_share_one_loop():

@@ -168,6 +168,10 @@ def test_known_answers(function, arguments, expected):
     assert_same(strictly(function)(*arguments), expected)
 
 
+def test_divmod_and_unsigned_powers():
+    check(lambda a, n: (*divmod(a, 3), a**n), np.array([-7, 0, 2, 9]), np.array([3, 0, 200, 1], np.uint8))
+
+
 def test_integers_compare_exactly():
     signed, unsigned = np.array([-1, 2**63 - 1, 5]), np.array([2**64 - 1, 2**63, 5], np.uint64)
     check(lambda a, b: (a < b, b <= a, a == b, b > -1, a.astype(np.int8) < 300), signed, unsigned)

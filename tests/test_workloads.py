@@ -69,8 +69,9 @@ def test_other_spellings_read_as_the_clean_file(tmp_path, content):
         (CLEAN.replace("deep,64", "deep,65"), "line 3, column groups: 64 does not divide"),
         (CLEAN.replace("8,8", "2,8"), "line 3: weight of shape"),
         (CLEAN[:-6], "line 3: 9 cell"),
+        (CLEAN.replace("deep", "Total"), "line 3: this looks like a row of totals"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_faults_are_placed(tmp_path, content, message):
     with pytest.raises(WorkloadError, match=message):

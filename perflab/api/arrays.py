@@ -11,6 +11,7 @@ from perflab.core.layout import FLOAT_TYPES, Shape
 
 # Shape, strides in bytes, and type: all that a bound call depends on.
 Spec = tuple[Shape, Shape, np.dtype]
+Frozen = tuple[tuple[Any, ...], str]
 _NATIVE_FLOATS = frozenset(map(np.dtype, FLOAT_TYPES))
 
 
@@ -117,10 +118,23 @@ def fill(out: np.ndarray, inputs: tuple[np.ndarray, ...], compute: Callable[[np.
         out[...] = compute(None)
 
 
-def frozen(option: Any) -> Any:
-    """An option as a cache key. The checks that follow see a tuple where the caller gave a list."""
+def frozen(*options: Any) -> Frozen:
+    """Options as a cache key. Their spelling is part of it, or 2.0 and True would pass where 2 and 1 have."""
+    for option in options:
+        if type(option) is not int:
+            break
+    else:
+        return options, ""
+    try:
+        hash(options)
+    except TypeError:
+        options = _hashable(options)
+    return options, repr(options)
+
+
+def _hashable(option: Any) -> Any:
     if isinstance(option, np.ndarray):
         option = option.tolist()
     if isinstance(option, list | tuple):
-        return tuple(map(frozen, option))
+        return tuple(map(_hashable, option))
     return option if isinstance(option, Hashable) else repr(option)

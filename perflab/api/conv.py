@@ -10,6 +10,7 @@ import numpy as np
 
 from perflab.api.activation import Activation
 from perflab.api.arrays import (
+    Frozen,
     Spec,
     check_same_type,
     checked_out,
@@ -174,10 +175,8 @@ def _plan(layer: _Layer, prepared: bool, x: Any, *, out: Any = None, kernel: Any
 class _Layer:
     """All of a call but its input, validated. Equal arguments give the same object, which hashes quickly."""
 
-    def __init__(
-        self, weight: Spec, bias: tuple[Shape, np.dtype] | None, stride: Any, padding: Any, dilation: Any, groups: Any
-    ) -> None:
-        self.options = ConvOptions.checked(weight[0], stride, padding, dilation, groups)
+    def __init__(self, weight: Spec, bias: tuple[Shape, np.dtype] | None, options: Frozen) -> None:
+        self.options = ConvOptions.checked(weight[0], *options[0])
         self.dtype = np.dtype(weight[2].name)
         self.weight_layout = _weight_layout(weight[0], weight[1])
         if bias is not None:
@@ -188,12 +187,8 @@ class _Layer:
 
     @staticmethod
     def of(weights: np.ndarray, bias: np.ndarray | None, *options: Any) -> _Layer:
-        specs = ((weights.shape, weights.strides, weights.dtype), None if bias is None else (bias.shape, bias.dtype))
-        try:
-            return _cached_layer(*specs, *options)
-        except TypeError:
-            pass
-        return _cached_layer(*specs, *map(frozen, options))
+        specs = (weights.shape, weights.strides, weights.dtype), None if bias is None else (bias.shape, bias.dtype)
+        return _cached_layer(*specs, frozen(*options))
 
     def shifts(self, bias: np.ndarray | None) -> np.ndarray:
         if bias is None:
@@ -211,7 +206,7 @@ class _Layer:
         return checked_out(out, shape[-image.ndim :], self.dtype)
 
 
-_cached_layer = lru_cache(PLANS_KEPT, typed=True)(_Layer)
+_cached_layer = lru_cache(PLANS_KEPT)(_Layer)
 
 
 class _Call(NamedTuple):

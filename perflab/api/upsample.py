@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from perflab.api.arrays import checked_out, element_strides, fill, frozen, like, readable, strides_of, view_of
+from perflab.api.arrays import Frozen, checked_out, element_strides, fill, frozen, like, readable, strides_of, view_of
 from perflab.api.planner import PLANS_KEPT, State, build, check_names, plan_for
 from perflab.backends.cpu.job import UNUSED, Job
 from perflab.backends.cpu.memory import check_fits, output_allocator
@@ -69,7 +69,7 @@ def _plan(
     recompute_scale_factor: bool = False, out: Any = None, kernel: Any = None, device: Any = None,
 ) -> Plan:  # fmt: skip
     volume = view_of(_name(backward), source)
-    problem = _problem(backward, volume.shape, volume.strides, volume.dtype, frozen((*options, recompute_scale_factor)))
+    problem = _problem(backward, volume.shape, volume.strides, volume.dtype, frozen(*options, recompute_scale_factor))
     if out is not None:
         checked_out(out, problem.output_shape, problem.dtype)
     return plan_for(problem, kernel, device)
@@ -80,10 +80,7 @@ def _run(
 ) -> Any:
     volume = readable(_name(backward), source)
     check_names(kernel, device)
-    try:
-        hash(options)
-    except TypeError:
-        options = frozen(options)
+    key = frozen(*options)
 
     def compute(target: np.ndarray | None) -> np.ndarray:
         job, allocate = _bind(
@@ -95,7 +92,7 @@ def _run(
             kernel,
             device,
             State.epoch,
-            *options,
+            key,
         )
         if target is None:
             target = allocate()
@@ -105,7 +102,7 @@ def _run(
 
     if out is None:
         return like(source, compute(None))
-    problem = _problem(backward, volume.shape, volume.strides, volume.dtype, options)
+    problem = _problem(backward, volume.shape, volume.strides, volume.dtype, key)
     fill(checked_out(out, problem.output_shape, problem.dtype), (volume,), compute)
     return out
 
@@ -114,18 +111,16 @@ def _name(backward: bool) -> str:
     return "grad" if backward else "x"
 
 
-def _problem(
-    backward: bool, shape: Shape, strides: Shape, dtype: np.dtype, options: tuple[Any, ...]
-) -> UpsampleProblem:
+def _problem(backward: bool, shape: Shape, strides: Shape, dtype: np.dtype, options: Frozen) -> UpsampleProblem:
     check_volume(_name(backward), shape)
     checked = UpsampleProblem.backward_of if backward else UpsampleProblem.forward_of
-    return checked(shape, dtype.name, layout_of(shape, strides), *options)
+    return checked(shape, dtype.name, layout_of(shape, strides), *options[0])
 
 
-@lru_cache(PLANS_KEPT, typed=True)
+@lru_cache(PLANS_KEPT)
 def _bind(
     backward: bool, shape: Shape, strides: Shape, dtype: np.dtype, out_strides: Shape | None,
-    kernel: str | None, device: str | None, epoch: int, *options: Any,
+    kernel: str | None, device: str | None, epoch: int, options: Frozen,
 ) -> tuple[Job | None, Callable[[], np.ndarray]]:  # fmt: skip
     """The compiled plan, or None for an empty batch, and a maker of outputs."""
     problem = _problem(backward, shape, strides, dtype, options)

@@ -1,5 +1,6 @@
 """The `perflab` command."""
 
+import io
 import os
 import sys
 import warnings
@@ -12,6 +13,8 @@ from perflab.core.errors import WrongAnswerError
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exit status: 0 for success, 1 for a failed check or notebook, 2 for bad usage or input."""
     options = parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a layer's name may not fit the locale
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
         try:

@@ -19,7 +19,7 @@ MOST_STEPS = 1000
 TRANSCENDENTAL = frozenset({
     "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "arcsin", "arccos", "arctan",
     "arctan2", "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "cbrt", "hypot", "power", "power_by_scalar",
-    "erf", "expit",
+    "logaddexp", "erf", "expit",
 })  # fmt: skip
 _COMPARISONS = frozenset(["less", "less_equal", "greater", "greater_equal", "equal", "not_equal"])
 _ROUNDING = frozenset(["floor", "ceil", "trunc", "rint"])
@@ -139,7 +139,7 @@ class Recorder:
         return self.cast(values[0], dtype) if name == "positive" else self.apply(name, values, types, dtype)
 
     def power(self, base: Any, exponent: Any, *, dtype: np.dtype) -> Node:
-        if dtype.kind != "f" and (isinstance(exponent, Node) or exponent < 0):
+        if dtype.kind != "f" and (exponent.dtype.kind == "i" if isinstance(exponent, Node) else exponent < 0):
             raise self.refuse("an integer power whose exponent may be negative")
         by_scalar = dtype.kind == "f" and not isinstance(exponent, Node)
         return self.apply("power_by_scalar" if by_scalar else "power", [base, exponent], [dtype] * 2, dtype)

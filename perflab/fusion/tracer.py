@@ -39,7 +39,9 @@ class Tracer(NDArrayOperatorsMixin):
     def __len__(self) -> int:
         return len(np.broadcast_to(0, self.shape))
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> Tracer:
+    def astype(self, dtype: Any, *others: Any, copy: bool = True, **keywords: Any) -> Tracer:
+        if others or keywords:
+            raise self.recorder.refuse("astype with options other than copy")
         return self if not copy and dtype == self.dtype else self._new(self.recorder.cast(self.node, np.dtype(dtype)))
 
     def copy(self) -> Tracer:
@@ -66,6 +68,8 @@ class Tracer(NDArrayOperatorsMixin):
             raise recorder.refuse(f"the unsupported function {ufunc.__name__}.{method}")
         if keywords:
             raise recorder.refuse(f"{ufunc.__name__} with the keyword {next(iter(keywords))}")
+        if ufunc is np.divmod and not out:
+            return np.floor_divide(*inputs), np.remainder(*inputs)
         node = recorder.ufunc(ufunc, [recorder.unwrap(value) for value in inputs])
         if not out:
             return self._new(node)

@@ -62,6 +62,8 @@ def load_workload(
 
     layers: dict[str, Layer] = {}
     for number, row in enumerate(rows, start=1):
+        if row.cells.get("name", "").lower().rstrip(":") in ("total", "totals", "grand total", "subtotal"):
+            raise WorkloadError(f"{row.place}: this looks like a row of totals; remove it, or rename the layer")
         images = _at_least(1, row, "batch", 1) if batch is None else batch
         count = _at_least(1, row, "count", 1)
         try:

@@ -39,7 +39,7 @@ from perflab.backends.cpu.types import Vector
 
 __all__ = [
     "arccosh", "arcsinh", "arctanh", "cbrt", "cosh", "erf", "exp", "exp2", "expit", "expm1", "hypot", "log", "log1p",
-    "log2", "log10", "power", "power_by_scalar", "sinh", "tanh",
+    "log2", "log10", "logaddexp", "power", "power_by_scalar", "sinh", "tanh",
 ]  # fmt: skip
 
 LOG2_E, LOG10_E, LOG10_2, ROOT_HALF = math.log2(math.e), math.log10(math.e), math.log10(2), math.sqrt(0.5)
@@ -185,6 +185,13 @@ def log1p(x: Vector) -> Vector:
     total = 1 + x
     lost = where((total > 0) & (total < LARGE), (x - (total - 1)) / total, 0.0)
     return where(total == 1, x, log(total) + lost)
+
+
+@inlined
+def logaddexp(x: Vector, y: Vector) -> Vector:
+    """The two terms can cancel, so float32 is worked out in float64."""
+    a, b = _to_float64(x), _to_float64(y)
+    return cast_like(where(a > b, a, b) + log1p(exp(where(a == b, 0.0, -abs(a - b)))), x)
 
 
 @inlined

@@ -9,9 +9,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from perflab.backends.cpu.job import Job
-from perflab.backends.cpu.types import PointerType
+from perflab.backends.cpu.precision import Precision
 from perflab.core.kernel import Kernel, Work
-from perflab.core.layout import Layout, Shape, compute_type, dense_strides
+from perflab.core.layout import Layout, Shape, dense_strides
 from perflab.core.target import Target
 from perflab.ops.conv.problem import ConvProblem
 
@@ -56,7 +56,7 @@ class Program(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Setting:
+class Setting(Precision):
     problem: ConvProblem
     target: Target
     strides: Strides
@@ -68,26 +68,9 @@ class Setting:
         return Setting(problem, target, Strides(x, out, problem.layout))
 
     @property
-    def dtype(self) -> np.dtype:
-        """Of the arithmetic, the scratch, the bias and packed weights."""
-        return compute_type(self.problem.dtype)
-
-    @property
-    def lanes(self) -> int:
-        return self.target.lanes(self.dtype)
-
-    @property
     def converts(self) -> bool:
         """Float16 arrays pass through scratch on the way in and out."""
         return self.dtype != self.problem.dtype
-
-    @property
-    def stored(self) -> PointerType:
-        return PointerType(self.problem.dtype, self.lanes)
-
-    @property
-    def computed(self) -> PointerType:
-        return PointerType(self.dtype, self.lanes)
 
     def cache_elements(self, level_2_share: float) -> int:
         return int(self.target.l2_bytes * level_2_share) // self.dtype.itemsize

@@ -7,11 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from perflab.backends.cpu.job import Job
-from perflab.backends.cpu.types import PointerType
-from perflab.core.layout import Shape, compute_type, dense_strides
+from perflab.backends.cpu.memory import check_fits
+from perflab.backends.cpu.precision import Precision
+from perflab.core.layout import Shape, dense_strides
 from perflab.core.target import Target
 from perflab.ops.upsample.coordinates import Contributors, Neighbours
 from perflab.ops.upsample.problem import UpsampleProblem
+
+# Arrays as long as an axis that are alive at once while its table is made.
+_TABLE_TEMPORARIES = 16
 
 
 class Strides(NamedTuple):
@@ -28,30 +32,15 @@ class Strides(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Setting:
+class Setting(Precision):
     problem: UpsampleProblem
     target: Target
     strides: Strides
 
-    @property
-    def dtype(self) -> np.dtype:
-        return compute_type(self.problem.dtype)
-
-    @property
-    def lanes(self) -> int:
-        return self.target.lanes(self.dtype)
-
-    @property
-    def stored(self) -> PointerType:
-        return PointerType(self.problem.dtype, self.lanes)
-
-    @property
-    def computed(self) -> PointerType:
-        return PointerType(self.dtype, self.lanes)
-
     def tables(self) -> list[Neighbours | Contributors]:
         """For depth, height and width."""
-        backward = self.problem.backward
+        backward, longest = self.problem.backward, max(*self.problem.size, *self.problem.input_shape[2:])
+        check_fits("the coordinate workspace", (_TABLE_TEMPORARIES, longest), np.dtype(np.float64))
         return [
             axis.contributors(self.dtype) if backward else axis.neighbours(self.dtype) for axis in self.problem.axes
         ]
