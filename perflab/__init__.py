@@ -29,3 +29,12 @@ __all__ = [
     "upsample_trilinear",
     "upsample_trilinear_backward",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`perflab.torch` is imported on first use, because it loads PyTorch."""
+    if name == "torch":
+        import perflab.torch
+
+        return perflab.torch
+    raise AttributeError(f"module 'perflab' has no attribute {name!r}")

@@ -169,10 +169,12 @@ def test_output_too_large_for_memory():
 
 def test_torch_in_torch_out():
     torch = pytest.importorskip("torch")
-    module = torch.nn.Conv2d(6, 4, (3, 2), stride=(2, 1), padding=(1, 2), dilation=(1, 2), groups=2)
+    module = torch.nn.Conv2d(6, 4, (3, 2), stride=(2, 1), padding=(1, 2), dilation=(1, 2), groups=2).requires_grad_(
+        False
+    )
     x = torch.from_numpy(randn(2, 6, 9, 8)).to(memory_format=torch.channels_last)
     options = module.weight, module.bias, module.stride, module.padding, module.dilation, module.groups
-    expected = module(x).detach()
+    expected = module(x)
     answer, out = conv2d(x, *options), torch.empty(expected.shape)
     assert answer.is_contiguous(memory_format=torch.channels_last)
     assert Conv2d(*options)(x, out=out) is out

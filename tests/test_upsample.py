@@ -118,7 +118,7 @@ def test_tensors_match_pytorch(options, align_corners):
     expected = torch.nn.functional.interpolate(x, **options, mode="trilinear", align_corners=align_corners)
     grad = torch.from_numpy(randn(*expected.shape, dtype=np.float64))
     expected.backward(grad)
-    torch.testing.assert_close(forward(x, **options, align_corners=align_corners), expected.detach())
+    torch.testing.assert_close(forward(x.detach(), **options, align_corners=align_corners), expected.detach())
     torch.testing.assert_close(backward(grad, x.shape, options.get("scale_factor"), align_corners), x.grad)
 
 

@@ -20,6 +20,11 @@ def tensor_view(name: str, tensor: Any) -> np.ndarray:
         raise ValueError(f"{name} is on device {tensor.device}, and this version of perflab has only CPU kernels")
     if str(tensor.dtype).removeprefix("torch.") not in np.sctypeDict:
         raise TypeError(f"{name} has dtype {tensor.dtype}, which NumPy lacks")
+    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise ValueError(
+            f"{name} requires gradients, which this call would cut. Pass it with .detach(), call under "
+            "torch.no_grad(), or use perflab.torch.upsample_trilinear, which is differentiable"
+        )
     return np.from_dlpack(tensor.detach().resolve_neg())
 
 
