@@ -6,10 +6,14 @@ from perflab.api.fuse import fuse, fusion_disabled
 from perflab.api.planner import get_num_threads, set_num_threads
 from perflab.api.upsample import upsample_trilinear, upsample_trilinear_backward
 from perflab.bench.records import load_results
-from perflab.core.errors import CalibrationWarning, FusionError
+from perflab.core.errors import CalibrationWarning, FusionError, SkippedLayerWarning, WrongAnswerError
 from perflab.core.version import VERSION as __version__
 from perflab.dispatch.plan import Candidate, Plan
 from perflab.studies.calibration import calibrate
+from perflab.studies.comparison import compare
+from perflab.studies.registration import register, unregister
+from perflab.studies.sweeps import benchmark
+from perflab.studies.workloads import load_workload
 
 __all__ = [
     "CalibrationWarning",
@@ -17,15 +21,22 @@ __all__ = [
     "Conv2d",
     "FusionError",
     "Plan",
+    "SkippedLayerWarning",
+    "WrongAnswerError",
     "__version__",
+    "benchmark",
     "calibrate",
+    "compare",
     "conv2d",
     "explain",
     "fuse",
     "fusion_disabled",
     "get_num_threads",
     "load_results",
+    "load_workload",
+    "register",
     "set_num_threads",
+    "unregister",
     "upsample_trilinear",
     "upsample_trilinear_backward",
 ]

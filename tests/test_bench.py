@@ -14,7 +14,7 @@ from perflab.bench.limits import Limits
 from perflab.bench.records import append_measurements, as_table, read_measurements
 from perflab.bench.timing import Effort, best, race
 from perflab.core.errors import WrongAnswerError
-from perflab.studies import benchmark
+from perflab.studies import races
 from perflab.studies.health import awkward_problems
 from perflab.studies.regret import network_seconds, regrets
 from perflab.studies.workloads import Layer, Workload
@@ -47,10 +47,10 @@ def test_a_wrong_answer_is_placed(wrong):
 
 def test_a_wrong_kernel_is_never_timed(monkeypatch):
     problem = next(awkward_problems())
-    monkeypatch.setattr(benchmark, "public_call", lambda *_: lambda kernel: np.zeros(problem.output_shape))
-    monkeypatch.setattr(benchmark, "race", None)
-    with pytest.raises(WrongAnswerError, match="on first"):
-        benchmark.benchmark(Workload("w", (Layer("first", 1, problem),)), Effort(1, 0), peers=False)
+    monkeypatch.setattr(races, "public_call", lambda *_: lambda kernel: np.zeros(problem.output_shape))
+    monkeypatch.setattr(races, "take_turn", None)
+    with pytest.raises(WrongAnswerError, match="on 'first'"):
+        perflab.benchmark(Workload("w", (Layer("first", 1, problem),)), peers=False)
 
 
 def test_the_limit_is_the_slower_of_arithmetic_and_traffic():

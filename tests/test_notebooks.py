@@ -36,7 +36,7 @@ factor: 4
 elements: 2000
 threads: 2
 """
-FIGURES = {"conv_dispatch": 6, "depthwise": 2, "loop_schedules": 5, "trilinear": 6, "fusion": 4}
+FIGURES = {"conv_dispatch": 6, "depthwise": 2, "loop_schedules": 5, "trilinear": 6, "fusion": 4, "compare_runs": 2}
 PLOT = "application/vnd.plotly.v1+json"
 
 
@@ -133,6 +133,20 @@ def test_a_widget_redraws_the_plan_in_live_jupyterlab(workspace, browser):
     finally:
         server.terminate()
         server.wait(60)
+
+
+@pytest.mark.parametrize(
+    ("name", "workload"), [("conv_dispatch", "layers.csv"), ("depthwise", "layers.csv"), ("trilinear", "volumes.csv")]
+)
+def test_a_replay_measures_nothing(workspace, monkeypatch, name, workload):
+    (workspace / "volumes.csv").write_text("channels,depth,height,width,out_depth,out_height,out_width\n2,3,4,4,6,8,8")
+    perflab.benchmark(workload, out="recorded.jsonl", effort="quick", peers=False)
+    monkeypatch.setattr("perflab.backends.cpu.job.Job.run", None)
+    lab = BUNDLED[name](replay="recorded.jsonl")
+    lab.finding()
+    drawn = {"conv_dispatch": "layer_times predictions regret roofline", "depthwise": "speed_up", "trilinear": "times"}
+    for method in drawn[name].split():
+        assert getattr(lab, method)().layout.title.subtitle.text.startswith("replayed from")
 
 
 def test_bare_papermill(workspace):

@@ -70,8 +70,9 @@ def test_other_spellings_read_as_the_clean_file(tmp_path, content):
         (CLEAN.replace("8,8", "2,8"), "line 3: weight of shape"),
         (CLEAN[:-6], "line 3: 9 cell"),
         (CLEAN.replace("deep", "Total"), "line 3: this looks like a row of totals"),
+        (CLEAN.replace("8,8", "800000,800000"), "line 3: an array of shape.*beyond the limit"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_faults_are_placed(tmp_path, content, message):
     with pytest.raises(WorkloadError, match=message):
@@ -80,6 +81,17 @@ def test_faults_are_placed(tmp_path, content, message):
 
 def test_repeated_names_stay_apart(tmp_path):
     assert [layer.name for layer in load(tmp_path, CLEAN.replace("deep", "stem")).layers] == ["stem", "stem (row 2)"]
+
+
+def test_a_saved_workload_reads_back_and_its_names_stay_text(tmp_path):
+    header = "name,in_channels,height,width,out_channels,kernel_h,kernel_w,pad_h,pad_bottom,"
+    header += "channels,depth,out_depth,out_height,out_width\n"
+    workload = load(tmp_path, header + "=1+1,3,9,8,4,3,2,1,2,,,,,\n'=up,,5,6,,,,,,2,4,8,9,10\n")
+    assert [layer.name for layer in workload.layers] == ["=1+1", "=up forward", "=up backward"]
+    assert workload.layers[0].problem.padding == ((1, 2), (0, 0))
+    workload.save(tmp_path / "layers.csv")
+    assert "\n'=1+1," in (tmp_path / "layers.csv").read_text()
+    assert load_workload(tmp_path / "layers.csv") == workload
 
 
 def test_bundled_workloads():

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
+from types import MappingProxyType
 from typing import Any
 
 from perflab.backends.cpu import pool
 from perflab.backends.cpu.host import has_feature, host_target, is_arm
 from perflab.core.errors import ArgumentKindError
-from perflab.core.kernel import Problem
+from perflab.core.kernel import Kernel, Problem
 from perflab.dispatch.plan import Plan, forced, make_plan
-from perflab.dispatch.rates import Calibration, CostModel, cost_model, stored_calibration
+from perflab.dispatch.rates import Calibration, CostModel, Rates, cost_model, stored_calibration
 from perflab.ops import OPERATIONS
 
 PLANS_KEPT = 512
@@ -22,6 +25,8 @@ class State:
     epoch = 0
     calibration: Calibration | None = None
     loaded = False
+    # The rates of users' own kernels, by name.
+    registered: Rates = MappingProxyType({})
 
 
 def set_num_threads(n: int) -> None:
@@ -44,6 +49,21 @@ def own_calibration() -> Calibration | None:
 
 def use_calibration(calibration: Calibration | None) -> None:
     State.calibration, State.loaded = calibration, True
+    State.epoch += 1
+
+
+def add_kernel(operation: str, kernel: Kernel[Any], rates: Mapping[str, float]) -> None:
+    """In place of any registered kernel of the same name."""
+    remove_kernel(kernel.name)
+    State.registered = {**State.registered, kernel.name: rates}
+    OPERATIONS[operation] = replace(OPERATIONS[operation], kernels=(*OPERATIONS[operation].kernels, kernel))
+    State.epoch += 1
+
+
+def remove_kernel(name: str) -> None:
+    for key, operation in OPERATIONS.items():
+        OPERATIONS[key] = replace(operation, kernels=tuple(k for k in operation.kernels if k.name != name))
+    State.registered = {other: rates for other, rates in State.registered.items() if other != name}
     State.epoch += 1
 
 
@@ -79,4 +99,5 @@ def _cheapest(problem: Problem, epoch: int) -> Plan:
 
 @lru_cache(1)
 def _model(epoch: int) -> CostModel:
-    return cost_model(own_calibration(), get_num_threads())
+    model = cost_model(own_calibration(), get_num_threads())
+    return replace(model, rates={**model.rates, **State.registered})

@@ -30,6 +30,13 @@ class Limits:
         """That of the next smaller working set measured, which errs towards a limit that nothing beats."""
         return self.bandwidth[max((size for size in self.bandwidth if size <= size_bytes), default=min(self.bandwidth))]
 
+    def summary(self) -> dict[str, float]:
+        bandwidths = {
+            "cache_bandwidth": max(self.bandwidth.values()),
+            "memory_bandwidth": self.bandwidth[max(self.bandwidth)],
+        }
+        return {"flops": self.flops, **bandwidths}
+
     def seconds(self, flops: int, size_bytes: int, dtype: np.dtype) -> float:
         """The roofline: the longer of the arithmetic at peak and the traffic at full speed."""
         peak = self.flops / (2 if dtype == np.float64 else 1)
@@ -69,6 +76,18 @@ def copy_half(p: Span, data: Pointer, _b: Pointer, _c: Pointer, _d: Pointer, _: 
     return 0
 
 
+def _on_each_thread(task: Callable[..., int], length: int, data: np.ndarray, target: Target) -> Call:
+    pointers = [PointerType(FLOAT32, target.lanes(FLOAT32))] * 5
+    job = Job(task, pointers, Span(length), target.threads, target.threads, target.vector_bytes)
+    return partial(job.run, data, UNUSED, UNUSED, UNUSED)
+
+
+@cache
+def control(target: Target) -> Call:
+    """Fixed arithmetic on every thread, for about 0.1 ms. Its time says how fast the host is just now."""
+    return _on_each_thread(multiply_add, STEPS // 2, np.full(64, 1e-3, FLOAT32), target)
+
+
 @cache
 def measure_limits(target: Target) -> Limits:
     """Bandwidth is the better of a read and a copy, with every byte read or written counted once."""
@@ -77,10 +96,7 @@ def measure_limits(target: Target) -> Limits:
     data = aligned_empty((sizes[-1] // 4,), FLOAT32)
     data[:] = 1e-3
 
-    def job(task: Callable[..., int], length: int) -> Call:
-        compiled = Job(task, [PointerType(FLOAT32, lanes)] * 5, Span(length), threads, threads, target.vector_bytes)
-        return partial(compiled.run, data, UNUSED, UNUSED, UNUSED)
-
+    job = partial(_on_each_thread, data=data, target=target)
     lengths = {size: size // 4 // threads // (8 * lanes) * (8 * lanes) for size in sizes}
     calls = {(size, task): job(task, length) for size, length in lengths.items() for task in (read_all, copy_half)}
     calls[0, multiply_add] = job(multiply_add, STEPS)

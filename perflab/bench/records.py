@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
 import platform
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cache
 from importlib import metadata
@@ -35,14 +36,18 @@ class Measurement:
     flops: int
     least_bytes: int
     limit_seconds: float
+    limits: Mapping[str, float]
     contender: str
     peer: bool
     chosen: bool
     predicted_seconds: float | None
+    largest_costs: str | None
     relative_error: float
     compile_seconds: float
     rounds: list[list[float]]
+    control: list[float]
     threads: int
+    host: str
     machine: Mapping[str, Any]
     versions: Mapping[str, str]
     source_hash: str | None
@@ -65,14 +70,25 @@ def library_versions(*peers: str) -> dict[str, str]:
 
 
 def append_measurements(path: Path, measurements: Iterable[Measurement]) -> None:
+    append_lines(path, ({"format": FORMAT, **asdict(measurement)} for measurement in measurements))
+
+
+def append_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
     """In one write, and on a fresh line even if a killed run left half of one."""
-    lines = "".join(json.dumps({"format": FORMAT, **asdict(m)}, allow_nan=False) + "\n" for m in measurements)
+    lines = "".join(json.dumps(record, allow_nan=False) + "\n" for record in records)
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab+") as file:
         if size := file.seek(0, 2):
             file.seek(size - 1)
             lines = lines if file.read(1) == b"\n" else "\n" + lines
         file.write(lines.encode())
+
+
+def _checked(m: Measurement) -> Measurement:
+    times = [*m.control, *(seconds for samples in m.rounds for seconds in samples)]
+    if not (m.rounds and all(m.rounds) and len(m.control) == len(m.rounds) and all(0 < t < math.inf for t in times)):
+        raise ValueError("rounds and control must hold positive times, round for round")
+    return m
 
 
 def read_measurements(path: Path) -> list[Measurement]:
@@ -90,10 +106,14 @@ def read_measurements(path: Path) -> list[Measurement]:
         if (version := record.pop("format")) != FORMAT:
             raise ValueError(f"{path}, line {number}: format {version!r}, and this version of perflab reads {FORMAT}")
         try:
-            measurements.append(Measurement(**record))
-        except TypeError as error:
+            measurements.append(_checked(Measurement(**record)))
+        except (TypeError, ValueError) as error:
             raise ValueError(f"{path}, line {number}: not a perflab measurement ({error})") from None
     return measurements
+
+
+def latest_run(measurements: Sequence[Measurement]) -> list[Measurement]:
+    return [m for m in measurements if m.run == measurements[-1].run]
 
 
 def as_table(measurements: Iterable[Measurement]) -> pd.DataFrame:

@@ -1,7 +1,7 @@
 """Takes times on a machine whose speed drifts: contenders alternate, in many short rounds."""
 
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 Call = Callable[[], Any]
@@ -30,29 +30,35 @@ def take_turn(call: Call, turn_seconds: float, clock: Callable[[], float] = time
     return samples
 
 
+def turns(keys: Iterable[Key], rounds: int, pool_of: Callable[[Key], Hashable]) -> Iterator[tuple[int, Key]]:
+    """Each round's number, and whose turn it is.
+
+    Contenders are grouped by the thread pool they use, with a wait between groups: a pool's workers keep
+    spinning after a call, and would take a core from whatever is timed next.
+    """
+    pools: dict[Hashable, list[Key]] = {}
+    for key in keys:
+        pools.setdefault(pool_of(key), []).append(key)
+    for number in range(rounds):
+        for members in pools.values():
+            if len(pools) > 1:
+                wait_for_idle()
+            # Whoever goes first finds the cores asleep, so that place passes round.
+            first = number * len(members) // rounds
+            for key in members[first:] + members[:first]:
+                yield number, key
+
+
 def race(
     calls: Mapping[Key, Call],
     effort: Effort,
     pool_of: Callable[[Key], Hashable] = lambda key: "",
     clock: Callable[[], float] = time.perf_counter,
 ) -> dict[Key, list[list[float]]]:
-    """Each contender's samples in seconds, round by round.
-
-    Contenders are grouped by the thread pool they use, with a wait between groups: a pool's workers keep
-    spinning after a call, and would take a core from whatever is timed next.
-    """
+    """Each contender's samples in seconds, round by round."""
     samples: dict[Key, list[list[float]]] = {key: [] for key in calls}
-    pools: dict[Hashable, list[Key]] = {}
-    for key in calls:
-        pools.setdefault(pool_of(key), []).append(key)
-    for number in range(effort.rounds):
-        for keys in pools.values():
-            if len(pools) > 1:
-                wait_for_idle()
-            # Whoever goes first finds the cores asleep, so that place passes round.
-            first = number * len(keys) // effort.rounds
-            for key in keys[first:] + keys[:first]:
-                samples[key].append(take_turn(calls[key], effort.turn_seconds, clock))
+    for _, key in turns(calls, effort.rounds, pool_of):
+        samples[key].append(take_turn(calls[key], effort.turn_seconds, clock))
     return samples
 
 

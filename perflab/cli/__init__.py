@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 
@@ -28,6 +29,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except (ValueError, MemoryError, OSError, WrongAnswerError) as error:
             print(f"error: {error}", file=sys.stderr)
             return 1 if isinstance(error, WrongAnswerError) else 2
+        except Exception:
+            # Python's own status for a crash is 1, which a CI gate would read as a regression.
+            traceback.print_exc()
+            return 2
         except KeyboardInterrupt:
             print("interrupted", file=sys.stderr)
             return 130

@@ -49,7 +49,9 @@ def parser() -> argparse.ArgumentParser:
 
     explain, bench = command(commands.explain), command(commands.bench)
     for shared in (explain, bench):
-        shared.add_argument("workload", metavar="WORKLOAD", help="a bundled name, such as resnet50, or a CSV file")
+        shared.add_argument(
+            "workload", metavar="WORKLOAD", help="a bundled name, such as resnet50, a CSV file or an ONNX file"
+        )
         shared.add_argument("--batch", type=count, metavar="N", help="replace the workload's batch size")
         shared.add_argument("--layout", choices=LAYOUTS, default="channels_last", help="default: channels_last")
         shared.add_argument("--dtype", choices=FLOAT_TYPES, default="float32", help="default: float32")
@@ -61,6 +63,13 @@ def parser() -> argparse.ArgumentParser:
     )
     bench.add_argument("--effort", choices=EFFORTS, default="standard", help="default: standard")
     bench.add_argument("--no-peers", action="store_true", help="leave out torch and ONNX Runtime")
+
+    bench.add_argument("--scheduler", metavar="ADDRESS", help="share the layers among this Dask cluster's hosts")
+
+    compare = command(commands.compare)
+    for name in ("old", "new"):
+        compare.add_argument(name, type=Path, metavar=name.upper(), help="a results file; its last run is used")
+    compare.add_argument("--threshold", type=float, default=0.1, help="the least slowdown that counts (default: 0.1)")
 
     command(commands.doctor)
     return root

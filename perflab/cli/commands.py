@@ -1,18 +1,18 @@
 """What each command does. Heavy libraries are imported by the commands that need them."""
 
+import contextlib
 import json
 import sys
 from argparse import Namespace
 from pathlib import Path
 
 from perflab.api import planner
-from perflab.bench.records import as_table, read_measurements
-from perflab.bench.timing import EFFORTS
 from perflab.cli import printing
 from perflab.dispatch.rates import calibration_path
-from perflab.studies import calibration
-from perflab.studies.benchmark import benchmark
+from perflab.studies import calibration, comparison
+from perflab.studies.cluster import connect
 from perflab.studies.health import check_kernels
+from perflab.studies.sweeps import benchmark
 from perflab.studies.workloads import Workload, load_workload
 
 
@@ -68,13 +68,21 @@ def bench(options: Namespace) -> int:
     planner.check_device(options.device)
     workload = _workload(options)
     out = options.out or Path(f"{workload.name}.jsonl")
-    if out.exists():
-        read_measurements(out)  # refuses to add to a file of another kind
-    with calibration.thread_count(options.threads):
-        measurements = benchmark(workload, EFFORTS[options.effort], out, peers=not options.no_peers)
-        printing.print_results(as_table(measurements))
+    with connect(options.scheduler) if options.scheduler else contextlib.nullcontext() as client:
+        peers = not options.no_peers
+        results = benchmark(
+            workload, out=out, effort=options.effort, threads=options.threads, peers=peers, client=client
+        )
+    printing.print_results(results)
     print(f"Raw samples are in {out}")
     return 0
+
+
+def compare(options: Namespace) -> int:
+    """Say in Markdown whether a new run is slower. Exit 0: no regression. 1: regression. 2: could not compare."""
+    result = comparison.compare(options.old, options.new, options.threshold)
+    print(result.markdown(), end="")
+    return {"no regression": 0, "regression": 1, "could not compare": 2}[result.verdict]
 
 
 def doctor(options: Namespace) -> int:
@@ -88,4 +96,4 @@ def doctor(options: Namespace) -> int:
 
 
 def _workload(options: Namespace) -> Workload:
-    return load_workload(options.workload, options.batch, options.layout, options.dtype)
+    return load_workload(options.workload, batch=options.batch, layout=options.layout, dtype=options.dtype)

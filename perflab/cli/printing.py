@@ -10,7 +10,6 @@ from perflab.api import planner
 from perflab.backends.cpu.compiler import code_folder
 from perflab.backends.cpu.host import usable_cores
 from perflab.backends.cpu.pool import current_target
-from perflab.bench.limits import measure_limits
 from perflab.bench.records import library_versions
 from perflab.dispatch.rates import calibration_path
 
@@ -44,14 +43,13 @@ def print_results(results: pd.DataFrame) -> None:
         table.add_row(Text(plain(layer)), chosen.contender, *figures, *(f"{times[peer] * 1e6:,.1f}" for peer in peers))
     Console(width=None if os.isatty(1) else 200).print(table)
     totals = ", ".join(f"{name} {seconds * 1e3:.2f} ms" for name, seconds in network_seconds(results).items())
-    target = current_target()
-    limits = measure_limits(target)
     print(f"All layers, each call timed from Python: {totals}")
-    print(
-        f"Measured on {target.name}, {target.threads} thread(s): peak {limits.flops / 1e9:.0f} GFLOP/s, "
-        f"memory {limits.bandwidth[max(limits.bandwidth)] / 1e9:.0f} GB/s. "
-        "Winograd does fewer products, so it can pass 100%."
-    )
+    print("Winograd does fewer products than the limit counts, so it can pass 100%.")
+    for row in results.drop_duplicates("host").itertuples():
+        print(
+            f"Measured on {plain(row.host)}, {row.machine['name']}, {row.threads} thread(s): peak "
+            f"{row.limits['flops'] / 1e9:.0f} GFLOP/s, memory {row.limits['memory_bandwidth'] / 1e9:.0f} GB/s"
+        )
 
 
 def print_machine() -> None:

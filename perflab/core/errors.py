@@ -18,7 +18,11 @@ class WorkloadError(ValueError):
 
 
 class WrongAnswerError(RuntimeError):
-    """A contender disagreed with the reference, so it was not timed."""
+    """A contender disagreed with the reference, so it was not timed or registered."""
+
+
+class SkippedLayerWarning(UserWarning):
+    """A model has layers that a workload cannot represent."""
 
 
 class CalibrationWarning(UserWarning):

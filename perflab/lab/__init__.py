@@ -1,9 +1,10 @@
 """What the notebooks call: one class for each, made from its parameters, with a method for each figure."""
 
+from perflab.lab.compare_runs import CompareRuns
 from perflab.lab.conv_dispatch import ConvDispatch
 from perflab.lab.depthwise import Depthwise
 from perflab.lab.fusion import Fusion
 from perflab.lab.loop_schedules import LoopSchedules
 from perflab.lab.trilinear import Trilinear
 
-__all__ = ["ConvDispatch", "Depthwise", "Fusion", "LoopSchedules", "Trilinear"]
+__all__ = ["CompareRuns", "ConvDispatch", "Depthwise", "Fusion", "LoopSchedules", "Trilinear"]

@@ -1,5 +1,6 @@
 """The conv_dispatch notebook: which kernel each layer gets, why, and whether that was right."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -8,8 +9,6 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from perflab.api.planner import plan_for
-from perflab.backends.cpu.host import host_target
-from perflab.bench.limits import measure_limits
 from perflab.core.layout import LAYOUTS, Layout
 from perflab.dispatch.plan import Plan
 from perflab.lab import parameters, result_figures, style
@@ -26,14 +25,19 @@ MAP_PANELS = {"3x3": (3, False), "1x1": (1, False), "depthwise 3x3": (3, True)}
 class ConvDispatch(Notebook):
     def __init__(
         self, *, workload: Any = "resnet18", batch: Any = None, threads: Any = None,
-        layout: Any = "channels_last", effort: Any = "standard", results: Any = None,
+        layout: Any = "channels_last", effort: Any = "standard", results: Any = None, replay: Any = None,
     ) -> None:  # fmt: skip
-        super().__init__(threads, effort, results)
+        super().__init__(threads, effort, results, replay, "conv2d")
         self._batch = None if parameters.is_unset(batch) else parameters.count("batch", batch)
         self._layout: Layout = parameters.choice("layout", layout, LAYOUTS)
-        self._workload = load_workload(str(workload), self._batch, self._layout)
-        if not isinstance(self._workload.layers[0].problem, ConvProblem):
-            raise ValueError(f"parameter workload must list conv layers, and {workload!r} lists volumes")
+        loaded = load_workload(workload, batch=self._batch, layout=self._layout)
+        convs = tuple(layer for layer in loaded.layers if isinstance(layer.problem, ConvProblem))
+        if not convs:
+            raise ValueError(f"parameter workload must list conv layers, and {loaded.name} lists only volumes")
+        volumes = (f"{layer.name!r}: not a conv" for layer in loaded.layers if layer not in convs)
+        self._workload = replace(loaded, layers=convs, skipped=(*loaded.skipped, *volumes))
+        if self._replayed:
+            self._workload = replace(self._workload, name=self._replayed[0].workload, skipped=())
 
     @cached_property
     def results(self) -> pd.DataFrame:
@@ -48,14 +52,11 @@ class ConvDispatch(Notebook):
             f"The conv layers of {self._workload.name} take perflab {totals['perflab'] * 1e3:.2f} ms{peers}, each call "
             f"timed from Python. The cost model's choices are on average {means['cost model'] - 1:.1%} slower than the "
             f"fastest kernel; a fixed rule's {means['fixed rule'] - 1:.1%}, and the best single kernel "
-            f"{means['best single kernel'] - 1:.1%}."
+            f"{means['best single kernel'] - 1:.1%}." + "".join(f" Left out {note}." for note in self._workload.skipped)
         )
 
     def choices(self) -> Any:
-        results = self.results
-        with self._on_threads():
-            plans = {layer.name: plan_for(layer.problem) for layer in self._workload.layers}
-        return result_figures.choices_table(results, plans)
+        return result_figures.choices_table(self.results)
 
     def layer_times(self) -> go.Figure:
         figure = result_figures.per_layer(self.results, self.results.seconds * 1e6, style.log_axis("time (µs)"))
@@ -92,7 +93,7 @@ class ConvDispatch(Notebook):
         return style.finished(figure, "What each way of choosing loses", self._measured_on)
 
     def roofline(self) -> go.Figure:
-        figure = result_figures.roofline(self.results, measure_limits(host_target(self._threads)))
+        figure = result_figures.roofline(self.results)
         return style.finished(figure, "The chosen kernels against this machine's limits", self._measured_on)
 
     def explore(self) -> None:

@@ -22,12 +22,15 @@ GENERIC = "depthwise_generic"
 class Depthwise(Notebook):
     def __init__(
         self, *, networks: Any = "mobilenet_v2,efficientnet_b0", batch: Any = None, threads: Any = None,
-        layout: Any = "channels_last", effort: Any = "standard", results: Any = None,
+        layout: Any = "channels_last", effort: Any = "standard", results: Any = None, replay: Any = None,
     ) -> None:  # fmt: skip
-        super().__init__(threads, effort, results)
+        super().__init__(threads, effort, results, replay, "conv2d")
         images = None if parameters.is_unset(batch) else parameters.count("batch", batch)
         order = parameters.choice("layout", layout, LAYOUTS)
-        workloads = parameters.several("networks", networks, lambda _, name: load_workload(str(name), images, order))
+        sources = [networks] if isinstance(networks, Workload) else networks
+        workloads = parameters.several(
+            "networks", sources, lambda _, name: load_workload(name, batch=images, layout=order)
+        )
         layers = {
             (name := f"{workload.name} {layer.name}"): replace(layer, name=name)
             for workload in workloads
@@ -43,6 +46,9 @@ class Depthwise(Notebook):
         """Measurements of the depthwise kernels and the peers, with `speed_up` over the generic kernel."""
         table = self._benchmark(self._workload)
         generic = table[table.contender == GENERIC].set_index("layer").seconds
+        if generic.empty:
+            raise ValueError("parameter replay: that run has no depthwise layers")
+        table = table[table.layer.isin(generic.index)].copy()
         table["speed_up"] = table.layer.map(generic) / table.seconds
         return table[table.peer | table.chosen | table.contender.str.startswith("depthwise")]
 

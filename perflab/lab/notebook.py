@@ -14,11 +14,11 @@ from IPython.display import HTML, display
 from perflab.api.planner import get_num_threads
 from perflab.backends.cpu.host import host_target
 from perflab.backends.cpu.pool import MOST_THREADS
-from perflab.bench.records import as_table
+from perflab.bench.records import Measurement, as_table, latest_run, read_measurements
 from perflab.bench.timing import EFFORTS
 from perflab.lab import parameters
-from perflab.studies.benchmark import benchmark
 from perflab.studies.calibration import ensure_calibrated, thread_count
+from perflab.studies.sweeps import benchmark
 from perflab.studies.workloads import Workload
 
 
@@ -31,10 +31,19 @@ def is_live() -> bool:
 class Notebook:
     """Making one only checks its parameters. The first figure that needs times takes them."""
 
-    def __init__(self, threads: Any, effort: Any, results: Any = None) -> None:
+    def __init__(self, threads: Any, effort: Any, results: Any = None, replay: Any = None, operation: str = "") -> None:
+        """Of a `replay` file, the last run's measurements whose operation starts with `operation` are used."""
         unset = parameters.is_unset(threads)
         self._threads = get_num_threads() if unset else parameters.count("threads", threads, MOST_THREADS)
-        self._effort = EFFORTS[parameters.choice("effort", effort, EFFORTS)]
+        self._effort_name = parameters.choice("effort", effort, EFFORTS)
+        self._effort = EFFORTS[self._effort_name]
+        self._replayed: list[Measurement] = []
+        if not parameters.is_unset(replay):
+            last = latest_run(read_measurements(Path(str(replay))))
+            timed = {m.layer for m in last if m.chosen and m.operation.startswith(operation)}
+            self._replayed = [m for m in last if m.layer in timed]
+            if not timed:
+                raise ValueError(f"parameter replay: the last run in {replay} has no {operation} measurements")
         self._results_path = None if parameters.is_unset(results) else Path(str(results))
         if get_ipython():
             # The second renderer embeds plotly.js once, which is what draws the exported page offline.
@@ -44,15 +53,20 @@ class Notebook:
 
     @property
     def _measured_on(self) -> str:
+        if self._replayed:
+            machines = {f"{m.machine['name']}, {m.threads} thread(s)" for m in self._replayed}
+            return f"replayed from {' and '.join(sorted(machines))}"
         return f"measured on {host_target().name}, {self._threads} thread(s)"
 
     def _on_threads(self) -> AbstractContextManager[None]:
         return thread_count(self._threads)
 
     def _benchmark(self, workload: Workload) -> pd.DataFrame:
+        if self._replayed:
+            return as_table(self._replayed)
         with self._on_threads():
             ensure_calibrated(progress=is_live())
-            return as_table(benchmark(workload, self._effort, self._results_path, progress=is_live()))
+            return benchmark(workload, out=self._results_path, effort=self._effort_name, progress=is_live())
 
     def _finding(self, text: str) -> None:
         """The report's index finds this by its metadata."""

@@ -7,7 +7,6 @@ import pandas as pd
 import plotly.graph_objects as go
 from IPython.display import HTML
 
-from perflab.bench.limits import Limits
 from perflab.dispatch.plan import Plan
 from perflab.lab import style
 from perflab.studies.regret import geometric_mean
@@ -60,24 +59,24 @@ def regret_per_layer(regrets: pd.DataFrame) -> go.Figure:
     )
 
 
-def roofline(results: pd.DataFrame, limits: Limits) -> go.Figure:
-    chosen = results[results.chosen]
+def roofline(results: pd.DataFrame) -> go.Figure:
+    chosen, limits = results[results.chosen], max(results.limits, key=lambda each: each["flops"])
     intensity = chosen.flops / chosen.least_bytes
     figure = go.Figure(by_contender(chosen, intensity, chosen.flops / chosen.seconds / 1e9)[:-1])
     levels = {
-        "the core's own cache": max(limits.bandwidth.values()),
-        "main memory": limits.bandwidth[max(limits.bandwidth)],
+        "the core's own cache": limits["cache_bandwidth"],
+        "main memory": limits["memory_bandwidth"],
     }
     for (level, bandwidth), dash in zip(levels.items(), ("solid", "dash"), strict=True):
-        ridge = limits.flops / bandwidth
+        ridge = limits["flops"] / bandwidth
         x = np.array([min(intensity.min(), ridge) / 2, ridge, max(intensity.max(), ridge) * 2])
         figure.add_scatter(
-            x=list(x), y=list(np.minimum(x * bandwidth, limits.flops) / 1e9), mode="lines",
+            x=list(x), y=list(np.minimum(x * bandwidth, limits["flops"]) / 1e9), mode="lines",
             name=f"limit from {level} ({bandwidth / 1e9:.0f} GB/s)", line={"color": style.GREY, "dash": dash},
         )  # fmt: skip
     return figure.update_layout(
         xaxis=style.log_axis("arithmetic intensity (FLOP per byte)"),
-        yaxis=style.log_axis(f"speed (GFLOP/s; peak {limits.flops / 1e9:.0f})"),
+        yaxis=style.log_axis(f"speed (GFLOP/s; peak {limits['flops'] / 1e9:.0f})"),
     )
 
 
@@ -95,19 +94,19 @@ def plan_bars(plan: Plan) -> go.Figure:
     return style.finished(figure, f"The plan chooses {plan.chosen}", f"modelled, from {plan.rates}", height=340)
 
 
-def choices_table(results: pd.DataFrame, plans: dict[str, Plan]) -> Any:
+def choices_table(results: pd.DataFrame) -> Any:
     """For each layer: the choice, the reason, and how it turned out."""
     rows = []
     for layer, group in results.groupby("layer", sort=False):
-        first, second = plans[layer].candidates[:2]
         chosen = group[group.chosen].iloc[0]
-        runner_up = "none" if second.rejected else f"{second.name} +{second.seconds / first.seconds - 1:.0%}"
+        rivals = group[~group.chosen & ~group.peer].nsmallest(1, "predicted_seconds").itertuples()
+        runner_up = "".join(f"{r.contender} +{r.predicted_seconds / chosen.predicted_seconds - 1:.0%}" for r in rivals)
         rows.append({
             "layer": layer,
             "problem": chosen.problem.partition(" of ")[2].rsplit(", ", 2)[0],
             "count": chosen["count"],
             "chosen": chosen.contender,
-            "its largest predicted costs": first.reason(),
+            "its largest predicted costs": chosen.largest_costs,
             "runner-up, predicted": runner_up,
             "predicted µs": f"{chosen.predicted_seconds * 1e6:,.1f}",
             "measured µs": f"{chosen.seconds * 1e6:,.1f}",

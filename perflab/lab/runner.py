@@ -18,7 +18,7 @@ from nbclient.exceptions import CellTimeoutError, DeadKernelError
 from traitlets.config import Config
 
 from perflab.core.files import bundled
-from perflab.lab import ConvDispatch, Depthwise, Fusion, LoopSchedules, Trilinear
+from perflab.lab import CompareRuns, ConvDispatch, Depthwise, Fusion, LoopSchedules, Trilinear
 from perflab.lab.pages import write_index, write_page
 
 # In the order of the report. Making one of these classes checks its notebook's parameters.
@@ -28,6 +28,7 @@ BUNDLED = {
     "loop_schedules": LoopSchedules,
     "trilinear": Trilinear,
     "fusion": Fusion,
+    "compare_runs": CompareRuns,
 }
 CELL_SECONDS = 3600
 

@@ -39,15 +39,16 @@ _LOOKS = {
     "torch": (BLACK, "x"),
     "onnxruntime": (GREY, "cross"),
 }
+_REGISTERED = "#44AA99", "star"
 RING = {"symbol": "circle-open", "size": 17, "color": BLACK, "line": {"width": 1.5}}
 
 
 def colour(name: str) -> str:
-    return _LOOKS.get(name, (GREY, "star"))[0]
+    return _LOOKS.get(name, _REGISTERED)[0]
 
 
 def marker(name: str) -> dict[str, Any]:
-    return {"color": colour(name), "symbol": _LOOKS.get(name, (GREY, "star"))[1], "size": 9}
+    return {"color": colour(name), "symbol": _LOOKS.get(name, _REGISTERED)[1], "size": 9}
 
 
 def in_legend_order(names: Any) -> list[str]:

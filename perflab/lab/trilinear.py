@@ -15,7 +15,7 @@ from perflab.core.layout import LAYOUTS, Layout
 from perflab.lab import parameters, result_figures, style
 from perflab.lab.notebook import Notebook, explore
 from perflab.ops.upsample.coordinates import Axis
-from perflab.ops.upsample.problem import UpsampleProblem
+from perflab.ops.upsample.problem import FLOPS_PER_ELEMENT, UpsampleProblem
 from perflab.studies.volumes import fill_seconds, phantom, size_ladder
 
 DIRECTIONS = {"forward": "upsample_trilinear", "backward": "upsample_trilinear_backward"}
@@ -24,9 +24,9 @@ DIRECTIONS = {"forward": "upsample_trilinear", "backward": "upsample_trilinear_b
 class Trilinear(Notebook):
     def __init__(
         self, *, shape: Any = "8,48,48,48", scale: Any = 2, align_corners: Any = False, threads: Any = None,
-        layout: Any = "channels_first", effort: Any = "standard", results: Any = None,
+        layout: Any = "channels_first", effort: Any = "standard", results: Any = None, replay: Any = None,
     ) -> None:  # fmt: skip
-        super().__init__(threads, effort, results)
+        super().__init__(threads, effort, results, replay, "upsample")
         self._shape = tuple(parameters.several("shape", shape, parameters.count, [4]))
         scales = parameters.several("scale", scale, parameters.positive, [1, 3])
         self._scale = tuple(scales * (3 // len(scales)))
@@ -39,13 +39,17 @@ class Trilinear(Notebook):
     def results(self) -> pd.DataFrame:
         """Every measurement, with the resized volume's `megabytes` and the `fill_seconds` of an array that large."""
         table = self._benchmark(self._workload)
-        problems = {
-            layer.name: layer.problem for layer in self._workload.layers if isinstance(layer.problem, UpsampleProblem)
-        }
-        elements = {name: self._shape[0] * math.prod(problem.size) for name, problem in problems.items()}
-        with self._on_threads():
-            fills = dict(zip(elements, fill_seconds(list(elements.values()), self._effort), strict=True))
-        return table.assign(megabytes=table.layer.map(elements) * 4e-6, fill_seconds=table.layer.map(fills))
+        elements = table.flops // FLOPS_PER_ELEMENT
+        fills: dict[int, float] = {}
+        if not self._replayed:
+            with self._on_threads():
+                fills = dict(
+                    zip(elements.unique(), fill_seconds(elements.unique().tolist(), self._effort), strict=True)
+                )
+        itemsizes = table.problem.str.extract(r"float(\d+)")[0].astype(int) / 8
+        return table.assign(
+            megabytes=elements * itemsizes / 1e6, fill_seconds=elements.map(fills).astype(float)
+        ).sort_values("megabytes")
 
     def finding(self) -> None:
         largest = self.results[self.results.megabytes == self.results.megabytes.max()]
@@ -56,8 +60,8 @@ class Trilinear(Notebook):
             peers = "".join(f"; {row.contender} {row.seconds * 1e3:.2f} ms" for row in rows[rows.peer].itertuples())
             parts.append(f"{direction} takes {chosen.seconds * 1e3:.2f} ms ({chosen.contender}{peers})")
         self._finding(
-            f"For a resized volume of {chosen.megabytes:.3g} MB, {' and '.join(parts)}. "
-            f"Merely filling an array that large takes {chosen.fill_seconds * 1e3:.2f} ms."
+            f"For a resized volume of {chosen.megabytes:.3g} MB, {' and '.join(parts)}."
+            + f" Merely filling an array that large takes {chosen.fill_seconds * 1e3:.2f} ms." * (not self._replayed)
         )
 
     def slices(self) -> go.Figure:
@@ -95,10 +99,7 @@ class Trilinear(Notebook):
         return style.finished(figure, "Speed against size", self._measured_on, height=540)
 
     def choices(self) -> Any:
-        results = self.results
-        with self._on_threads():
-            plans = {layer.name: plan_for(layer.problem) for layer in self._workload.layers}
-        return result_figures.choices_table(results, plans)
+        return result_figures.choices_table(self.results)
 
     def explore(self) -> None:
         def draw(channels: int, depth: int, height: int, width: int, scale: float, align_corners: bool) -> list[Any]:

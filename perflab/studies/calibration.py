@@ -91,7 +91,7 @@ def measure(problems: Sequence[Problem], advance: Callable[[], None]) -> Iterato
     for problem in problems:
         call = public_call(problem, random_inputs(problem))
         for candidate in planner.plan_for(problem).candidates:
-            if not candidate.rejected:
+            if not candidate.rejected and candidate.name not in planner.State.registered:
                 calls[problem, candidate.name] = partial(call, kernel=candidate.name)
                 calls[problem, candidate.name]()
         advance()

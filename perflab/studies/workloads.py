@@ -3,28 +3,31 @@
 from __future__ import annotations
 
 import difflib
+import math
+import os
+import sys
+import warnings
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from perflab.core.errors import WorkloadError
+from perflab.core.arguments import integer
+from perflab.core.errors import SkippedLayerWarning, WorkloadError
 from perflab.core.files import bundled
 from perflab.core.kernel import Problem
-from perflab.core.layout import Layout
-from perflab.ops.conv.problem import ConvOptions, ConvProblem
+from perflab.core.layout import FLOAT_TYPES, LAYOUTS, Layout
+from perflab.ops.conv.problem import ConvProblem
 from perflab.ops.upsample.problem import UpsampleProblem
-from perflab.studies.tables import Row, read_rows
+from perflab.studies.layer_table import read_layers, write_layers
+from perflab.studies.models import Conv, Found, Resize, layers_of_module, layers_of_onnx
 
-_CONV_NEEDS = "in_channels", "height", "width", "out_channels", "kernel_h", "kernel_w"
-_UPSAMPLE_NEEDS = "channels", "depth", "height", "width", "out_depth", "out_height", "out_width"
-# A column such as `stride` sets both axes.
-_PER_AXIS = {"stride": "stride", "pad": "padding", "dilation": "dilation"}
-_CONV_OPTIONS = "groups", *_PER_AXIS.values(), *(f"{stem}_{axis}" for stem in _PER_AXIS for axis in "hw")
-_COLUMNS = tuple(
-    dict.fromkeys(("name", "batch", *_CONV_NEEDS, *_CONV_OPTIONS, *_UPSAMPLE_NEEDS, "align_corners", "count"))
-)
+# Beyond these, a size is far more likely a slip than a layer.
+MOST_LAYERS, MOST_ELEMENTS, MOST_FILTER_SIDE = 10_000, 1 << 36, 4096
+Entry = tuple[str, str, int, Conv | Resize]
 
 
 @dataclass(frozen=True)
@@ -34,10 +37,22 @@ class Layer:
     problem: Problem
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Workload:
+    """`skipped` names each layer of the model that perflab cannot represent, with the reason."""
+
     name: str
     layers: tuple[Layer, ...]
+    skipped: tuple[str, ...] = ()
+    _entries: tuple[Entry, ...] = field(default=(), compare=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As a CSV file that `load_workload`, the commands and the notebooks read."""
+        write_layers(Path(path), (entry[1:] for entry in self._entries))
+
+    def __repr__(self) -> str:
+        lines = [f"  {layer.name!r} x{layer.count}: {layer.problem}" for layer in self.layers]
+        return "\n".join([f"Workload {self.name!r}", *lines, *(f"  skipped {note}" for note in self.skipped)])
 
 
 def bundled_workloads() -> dict[str, Path]:
@@ -45,69 +60,93 @@ def bundled_workloads() -> dict[str, Path]:
 
 
 def load_workload(
-    source: str, batch: int | None = None, layout: Layout = "channels_last", dtype: str = "float32"
+    source: Any,
+    example: Any = None,
+    *,
+    batch: int | None = None,
+    layout: Layout = "channels_last",
+    dtype: str = "float32",
 ) -> Workload:
-    """From a bundled name or a file. `batch` replaces the file's."""
-    names = bundled_workloads()
-    path = names.get(source, Path(source).expanduser())
-    if not path.exists():
-        hint = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(source, names, 1))
-        raise WorkloadError(f"workload {source!r} is neither a file nor one of {', '.join(names)}.{hint}")
-    header, rows = read_rows(path, _COLUMNS)
-    volumes = "depth" in header or "out_depth" in header
-    if missing := [name for name in (_UPSAMPLE_NEEDS if volumes else _CONV_NEEDS) if name not in header]:
-        raise WorkloadError(f"{path}: missing column(s) {', '.join(missing)}")
-    if not rows:
-        raise WorkloadError(f"{path} has a header but no layers")
+    """From a bundled name, a table, an ONNX file, another workload, or a torch module and an `example` input.
+
+    `example` is a tensor, a tuple of arguments or a dict of keywords. `batch` replaces the source's own.
+    """
+    if layout not in LAYOUTS or np.dtype(dtype).name not in FLOAT_TYPES:
+        raise ValueError(f"layout must be in {LAYOUTS} and dtype in {FLOAT_TYPES}, got {layout!r} and {dtype!r}")
+    name, entries, skipped = _read(source, example)
+    if not entries or len(entries) > MOST_LAYERS:
+        reasons = "".join(f"\n  skipped {note}" for note in skipped[:10])
+        raise WorkloadError(
+            f"{name} has {len(entries)} layers that perflab can run, and needs 1 to {MOST_LAYERS}{reasons}"
+        )
+    if skipped and not isinstance(source, Workload):
+        warnings.warn(
+            "\n  ".join([f"{name} has layers that are left out:", *skipped]), SkippedLayerWarning, stacklevel=2
+        )
+    if batch is not None:
+        images = integer("batch", batch, 1)
+        entries = [
+            (*entry[:3], entry[3]._replace(input_shape=(images, *entry[3].input_shape[1:]))) for entry in entries
+        ]
 
     layers: dict[str, Layer] = {}
-    for number, row in enumerate(rows, start=1):
-        if row.cells.get("name", "").lower().rstrip(":") in ("total", "totals", "grand total", "subtotal"):
-            raise WorkloadError(f"{row.place}: this looks like a row of totals; remove it, or rename the layer")
-        images = _at_least(1, row, "batch", 1) if batch is None else batch
-        count = _at_least(1, row, "count", 1)
+    for number, (place, stem, count, shapes) in enumerate(entries, start=1):
         try:
-            problems = dict((_upsamples if volumes else _conv)(row, images, layout, np.dtype(dtype)))
-        except WorkloadError:
-            raise
+            problems = dict(_problems(shapes, layout, np.dtype(dtype)))
         except ValueError as error:
-            raise WorkloadError(f"{row.place}: {error}") from None
+            raise WorkloadError(f"{place}: {error}") from None
         for suffix, problem in problems.items():
-            name = (row.cells.get("name") or f"layer{number}") + suffix
-            while name in layers:
-                name += f" (row {number})"
-            layers[name] = Layer(name, count, problem)
-    return Workload(path.stem, tuple(layers.values()))
+            label = stem + suffix
+            while label in layers:
+                label += f" (row {number})"
+            layers[label] = Layer(label, count, problem)
+    return Workload(name, tuple(layers.values()), tuple(skipped), tuple(entries))
 
 
-def _at_least(least: int, row: Row, column: str, default: int | None = None) -> int:
-    value = row.integer(column, default)
-    if not least <= value < 1 << 31:
-        raise WorkloadError(f"{row.place}, column {column}: must be at least {least} and below 2**31, got {value}")
-    return value
+def _read(source: Any, example: Any) -> tuple[str, list[Entry], list[str]]:
+    if isinstance(source, Workload):
+        return source.name, list(source._entries), list(source.skipped)
+    if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module):
+        if example is None:
+            raise WorkloadError("a torch module needs an example input: load_workload(module, example)")
+        return _merged(type(source).__name__, layers_of_module(source, example))
+    if not isinstance(source, str | os.PathLike):
+        raise WorkloadError(f"a workload is a name, a path or a torch module, got {source!r}")
+    names = bundled_workloads()
+    path = names.get(str(source), Path(source).expanduser())
+    if not path.exists():
+        hint = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(str(source), names, 1))
+        raise WorkloadError(f"workload {str(source)!r} is neither a file nor one of {', '.join(names)}.{hint}")
+    if path.suffix.lower() == ".onnx":
+        return _merged(path.stem, layers_of_onnx(path))
+    return path.stem, list(read_layers(path)), []
 
 
-def _conv(row: Row, batch: int, layout: Layout, dtype: np.dtype) -> Iterator[tuple[str, Problem]]:
-    def pair(stem: str, least: int) -> list[int]:
-        both = _at_least(least, row, _PER_AXIS[stem], least)
-        return [_at_least(least, row, f"{stem}_{axis}", both) for axis in "hw"]
-
-    channels, height, width, filters, *filter_size = (_at_least(1, row, column) for column in _CONV_NEEDS)
-    groups = _at_least(1, row, "groups", 1)
-    if channels % groups:
-        raise WorkloadError(f"{row.place}, column groups: {groups} does not divide in_channels={channels}")
-    weight_shape = filters, channels // groups, *filter_size
-    options = ConvOptions.checked(weight_shape, pair("stride", 1), pair("pad", 0), pair("dilation", 1), groups)
-    yield "", ConvProblem.of(options, (batch, channels, height, width), dtype, layout, prepared=True)
+def _merged(model: str, found: list[Found]) -> tuple[str, list[Entry], list[str]]:
+    """Equal layers become one, under the name of the first."""
+    counts = Counter(layer for _, layer in found if not isinstance(layer, str))
+    firsts = {layer: name for name, layer in reversed(found)}
+    entries = [(f"{model}, layer {firsts[layer]!r}", firsts[layer], count, layer) for layer, count in counts.items()]
+    return model, list(entries), [f"{name!r}: {layer}" for name, layer in found if isinstance(layer, str)]
 
 
-def _upsamples(row: Row, batch: int, layout: Layout, dtype: np.dtype) -> Iterator[tuple[str, Problem]]:
-    numbers = tuple(_at_least(1, row, column) for column in _UPSAMPLE_NEEDS)
-    align_corners = row.integer("align_corners", 0, words=True)
-    if align_corners not in (0, 1):
-        raise WorkloadError(f"{row.place}, column align_corners: must be 0 or 1, got {align_corners}")
+def _problems(shapes: Conv | Resize, layout: Layout, dtype: np.dtype) -> Iterator[tuple[str, Problem]]:
+    if isinstance(shapes, Conv):
+        conv = ConvProblem.of(shapes.options, shapes.input_shape, dtype, layout, prepared=True)
+        if max(conv.filter_size) > MOST_FILTER_SIDE:
+            raise ValueError(f"a filter of {conv.filter_size} is beyond the limit of {MOST_FILTER_SIDE} a side")
+        _check_sizes(conv.input_shape, conv.weight_shape, conv.output_shape)
+        yield "", conv
+        return
+    _check_sizes(shapes.input_shape, (*shapes.input_shape[:2], *shapes.size))
     for suffix, backward in ((" forward", False), (" backward", True)):
         yield (
             suffix,
-            UpsampleProblem(backward, (batch, *numbers[:4]), numbers[4:], None, bool(align_corners), dtype, layout),
+            UpsampleProblem(backward, shapes.input_shape, shapes.size, None, shapes.align_corners, dtype, layout),
         )
+
+
+def _check_sizes(*shapes: tuple[int, ...]) -> None:
+    for shape in shapes:
+        if math.prod(shape) > MOST_ELEMENTS:
+            raise ValueError(f"an array of shape {shape} is beyond the limit of 2**36 elements")

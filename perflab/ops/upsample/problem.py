@@ -14,6 +14,9 @@ from perflab.core.errors import ArgumentKindError
 from perflab.core.layout import Layout, Shape, settled_layout
 from perflab.ops.upsample.coordinates import Axis
 
+# A two-tap blend for each element of the resized volume: what any method must do.
+FLOPS_PER_ELEMENT = 3
+
 
 @dataclass(frozen=True)
 class UpsampleProblem:
@@ -99,8 +102,7 @@ class UpsampleProblem:
 
     @property
     def flops(self) -> int:
-        """A two-tap blend for each element of the resized volume: what any method must do."""
-        return 3 * math.prod((*self.input_shape[:2], *self.size))
+        return FLOPS_PER_ELEMENT * math.prod((*self.input_shape[:2], *self.size))
 
     @property
     def least_bytes(self) -> int:

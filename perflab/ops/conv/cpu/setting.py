@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -26,6 +27,13 @@ class Epilogue:
     routine: int
     table: np.ndarray
     constants: np.ndarray
+
+    def applied_to(self, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        """For results that no task of ours has made."""
+        result = np.array(values, dtype, order="C")
+        routine, address = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 8)(self.routine), result.ctypes.data
+        routine(1, result.size, address, 0, address, 0, self.table.ctypes.data)
+        return result
 
 
 class Strides(NamedTuple):

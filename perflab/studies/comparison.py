@@ -1,0 +1,167 @@
+"""Decides whether a new run is slower than an old one, without crying wolf.
+
+A layer regresses only if the time of its chosen kernel grew by more than the threshold, both as measured and
+relative to the control, and the interval of that change excludes zero. The same holds for all layers together.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import NormalDist
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from perflab.bench.records import Measurement, latest_run, read_measurements
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+ALL_LAYERS = "(all layers)"
+# The chance of any false alarm in a comparison, shared among its rows.
+FALSE_ALARM_RATE = 0.05
+RESAMPLES = 400
+_COLUMNS = "layer threads old_kernel new_kernel old_seconds new_seconds host_drift change low high verdict"
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """In `table`, `change`, `low` and `high` are relative: 0.25 is 25% slower."""
+
+    verdict: Literal["no regression", "regression", "could not compare"]
+    notes: tuple[str, ...]
+    threshold: float
+    table: pd.DataFrame
+
+    def markdown(self) -> str:
+        lines = [f"### perflab: {self.verdict}", "", *(_escaped(note) + "\n" for note in self.notes)]
+        if len(self.table):
+            lines += [
+                "| layer | kernel | old µs | new µs | host drift | change | interval | verdict |",
+                "|---|---|--:|--:|--:|--:|--:|---|",
+            ]
+        for row in self.table.itertuples():
+            kernel = row.new_kernel if row.old_kernel == row.new_kernel else f"{row.old_kernel} → {row.new_kernel}"
+            lines.append(
+                f"| {_escaped(row.layer)} | {kernel} | {row.old_seconds * 1e6:,.1f} | {row.new_seconds * 1e6:,.1f} | "
+                f"{row.host_drift:+.0%} | {row.change:+.0%} | {row.low:+.0%} to {row.high:+.0%} | {row.verdict} |"
+            )
+        return "\n".join(lines) + "\n"
+
+    _repr_markdown_ = markdown
+
+
+def compare(old: str | os.PathLike[str], new: str | os.PathLike[str], threshold: float = 0.1) -> Comparison:
+    """Compare the last run in each of two results files. `threshold` is the least slowdown that counts."""
+    if isinstance(threshold, bool) or not isinstance(threshold, int | float) or not 0 <= threshold < math.inf:
+        raise ValueError(f"threshold must be a share, such as 0.1 for 10%, got {threshold!r}")
+    return compare_measurements(
+        *(latest_run(read_measurements(Path(path))) for path in (old, new)), threshold=threshold
+    )
+
+
+def compare_measurements(old: Sequence[Measurement], new: Sequence[Measurement], *, threshold: float) -> Comparison:
+    import pandas as pd
+
+    before, after = ({_key(m): m for m in run if m.chosen} for run in (old, new))
+    pairs = [(before[key], after[key]) for key in after if key in before]
+    if not pairs:
+        return Comparison("could not compare", (_why_not(old, new),), threshold, pd.DataFrame(columns=_COLUMNS.split()))
+
+    # For each layer: the logarithms of the change as measured, and of the control's. Index 0 is not resampled.
+    rng = np.random.default_rng(0)
+    measured, drift = np.transpose([_log_times(b, rng) - _log_times(a, rng) for a, b in pairs], (1, 0, 2))
+    changes = _lesser(measured, drift)
+    # Separate processes differ by more than their rounds show. How much shows in the scatter among the layers.
+    scatter = 1.4826 * np.median(np.abs(changes[:, 0] - np.median(changes[:, 0])))
+    errors = np.hypot(changes[:, 1:].std(axis=1), scatter)
+    z = NormalDist().inv_cdf(1 - FALSE_ALARM_RATE / (len(pairs) + 1))
+
+    def judged(drifted: float, change: float, error: float) -> tuple[object, ...]:
+        low, high = change - z * error, change + z * error
+        clear = abs(change) > math.log1p(threshold) and (low > 0 or high < 0)
+        verdict = ("slower" if change > 0 else "faster") if clear else "no clear change"
+        return (*np.expm1([drifted, change, low, high]), verdict)
+
+    rows = [
+        (
+            b.layer,
+            b.threads,
+            a.contender,
+            b.contender,
+            _typical(a),
+            _typical(b),
+            *judged(drift[n, 0], changes[n, 0], errors[n]),
+        )
+        for n, (a, b) in enumerate(pairs)
+    ]
+    if len(pairs) > 1:
+        totals = [sum(b.count * _typical(pair[side]) for pair in pairs for b in pair[1:]) for side in (0, 1)]
+        overall = _lesser(measured[:, 0].mean(), drift[:, 0].mean()), math.sqrt((errors**2).sum()) / len(pairs)
+        rows.append(
+            (
+                ALL_LAYERS,
+                pairs[0][1].threads,
+                "",
+                "",
+                *totals,
+                *judged(drift[:, 0].mean(), float(overall[0]), overall[1]),
+            )
+        )
+    table = pd.DataFrame(rows, columns=_COLUMNS.split())
+    notes = [f"{len(pairs)} layer(s) compared, with a threshold of {threshold:.0%}."]
+    if unmatched := sorted(
+        {m.layer for run, other in ((before, after), (after, before)) for key, m in run.items() if key not in other}
+    ):
+        notes.append(f"Not in both runs on the same kind of machine: {', '.join(unmatched)}.")
+    return Comparison(
+        "regression" if (table.verdict == "slower").any() else "no regression", tuple(notes), threshold, table
+    )
+
+
+def _key(m: Measurement) -> tuple[object, ...]:
+    return json.dumps(m.machine, sort_keys=True), m.threads, m.layer, m.problem
+
+
+def _fast_mean(values: np.ndarray) -> np.ndarray:
+    """Of the fastest quarter of the rounds, along the last axis. Noise only adds time."""
+    return np.sort(values)[..., : math.ceil(values.shape[-1] / 4)].mean(axis=-1)
+
+
+def _typical(m: Measurement) -> float:
+    return float(np.exp(_fast_mean(np.log([min(samples) for samples in m.rounds]))))
+
+
+def _log_times(m: Measurement, rng: np.random.Generator) -> np.ndarray:
+    """The kernel's typical time and the control's: first as they are, then for each resampling of the rounds."""
+    rounds = np.log([[min(samples) for samples in m.rounds], m.control])
+    count = rounds.shape[1]
+    return _fast_mean(rounds[:, np.vstack([np.arange(count), rng.integers(count, size=(RESAMPLES, count))])])
+
+
+def _lesser(measured: np.ndarray, drift: np.ndarray) -> np.ndarray:
+    """The control tracks the host only in part, so the truth lies between the change as measured and that net of
+    the drift. This is the value in that range nearest to no change."""
+    return np.clip(0, np.minimum(measured, measured - drift), np.maximum(measured, measured - drift))
+
+
+def _why_not(old: Sequence[Measurement], new: Sequence[Measurement]) -> str:
+    if not old or not new:
+        return f"The {'new' if old else 'old'} file has no measurements."
+    for what, describe in (
+        ("machines", lambda m: json.dumps(m.machine, sort_keys=True)),
+        ("thread counts", lambda m: str(m.threads)),
+    ):
+        before, after = (set(map(describe, run)) for run in (old, new))
+        if not before & after:
+            return f"The runs are from different {what}: {', '.join(sorted(before))} and {', '.join(sorted(after))}."
+    return "The runs have no layer in common with the same name, shapes, type and layout."
+
+
+def _escaped(text: str) -> str:
+    return "".join(f"&#{ord(c)};" if c in "<>&|[]`*\\!" else c if c.isprintable() else " " for c in text)

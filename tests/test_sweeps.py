@@ -1,0 +1,79 @@
+"""Sweeps that are stopped and resumed, and sweeps on a local cluster."""
+
+import os
+import socket
+import time
+from itertools import count, pairwise
+
+import pytest
+
+import perflab
+from perflab.cli import main
+from perflab.studies import races, sweeps
+from perflab.studies.cluster import on_cluster
+
+LAYERS = "in_channels,height,width,out_channels,kernel_h,kernel_w,padding,batch\n" + "".join(
+    f"19,11,13,19,3,3,1,{batch}\n" for batch in (1, 2, 3)
+)
+TURNS = 3 * 5 * 3  # layers, candidates, rounds
+
+
+@pytest.fixture
+def workload(tmp_path):
+    (tmp_path / "layers.csv").write_text(LAYERS)
+    return tmp_path / "layers.csv"
+
+
+@pytest.mark.parametrize("stop_after", [7, 37])
+def test_a_stopped_sweep_resumes_without_repeating_a_turn(tmp_path, workload, monkeypatch, stop_after):
+    turns, take_turn, out = count(), races.take_turn, tmp_path / "results.jsonl"
+
+    def stopping(call, seconds):
+        if seconds and next(turns) == stop_after:
+            raise KeyboardInterrupt
+        return take_turn(call, seconds)
+
+    monkeypatch.setattr(races, "take_turn", stopping)
+    monkeypatch.setattr(sweeps, "RACE_LAYERS", 2)
+    command = ["bench", str(workload), "--effort", "quick", "--no-peers", "--out", str(out)]
+    assert main(command) == 130
+    with (tmp_path / "results.jsonl.unfinished").open("a") as journal:
+        journal.write('{"layer": "cut sh')
+    assert main(command) == 0
+    table = perflab.load_results(out)
+    assert (next(turns), len(table), table.run.nunique(), set(table.rounds.map(len))) == (TURNS + 1, 15, 1, {3})
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["layers.csv", "results.jsonl"]
+
+
+@pytest.fixture(scope="module")
+def client():
+    distributed = pytest.importorskip("distributed")
+    options = {"n_workers": 2, "threads_per_worker": 2, "host": "127.0.0.1", "scheduler_port": 0}
+    with (
+        distributed.LocalCluster(**options, dashboard_address="127.0.0.1:0") as cluster,
+        cluster.get_client() as client,
+    ):
+        yield client
+
+
+def busy_unless_first(layer, marker):
+    if layer.name == "layer2" and not marker.exists():
+        marker.touch()
+        os._exit(1)
+    start = time.time()
+    time.sleep(0.3)
+    return start, time.time(), layer.name
+
+
+def test_cluster(client, tmp_path, workload):
+    out = tmp_path / "results.jsonl"
+    options = ["--effort", "quick", "--no-peers", "--threads", "1", "--out", str(out)]
+    assert main(["bench", str(workload), "--scheduler", client.scheduler.address, *options]) == 0
+    table = perflab.load_results(out)
+    assert (len(table), set(table.host), set(table.threads)) == (15, {socket.gethostname()}, {1})
+
+    # A worker dies in the middle, and the two workers of this one host never overlap.
+    spans = sorted(on_cluster(client, perflab.load_workload(workload).layers, busy_unless_first, tmp_path / "died"))
+    assert (tmp_path / "died").exists()
+    assert [name for _, _, name in spans] == ["layer1", "layer2", "layer3"]
+    assert all(earlier[1] <= later[0] for earlier, later in pairwise(spans))
