@@ -9,13 +9,16 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 class Effort(NamedTuple):
-    """In each round a contender runs for `turn_seconds`, within the limits on calls below."""
+    """In each round a contender runs for `turn_seconds`, within the limits on calls below.
+
+    The last cache takes several passes to fill with arrays that are nearly its size, which a short turn denies it.
+    """
 
     rounds: int
     turn_seconds: float
 
 
-EFFORTS = {"quick": Effort(3, 0.0005), "standard": Effort(8, 0.002), "thorough": Effort(25, 0.004)}
+EFFORTS = {"quick": Effort(3, 0.0005), "standard": Effort(8, 0.006), "thorough": Effort(24, 0.008)}
 # The first call of a turn finds the caches holding the last contender's data, and the workers asleep.
 FEWEST_CALLS = 2
 MOST_CALLS = 20
