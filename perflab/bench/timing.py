@@ -18,7 +18,7 @@ class Effort(NamedTuple):
     turn_seconds: float
 
 
-EFFORTS = {"quick": Effort(3, 0.0005), "standard": Effort(8, 0.006), "thorough": Effort(24, 0.008)}
+EFFORTS = {"quick": Effort(3, 0.0005), "standard": Effort(12, 0.006), "thorough": Effort(24, 0.008)}
 # The first call of a turn finds the caches holding the last contender's data, and the workers asleep.
 FEWEST_CALLS = 2
 MOST_CALLS = 20

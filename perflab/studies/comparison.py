@@ -1,7 +1,7 @@
 """Decides whether a new run is slower than an old one, without crying wolf.
 
-A layer regresses only if the time of its chosen kernel grew by more than the threshold, both as measured and
-relative to the control, and the interval of that change excludes zero. The same holds for all layers together.
+A layer regresses only if its chosen kernel took longer, its time relative to the control grew by more than the
+threshold, and the interval of that change excludes zero. The same holds for all layers together.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from perflab.backends.cpu.traffic import missed_share
 from perflab.bench.records import Measurement, latest_run, read_measurements
 
 if TYPE_CHECKING:
@@ -25,13 +26,12 @@ if TYPE_CHECKING:
 ALL_LAYERS = "(all layers)"
 # The chance of any false alarm in a comparison, shared among its rows.
 FALSE_ALARM_RATE = 0.05
-RESAMPLES = 400
 _COLUMNS = "layer threads old_kernel new_kernel old_seconds new_seconds host_drift change low high verdict"
 
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
-    """In `table`, `change`, `low` and `high` are relative: 0.25 is 25% slower."""
+    """In `table`, `change`, `low` and `high` are net of `host_drift`, and relative: 0.25 is 25% slower."""
 
     verdict: Literal["no regression", "regression", "could not compare"]
     notes: tuple[str, ...]
@@ -73,46 +73,28 @@ def compare_measurements(old: Sequence[Measurement], new: Sequence[Measurement],
     if not pairs:
         return Comparison("could not compare", (_why_not(old, new),), threshold, pd.DataFrame(columns=_COLUMNS.split()))
 
-    # For each layer: the logarithms of the change as measured, and of the control's. Index 0 is not resampled.
-    rng = np.random.default_rng(0)
-    measured, drift = np.transpose([_log_times(b, rng) - _log_times(a, rng) for a, b in pairs], (1, 0, 2))
-    changes = _lesser(measured, drift)
+    # All of these are logarithms of ratios.
+    measured = np.log([_typical(b) / _typical(a) for a, b in pairs])
+    drift = np.array([_fast_mean(np.log(b.control)) - _fast_mean(np.log(a.control)) for a, b in pairs])
+    changes = measured - drift
     # Separate processes differ by more than their rounds show. How much shows in the scatter among the layers.
-    scatter = 1.4826 * np.median(np.abs(changes[:, 0] - np.median(changes[:, 0])))
-    errors = np.hypot(changes[:, 1:].std(axis=1), scatter)
+    errors = np.array([math.hypot(_noise(a), _noise(b), _spread(changes), _exposure(a)) for a, b in pairs])
     z = NormalDist().inv_cdf(1 - FALSE_ALARM_RATE / (len(pairs) + 1))
 
-    def judged(drifted: float, change: float, error: float) -> tuple[object, ...]:
-        low, high = change - z * error, change + z * error
-        clear = abs(change) > math.log1p(threshold) and (low > 0 or high < 0)
+    def judged(measured: float, drift: float, error: float) -> tuple[object, ...]:
+        change = measured - drift
+        clear = abs(change) > max(math.log1p(threshold), z * error) and change * measured > 0
         verdict = ("slower" if change > 0 else "faster") if clear else "no clear change"
-        return (*np.expm1([drifted, change, low, high]), verdict)
+        return (*np.expm1([drift, change, change - z * error, change + z * error]), verdict)
 
     rows = [
-        (
-            b.layer,
-            b.threads,
-            a.contender,
-            b.contender,
-            _typical(a),
-            _typical(b),
-            *judged(drift[n, 0], changes[n, 0], errors[n]),
-        )
-        for n, (a, b) in enumerate(pairs)
+        (b.layer, b.threads, a.contender, b.contender, _typical(a), _typical(b), *judged(*figures))
+        for (a, b), *figures in zip(pairs, measured, drift, errors, strict=True)
     ]
     if len(pairs) > 1:
-        totals = [sum(b.count * _typical(pair[side]) for pair in pairs for b in pair[1:]) for side in (0, 1)]
-        overall = _lesser(measured[:, 0].mean(), drift[:, 0].mean()), math.sqrt((errors**2).sum()) / len(pairs)
-        rows.append(
-            (
-                ALL_LAYERS,
-                pairs[0][1].threads,
-                "",
-                "",
-                *totals,
-                *judged(drift[:, 0].mean(), float(overall[0]), overall[1]),
-            )
-        )
+        totals = [sum(m.count * _typical(m) for m in run) for run in zip(*pairs, strict=True)]
+        overall = judged(measured.mean(), drift.mean(), math.hypot(*errors) / len(pairs))
+        rows.append((ALL_LAYERS, pairs[0][1].threads, "", "", *totals, *overall))
     table = pd.DataFrame(rows, columns=_COLUMNS.split())
     notes = [f"{len(pairs)} layer(s) compared, with a threshold of {threshold:.0%}."]
     if unmatched := sorted(
@@ -137,17 +119,23 @@ def _typical(m: Measurement) -> float:
     return float(np.exp(_fast_mean(np.log([min(samples) for samples in m.rounds]))))
 
 
-def _log_times(m: Measurement, rng: np.random.Generator) -> np.ndarray:
-    """The kernel's typical time and the control's: first as they are, then for each resampling of the rounds."""
-    rounds = np.log([[min(samples) for samples in m.rounds], m.control])
-    count = rounds.shape[1]
-    return _fast_mean(rounds[:, np.vstack([np.arange(count), rng.integers(count, size=(RESAMPLES, count))])])
+def _spread(values: np.ndarray) -> float:
+    """A standard deviation that a few outliers do not move."""
+    return float(1.4826 * np.median(np.abs(values - np.median(values))))
 
 
-def _lesser(measured: np.ndarray, drift: np.ndarray) -> np.ndarray:
-    """The control tracks the host only in part, so the truth lies between the change as measured and that net of
-    the drift. This is the value in that range nearest to no change."""
-    return np.clip(0, np.minimum(measured, measured - drift), np.maximum(measured, measured - drift))
+def _noise(m: Measurement) -> float:
+    """Slow spells outlast rounds, so a run counts as four independent looks however many rounds it has."""
+    return _spread(np.log([min(samples) for samples in m.rounds]) - np.log(m.control)) / math.sqrt(4)
+
+
+def _exposure(m: Measurement) -> float:
+    """Other tenants can push arrays out of the shared cache, which the control does not feel.
+
+    This is half of what reading them all from main memory would add, for arrays too large for the cores' own caches.
+    """
+    beyond = missed_share(m.least_bytes / m.threads, m.machine["l2_bytes"])
+    return 0.5 * beyond * m.least_bytes / m.limits["memory_bandwidth"] / _typical(m)
 
 
 def _why_not(old: Sequence[Measurement], new: Sequence[Measurement]) -> str:

@@ -21,13 +21,13 @@ def traffic(size_bytes: float, threads: int, target: Target) -> dict[str, float]
     return {
         "calls": 1,
         "hand-offs": float(threads > 1),
-        "bytes beyond L1": own * _missed(own, target.l1_bytes),
-        "bytes beyond L2": own * _missed(own, target.l2_bytes),
-        "bytes beyond L3": own * _missed(size_bytes, target.l3_bytes),
+        "bytes beyond L1": own * missed_share(own, target.l1_bytes),
+        "bytes beyond L2": own * missed_share(own, target.l2_bytes),
+        "bytes beyond L3": own * missed_share(size_bytes, target.l3_bytes),
     }
 
 
-def _missed(size_bytes: float, cache_bytes: int) -> float:
+def missed_share(size_bytes: float, cache_bytes: int) -> float:
     """The share that misses: none at half the cache's size, and all at one and a half times it."""
     return min(max(size_bytes / cache_bytes - 0.5, 0.0), 1.0)
 
