@@ -50,6 +50,13 @@ def test_nothing_that_the_function_reads_goes_stale(monkeypatch):
     assert [function.stats.compiles for function in fused] == [1] * 8 + [2]
 
 
+def test_a_name_defined_after_the_function_is_still_guarded():
+    fused = perflab.fuse(lambda x: x * later, strict=True)
+    later = 2
+    assert "closed-over later" in perflab.explain(fused, X).guards[-1]
+    assert fused(X).tolist() == [2, -4]
+
+
 def test_mutable_arguments_and_signed_zeros():
     fused, settings = perflab.fuse(lambda x, s: x * s.k, strict=True), SimpleNamespace(k=2)
     for settings.k in (2, 3):

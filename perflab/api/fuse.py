@@ -19,7 +19,7 @@ from perflab.api.fused_call import FusedCall, call_through
 from perflab.api.planner import State
 from perflab.core.errors import FusionError
 from perflab.fusion.executor import Executor, FusionStats
-from perflab.fusion.guards import Reads, find_reads, is_immutable
+from perflab.fusion.guards import NOT_YET_READ, Reads, find_reads, is_immutable
 from perflab.fusion.recorder import is_plain_array
 from perflab.fusion.shortcut import Shortcut
 from perflab.fusion.trace import Refusal, trace
@@ -74,7 +74,7 @@ class FusedFunction:
         self._shortcut: Shortcut | None = None
         # Kinds of call not worth another trace: the reason they fall back, or None if they are just too small.
         self._untraced: dict[object, str | None] = {}
-        self._reads = find_reads(function)
+        self._reads = NOT_YET_READ
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         usual = out is None and not _switched_off.get() and self._reads.unchanged()

@@ -57,6 +57,10 @@ class Reads(NamedTuple):
         return True
 
 
+# Never holds. A decorator runs before the names that the function reads need to exist, so the first call looks.
+NOT_YET_READ = Reads((Guard(lambda key, default: default, "", None, ""),), None)
+
+
 class _Volatile(Exception):
     pass
 
