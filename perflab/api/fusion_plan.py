@@ -38,7 +38,7 @@ class FusionPlan(Plan):
         return f"{super().__repr__()}\n\n{self._details()}"
 
     def _repr_html_(self) -> str:
-        return f"{super()._repr_html_()}<pre>{html.escape(self._details())}</pre>"
+        return f"{super()._repr_html_()}<pre><code>{html.escape(self._details())}</code></pre>"
 
 
 def plan_fused(function: FusedFunction, /, *args: Any, out: Any = None, **kwargs: Any) -> FusionPlan:

@@ -78,7 +78,12 @@ class CompareRuns(Notebook):
                 x=list(rows.layer.map(style.text)), y=list(rows.change * 100), error_y=interval, name=verdict,
                 mode="markers", marker={"color": colour, "symbol": symbol, "size": 10},
             )  # fmt: skip
-        figure.add_hline(self._threshold * 100, line={"color": style.GREY, "dash": "dot"}, annotation_text="threshold")
+        figure.add_hline(
+            self._threshold * 100,
+            line={"color": style.GREY, "dash": "dot"},
+            annotation_text="threshold",
+            annotation_position="right",
+        )
         figure.update_layout(xaxis=self._layer_axis(), yaxis_title="change in time (%)", showlegend=True)
         return style.finished(figure, "Change from the old run to the new", self._measured_on)
 

@@ -99,5 +99,7 @@ class Fusion(Notebook):
             ends = [table.seconds.min() * 1e6, table.seconds.max() * 1e6]
             line = {"color": style.GREY, "dash": "dot"}
             figure.add_scatter(x=[even, even], y=ends, name="break-even with NumPy", mode="lines", line=line)
-        figure.update_layout(xaxis={"title": "size (elements)", "type": "log"}, yaxis=style.log_axis("time (µs)"))
+        figure.update_layout(
+            xaxis={"title": "size (elements)", "type": "log", "dtick": 1}, yaxis=style.log_axis("time (µs)")
+        )
         return style.finished(figure, f"Time against size: {formula.name}", self._measured_on)
