@@ -13,8 +13,9 @@ import perflab
 from perflab.api import conv, planner
 from perflab.backends.cpu.compiler import CompileLog
 from perflab.backends.cpu.host import host_target
+from perflab.core.target import fingerprint
 from perflab.dispatch.fit import Sample, fit_rates
-from perflab.dispatch.rates import Calibration, cost_model, fingerprint, shipped_calibration
+from perflab.dispatch.rates import Calibration, cost_model, shipped_calibration
 from perflab.ops import OPERATIONS
 from perflab.studies import calibration
 from perflab.studies.health import awkward_problems

@@ -19,7 +19,8 @@ import perflab
 from perflab.backends.cpu.host import host_target
 from perflab.cli import main
 from perflab.core.files import bundled
-from perflab.dispatch.rates import fingerprint, shipped_calibration
+from perflab.core.target import fingerprint
+from perflab.dispatch.rates import shipped_calibration
 from perflab.lab import ConvDispatch, parameters
 from perflab.lab.runner import BUNDLED
 from perflab.studies import calibration

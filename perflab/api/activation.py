@@ -31,12 +31,12 @@ class Activation:
         else:
             found = self._traced()
             self._known = reads, found
-        refusal = self.function.switch_refusal() or found
-        if isinstance(refusal, Refusal):
-            self.function.fall_back(refusal.reason)
+        found = self.function.switch_refusal() or found
+        if isinstance(found, Refusal):
+            self.function.fall_back(found.reason)
             return None
         self.function.stats.fused_calls += 1
-        return refusal
+        return found
 
     def apply(self, result: np.ndarray) -> None:
         result[...] = self.function.__wrapped__(result)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from perflab.bench.timing import best
-from perflab.core.target import Target
+from perflab.core.target import Target, fingerprint
 from perflab.core.version import VERSION
 
 if TYPE_CHECKING:
@@ -54,8 +54,7 @@ class Measurement:
 
 
 def describe_machine(target: Target) -> dict[str, Any]:
-    described = {name: value for name, value in asdict(target).items() if name != "threads"}
-    return described | {"system": f"{platform.system()} {platform.machine()}"}
+    return fingerprint(target) | {"system": f"{platform.system()} {platform.machine()}"}
 
 
 @cache

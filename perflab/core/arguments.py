@@ -1,11 +1,18 @@
 """Checks for the small arguments that operations share."""
 
+import difflib
+from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from perflab.core.errors import ArgumentKindError
+
+
+def did_you_mean(name: str, options: Iterable[str]) -> str:
+    """A sentence to add to an error, or nothing if no option is close."""
+    return "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, list(options), 1))
 
 
 def is_sequence(value: object) -> bool:

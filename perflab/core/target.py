@@ -1,6 +1,7 @@
 """A machine as data, so that kernels can be planned and tested for one that is not this one."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,3 +18,8 @@ class Target:
 
     def lanes(self, dtype: np.dtype) -> int:
         return self.vector_bytes // dtype.itemsize
+
+
+def fingerprint(target: Target) -> dict[str, Any]:
+    """What tells one kind of machine from another. The thread count does not."""
+    return {name: value for name, value in asdict(target).items() if name != "threads"}

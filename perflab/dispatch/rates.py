@@ -6,14 +6,14 @@ import json
 import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from perflab.core.errors import CalibrationWarning
 from perflab.core.files import bundled, cache_folder, write_atomically
 from perflab.core.kernel import Work
-from perflab.core.target import Target
+from perflab.core.target import Target, fingerprint
 from perflab.core.version import VERSION
 
 FORMAT = 1
@@ -76,10 +76,6 @@ def _mapping(value: object, what: str) -> dict[str, Any]:
     if not isinstance(value, dict) or not value:
         raise ValueError(f"{what} must be a non-empty JSON object")
     return value
-
-
-def fingerprint(target: Target) -> dict[str, Any]:
-    return {name: value for name, value in asdict(target).items() if name != "threads"}
 
 
 def calibration_path() -> Path:

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import difflib
 import json
 import os
 import sys
@@ -17,6 +16,7 @@ import yaml
 from nbclient.exceptions import CellTimeoutError, DeadKernelError
 from traitlets.config import Config
 
+from perflab.core.arguments import did_you_mean
 from perflab.core.files import bundled
 from perflab.lab import CompareRuns, ConvDispatch, Depthwise, Fusion, LoopSchedules, Trilinear
 from perflab.lab.pages import write_index, write_page
@@ -72,7 +72,7 @@ def _source(name: str) -> Path:
         return bundled("notebooks") / f"{name}.ipynb"
     if not (name.endswith(".ipynb") and Path(name).is_file()):
         raise ValueError(
-            f"notebook {name!r} is neither an .ipynb file nor one of {', '.join(BUNDLED)}.{_hint(name, list(BUNDLED))}"
+            f"notebook {name!r} is neither an .ipynb file nor one of {', '.join(BUNDLED)}.{did_you_mean(name, BUNDLED)}"
         )
     try:
         nbformat.validate(nbformat.read(name, 4))
@@ -87,7 +87,8 @@ def _settings(sources: Sequence[Path], parameters: Mapping[str, Any], folder: Pa
     for name in parameters:
         if name not in known:
             raise ValueError(
-                f"unknown parameter {name!r}.{_hint(name, known)} The parameters are {', '.join(known) or 'none'}"
+                f"unknown parameter {name!r}.{did_you_mean(name, known)} "
+                f"The parameters are {', '.join(known) or 'none'}"
             )
     settings = {}
     for source, names in declared.items():
@@ -112,10 +113,6 @@ def _resolve_type(text: str) -> Any:
         if isinstance(value := ast.literal_eval(text), int | float | None):
             return value
     return text
-
-
-def _hint(name: str, options: list[str]) -> str:
-    return "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, options, 1))
 
 
 @contextlib.contextmanager

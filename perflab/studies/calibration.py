@@ -18,7 +18,8 @@ from perflab.backends.cpu.host import host_target
 from perflab.bench.timing import Effort, best, race
 from perflab.core.errors import CalibrationWarning
 from perflab.core.kernel import Problem
-from perflab.dispatch.rates import Calibration, Rates, calibration_path, fingerprint
+from perflab.core.target import fingerprint
+from perflab.dispatch.rates import Calibration, Rates, calibration_path
 from perflab.ops import OPERATIONS
 from perflab.studies.contenders import public_call, random_inputs
 from perflab.studies.progress import progress_bar

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 import os
 import sys
@@ -15,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from perflab.core.arguments import integer
+from perflab.core.arguments import did_you_mean, integer
 from perflab.core.errors import SkippedLayerWarning, WorkloadError
 from perflab.core.files import bundled
 from perflab.core.kernel import Problem
@@ -115,7 +114,7 @@ def _read(source: Any, example: Any) -> tuple[str, list[Entry], list[str]]:
     names = bundled_workloads()
     path = names.get(str(source), Path(source).expanduser())
     if not path.exists():
-        hint = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(str(source), names, 1))
+        hint = did_you_mean(str(source), names)
         raise WorkloadError(f"workload {str(source)!r} is neither a file nor one of {', '.join(names)}.{hint}")
     if path.suffix.lower() == ".onnx":
         return _merged(path.stem, layers_of_onnx(path))
