@@ -32,7 +32,7 @@ def upsample_trilinear(
     *,
     recompute_scale_factor: bool = False,
 ) -> Any:
-    """A differentiable `torch.nn.functional.interpolate(x, ..., mode="trilinear")` for CPU tensors."""
+    """A differentiable `torch.nn.functional.interpolate(x, ..., mode="trilinear")` for CPU and CUDA tensors."""
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"x must be a torch tensor, got {type(x).__name__}")
     options = {

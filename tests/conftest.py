@@ -1,4 +1,6 @@
+import functools
 import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +11,9 @@ import perflab
 from perflab.api import planner
 from perflab.backends.cpu import job
 from perflab.backends.cpu.host import host_target
+from perflab.backends.cuda import device
 from perflab.ops.conv.cpu import packing
+from tests.emulator import Emulator
 from tests.helpers import guarded_scratch
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
@@ -54,3 +58,31 @@ def machine(monkeypatch):
     monkeypatch.setattr(job, "aligned_empty", guarded_scratch)
     monkeypatch.setattr(packing, "aligned_empty", guarded_scratch)
     return describe
+
+
+@functools.cache
+def _emulator():
+    pytest.importorskip("cupy", reason="the emulator keeps its memory in CuPy's arrays")
+    if not shutil.which("g++"):
+        pytest.skip("the emulator needs g++")
+    return Emulator()
+
+
+@pytest.fixture
+def emulator(monkeypatch):
+    emulated = _emulator()
+    emulated.backwards, emulated.at_end = False, True
+    monkeypatch.setattr(device, "_open", lambda number: emulated)
+    return emulated
+
+
+@pytest.fixture(
+    params=[pytest.param("emulated", marks=pytest.mark.emulated), pytest.param("real", marks=pytest.mark.gpu)]
+)
+def gpu(request):
+    """The current device: a test that takes it runs once on the emulator, and once on hardware."""
+    if request.param == "emulated":
+        return request.getfixturevalue("emulator")
+    if reason := device.why_unavailable():
+        pytest.skip(reason)
+    return device.current()

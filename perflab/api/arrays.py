@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from perflab.backends.cpu.memory import check_fits
+from perflab.backends.cuda.arrays import is_device_array
 from perflab.core.layout import FLOAT_TYPES, Shape
 
 # Shape, strides in bytes, and type: all that a bound call depends on.
@@ -17,7 +18,12 @@ _NATIVE_FLOATS = frozenset(map(np.dtype, FLOAT_TYPES))
 
 def tensor_view(name: str, tensor: Any) -> np.ndarray:
     if tensor.device.type != "cpu":
-        raise ValueError(f"{name} is on device {tensor.device}, and this version of perflab has only CPU kernels")
+        raise ValueError(f"{name} is on device {tensor.device}, and this call needs it on the CPU")
+    check_tensor(name, tensor)
+    return np.from_dlpack(tensor.detach().resolve_neg())
+
+
+def check_tensor(name: str, tensor: Any) -> None:
     if str(tensor.dtype).removeprefix("torch.") not in np.sctypeDict:
         raise TypeError(f"{name} has dtype {tensor.dtype}, which NumPy lacks")
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
@@ -25,7 +31,10 @@ def tensor_view(name: str, tensor: Any) -> np.ndarray:
             f"{name} requires gradients, which this call would cut. Pass it with .detach(), call under "
             "torch.no_grad(), or use perflab.torch.upsample_trilinear, which is differentiable"
         )
-    return np.from_dlpack(tensor.detach().resolve_neg())
+
+
+def kind_of(value: Any) -> str:
+    return f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
 
 
 def _any_view(name: str, value: Any) -> np.ndarray:
@@ -33,18 +42,23 @@ def _any_view(name: str, value: Any) -> np.ndarray:
         return tensor_view(name, value)
     if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
         raise TypeError(f"{name} is a masked array, whose mask would be lost; pass {name}.filled(...)")
+    if is_device_array(value):
+        raise TypeError(f"{name} is a CuPy array, and the input is on the host; put both in one place")
     if not isinstance(value, np.ndarray):
-        kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
-        raise TypeError(f"{name} must be a NumPy array or a torch tensor on the CPU, got {kind}")
+        raise TypeError(f"{name} must be a NumPy array, a CuPy array or a torch tensor, got {kind_of(value)}")
     return np.asarray(value)
 
 
 def view_of(name: str, value: Any) -> np.ndarray:
     """A plain NumPy view of a float array or CPU tensor. Nothing is copied."""
     array = _any_view(name, value)
+    check_float(name, array)
+    return array
+
+
+def check_float(name: str, array: Any) -> None:
     if array.dtype.name not in FLOAT_TYPES:
         raise TypeError(f"{name} has dtype {array.dtype}; it must be one of {', '.join(FLOAT_TYPES)}")
-    return array
 
 
 def readable(name: str, value: Any) -> np.ndarray:
@@ -96,13 +110,17 @@ def checked_out(out: Any, shape: Shape, dtype: np.dtype) -> np.ndarray:
 
 def view_of_out(out: Any, shape: Shape) -> np.ndarray:
     array = _any_view("out", out)
+    if not array.flags.writeable and array.shape == shape:
+        raise ValueError("out is read-only")
+    check_out_shape(array, shape)
+    return array
+
+
+def check_out_shape(array: Any, shape: Shape) -> None:
     if array.shape != shape:
         raise ValueError(f"out has shape {array.shape}, but the result has shape {shape}")
-    if not array.flags.writeable:
-        raise ValueError("out is read-only")
     if any(step == 0 and length > 1 for length, step in zip(shape, array.strides, strict=True)) and array.size:
         raise ValueError(f"out is a broadcast view, with strides {array.strides}: its elements share memory")
-    return array
 
 
 def writes_safely(out: np.ndarray, inputs: Sequence[np.ndarray], elementwise: bool = False) -> bool:

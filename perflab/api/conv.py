@@ -3,31 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from perflab.api.activation import Activation
 from perflab.api.arrays import (
-    Frozen,
-    Spec,
-    check_same_type,
     checked_out,
-    element_strides,
     fill,
-    frozen,
     like,
     readable,
     strides_of,
     view_of,
 )
-from perflab.api.planner import PLANS_KEPT, State, build, check_names, plan_for
-from perflab.backends.cpu.memory import check_fits, output_allocator
-from perflab.core.layout import Layout, Shape, arranged, compute_type, dense_strides, layout_of
+from perflab.api.conv_binding import ConvLayer, bind, bind_on_gpu, without_gaps
+from perflab.api.gpu_arrays import beside, checked_gpu_out, gpu_view, is_on_gpu, on_host, produce
+from perflab.api.planner import State, check_names, plan_for
+from perflab.backends.cuda import arrays as cuda_arrays
+from perflab.backends.cuda import device as cuda
+from perflab.backends.cuda.device import DeviceArray
+from perflab.core.target import Gpu
 from perflab.dispatch.plan import Plan
-from perflab.ops.conv.cpu.setting import Epilogue, Packing, Program, Strides
-from perflab.ops.conv.problem import ConvOptions, ConvProblem
+from perflab.ops.conv.cpu.setting import Packing
+from perflab.ops.offload import weights_on
 
 
 def conv2d(
@@ -49,16 +48,18 @@ def conv2d(
     and memory order of `x`. `kernel` forces a candidate; see `explain`. Weights are read afresh on every
     call: use `Conv2d` to pack them once.
     """
+    if type(x) is not np.ndarray and is_on_gpu(x):
+        return _conv2d_on_gpu(x, weight, bias, (stride, padding, dilation, groups), out, kernel, device)
     image, weights = readable("x", x), readable("weight", weight)
     if not weights.flags.c_contiguous:
-        weights = _without_gaps(weights)
+        weights = without_gaps(weights)
     bias = None if bias is None else readable("bias", bias)
-    layer = _Layer.of(weights, bias, stride, padding, dilation, groups)
+    layer = ConvLayer.of(weights, bias, stride, padding, dilation, groups)
     shifts = layer.shifts(bias)
 
     def compute(target: np.ndarray | None) -> np.ndarray:
         spec = image.shape, image.strides, image.dtype
-        call = _bind(layer, False, spec, strides_of(target), None, kernel, device, State.epoch)
+        call = bind(layer, False, spec, strides_of(target), None, kernel, device, State.epoch)
         return call.run(image, lambda packing: packing.pack(weights), shifts, target)
 
     check_names(kernel, device)
@@ -66,6 +67,31 @@ def conv2d(
         return like(x, compute(None))
     fill(layer.checked_out(out, image), (image, weights, shifts), compute)
     return out
+
+
+def _conv2d_on_gpu(
+    x: Any, weight: Any, bias: Any, options: tuple[Any, ...], out: Any, kernel: str | None, device: str | None
+) -> Any:
+    check_names(kernel, device)
+    with beside(x):
+        image, weights = gpu_view("x", x), gpu_view("weight", weight)
+        shifts = None if bias is None else gpu_view("bias", bias)
+        layer, inputs = ConvLayer.of(weights, shifts, *options), [a for a in (image, weights, shifts) if a is not None]
+        spec = image.shape, image.strides, image.dtype
+        problem, program = bind_on_gpu(layer, False, spec, kernel, device, cuda.current(), State.epoch)
+
+        def compute(result: DeviceArray) -> None:
+            batch = image if image.ndim == 4 else image[None]
+            if program is None:
+                hosted = [on_host("", array) for array in (batch, weights, shifts)]
+                answer = conv2d(hosted[0], hosted[1], hosted[2], *options, kernel=kernel, device="cpu")
+                cuda_arrays.copy(cuda_arrays.upload(answer), result)
+                return
+            packed = cuda_arrays.dense(weights.transpose(program.weight_axes))
+            offsets = None if shifts is None else cuda_arrays.dense(shifts)
+            program.run(cuda_arrays.dense(batch, problem.layout), packed, offsets, result)
+
+        return produce(problem, x, inputs, out, compute)
 
 
 class Conv2d:
@@ -86,16 +112,18 @@ class Conv2d:
         *,
         activation: Callable[..., Any] | None = None,
     ) -> None:
-        self._weights = _without_gaps(readable("weight", weight)).copy(order="K")
-        bias = None if bias is None else readable("bias", bias)
-        self._layer = _Layer.of(self._weights, bias, stride, padding, dilation, groups)
+        self._weights = without_gaps(readable("weight", on_host("weight", weight))).copy(order="K")
+        bias = None if bias is None else readable("bias", on_host("bias", bias))
+        self._layer = ConvLayer.of(self._weights, bias, stride, padding, dilation, groups)
         self._shifts = self._layer.shifts(bias).copy()
         self._activation = None if activation is None else Activation(activation, self._layer.shift_type)
         self._packed: dict[Hashable, np.ndarray] = {}
 
     def __call__(self, x: Any, *, out: Any = None, kernel: str | None = None, device: str | None = None) -> Any:
-        image = readable("x", x)
         check_names(kernel, device)
+        if type(x) is not np.ndarray and is_on_gpu(x):
+            return self._on_gpu(x, out, kernel, device)
+        image = readable("x", x)
         if out is None:
             return like(x, self._compute(image, kernel, device, None))
         fill(self._layer.checked_out(out, image), (image,), partial(self._compute, image, kernel, device))
@@ -106,11 +134,31 @@ class Conv2d:
     ) -> np.ndarray:
         spec, activation = (image.shape, image.strides, image.dtype), self._activation
         epilogue = activation.epilogue() if activation else None
-        call = _bind(self._layer, True, spec, strides_of(target), epilogue, kernel, device, State.epoch)
+        call = bind(self._layer, True, spec, strides_of(target), epilogue, kernel, device, State.epoch)
         result = call.run(image, self._pack, self._shifts, target)
         if activation and not epilogue:
             activation.apply(result)
         return result
+
+    def _on_gpu(self, x: Any, out: Any, kernel: str | None, device: str | None) -> Any:
+        with beside(x):
+            image, gpu = gpu_view("x", x), cuda.current()
+            spec = image.shape, image.strides, image.dtype
+            problem, program = bind_on_gpu(self._layer, True, spec, kernel, device, gpu, State.epoch)
+
+            def compute(result: DeviceArray) -> None:
+                batch = image if image.ndim == 4 else image[None]
+                if program is None:
+                    answer = self(cuda_arrays.download(batch), kernel=kernel, device="cpu")
+                    cuda_arrays.copy(cuda_arrays.upload(answer), result)
+                    return
+                weights = self._pack(weights_on(gpu, program, kept=True))
+                bias = self._pack(Packing(gpu, lambda _: cuda_arrays.upload(self._shifts.astype(problem.dtype), True)))
+                program.run(cuda_arrays.dense(batch, problem.layout), weights, bias, result)
+                if self._activation:
+                    self._activation.function(result, out=result)
+
+            return produce(problem, x, [image], out, compute)
 
     @property
     def activation(self) -> Any:
@@ -157,103 +205,22 @@ def plan_conv2d(
     groups: int = 1,
     **keywords: Any,
 ) -> Plan:
-    bias = None if bias is None else view_of("bias", bias)
-    return _plan(_Layer.of(view_of("weight", weight), bias, stride, padding, dilation, groups), False, x, **keywords)
+    view = gpu_view if is_on_gpu(x) else view_of
+    bias = None if bias is None else view("bias", bias)
+    return _plan(ConvLayer.of(view("weight", weight), bias, stride, padding, dilation, groups), False, x, **keywords)
 
 
 def plan_layer(conv: Conv2d, x: Any, **keywords: Any) -> Plan:
     return _plan(conv._layer, True, x, **keywords)
 
 
-def _plan(layer: _Layer, prepared: bool, x: Any, *, out: Any = None, kernel: Any = None, device: Any = None) -> Plan:
-    image = view_of("x", x)
+def _plan(
+    layer: ConvLayer, prepared: bool, x: Any, *,
+    out: Any = None, kernel: Any = None, device: Any = None, gpu: Gpu | None = None,
+) -> Plan:  # fmt: skip
+    resident = is_on_gpu(x)
+    image = gpu_view("x", x) if resident else view_of("x", x)
+    problem = layer.problem((image.shape, image.strides, image.dtype), prepared)
     if out is not None:
-        layer.checked_out(out, image)
-    return plan_for(layer.problem((image.shape, image.strides, image.dtype), prepared), kernel, device)
-
-
-class _Layer:
-    """All of a call but its input, validated. Equal arguments give the same object, which hashes quickly."""
-
-    def __init__(self, weight: Spec, bias: tuple[Shape, np.dtype] | None, options: Frozen) -> None:
-        self.options = ConvOptions.checked(weight[0], *options[0])
-        self.dtype = np.dtype(weight[2].name)
-        self.weight_layout = _weight_layout(weight[0], weight[1])
-        if bias is not None:
-            check_same_type("bias", bias[1], "weight", self.dtype)
-            if bias[0] != weight[0][:1]:
-                raise ValueError(f"bias has shape {bias[0]}, but weight of shape {weight[0]} needs {weight[0][:1]}")
-        self.shift_type = compute_type(self.dtype)
-
-    @staticmethod
-    def of(weights: np.ndarray, bias: np.ndarray | None, *options: Any) -> _Layer:
-        specs = (weights.shape, weights.strides, weights.dtype), None if bias is None else (bias.shape, bias.dtype)
-        return _cached_layer(*specs, frozen(*options))
-
-    def shifts(self, bias: np.ndarray | None) -> np.ndarray:
-        if bias is None:
-            return np.zeros(self.options.weight_shape[0], self.shift_type)
-        return np.ascontiguousarray(bias, self.shift_type)
-
-    def problem(self, x: Spec, prepared: bool) -> ConvProblem:
-        check_same_type("x", x[2], "weight", self.dtype)
-        shape, strides = _batched(x[0], 1), _batched(x[1], 0)
-        layout = layout_of(shape, strides) if len(shape) == 4 else "channels_first"
-        return ConvProblem.of(self.options, shape, self.dtype, layout, prepared)
-
-    def checked_out(self, out: Any, image: np.ndarray) -> np.ndarray:
-        shape = self.problem((image.shape, image.strides, image.dtype), False).output_shape
-        return checked_out(out, shape[-image.ndim :], self.dtype)
-
-
-_cached_layer = lru_cache(PLANS_KEPT)(_Layer)
-
-
-class _Call(NamedTuple):
-    """A plan compiled for one set of strides. An empty batch has no program."""
-
-    program: Program | None
-    allocate: Callable[[], np.ndarray]
-
-    def run(
-        self, image: np.ndarray, pack: Callable[[Packing], np.ndarray], shifts: np.ndarray, out: np.ndarray | None
-    ) -> np.ndarray:
-        program = self.program
-        if out is None:
-            out = self.allocate()
-        while program and program.job.run(image, pack(program.packing), shifts, out) and program.fallback:
-            program = program.fallback()
-        return out
-
-
-@lru_cache(PLANS_KEPT)
-def _bind(
-    layer: _Layer, prepared: bool, x: Spec, out_strides: Shape | None, epilogue: Epilogue | None,
-    kernel: str | None, device: str | None, epoch: int,
-) -> _Call:  # fmt: skip
-    (shape, strides, dtype), problem = x, layer.problem(x, prepared)
-    out_shape = problem.output_shape
-    if out_strides is None:
-        check_fits("the output", out_shape, dtype)
-        out_steps = dense_strides(out_shape, problem.layout)
-    else:
-        out_steps = element_strides(_batched(out_strides, 0), dtype)
-    plan = plan_for(problem, kernel, device)
-    steps = Strides(element_strides(_batched(strides, 0), dtype), out_steps, layer.weight_layout, epilogue)
-    allocate = output_allocator(out_shape[-len(shape) :], dtype, out_steps[-len(shape) :])
-    return _Call(build(plan, steps) if out_shape[0] else None, allocate)
-
-
-def _batched(axes: Shape, first: int) -> Shape:
-    return (first, *axes) if len(axes) == 3 else axes
-
-
-def _weight_layout(shape: Shape, strides: Shape) -> Layout:
-    """With one channel or one tap the two orders are the same, and count as channels-first."""
-    return layout_of(shape, strides) if shape[1] > 1 else "channels_first"
-
-
-def _without_gaps(weights: np.ndarray) -> np.ndarray:
-    if weights.ndim != 4 or weights.transpose(0, 2, 3, 1).flags.c_contiguous:
-        return weights
-    return arranged(weights, _weight_layout(weights.shape, weights.strides))
+        (checked_gpu_out if resident else checked_out)(out, problem.output_shape[-image.ndim :], layer.dtype)
+    return plan_for(problem, kernel, device, resident=resident, gpu=gpu)

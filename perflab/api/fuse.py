@@ -14,15 +14,17 @@ from typing import Any
 
 import numpy as np
 
+from perflab.api import fused_on_gpu
 from perflab.api.arrays import is_tensor, tensor_view
 from perflab.api.fused_call import FusedCall, call_through
+from perflab.api.gpu_arrays import beside, is_on_gpu
 from perflab.api.planner import State
 from perflab.core.errors import FusionError
 from perflab.fusion.executor import Executor, FusionStats
 from perflab.fusion.guards import NOT_YET_READ, Reads, find_reads, is_immutable
 from perflab.fusion.recorder import is_plain_array
 from perflab.fusion.shortcut import Shortcut
-from perflab.fusion.trace import Refusal, trace
+from perflab.fusion.trace import Refusal, Trace, trace
 from perflab.fusion.tracer import Tracer
 
 CALLS_KEPT = 256
@@ -72,6 +74,7 @@ class FusedFunction:
         self.stats: FusionStats = self.executor.stats
         self._calls: dict[object, FusedCall] = {}
         self._shortcut: Shortcut | None = None
+        self._gpu_traces: dict[object, Trace] = {}
         # Kinds of call not worth another trace: the reason they fall back, or None if they are just too small.
         self._untraced: dict[object, str | None] = {}
         self._reads = NOT_YET_READ
@@ -105,6 +108,8 @@ class FusedFunction:
 
         if any(type(value) is Tracer for value in values):
             return original()  # inside another fused function, whose graph this joins
+        if any(map(is_on_gpu, values)):
+            return self._on_gpu(values, keywords, out)
         if any(map(is_tensor, values)):
             return self._on_tensors(values, keywords, out)
         call = self._traced(key, values, keywords)
@@ -162,7 +167,7 @@ class FusedFunction:
     def current_reads(self) -> Reads:
         """If something that the function reads has changed, every trace is forgotten."""
         if not self._reads.unchanged():
-            self._calls, self._shortcut = {}, None
+            self._calls, self._gpu_traces, self._shortcut = {}, {}, None
             self._untraced = {kind: None for kind, reason in self._untraced.items() if reason is None}
             self._reads = find_reads(self.__wrapped__)
         return self._reads
@@ -192,6 +197,43 @@ class FusedFunction:
 
         result = call_through(functools.partial(self, out=viewed(out)), [*map(viewed, values)], keywords, None)
         return wrapped(result) if out is None else out
+
+    def _on_gpu(self, values: Sequence[Any], keywords: tuple[str, ...], out: Any) -> Any:
+        first = next(filter(is_on_gpu, values))
+        with beside(first):
+            views = fused_on_gpu.gpu_views(values)
+
+            def original() -> Any:
+                return fused_on_gpu.as_written(call_through(self.__wrapped__, views, keywords, None), out)
+
+            traced = self.switch_refusal() or self._traced_for_gpu(views, keywords)
+            if not isinstance(traced, Refusal):
+                loops, run = fused_on_gpu.prepared(traced, views, out)
+                traced = Refusal(reason) if (reason := self.executor.compile_for_gpu(loops)) else traced
+            if isinstance(traced, Refusal):
+                result = original() if traced.raised else None
+                self.fall_back(traced.reason)
+                result = result if traced.raised else original()
+            else:
+                self.stats.fused_calls += 1
+                result = run()
+            return fused_on_gpu.results_like(first, result) if out is None else out
+
+    def _traced_for_gpu(self, views: Sequence[Any], keywords: tuple[str, ...]) -> Trace | Refusal:
+        self.current_reads()
+        key = (
+            keywords,
+            *((v.shape, v.dtype) if hasattr(v, "strides") and not np.isscalar(v) else _key_of(v) for v in views),
+        )
+        if known := self._gpu_traces.get(key):
+            return known
+        values = fused_on_gpu.stand_ins(views)
+        traced = trace(self.__wrapped__, values, keywords)
+        if isinstance(traced, Trace) and self.is_reusable(values) and not traced.reaches_arrays:
+            if len(self._gpu_traces) >= CALLS_KEPT:
+                self._gpu_traces.clear()
+            self._gpu_traces[key] = traced
+        return traced
 
     @property
     def name(self) -> str:

@@ -23,15 +23,17 @@ def call_through(function: Callable[..., Any], values: Sequence[Any], keywords: 
     if out is None:
         return result
     results = [np.asanyarray(each) for each in (result if isinstance(result, tuple | list) else [result])]
-    _copy_out(results, _checked_outs(out, [(each.shape, each.dtype) for each in results]))
+    _copy_out(results, checked_outs(out, [(each.shape, each.dtype) for each in results]))
     return out
 
 
-def _checked_outs(out: Any, results: Sequence[tuple[tuple[int, ...], np.dtype]]) -> list[np.ndarray]:
+def checked_outs(
+    out: Any, results: Sequence[tuple[tuple[int, ...], np.dtype]], view: Callable[..., Any] = view_of_out
+) -> list[Any]:
     outs = list(out) if isinstance(out, tuple | list) else [out]
     if len(outs) != len(results):
         raise ValueError(f"out has {len(outs)} array(s), but the function returns {len(results)}")
-    arrays = [view_of_out(each, shape) for each, (shape, _) in zip(outs, results, strict=True)]
+    arrays = [view(each, shape) for each, (shape, _) in zip(outs, results, strict=True)]
     for array, (_, dtype) in zip(arrays, results, strict=True):
         if not np.can_cast(dtype, array.dtype, "same_kind"):
             raise TypeError(f"out has dtype {array.dtype}, which cannot hold a result of dtype {dtype}")
@@ -99,22 +101,16 @@ class FusedCall:
         return self._delivered(results, out)
 
     def _outs(self, out: Any) -> list[np.ndarray]:
-        described = self._in_order([[(p.shape, dtype) for dtype in p.graph.output_types] for p in self.trace.parts])
+        described = self.trace.in_order(
+            [[(p.shape, dtype) for dtype in p.graph.output_types] for p in self.trace.parts]
+        )
         if out is None:
             for shape, dtype in described:
                 check_fits("the output", shape, dtype)
-        return [] if out is None else _checked_outs(out, described)
-
-    def _in_order(self, by_part: Sequence[Sequence[Any]]) -> list[Any]:
-        placed = {
-            place: item
-            for part, items in zip(self.trace.parts, by_part, strict=True)
-            for place, item in zip(part.places, items, strict=True)
-        }
-        return [placed[place] for place in range(len(placed))]
+        return [] if out is None else checked_outs(out, described)
 
     def _delivered(self, by_part: Sequence[Sequence[np.ndarray]], out: Any) -> Any:
-        results = self._in_order(by_part)
+        results = self.trace.in_order(by_part)
         if out is None:
             return self.trace.result([result if result.ndim else result[()] for result in results])
         _copy_out(results, self._outs(out))

@@ -6,12 +6,19 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
+from perflab.api import fused_on_gpu
 from perflab.api.arrays import is_tensor, tensor_view
 from perflab.api.fuse import FusedFunction
 from perflab.api.fused_call import FusedCall
-from perflab.api.planner import get_num_threads
+from perflab.api.gpu_arrays import is_on_gpu
+from perflab.api.planner import get_num_threads, own_calibration
 from perflab.backends.cpu.traffic import summed
+from perflab.backends.cuda import device
+from perflab.backends.cuda.work import HOST, host_work
+from perflab.core.target import Gpu
+from perflab.dispatch.gpu_costs import gpu_model
 from perflab.dispatch.plan import Candidate, Plan
+from perflab.fusion.gpu_loop import NAME, GpuLoop
 from perflab.fusion.recorder import is_plain_array
 from perflab.fusion.trace import Refusal, trace
 
@@ -43,9 +50,10 @@ class FusionPlan(Plan):
 
 def plan_fused(function: FusedFunction, /, *args: Any, out: Any = None, **kwargs: Any) -> FusionPlan:
     """Traces the function, so any side effects of its own do happen."""
+    if any(map(is_on_gpu, (*args, *kwargs.values()))):
+        return _plan_on_gpu(function, fused_on_gpu.gpu_views([*args, *kwargs.values()]), tuple(kwargs), out)
     values = [tensor_view("an argument", v) if is_tensor(v) else v for v in (*args, *kwargs.values())]
-    described = [f"{v.dtype}{list(v.shape)}" if is_plain_array(v) else type(v).__name__ for v in values]
-    heading: tuple[Any, int, str] = f"{function.name}({', '.join(described)})", get_num_threads(), "round figures"
+    heading: tuple[Any, int, str] = _described(function, values), get_num_threads(), "round figures"
     reads = function.current_reads()
     traced = function.switch_refusal() or trace(function.__wrapped__, values, tuple(kwargs))
     if isinstance(traced, Refusal):
@@ -87,7 +95,45 @@ def plan_fused(function: FusedFunction, /, *args: Any, out: Any = None, **kwargs
     )
 
 
-def _candidates(numpy: Mapping[str, float], fused: Mapping[str, float], rejected: str | None) -> tuple[Candidate, ...]:
+def fused_gpu_costs(loop: GpuLoop, gpu: Gpu, uploads: list[int], downloads: list[int]) -> tuple[dict[str, float], str]:
+    """Seconds by term, and where the rates come from."""
+    own = own_calibration()
+    model = gpu_model(gpu, [NAME], own.gpu if own else None, {})
+    return model.costs(NAME, loop.work(gpu)) | model.costs(HOST, host_work(uploads, downloads)), model.source
+
+
+def _plan_on_gpu(function: FusedFunction, views: list[Any], keywords: tuple[str, ...], out: Any) -> FusionPlan:
+    values = fused_on_gpu.stand_ins(views)
+    heading = _described(function, values), get_num_threads()
+    traced = function.switch_refusal() or trace(function.__wrapped__, values, keywords)
+    if isinstance(traced, Refusal):
+        candidates = _candidates({}, {}, traced.reason, "cuda")
+        return FusionPlan(*heading, "no rates", "numpy", candidates, f"Falls back to CuPy: {traced.reason}.")
+    loops, _ = fused_on_gpu.prepared(traced, views, out)
+    costs = [fused_gpu_costs(loop, device.current().gpu, [], []) for loop in loops]
+    obstacle = next(filter(None, (function.executor.gpu_failures.get(loop.variant) for loop in loops)), None)
+    return FusionPlan(
+        *heading,
+        costs[0][1],
+        "numpy" if obstacle else "fused",
+        _candidates({}, summed(*(terms for terms, _ in costs)), obstacle, "cuda"),
+        f"Falls back to CuPy: {obstacle}." if obstacle else "On a GPU it compiles at the first call.",
+        "\n".join(str(part.graph) for part in traced.parts),
+        "\n".join(loop.variant.text() for loop in loops),
+        sum(loop.costs.unfused_bytes for loop in loops),
+        sum(loop.costs.fused_bytes for loop in loops),
+        tuple(f"{name}: {motion}" for loop in loops for name, motion in loop.variant.arrays.items()),
+    )
+
+
+def _described(function: FusedFunction, values: list[Any]) -> str:
+    described = [f"{v.dtype}{list(v.shape)}" if is_plain_array(v) else type(v).__name__ for v in values]
+    return f"{function.name}({', '.join(described)})"
+
+
+def _candidates(
+    numpy: Mapping[str, float], fused: Mapping[str, float], rejected: str | None, place: str = "cpu"
+) -> tuple[Candidate, ...]:
     """A function that cannot be traced has no predicted time in NumPy either."""
     both = [
         Candidate(
@@ -96,6 +142,7 @@ def _candidates(numpy: Mapping[str, float], fused: Mapping[str, float], rejected
             sum(numpy.values()) if numpy else float("nan"),
             MappingProxyType(numpy),
             None,
+            place,
         ),
         Candidate(
             "fused",
@@ -103,6 +150,7 @@ def _candidates(numpy: Mapping[str, float], fused: Mapping[str, float], rejected
             float("inf") if rejected else sum(fused.values()),
             MappingProxyType(fused),
             rejected,
+            place,
         ),
     ]
     return tuple(sorted(both, key=lambda candidate: candidate.seconds))

@@ -6,13 +6,30 @@ from typing import Any
 
 import numpy as np
 
-from perflab.api.arrays import Frozen, checked_out, element_strides, fill, frozen, like, readable, strides_of, view_of
-from perflab.api.planner import PLANS_KEPT, State, build, check_names, plan_for
+from perflab.api.arrays import (
+    Frozen,
+    Spec,
+    checked_out,
+    element_strides,
+    fill,
+    frozen,
+    like,
+    readable,
+    strides_of,
+    view_of,
+)
+from perflab.api.gpu_arrays import beside, checked_gpu_out, gpu_view, is_on_gpu, produce
+from perflab.api.planner import PLANS_KEPT, State, build, build_on_gpu, check_names, plan_for
 from perflab.backends.cpu.job import UNUSED, Job
 from perflab.backends.cpu.memory import check_fits, output_allocator
+from perflab.backends.cuda import arrays as cuda_arrays
+from perflab.backends.cuda import device as cuda
+from perflab.backends.cuda.device import DeviceArray
 from perflab.core.layout import Shape, dense_strides, layout_of
+from perflab.core.target import Gpu
 from perflab.dispatch.plan import Plan
 from perflab.ops.upsample.cpu.setting import Strides
+from perflab.ops.upsample.cuda.tables import GpuResampling
 from perflab.ops.upsample.problem import UpsampleProblem, check_volume
 
 
@@ -67,19 +84,23 @@ def plan_backward(
 def _plan(
     backward: bool, source: Any, options: tuple[Any, ...], *,
     recompute_scale_factor: bool = False, out: Any = None, kernel: Any = None, device: Any = None,
+    gpu: Gpu | None = None,
 ) -> Plan:  # fmt: skip
-    volume = view_of(_name(backward), source)
+    resident = is_on_gpu(source)
+    volume = (gpu_view if resident else view_of)(_name(backward), source)
     problem = _problem(backward, volume.shape, volume.strides, volume.dtype, frozen(*options, recompute_scale_factor))
     if out is not None:
-        checked_out(out, problem.output_shape, problem.dtype)
-    return plan_for(problem, kernel, device)
+        (checked_gpu_out if resident else checked_out)(out, problem.output_shape, problem.dtype)
+    return plan_for(problem, kernel, device, resident=resident, gpu=gpu)
 
 
 def _run(
     backward: bool, source: Any, options: tuple[Any, ...], out: Any, kernel: str | None, device: str | None
 ) -> Any:
-    volume = readable(_name(backward), source)
     check_names(kernel, device)
+    if type(source) is not np.ndarray and is_on_gpu(source):
+        return _run_on_gpu(backward, source, options, out, kernel, device)
+    volume = readable(_name(backward), source)
     key = frozen(*options)
 
     def compute(target: np.ndarray | None) -> np.ndarray:
@@ -107,6 +128,24 @@ def _run(
     return out
 
 
+def _run_on_gpu(
+    backward: bool, source: Any, options: tuple[Any, ...], out: Any, kernel: str | None, device: str | None
+) -> Any:
+    with beside(source):
+        volume = gpu_view(_name(backward), source)
+        spec = volume.shape, volume.strides, volume.dtype
+        problem, program = _bind_on_gpu(backward, spec, kernel, device, cuda.current(), State.epoch, frozen(*options))
+
+        def compute(result: DeviceArray) -> None:
+            if program:
+                program(cuda_arrays.dense(volume, problem.layout), result)
+            else:
+                answer = _run(backward, cuda_arrays.download(volume), options, None, kernel, "cpu")
+                cuda_arrays.copy(cuda_arrays.upload(answer), result)
+
+        return produce(problem, source, [volume], out, compute)
+
+
 def _name(backward: bool) -> str:
     return "grad" if backward else "x"
 
@@ -132,3 +171,14 @@ def _bind(
     plan = plan_for(problem, kernel, device)
     job = build(plan, Strides(element_strides(strides, dtype), out_steps)) if 0 not in shape else None
     return job, output_allocator(problem.output_shape, dtype, out_steps)
+
+
+@lru_cache(PLANS_KEPT)
+def _bind_on_gpu(
+    backward: bool, spec: Spec, kernel: str | None, device: str | None, gpu: cuda.Device, epoch: int, options: Frozen
+) -> tuple[UpsampleProblem, GpuResampling | None]:
+    """There is no program for an empty batch, or if the caller asks for the CPU."""
+    problem = _problem(backward, *spec, options)
+    plan = plan_for(problem, kernel, device, resident=True)
+    cuda_arrays.check_fits(problem.output_shape, problem.dtype)
+    return problem, build_on_gpu(plan) if plan.device == "cuda" and 0 not in spec[0] else None

@@ -13,6 +13,14 @@ class FusionError(ValueError):
     """A function fused with `strict=True` would have fallen back to NumPy."""
 
 
+class GpuUnavailableError(ValueError):
+    """A call needs a GPU, and CuPy, the driver or the device is missing or broken."""
+
+
+class CompileError(ValueError):
+    """CUDA source that does not compile. The message is the compiler's."""
+
+
 class WorkloadError(ValueError):
     """A workload that cannot be found or read."""
 

@@ -7,7 +7,6 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from perflab.core.layout import Layout
-from perflab.core.target import Target
 
 Work = Mapping[str, float]
 
@@ -38,11 +37,14 @@ class Kernel(Generic[P]):
     """One technique for one operation.
 
     `rejects` gives the reason it cannot run a problem, or None. `work` counts what its busiest thread
-    does, by named term. `build` compiles it for a problem and the strides of that problem's arrays.
+    does, by named term. `build` compiles it for a problem and the strides of that problem's arrays. Each is
+    given a `Target`, or a `Gpu` if `device` is "cuda". A kernel that is not `repeatable` runs only when named.
     """
 
     name: str
     summary: str
-    rejects: Callable[[P, Target], str | None]
-    work: Callable[[P, Target], Work]
-    build: Callable[[P, Target, Any], Any]
+    rejects: Callable[[P, Any], str | None]
+    work: Callable[[P, Any], Work]
+    build: Callable[[P, Any, Any], Any]
+    device: str = "cpu"
+    repeatable: bool = True

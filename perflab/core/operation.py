@@ -17,10 +17,11 @@ class Operation:
 
     name: str
     kernels: tuple[Kernel[Any], ...]
+    gpu_kernels: tuple[Kernel[Any], ...]
     input_shapes: Callable[[Any], tuple[tuple[int, ...], ...]]
     reference: Callable[..., np.ndarray]
     sample: Callable[[np.random.Generator], Any]
     calibration_samples: int
 
     def kernel(self, name: str) -> Kernel[Any]:
-        return next(kernel for kernel in self.kernels if kernel.name == name)
+        return next(kernel for kernel in self.kernels + self.gpu_kernels if kernel.name == name)

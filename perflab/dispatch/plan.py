@@ -10,7 +10,7 @@ from types import MappingProxyType
 from typing import Any
 
 from perflab.core.kernel import Kernel, Problem
-from perflab.core.target import Target
+from perflab.core.target import Gpu, Target
 from perflab.dispatch.rates import CostModel
 
 
@@ -23,13 +23,16 @@ class Candidate:
     seconds: float
     terms: Mapping[str, float]
     rejected: str | None
+    device: str = "cpu"
+    repeatable: bool = True
 
     def reason(self) -> str:
         """Why it was rejected, or where most of its time goes."""
         if self.rejected:
             return self.rejected
         largest = sorted(self.terms.items(), key=lambda term: -term[1])[:3]
-        return ", ".join(f"{name} {cost / self.seconds:.0%}" for name, cost in largest if cost > self.seconds / 50)
+        shares = ", ".join(f"{name} {cost / self.seconds:.0%}" for name, cost in largest if cost > self.seconds / 50)
+        return shares if self.repeatable else f"{shares}; not repeatable, so it runs only when named"
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,6 +45,11 @@ class Plan:
     chosen: str
     candidates: tuple[Candidate, ...]
 
+    @property
+    def device(self) -> str:
+        """Where the chosen kernel runs: "cpu" or "cuda"."""
+        return next(candidate.device for candidate in self.candidates if candidate.name == self.chosen)
+
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON, in which a rejected kernel's `seconds` is None."""
         candidates = [
@@ -50,6 +58,8 @@ class Plan:
                 "seconds": c.seconds if math.isfinite(c.seconds) else None,
                 "terms": dict(c.terms),
                 "rejected": c.rejected,
+                "device": c.device,
+                "repeatable": c.repeatable,
             }
             for c in self.candidates
         ]
@@ -88,15 +98,24 @@ class Plan:
         return f"<p>{'<br>'.join(map(html.escape, self._caption()))}</p><table>{''.join(rows)}</table>"
 
 
-def make_plan(problem: Problem, kernels: Sequence[Kernel[Any]], target: Target, model: CostModel) -> Plan:
-    candidates = []
-    for kernel in kernels:
-        reason = kernel.rejects(problem, target)
-        terms = {} if reason else model.costs(kernel.name, kernel.work(problem, target))
-        seconds = float("inf") if reason else sum(terms.values())
-        candidates.append(Candidate(kernel.name, kernel.summary, seconds, MappingProxyType(terms), reason))
-    candidates.sort(key=lambda candidate: candidate.seconds)
-    return Plan(problem, target.threads, model.source, candidates[0].name, tuple(candidates))
+def priced(
+    problem: Problem, kernel: Kernel[Any], target: Target | Gpu, model: CostModel,
+    further_terms: Mapping[str, float] | None = None, obstacle: str | None = None,
+) -> Candidate:  # fmt: skip
+    reason = kernel.rejects(problem, target) or obstacle
+    terms = {} if reason else {**model.costs(kernel.name, kernel.work(problem, target)), **(further_terms or {})}
+    seconds = float("inf") if reason else sum(terms.values())
+    return Candidate(
+        kernel.name, kernel.summary, seconds, MappingProxyType(terms), reason, kernel.device, kernel.repeatable
+    )
+
+
+def make_plan(problem: Problem, candidates: Sequence[Candidate], threads: int, rates: str) -> Plan:
+    ranked = sorted(candidates, key=lambda candidate: candidate.seconds)
+    chosen = next(candidate for candidate in ranked if candidate.repeatable)
+    if chosen.rejected:
+        raise ValueError(f"no kernel can run {problem} on device={chosen.device!r}: {chosen.rejected}")
+    return Plan(problem, threads, rates, chosen.name, tuple(ranked))
 
 
 def forced(plan: Plan, name: object) -> Plan:

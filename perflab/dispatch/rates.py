@@ -6,14 +6,14 @@ import json
 import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from perflab.core.errors import CalibrationWarning
 from perflab.core.files import bundled, cache_folder, write_atomically
 from perflab.core.kernel import Work
-from perflab.core.target import Target, fingerprint
+from perflab.core.target import Gpu, Target, fingerprint
 from perflab.core.version import VERSION
 
 FORMAT = 1
@@ -32,11 +32,21 @@ class CostModel:
 
 
 @dataclass(frozen=True)
+class GpuCalibration:
+    spec: Gpu
+    rates: Rates
+
+    def covers(self, gpu: Gpu) -> bool:
+        return (gpu.name, gpu.multiprocessors) == (self.spec.name, self.spec.multiprocessors)
+
+
+@dataclass(frozen=True)
 class Calibration:
-    """One machine's rates, by thread count."""
+    """One machine's rates, by thread count, and its GPU's."""
 
     machine: Mapping[str, Any]
     rates: Mapping[int, Rates]
+    gpu: GpuCalibration | None = None
 
     def nearest(self, threads: int) -> int:
         """Work is counted per thread, so rates carry over, except between one thread and several."""
@@ -44,6 +54,8 @@ class Calibration:
 
     def write(self, path: Path) -> None:
         content = {"format": FORMAT, "perflab": VERSION, "machine": self.machine, "rates": self.rates}
+        if self.gpu:
+            content["gpu"] = asdict(self.gpu)
         write_atomically(path, (json.dumps(content, indent=1, allow_nan=False) + "\n").encode())
 
     @staticmethod
@@ -64,12 +76,29 @@ class Calibration:
         for threads, kernels in _mapping(content.get("rates"), "rates").items():
             if not threads.isdecimal() or int(threads) < 1:
                 raise ValueError(f"{threads!r} is not a thread count")
-            for kernel, terms in _mapping(kernels, f"rates for {threads} thread(s)").items():
-                for term, rate in _mapping(terms, kernel).items():
-                    if type(rate) not in (int, float) or not 0 <= rate < 1e6:
-                        raise ValueError(f"the rate of {term!r} in {kernel} is {json.dumps(rate)}")
-            rates[int(threads)] = kernels
-        return Calibration(_mapping(content.get("machine"), "machine"), rates)
+            rates[int(threads)] = _rates(kernels, f"rates for {threads} thread(s)")
+        gpu = _gpu_calibration(_mapping(content["gpu"], "gpu")) if "gpu" in content else None
+        return Calibration(_mapping(content.get("machine"), "machine"), rates, gpu)
+
+
+def _rates(value: object, what: str) -> Rates:
+    kernels = _mapping(value, what)
+    for kernel, terms in kernels.items():
+        for term, rate in _mapping(terms, kernel).items():
+            if type(rate) not in (int, float) or not 0 <= rate < 1e6:
+                raise ValueError(f"the rate of {term!r} in {kernel} is {json.dumps(rate)}")
+    return kernels
+
+
+def _gpu_calibration(content: Mapping[str, Any]) -> GpuCalibration:
+    spec = _mapping(content.get("spec"), "the GPU's spec")
+    for field in fields(Gpu):
+        value = spec.get(field.name)
+        is_number = type(value) in (int, field.type) and field.type in (int, float) and 0 < spec[field.name] < 1e18
+        if not (is_number or (field.type in (str, bool) and type(value) is field.type)):
+            raise ValueError(f"the GPU's {field.name} is {json.dumps(value)}")
+    gpu = Gpu(**{field.name: spec[field.name] for field in fields(Gpu)})
+    return GpuCalibration(gpu, _rates(content.get("rates"), "the GPU's rates"))
 
 
 def _mapping(value: object, what: str) -> dict[str, Any]:

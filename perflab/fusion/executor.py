@@ -10,7 +10,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from perflab.backends.cuda import device
+from perflab.backends.cuda.launch import loaded
 from perflab.fusion.costs import compile_seconds
+from perflab.fusion.gpu_loop import GpuLoop, GpuVariant
 from perflab.fusion.kernel import Variant
 from perflab.fusion.loop import Loop
 
@@ -38,6 +41,7 @@ class Executor:
     def __init__(self, strict: bool) -> None:
         self.strict, self.stats = strict, FusionStats()
         self.ready: set[Variant] = set()
+        self.gpu_failures: dict[GpuVariant, str | None] = {}
         self.failures: dict[Variant, str] = {}
         self.forgone: dict[Variant, float] = {}
 
@@ -77,7 +81,28 @@ class Executor:
             try:
                 variant.compile()
             except Exception as error:
-                self.failures[variant] = f"a compiler failure ({type(error).__name__}: {str(error)[:200]})"
+                self.failures[variant] = _failure(error)
                 return
             self.ready.add(variant)
             self.stats.compiles += 1
+
+    def compile_for_gpu(self, loops: Sequence[GpuLoop]) -> str | None:
+        """The obstacle, if there is one. There is no profiling: CuPy would compile a kernel for each step instead."""
+        for loop in (loop for loop in loops if loop.threads):
+            if loop.variant not in self.gpu_failures:
+                if len(self.gpu_failures) >= MOST_VARIANTS:
+                    return f"more than {MOST_VARIANTS} variants"
+                try:
+                    loaded(device.current(), loop.launch.source, loop.launch.name)
+                except Exception as error:
+                    self.gpu_failures[loop.variant] = _failure(error)
+                else:
+                    self.gpu_failures[loop.variant] = None
+                    self.stats.compiles += 1
+            if reason := self.gpu_failures[loop.variant]:
+                return reason
+        return None
+
+
+def _failure(error: Exception) -> str:
+    return f"a compiler failure ({type(error).__name__}: {str(error)[:200]})"

@@ -1,6 +1,6 @@
 """From a graph to machine code, through the same lowering as the conv tiles."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -13,7 +13,7 @@ from perflab.core.target import Target
 from perflab.fusion.graph import Graph, Step
 from perflab.loops.index import Index, size, stride
 from perflab.loops.lowering import lower
-from perflab.loops.nest import Buffer, Defined, Operation, Value, axis, elementwise_nest
+from perflab.loops.nest import Buffer, Defined, Element, Nest, Operation, Value, axis, elementwise_nest
 from perflab.loops.program import Program
 from perflab.loops.schedule import MOST_LANES, Schedule
 
@@ -46,9 +46,7 @@ class Variant(NamedTuple):
 
     @property
     def buffers(self) -> dict[str, np.dtype]:
-        graph = self.graph
-        groups = ("in", graph.operand_types), ("out", graph.output_types)
-        return {f"{stem}{number}": dtype for stem, types in groups for number, dtype in enumerate(types)}
+        return buffers_of(self.graph)
 
     def is_compiled(self) -> bool:
         return compiler.is_compiled("fused", _identity(self))
@@ -63,6 +61,11 @@ class Variant(NamedTuple):
 
     def source(self) -> str:
         return print_program(_program(self), _signature(self))
+
+
+def buffers_of(graph: Graph) -> dict[str, np.dtype]:
+    groups = ("in", graph.operand_types), ("out", graph.output_types)
+    return {f"{stem}{number}": dtype for stem, types in groups for number, dtype in enumerate(types)}
 
 
 @lru_cache(256)
@@ -82,20 +85,23 @@ def _signature(variant: Variant) -> Signature:
 
 
 def _program(variant: Variant) -> Program:
-    row, x, graph = axis("row", size("rows")), axis("x", size("length")), variant.graph
+    row, x = axis("row", size("rows")), axis("x", size("length"))
     elements = {}
     for name, motion in zip(variant.buffers, variant.motions, strict=True):
         step: Index | int = {"contiguous": 1, "broadcast": 1}.get(motion) or stride(f"{name}_step")
         elements[name] = Buffer(name, strides=(stride(f"{name}_row"), step))[row, 0 if motion == "broadcast" else x]
+    return lower(Schedule(nest_of(variant.graph, elements)).split("x", variant.lanes, "tail").vectorize("x_inner"))
 
+
+def nest_of(graph: Graph, elements: Mapping[str, Element]) -> Nest:
+    """For either device. `elements` says how each buffer is indexed."""
     names = [Defined(f"v{number}") for number in range(len(graph.steps))]
     values = [
         elements[f"in{step.arguments[0]}"] if step.function == "operand" else _operation(step, names, graph.steps)
         for step in graph.steps
     ]
     outputs = [(elements[f"out{place}"], names[number]) for place, number in enumerate(graph.outputs)]
-    nest = elementwise_nest(list(zip(names, values, strict=True)), outputs)
-    return lower(Schedule(nest).split("x", variant.lanes, "tail").vectorize("x_inner"))
+    return elementwise_nest(list(zip(names, values, strict=True)), outputs)
 
 
 def _operation(step: Step, names: Sequence[Value], steps: Sequence[Step]) -> Value:

@@ -35,6 +35,15 @@ class Trace(NamedTuple):
     container: Callable[[Sequence[Any]], Any] | None
     reaches_arrays: bool
 
+    def in_order(self, by_part: Sequence[Sequence[Any]]) -> list[Any]:
+        """From an item for each output of each part, to their order in the result."""
+        placed = {
+            place: item
+            for part, items in zip(self.parts, by_part, strict=True)
+            for place, item in zip(part.places, items, strict=True)
+        }
+        return [placed[place] for place in range(len(placed))]
+
     def result(self, outputs: Sequence[Any]) -> Any:
         return self.container(outputs) if self.container else outputs[0]
 

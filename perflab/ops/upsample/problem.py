@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from perflab.backends.cpu.memory import check_fits
 from perflab.core.arguments import integers, is_sequence, per_axis
 from perflab.core.errors import ArgumentKindError
 from perflab.core.layout import Layout, Shape, settled_layout
@@ -16,6 +17,8 @@ from perflab.ops.upsample.coordinates import Axis
 
 # A two-tap blend for each element of the resized volume: what any method must do.
 FLOPS_PER_ELEMENT = 3
+# Arrays as long as an axis that are alive at once while its table is made.
+_TABLE_TEMPORARIES = 16
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,10 @@ class UpsampleProblem:
         """Each array once. Shrinking by more than half skips part of the input."""
         read = [axis.outputs if self.backward else min(axis.inputs, 2 * axis.outputs) for axis in self.axes]
         return (math.prod((*self.input_shape[:2], *read)) + math.prod(self.output_shape)) * self.dtype.itemsize
+
+    def check_tables_fit(self) -> None:
+        longest = max(*self.size, *self.input_shape[2:])
+        check_fits("the coordinate workspace", (_TABLE_TEMPORARIES, longest), np.dtype(np.float64))
 
     def __str__(self) -> str:
         source, result = ("x".join(map(str, shape)) for shape in (self.source_shape, self.output_shape[2:]))

@@ -4,18 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from perflab.backends.cpu.job import Job
-from perflab.backends.cpu.memory import check_fits
 from perflab.backends.cpu.precision import Precision
 from perflab.core.layout import Shape, dense_strides
 from perflab.core.target import Target
 from perflab.ops.upsample.coordinates import Contributors, Neighbours
 from perflab.ops.upsample.problem import UpsampleProblem
-
-# Arrays as long as an axis that are alive at once while its table is made.
-_TABLE_TEMPORARIES = 16
 
 
 class Strides(NamedTuple):
@@ -39,8 +33,8 @@ class Setting(Precision):
 
     def tables(self) -> list[Neighbours | Contributors]:
         """For depth, height and width."""
-        backward, longest = self.problem.backward, max(*self.problem.size, *self.problem.input_shape[2:])
-        check_fits("the coordinate workspace", (_TABLE_TEMPORARIES, longest), np.dtype(np.float64))
+        backward = self.problem.backward
+        self.problem.check_tables_fit()
         return [
             axis.contributors(self.dtype) if backward else axis.neighbours(self.dtype) for axis in self.problem.axes
         ]

@@ -1,0 +1,118 @@
+"""Compiles CUDA text with no GPU and no toolkit. NVRTC and ROCm's hiprtc have one C interface, under two prefixes."""
+
+from __future__ import annotations
+
+import ctypes
+import ctypes.util
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from perflab.core.errors import CompileError
+
+
+class Compiled(NamedTuple):
+    """`symbols` has the mangled name of each expression asked for."""
+
+    log: str
+    binary: bytes
+    symbols: tuple[str, ...]
+
+
+class RuntimeCompiler:
+    def __init__(self, path: str | Path, prefix: str = "nvrtc") -> None:
+        self._library, self._prefix = ctypes.CDLL(str(path)), prefix
+        major, minor = ctypes.c_int(), ctypes.c_int()
+        self._call("Version", ctypes.byref(major), ctypes.byref(minor))
+        self.version = f"{prefix.upper()} {major.value}.{minor.value}"
+
+    def capabilities(self) -> list[int]:
+        count = ctypes.c_int()
+        self._call("GetNumSupportedArchs", ctypes.byref(count))
+        numbers = (ctypes.c_int * count.value)()
+        self._call("GetSupportedArchs", numbers)
+        return list(numbers)
+
+    def compile(
+        self, text: str, name: str, options: Sequence[str],
+        expressions: Sequence[str] = (), headers: Mapping[str, str] | None = None,
+    ) -> Compiled:  # fmt: skip
+        """`expressions` name kernels in C++, and instantiate those that are templates. `headers` maps names to text."""
+        program, headers = ctypes.c_void_p(), headers or {}
+        included = len(headers), _strings(list(headers.values())), _strings(list(headers))
+        self._call("CreateProgram", ctypes.byref(program), _encoded(text), _encoded(name), *included)
+        try:
+            for expression in expressions:
+                self._call("AddNameExpression", program, _encoded(expression))
+            status = self._function("CompileProgram")(program, len(options), _strings(options))
+            log = self._fetched(program, "ProgramLog").rstrip(b"\0").decode(errors="replace").strip()
+            if status:
+                raise CompileError(log or f"{self.version} failed with status {status}")
+            symbols = []
+            for expression in expressions:
+                symbol = ctypes.c_char_p()
+                self._call("GetLoweredName", program, _encoded(expression), ctypes.byref(symbol))
+                symbols.append((symbol.value or b"").decode())
+            return Compiled(log, self._fetched(program, "CUBIN" if self._prefix == "nvrtc" else "Code"), tuple(symbols))
+        finally:
+            self._call("DestroyProgram", ctypes.byref(program))
+
+    def _fetched(self, program: ctypes.c_void_p, what: str) -> bytes:
+        size = ctypes.c_size_t()
+        self._call(f"Get{what}Size", program, ctypes.byref(size))
+        content = ctypes.create_string_buffer(size.value + 1)
+        if size.value:
+            self._call(f"Get{what}", program, content)
+        return content.raw[: size.value]
+
+    def _function(self, name: str) -> Any:
+        return getattr(self._library, self._prefix + name)
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        if status := self._function(name)(*arguments):
+            raise CompileError(f"{self._prefix}{name} failed with status {status}")
+
+
+def toolkit_files(*patterns: str) -> Iterator[Path]:
+    """From NVIDIA's wheels first, then from a conda environment or a system toolkit. Version 12 still has sm_70."""
+    wheels = [Path(folder) / "nvidia" for folder in sys.path]
+    roots = [part for stem in ("cuda_*", "cu[0-9]*") for folder in wheels for part in sorted(folder.glob(stem))]
+    roots += [Path(sys.prefix), *sorted(Path(sys.prefix).glob("targets/*")), Path(sys.prefix) / "Library"]
+    roots += [Path(os.environ.get("CUDA_PATH") or "/usr/local/cuda")]
+    return (path for root in roots for pattern in patterns for path in sorted(root.glob(pattern)))
+
+
+def include_folders() -> list[Path]:
+    found = toolkit_files("include/cuda_fp16.h", "include/nv", "include/cccl/nv")
+    return list(dict.fromkeys(path.parent for path in found))
+
+
+@cache
+def nvrtc() -> RuntimeCompiler:
+    path = next(toolkit_files("lib*/libnvrtc.so.[0-9]*", "bin/**/nvrtc64_*_0.dll"), None)
+    try:
+        # It loads these by name, which works only if they are on the search path or loaded already.
+        for builtins in sorted(path.parent.glob("*nvrtc-builtins[.6]*")) if path else ():
+            ctypes.CDLL(str(builtins))
+        return RuntimeCompiler(path or ctypes.util.find_library("nvrtc") or "libnvrtc.so")
+    except OSError as error:
+        raise CompileError(f"NVRTC does not load ({error}). It exists only for Linux and Windows") from None
+
+
+def has_nvrtc() -> bool:
+    try:
+        nvrtc()
+    except CompileError:
+        return False
+    return True
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def _strings(values: Sequence[str]) -> Any:
+    return (ctypes.c_char_p * len(values))(*map(_encoded, values)) if values else None

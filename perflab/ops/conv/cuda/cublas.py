@@ -1,0 +1,128 @@
+"""The conv as cuBLAS's matrix product: on x itself for a 1x1 filter, and otherwise on windows from im2col.cu."""
+
+import math
+import sys
+from dataclasses import replace
+from functools import partial
+
+from perflab.backends.cuda import arrays, blas
+from perflab.backends.cuda.device import DeviceArray
+from perflab.backends.cuda.launch import THREADS, Launch
+from perflab.backends.cuda.work import grid_work
+from perflab.core.kernel import Kernel, Work
+from perflab.core.layout import ceil_divide, compute_type
+from perflab.core.target import Gpu
+from perflab.ops.conv.cuda.setting import GpuConv, conv_of, filter_by_filter, source_for, terms_of, threads_of
+from perflab.ops.conv.problem import ConvProblem
+
+# A batch goes through in slabs of images, whose workspace is about this large.
+SLAB_BYTES = 256 << 20
+MOST_IMAGE_BYTES = 1 << 30
+# cuBLAS chooses its own tiles. This one is assumed, for counting work.
+_TILE = 64
+
+
+def _image_bytes(unfolds: bool, problem: ConvProblem) -> int:
+    """One image's windows, and its sums."""
+    per_pixel = problem.groups * (problem.depth * problem.dtype.itemsize * unfolds + problem.filters * 4)
+    return per_pixel * math.prod(problem.output_shape[2:])
+
+
+def _slab(unfolds: bool, problem: ConvProblem) -> int:
+    return max(min(SLAB_BYTES // _image_bytes(unfolds, problem), problem.input_shape[0]), 1)
+
+
+def _rejects(unfolds: bool, problem: ConvProblem, gpu: Gpu) -> str | None:
+    pointwise = problem.taps == 1 and problem.stride == (1, 1) and not problem.is_padded
+    if problem.is_depthwise:
+        return "depthwise: a product's filters share no input"
+    if pointwise == unfolds:
+        return "x is already the matrix" if pointwise else "needs a 1x1 filter, stride 1 and no padding"
+    if not gpu.has_cublas:
+        return "cuBLAS does not load"
+    too_large = _image_bytes(unfolds, problem) > MOST_IMAGE_BYTES
+    return f"one image needs a workspace over {MOST_IMAGE_BYTES >> 30} GiB" if too_large else None
+
+
+def _work(unfolds: bool, problem: ConvProblem, gpu: Gpu) -> Work:
+    batch, _, *size = problem.output_shape
+    pixels, slabs = math.prod(size), ceil_divide(batch, _slab(unfolds, problem))
+    by_image = problem.layout == "channels_first"
+    pixel_tiles = batch * ceil_divide(pixels, _TILE) if by_image else ceil_divide(batch * pixels, _TILE)
+    products = ceil_divide(problem.depth, blas.DEPTH_PER_CALL)
+    calls = products * (min(batch, slabs * problem.groups) if by_image else slabs)
+    windows = unfolds * batch * pixels * problem.groups * problem.depth
+    return grid_work(
+        gpu,
+        problem.dtype,
+        pixel_tiles * ceil_divide(problem.filters, _TILE) * problem.groups * THREADS,
+        multiply_adds=problem.depth * _TILE**2 / THREADS,
+        loads=problem.depth * 2,
+        round_trips=problem.depth / 32,
+        memory_bytes=problem.least_bytes
+        + 2 * (windows + products * math.prod(problem.output_shape)) * problem.dtype.itemsize,
+        launches=calls + slabs * (1 + unfolds),
+    )
+
+
+def _unfolding(problem: ConvProblem, images: int) -> Launch:
+    threads = threads_of(images, problem.groups * problem.depth, *problem.output_shape[2:])
+    source = source_for("im2col.cu", replace(problem, input_shape=(images, *problem.input_shape[1:])), threads["count"])
+    return Launch.of(source, "im2col", threads["count"], conv_of(problem), threads, terms_of(problem), problem.depth)
+
+
+def _multiply(problem: ConvProblem, windows: DeviceArray, weights: DeviceArray, sums: DeviceArray, add: bool) -> None:
+    """Both images have the output's pixels. cuBLAS takes one batch axis, so it gets the longer of the two."""
+    images, groups, stretch = len(sums), problem.groups, sys.modules["cupy"].broadcast_to
+    filters = weights.reshape(groups, problem.filters, problem.depth)
+    if problem.layout == "channels_last":
+        rows = windows.transpose(0, 2, 3, 1).reshape(-1, groups, problem.depth).transpose(1, 0, 2)
+        results = sums.transpose(0, 2, 3, 1).reshape(-1, groups, problem.filters).transpose(1, 0, 2)
+        blas.multiply(rows, filters.transpose(0, 2, 1), results, add)
+        return
+    columns, results = (
+        windows.reshape(images, groups, problem.depth, -1),
+        sums.reshape(images, groups, problem.filters, -1),
+    )
+    if groups < images:
+        for group in range(groups):
+            blas.multiply(
+                stretch(filters[group], (images, *filters.shape[1:])), columns[:, group], results[:, group], add
+            )
+    else:
+        for image in range(images):
+            blas.multiply(filters, columns[image], results[image], add)
+
+
+def _build(unfolds: bool, problem: ConvProblem, gpu: Gpu, strides: None) -> GpuConv:
+    batch, slab, sum_type = problem.input_shape[0], _slab(unfolds, problem), compute_type(problem.dtype)
+    unfoldings = {images: _unfolding(problem, images) for images in (slab, batch % slab) if images and unfolds}
+
+    def run_slab(x: DeviceArray, weights: DeviceArray, bias: DeviceArray | None, out: DeviceArray) -> None:
+        windows, sums = x, out
+        if unfolds:
+            shape = len(x), problem.groups * problem.depth, *out.shape[2:]
+            windows = arrays.empty(shape, x.dtype, arrays.steps_in(shape, problem.layout))
+            unfoldings[len(x)](x, windows)
+        if sum_type != out.dtype:
+            sums = arrays.empty(out.shape, sum_type, arrays.steps_in(out.shape, problem.layout))
+        if bias is not None:
+            arrays.copy(sys.modules["cupy"].broadcast_to(bias.reshape(-1, 1, 1), sums.shape), sums)
+        _multiply(problem, windows, weights, sums, add=bias is not None)
+        if sums is not out:
+            arrays.copy(sums, out)
+
+    def run(x: DeviceArray, weights: DeviceArray, bias: DeviceArray | None, out: DeviceArray) -> None:
+        for first in range(0, batch, slab):
+            run_slab(x[first : first + slab], weights, bias, out[first : first + slab])
+
+    return GpuConv(run, filter_by_filter(problem))
+
+
+KERNELS = tuple(
+    Kernel(name, summary, partial(_rejects, unfolds), partial(_work, unfolds), partial(_build, unfolds), "cuda")
+    for name, summary, unfolds in (
+        ("cublas_1x1", "cuBLAS's matrix product on x as it lies", False),
+        ("cublas_im2col", "windows written out, then cuBLAS's matrix product", True),
+    )
+)

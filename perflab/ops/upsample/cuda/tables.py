@@ -1,0 +1,31 @@
+"""The coordinates of the three axes, joined into tables on the GPU."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from perflab.backends.cuda import arrays
+from perflab.backends.cuda.device import DeviceArray
+from perflab.core.layout import compute_type
+from perflab.ops.upsample.problem import UpsampleProblem
+
+# Takes the array to read and the array to write, both with no gaps.
+GpuResampling = Callable[[DeviceArray, DeviceArray], None]
+
+
+def neighbour_tables(problem: UpsampleProblem, index_type: np.dtype) -> list[DeviceArray]:
+    """Each output's two inputs, and their two weights."""
+    problem.check_tables_fit()
+    axes = [axis.neighbours(compute_type(problem.dtype)) for axis in problem.axes]
+    neighbours = np.concatenate([np.stack([axis.low, axis.high], 1) for axis in axes]).astype(index_type)
+    weights = np.concatenate([np.stack([axis.low_weight, axis.high_weight], 1) for axis in axes])
+    return [arrays.upload(neighbours, kept=True), arrays.upload(weights, kept=True)]
+
+
+def contributor_tables(problem: UpsampleProblem, index_type: np.dtype) -> list[DeviceArray]:
+    """Each input's first output and where its weights start and end; then the weights."""
+    reach, shares = [], np.empty(0, compute_type(problem.dtype))
+    for first, start, weight in (axis.contributors(shares.dtype) for axis in problem.axes):
+        reach.append(np.stack([first, start[:-1] + len(shares), start[1:] + len(shares)], 1))
+        shares = np.concatenate([shares, weight])
+    return [arrays.upload(np.concatenate(reach).astype(index_type), kept=True), arrays.upload(shares, kept=True)]
