@@ -2,7 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: report test lint default-rates
+OUT ?= data/gpu
+
+.PHONY: report test lint gpu-check default-rates recorded-bounds
 
 # For example: make report ARGS="conv_dispatch -p workload resnet50"
 report: $(VENV)/.installed
@@ -17,9 +19,20 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# For a machine with a GPU. It installs nothing, and uses the environment if there is one.
+gpu-check: GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+gpu-check: export PERFLAB_CACHE_DIR = $(CURDIR)/.pytest_cache/gpu-check
+gpu-check:
+	$(GPU_PYTHON) -m pytest -m gpu $(wildcard tests/test_gpu_*.py) $(ARGS)
+	$(GPU_PYTHON) -m perflab.studies.gpu_record $(OUT)
+
 # Run on an idle machine, after any change to a kernel or to its work counts.
 default-rates: $(VENV)/.installed
-	$(BIN)/python -m perflab calibrate --threads 1 2 --out data/default_rates.json
+	$(BIN)/python -m perflab calibrate --device cpu --threads 1 2 --out data/default_rates.json
+
+# Run after any change to the trilinear .cu files, with a version 12 nvdisasm on the PATH so that sm_70 is read too.
+recorded-bounds: $(VENV)/.installed
+	$(BIN)/python -c "from perflab.studies.voxel_bounds import record_shipped_sweep as record; record()"
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -5,10 +5,19 @@ from perflab.api.explain import explain
 from perflab.api.fuse import fuse, fusion_disabled
 from perflab.api.planner import get_num_threads, set_num_threads
 from perflab.api.upsample import upsample_trilinear, upsample_trilinear_backward
+from perflab.bench.bound_records import load_bounds
 from perflab.bench.records import load_results
-from perflab.core.errors import CalibrationWarning, FusionError, SkippedLayerWarning, WrongAnswerError
+from perflab.core.errors import (
+    CalibrationWarning,
+    CompileError,
+    FusionError,
+    GpuUnavailableError,
+    SkippedLayerWarning,
+    WrongAnswerError,
+)
 from perflab.core.version import VERSION as __version__
 from perflab.dispatch.plan import Candidate, Plan
+from perflab.studies.bounds import launch_bounds
 from perflab.studies.calibration import calibrate
 from perflab.studies.comparison import compare
 from perflab.studies.registration import register, unregister
@@ -18,8 +27,10 @@ from perflab.studies.workloads import load_workload
 __all__ = [
     "CalibrationWarning",
     "Candidate",
+    "CompileError",
     "Conv2d",
     "FusionError",
+    "GpuUnavailableError",
     "Plan",
     "SkippedLayerWarning",
     "WrongAnswerError",
@@ -32,6 +43,8 @@ __all__ = [
     "fuse",
     "fusion_disabled",
     "get_num_threads",
+    "launch_bounds",
+    "load_bounds",
     "load_results",
     "load_workload",
     "register",

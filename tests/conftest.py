@@ -12,6 +12,7 @@ from perflab.api import planner
 from perflab.backends.cpu import job
 from perflab.backends.cpu.host import host_target
 from perflab.backends.cuda import device
+from perflab.bench import gpu_timing
 from perflab.ops.conv.cpu import packing
 from tests.emulator import Emulator
 from tests.helpers import guarded_scratch
@@ -86,3 +87,10 @@ def gpu(request):
     if reason := device.why_unavailable():
         pytest.skip(reason)
     return device.current()
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    """Little warm-up and a short control, because the emulator is slow."""
+    for name, value in {"WARM_UP_SECONDS": 0, "PEAK_STEPS": 1, "PEAK_THREADS_PER_MULTIPROCESSOR": 256}.items():
+        monkeypatch.setattr(gpu_timing, name, value)

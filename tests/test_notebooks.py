@@ -17,13 +17,15 @@ import pytest
 
 import perflab
 from perflab.backends.cpu.host import host_target
+from perflab.bench.records import append_measurements
+from perflab.bench.timing import EFFORTS
 from perflab.cli import main
 from perflab.core.files import bundled
 from perflab.core.target import fingerprint
 from perflab.dispatch.rates import shipped_calibration
-from perflab.lab import ConvDispatch, parameters
+from perflab.lab import ConvDispatch, DeviceCrossover, parameters
 from perflab.lab.runner import BUNDLED
-from perflab.studies import calibration
+from perflab.studies import calibration, crossover
 
 LAYERS = """name,in_channels,height,width,out_channels,kernel_h,kernel_w,padding,groups
 <img src=x onerror=alert(1)>,19,11,13,19,3,3,1,1
@@ -35,9 +37,21 @@ shape: [2, 6, 8, 8]
 width: 6
 factor: 4
 elements: 2000
+megabytes: 0.2
+architectures: [sm_70, sm_80]
 threads: 2
+effort: quick
 """
-FIGURES = {"conv_dispatch": 6, "depthwise": 2, "loop_schedules": 5, "trilinear": 6, "fusion": 4, "compare_runs": 2}
+FIGURES = {
+    "conv_dispatch": 6,
+    "depthwise": 2,
+    "loop_schedules": 5,
+    "trilinear": 6,
+    "fusion": 4,
+    "device_crossover": 3,
+    "launch_bounds": 3,
+    "compare_runs": 2,
+}
 PLOT = "application/vnd.plotly.v1+json"
 
 
@@ -74,7 +88,7 @@ def browser():
 def test_notebook_runs_and_its_page_draws_offline(workspace, browser, name):
     declared = inspect.signature(BUNDLED[name]).parameters
     (workspace / "small.yaml").write_text("\n".join(s for s in SMALL.splitlines() if s.split(":")[0] in declared))
-    assert main(["run", name, "-f", "small.yaml", "-p", "effort", "quick", "--out", "out"]) == 0
+    assert main(["run", name, "-f", "small.yaml", "--out", "out"]) == 0
 
     shown = outputs(workspace / "out" / f"{name}.ipynb")
     assert sum(PLOT in output.get("data", {}) for output in shown) == FIGURES[name]
@@ -85,9 +99,9 @@ def test_notebook_runs_and_its_page_draws_offline(workspace, browser, name):
     ]
     index, page = ((workspace / "out" / f"{stem}.html").read_text() for stem in ("index", name))
     assert f'href="{name}.html"' in index
-    assert "measured on" in index
+    assert "measured on" in index or "No times were taken" in index
     assert "<img src=x" not in page
-    if "results" in declared:
+    if "results" in declared and name != "device_crossover":
         assert perflab.load_results(workspace / "out" / f"{name}.jsonl").chosen.any()
 
     if browser:
@@ -170,7 +184,7 @@ def test_a_failing_notebook_exits_1_and_the_index_says_so(workspace, capsys):
 
 def test_a_notebook_calibrates_first_only_when_it_must(workspace, monkeypatch):
     calibrated = []
-    monkeypatch.setattr(calibration, "calibrate", lambda progress: calibrated.append(perflab.get_num_threads()))
+    monkeypatch.setattr(calibration, "calibrate", lambda **_: calibrated.append(perflab.get_num_threads()))
     for threads in (2, 3):
         assert ConvDispatch(workload="layers.csv", threads=threads, effort="quick").results.threads[0] == threads
     assert calibrated == [3]
@@ -198,3 +212,13 @@ def test_parameters_arrive_as_text_or_as_values():
     for parse, value in ((parameters.count, True), (parameters.count, 2.5), (parameters.positive, "nan")):
         with pytest.raises(ValueError, match="parameter n must be"):
             parse("n", value)
+
+
+@pytest.mark.emulated
+@pytest.mark.usefixtures("brief")
+def test_a_measured_crossover_replays_under_its_machines_name(emulator, tmp_path):
+    append_measurements(tmp_path / "crossover.jsonl", crossover.measure(crossover.cases(1), EFFORTS["quick"]))
+    lab = DeviceCrossover(replay=tmp_path / "crossover.jsonl")
+    assert lab.results.operation.tolist() == list(crossover.TITLES)
+    assert all("replayed from" in trace.name for trace in (*lab.times().data, *lab.parts().data))
+    assert "modelled for T4" in DeviceCrossover(gpu="T4", megabytes=0.001, effort="quick").times().data[1].name

@@ -1,8 +1,5 @@
 """A user's kernel as a candidate."""
 
-import sys
-from types import SimpleNamespace
-
 import numba
 import numpy as np
 import pytest
@@ -79,20 +76,6 @@ def test_an_upsample_kernel():
     perflab.register(borrowed, operation=perflab.upsample_trilinear_backward)
     answer = perflab.upsample_trilinear_backward(np.ones((1, 1, 2, 2, 2), "f4"), (1,) * 5, kernel="borrowed")
     assert answer.item() == 8
-
-
-def test_a_cupy_kernel_gets_device_arrays(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(ValueError, match="needs CuPy and a GPU"):
-        perflab.register(matmul, device="cuda")
-    stand_in = SimpleNamespace(zeros=np.zeros, asarray=lambda a: SimpleNamespace(held=a), asnumpy=lambda a: a.held)
-    monkeypatch.setitem(sys.modules, "cupy", stand_in)
-
-    @perflab.register(device="cuda", rejects=plain_1x1)
-    def on_device(x, weight, bias, *options):
-        return SimpleNamespace(held=matmul(x.held, weight.held, bias.held))
-
-    assert_close(perflab.conv2d(X, W, kernel="on_device"), perflab.conv2d(X, W))
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def on_host(name: str, value: Any) -> Any:
     if not is_on_gpu(value):
         return value
     with beside(value):
-        return arrays.download(gpu_view(name, value))
+        return arrays.download(any_gpu_view(name, value))
 
 
 def like(value: Any, result: DeviceArray) -> Any:

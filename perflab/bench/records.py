@@ -51,6 +51,7 @@ class Measurement:
     machine: Mapping[str, Any]
     versions: Mapping[str, str]
     source_hash: str | None
+    gpu: Mapping[str, list[float]] | None = None
 
 
 def describe_machine(target: Target) -> dict[str, Any]:
@@ -85,6 +86,9 @@ def append_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
 
 def _checked(m: Measurement) -> Measurement:
     times = [*m.control, *(seconds for samples in m.rounds for seconds in samples)]
+    if m.gpu is not None and not (isinstance(m.gpu, dict) and all(m.gpu.values())):
+        raise ValueError("gpu must map each kind of time to its samples")
+    times += [seconds for samples in (m.gpu or {}).values() for seconds in samples]
     if not (m.rounds and all(m.rounds) and len(m.control) == len(m.rounds) and all(0 < t < math.inf for t in times)):
         raise ValueError("rounds and control must hold positive times, round for round")
     return m

@@ -46,6 +46,7 @@ def parser() -> argparse.ArgumentParser:
     calibrate.add_argument(
         "--out", type=Path, metavar="FILE", help="write here, and leave the stored calibration alone"
     )
+    calibrate.add_argument("--device", metavar="D", help="only cpu or only cuda (default: both, if there is a GPU)")
 
     explain, bench = command(commands.explain), command(commands.bench)
     for shared in (explain, bench):
@@ -56,7 +57,10 @@ def parser() -> argparse.ArgumentParser:
         shared.add_argument("--layout", choices=LAYOUTS, default="channels_last", help="default: channels_last")
         shared.add_argument("--dtype", choices=FLOAT_TYPES, default="float32", help="default: float32")
         shared.add_argument("--threads", type=count, metavar="N", help="default: all usable cores")
-        shared.add_argument("--device", metavar="D", help="cpu")
+        shared.add_argument("--device", metavar="D", help="cpu or cuda")
+    explain.add_argument(
+        "--gpu", metavar="NAME", help="plan as if this GPU were here, such as H100; times are modelled"
+    )
     explain.add_argument("--json", action="store_true", help="print a JSON list of plans")
     bench.add_argument(
         "--out", type=Path, metavar="FILE", help="add the results to this file (default: WORKLOAD.jsonl)"
@@ -71,8 +75,31 @@ def parser() -> argparse.ArgumentParser:
         compare.add_argument(name, type=Path, metavar=name.upper(), help="a results file; its last run is used")
     compare.add_argument("--threshold", type=float, default=0.1, help="the least slowdown that counts (default: 0.1)")
 
+    _add_bounds_arguments(command(commands.bounds))
     command(commands.doctor)
     return root
+
+
+def _add_bounds_arguments(bounds: argparse.ArgumentParser) -> None:
+    add = bounds.add_argument
+    add("source", type=Path, metavar="FILE.cu", help="it is read, and never changed")
+    add("--kernel", metavar="NAME", help="as in C++, such as 'ns::scale<float>' (default: every kernel)")
+    add("--arch", type=names, default=["sm_80"], metavar="A,B", help="architectures (default: sm_80)")
+    add("--bounds", type=counts, default=[1024, 512, 256], metavar="N,M", help="default: 1024,512,256")
+    add("--min-blocks", type=counts, metavar="N,M", help="the bound's second argument: blocks per multiprocessor")
+    add("-D", dest="defines", action="append", default=[], metavar="NAME=VALUE", help="repeat a name to sweep it")
+    add("-I", dest="include", action="append", default=[], metavar="DIR", help="a folder of headers")
+    add("--dynamic-shared-bytes", type=int, default=0, metavar="N", help="what the launch asks for")
+    add("--out", type=Path, metavar="FILE", help="record the sweep here")
+    add("--json", action="store_true", help="print a JSON list of rows")
+
+
+def names(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",")]
+
+
+def counts(text: str) -> list[int]:
+    return [count(part) for part in names(text)]
 
 
 def count(text: str) -> int:

@@ -4,12 +4,16 @@ import contextlib
 import json
 import sys
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
 from perflab.api import planner
+from perflab.backends.cuda.specs import published_gpu
+from perflab.bench.bound_records import bounds_rows, write_bound_records
 from perflab.cli import printing
 from perflab.dispatch.rates import calibration_path
 from perflab.studies import calibration, comparison
+from perflab.studies.bounds import sweep
 from perflab.studies.cluster import connect
 from perflab.studies.health import check_kernels
 from perflab.studies.sweeps import benchmark
@@ -40,9 +44,11 @@ def calibrate(options: Namespace) -> int:
     path = options.out or calibration_path()
     path.parent.mkdir(parents=True, exist_ok=True)
     result = None if options.out else planner.own_calibration()
-    for threads in options.threads or [None]:
+    for number, threads in enumerate(options.threads or [None]):
+        if number and options.device == "cuda":
+            break
         with calibration.thread_count(threads):
-            result = calibration.extended(result, calibration.measure_rates(progress=True))
+            result = calibration.extended(result, "cpu" if number else options.device, progress=True)
         result.write(path)
     print(f"Wrote {path}")
     return 0
@@ -50,8 +56,9 @@ def calibrate(options: Namespace) -> int:
 
 def explain(options: Namespace) -> int:
     """Show the plan for each layer of a workload. Runs no kernel."""
+    plan_for = partial(planner.plan_for, device=options.device, gpu=options.gpu and published_gpu(options.gpu))
     with calibration.thread_count(options.threads):
-        plans = [(layer, planner.plan_for(layer.problem, device=options.device)) for layer in _workload(options).layers]
+        plans = [(layer, plan_for(layer.problem)) for layer in _workload(options).layers]
     if options.json:
         print(
             json.dumps(
@@ -65,13 +72,18 @@ def explain(options: Namespace) -> int:
 
 def bench(options: Namespace) -> int:
     """Check, then time, every candidate on each layer of a workload."""
-    planner.check_device(options.device)
     workload = _workload(options)
     out = options.out or Path(f"{workload.name}.jsonl")
     with connect(options.scheduler) if options.scheduler else contextlib.nullcontext() as client:
         peers = not options.no_peers
         results = benchmark(
-            workload, out=out, effort=options.effort, threads=options.threads, peers=peers, client=client
+            workload,
+            out=out,
+            effort=options.effort,
+            threads=options.threads,
+            device=options.device,
+            peers=peers,
+            client=client,
         )
     printing.print_results(results)
     print(f"Raw samples are in {out}")
@@ -83,6 +95,22 @@ def compare(options: Namespace) -> int:
     result = comparison.compare(options.old, options.new, options.threshold)
     print(result.markdown(), end="")
     return {"no regression": 0, "regression": 1, "could not compare": 2}[result.verdict]
+
+
+def bounds(options: Namespace) -> int:
+    """Show what launch bounds do to a CUDA kernel's registers, spills and occupancy. Needs no GPU."""
+    defines: dict[str, list[str | None]] = {}
+    for name, equals, value in (setting.partition("=") for setting in options.defines):
+        defines.setdefault(name, []).append(value if equals else None)
+    choices = options.arch, options.bounds, options.min_blocks
+    records = sweep(options.source, options.kernel, *choices, defines, options.include, options.dynamic_shared_bytes)
+    if options.out:
+        write_bound_records(options.out, records)
+    if options.json:
+        print(json.dumps(bounds_rows(records), indent=1))
+    else:
+        printing.print_bounds(bounds_rows(records))
+    return 0
 
 
 def doctor(options: Namespace) -> int:

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import os
 import tempfile
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from perflab.api import planner
 from perflab.backends.cpu.compiler import code_folder
 from perflab.backends.cpu.host import usable_cores
 from perflab.backends.cpu.pool import current_target
+from perflab.backends.cuda import device
+from perflab.backends.cuda.rtc import nvrtc
+from perflab.bench.bound_records import advice, bounds_cells
 from perflab.bench.records import library_versions
-from perflab.dispatch.rates import calibration_path
+from perflab.core.errors import CompileError
+from perflab.dispatch.rates import Calibration, calibration_path
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -44,7 +48,8 @@ def print_results(results: pd.DataFrame) -> None:
     Console(width=None if os.isatty(1) else 200).print(table)
     totals = ", ".join(f"{name} {seconds * 1e3:.2f} ms" for name, seconds in network_seconds(results).items())
     print(f"All layers, each call timed from Python: {totals}")
-    print("Winograd does fewer products than the limit counts, so it can pass 100%.")
+    if results.contender.str.startswith("winograd").any():
+        print("Winograd does fewer products than the limit counts, so it can pass 100%.")
     for row in results.drop_duplicates("host").itertuples():
         print(
             f"Measured on {plain(row.host)}, {row.machine['name']}, {row.threads} thread(s): peak "
@@ -65,12 +70,50 @@ def print_machine() -> None:
         "Threads": f"{target.threads}, on {usable_cores()} usable core(s)",
         "Compiled code": f"{code_folder()} ({_code_cache_state()})",
         "Calibration": f"{calibration_path()}, for {counts} thread(s)"
-        if own
+        if counts
         else "none, so default rates are used; run `perflab calibrate`",
-        "GPU": "not used: this version of perflab has only CPU kernels",
+        "GPU": _gpu_state(own),
+        "NVRTC": _nvrtc_state(),
     }
     for name, fact in facts.items():
         print(f"{name + ':':15}{fact}")
+
+
+def _gpu_state(own: Calibration | None) -> str:
+    if reason := device.why_unavailable():
+        return f"not used: {reason}"
+    gpu = device.current().gpu
+    calibrated = own and own.gpu and own.gpu.covers(gpu)
+    return "; ".join([
+        f"{gpu.name}, {gpu.architecture}, {gpu.multiprocessors} multiprocessors, {gpu.memory_bytes >> 20:,} MiB",
+        "calibrated" if calibrated else "not calibrated, so host arrays stay on the CPU",
+        *["cuBLAS does not load"] * (not gpu.has_cublas),
+    ])  # fmt: skip
+
+
+def _nvrtc_state() -> str:
+    try:
+        return nvrtc().version
+    except CompileError as error:
+        return str(error)
+
+
+def print_bounds(rows: list[dict[str, Any]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    console = Console(width=None if os.isatty(1) else 200, markup=False, highlight=False)
+    for group in dict.fromkeys((row["kernel"], row["arch"], row["defines"]) for row in rows):
+        rivals = [row for row in rows if (row["kernel"], row["arch"], row["defines"]) == group]
+        cells = [bounds_cells(row) for row in rivals]
+        table = Table(box=None)
+        for heading in cells[0]:
+            table.add_column(heading, justify="left" if heading == "limited by" else "right")
+        for each in cells:
+            table.add_row(*each.values())
+        print(plain(f"{group[0]} on {group[1]} {group[2]}".strip()) + f", by {rivals[0]['compiler']}")
+        console.print(table)
+        print(advice(rivals) + "\n")
 
 
 def _code_cache_state() -> str:

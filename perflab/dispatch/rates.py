@@ -72,8 +72,8 @@ class Calibration:
             raise ValueError(f"it is truncated or not JSON ({error})") from None
         if (version := _mapping(content, "the file").get("format")) != FORMAT:
             raise ValueError(f"its format is {version!r}, and this version of perflab reads {FORMAT}")
-        rates = {}
-        for threads, kernels in _mapping(content.get("rates"), "rates").items():
+        rates, only_gpu = {}, "gpu" in content and content.get("rates") == {}
+        for threads, kernels in ({} if only_gpu else _mapping(content.get("rates"), "rates")).items():
             if not threads.isdecimal() or int(threads) < 1:
                 raise ValueError(f"{threads!r} is not a thread count")
             rates[int(threads)] = _rates(kernels, f"rates for {threads} thread(s)")
@@ -136,7 +136,7 @@ def cost_model(own: Calibration | None, threads: int) -> CostModel:
     """Shipped rates stand in for any kernel or term that `own` was made too early to know."""
     shipped = shipped_calibration()
     defaults = shipped.rates[shipped.nearest(threads)]
-    if own is None:
+    if own is None or not own.rates:
         return CostModel(defaults, f"default rates measured on {shipped.machine['name']}")
     nearest = own.nearest(threads)
     measured = own.rates[nearest]

@@ -3,8 +3,19 @@
 from perflab.lab.compare_runs import CompareRuns
 from perflab.lab.conv_dispatch import ConvDispatch
 from perflab.lab.depthwise import Depthwise
+from perflab.lab.device_crossover import DeviceCrossover
 from perflab.lab.fusion import Fusion
+from perflab.lab.launch_bounds import LaunchBounds
 from perflab.lab.loop_schedules import LoopSchedules
 from perflab.lab.trilinear import Trilinear
 
-__all__ = ["CompareRuns", "ConvDispatch", "Depthwise", "Fusion", "LoopSchedules", "Trilinear"]
+__all__ = [
+    "CompareRuns",
+    "ConvDispatch",
+    "Depthwise",
+    "DeviceCrossover",
+    "Fusion",
+    "LaunchBounds",
+    "LoopSchedules",
+    "Trilinear",
+]

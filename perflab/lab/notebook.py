@@ -58,6 +58,10 @@ class Notebook:
             return f"replayed from {' and '.join(sorted(machines))}"
         return f"measured on {host_target().name}, {self._threads} thread(s)"
 
+    @property
+    def _provenance(self) -> str:
+        return f"Times {self._measured_on}."
+
     def _on_threads(self) -> AbstractContextManager[None]:
         return thread_count(self._threads)
 
@@ -70,7 +74,7 @@ class Notebook:
 
     def _finding(self, text: str) -> None:
         """The report's index finds this by its metadata."""
-        text = f"{text} Times {self._measured_on}."
+        text = f"{text} {self._provenance}"
         display(HTML(f"<p><strong>Finding.</strong> {html.escape(text)}</p>"), metadata={"perflab_finding": text})
 
 

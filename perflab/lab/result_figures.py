@@ -91,7 +91,12 @@ def plan_bars(plan: Plan) -> go.Figure:
         orientation="h",
     )
     figure = go.Figure(bars).update_layout(xaxis_title="predicted time (µs)")
-    return style.finished(figure, f"The plan chooses {plan.chosen}", f"modelled, from {plan.rates}", height=340)
+    return style.finished(
+        figure,
+        f"The plan chooses {plan.chosen}",
+        f"modelled, from {plan.rates}",
+        height=max(340, 190 + 24 * len(eligible)),
+    )
 
 
 def choices_table(results: pd.DataFrame) -> Any:

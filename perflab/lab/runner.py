@@ -18,7 +18,16 @@ from traitlets.config import Config
 
 from perflab.core.arguments import did_you_mean
 from perflab.core.files import bundled
-from perflab.lab import CompareRuns, ConvDispatch, Depthwise, Fusion, LoopSchedules, Trilinear
+from perflab.lab import (
+    CompareRuns,
+    ConvDispatch,
+    Depthwise,
+    DeviceCrossover,
+    Fusion,
+    LaunchBounds,
+    LoopSchedules,
+    Trilinear,
+)
 from perflab.lab.pages import write_index, write_page
 
 # In the order of the report. Making one of these classes checks its notebook's parameters.
@@ -28,6 +37,8 @@ BUNDLED = {
     "loop_schedules": LoopSchedules,
     "trilinear": Trilinear,
     "fusion": Fusion,
+    "device_crossover": DeviceCrossover,
+    "launch_bounds": LaunchBounds,
     "compare_runs": CompareRuns,
 }
 CELL_SECONDS = 3600

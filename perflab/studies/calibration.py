@@ -15,6 +15,7 @@ import numpy as np
 from perflab.api import planner
 from perflab.backends.cpu.compiler import CompileLog
 from perflab.backends.cpu.host import host_target
+from perflab.backends.cuda import device as cuda
 from perflab.bench.timing import Effort, best, race
 from perflab.core.errors import CalibrationWarning
 from perflab.core.kernel import Problem
@@ -22,6 +23,7 @@ from perflab.core.target import fingerprint
 from perflab.dispatch.rates import Calibration, Rates, calibration_path
 from perflab.ops import OPERATIONS
 from perflab.studies.contenders import public_call, random_inputs
+from perflab.studies.gpu_calibration import measure_gpu
 from perflab.studies.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -36,12 +38,13 @@ EFFORT = Effort(rounds=4, turn_seconds=0.0008)
 SAMPLES_PER_TERM = 1.5
 
 
-def calibrate(*, progress: bool = True) -> None:
+def calibrate(*, device: str | None = None, progress: bool = True) -> None:
     """Measure this machine at the current thread count, store its cost model, and plan with it from now on.
 
-    It takes under two minutes once the kernels are compiled. Other thread counts keep their rates.
+    It covers the GPU too if there is one; `device` limits it to "cpu" or "cuda". It takes under two minutes once
+    the kernels are compiled. What is not measured again keeps its rates.
     """
-    calibration = extended(planner.own_calibration(), measure_rates(progress=progress))
+    calibration = extended(planner.own_calibration(), device, progress)
     planner.use_calibration(calibration)
     try:
         calibration.write(calibration_path())
@@ -53,13 +56,18 @@ def calibrate(*, progress: bool = True) -> None:
 def ensure_calibrated(progress: bool) -> None:
     own = planner.own_calibration()
     if own is None or planner.get_num_threads() not in own.rates:
-        calibrate(progress=progress)
+        calibrate(device="cpu", progress=progress)
 
 
-def extended(calibration: Calibration | None, rates: Rates) -> Calibration:
-    """With `rates` as those of the current thread count."""
-    earlier = calibration.rates if calibration else {}
-    return Calibration(fingerprint(host_target()), {**earlier, planner.get_num_threads(): rates})
+def extended(earlier: Calibration | None, device: str | None, progress: bool) -> Calibration:
+    """With fresh rates for the current thread count, for the GPU, or for both."""
+    planner.check_device(device)
+    rates, gpu = (dict(earlier.rates), earlier.gpu) if earlier else ({}, None)
+    if device == "cuda" or (device is None and not cuda.why_unavailable()):
+        gpu = measure_gpu(calibration_problems(), progress)
+    if device != "cuda":
+        rates[planner.get_num_threads()] = measure_rates(progress)
+    return Calibration(fingerprint(host_target()), rates, gpu)
 
 
 def calibration_problems() -> list[Problem]:
@@ -91,7 +99,7 @@ def measure(problems: Sequence[Problem], advance: Callable[[], None]) -> Iterato
     calls = {}
     for problem in problems:
         call = public_call(problem, random_inputs(problem))
-        for candidate in planner.plan_for(problem).candidates:
+        for candidate in planner.plan_for(problem, device="cpu").candidates:
             if not candidate.rejected and candidate.name not in planner.State.registered:
                 calls[problem, candidate.name] = partial(call, kernel=candidate.name)
                 calls[problem, candidate.name]()

@@ -1,14 +1,15 @@
 """Elementwise formulas, timed in NumPy, fused, and in the installed peers."""
 
+from __future__ import annotations
+
 import contextlib
 import inspect
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from perflab.api.fuse import fuse
 from perflab.api.planner import get_num_threads
@@ -16,7 +17,12 @@ from perflab.backends.cpu.compiler import CompileLog
 from perflab.backends.cpu.memory import check_fits
 from perflab.bench.checking import TOLERANCES, check_answer
 from perflab.bench.timing import Call, Effort, best, race
+from perflab.fusion.gpu_loop import GpuLoop
+from perflab.fusion.trace import Trace, trace
 from perflab.studies.peers import installed
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MOST_PROFILED_CALLS = 2000
 CALLS_PER_PHASE = 20
@@ -31,7 +37,7 @@ class Formula(NamedTuple):
     on_tensors: Callable[..., Any] | None = None
 
     @staticmethod
-    def of(function: Callable[..., Any]) -> "Formula":
+    def of(function: Callable[..., Any]) -> Formula:
         return Formula(getattr(function, "__name__", "your function"), inspect.unwrap(function))
 
     def inputs(self, elements: int) -> list[np.ndarray]:
@@ -39,6 +45,14 @@ class Formula(NamedTuple):
         count = sum(p.default is p.empty for p in inspect.signature(self.function).parameters.values())
         check_fits("checking the formula: a workspace", (4 * count + 8, elements), np.dtype(np.float32))
         return list(np.random.default_rng(0).standard_normal((count, elements), np.float32))
+
+    def gpu_loop(self, elements: int) -> GpuLoop:
+        """As it would run on a GPU, which need not be there."""
+        traced = trace(self.function, [np.broadcast_to(array, elements) for array in self.inputs(1)], ())
+        assert isinstance(traced, Trace)
+        (part,) = traced.parts
+        geometries = tuple(((elements,), (4,)) if isinstance(source, int) else None for source in part.operands)
+        return GpuLoop(part.graph, part.shape, geometries, ())
 
 
 FORMULAS = {
@@ -72,6 +86,8 @@ def sizes_up_to(elements: int) -> list[int]:
 
 def time_formula(formula: Formula, sizes: Sequence[int], effort: Effort, peers: bool = True) -> pd.DataFrame:
     """Each answer is first checked against NumPy's."""
+    import pandas as pd
+
     calls: dict[tuple[str, int], Call] = {}
     with contextlib.ExitStack() as cleanup:
         contenders = {"numpy": formula.function, "perflab": fuse(formula.function, strict=True)}
@@ -113,6 +129,8 @@ def break_even(table: pd.DataFrame) -> int | None:
 
 def call_timeline(formula: Formula, elements: int) -> pd.DataFrame:
     """A new fused function, called until it compiles, then on another type, then on a masked array."""
+    import pandas as pd
+
     inputs, function, rows = formula.inputs(elements), fuse(formula.function), []
     stats, function.executor.trusts_cache = function.stats, False
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perflab.api.planner import plan_for
+from perflab.backends.cpu.host import host_target
+from perflab.backends.cuda import device
 from perflab.bench.checking import TOLERANCES, check_answer
 from perflab.core.kernel import Problem
 from perflab.ops import OPERATIONS
@@ -33,10 +34,11 @@ def awkward_problems() -> Iterator[Problem]:
 def check_kernels() -> Iterator[Check]:
     for operation in OPERATIONS.values():
         problems = [problem for problem in awkward_problems() if problem.operation == operation.name]
-        for kernel in operation.kernels:
-            problem = next(
-                p for p in problems if any(c.name == kernel.name and not c.rejected for c in plan_for(p).candidates)
-            )
+        for kernel in operation.kernels + (() if device.why_unavailable() else operation.gpu_kernels):
+            target = host_target() if kernel.device == "cpu" else device.current().gpu
+            problem = next((problem for problem in problems if not kernel.rejects(problem, target)), None)
+            if problem is None:
+                continue
             inputs = random_inputs(problem)
             try:
                 answer = public_call(problem, inputs)(kernel=kernel.name)

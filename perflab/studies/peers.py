@@ -46,6 +46,17 @@ def peer_calls(problem: Problem, inputs: Sequence[np.ndarray], threads: int) -> 
         yield calls
 
 
+@contextlib.contextmanager
+def gpu_peer_calls(problem: Problem, inputs: Sequence[Any]) -> Iterator[dict[str, Call]]:
+    """PyTorch on the same CuPy arrays. cuDNN may try its algorithms, but not TF32, which is not float32."""
+    torch = installed("torch")
+    if not (torch and torch.cuda.is_available()):
+        yield {}
+        return
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
+        yield {"torch": _torch_call(torch, problem, [torch.from_dlpack(array) for array in inputs])}
+
+
 def _torch_call(torch: Any, problem: Problem, tensors: list[Any]) -> Call:
     functional = torch.nn.functional
     if isinstance(problem, UpsampleProblem):

@@ -69,7 +69,7 @@ def _checked_entries(layer: Layer, peers: contextlib.ExitStack | None) -> dict[t
     problem, inputs = layer.problem, random_inputs(layer.problem)
     call, expected = public_call(problem, inputs), OPERATIONS[problem.operation].reference(problem, *inputs)
     ours: dict[str, Call] = {
-        c.name: partial(call, kernel=c.name) for c in plan_for(problem).candidates if not c.rejected
+        c.name: partial(call, kernel=c.name) for c in plan_for(problem, device="cpu").candidates if not c.rejected
     }
     others = peers.enter_context(peer_calls(problem, inputs, get_num_threads())) if peers else {}
     entries = {}
@@ -86,7 +86,7 @@ def _pool_of(entries: Mapping[tuple[Layer, str], _Entry]) -> Callable[[tuple[Lay
 
 
 def _measurement(journal: Journal, workload: str, layer: Layer, name: str, entry: _Entry) -> Measurement:
-    problem, target, plan = layer.problem, current_target(), plan_for(layer.problem)
+    problem, target, plan = layer.problem, current_target(), plan_for(layer.problem, device="cpu")
     limits, taken = measure_limits(target), journal.turns[layer.name, name]
     candidate = next((candidate for candidate in plan.candidates if candidate.name == name), None)
     return Measurement(
@@ -120,5 +120,6 @@ def _measurement(journal: Journal, workload: str, layer: Layer, name: str, entry
 @cache
 def source_hash() -> str:
     """Of all that the kernels are made from."""
-    files = sorted(path for folder in ("ops", "backends", "loops") for path in (PACKAGE / folder).rglob("*.py"))
+    everything = (path for folder in ("ops", "backends", "loops") for path in (PACKAGE / folder).rglob("*"))
+    files = sorted(path for path in everything if path.suffix in (".py", ".cu", ".cuh"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]

@@ -16,7 +16,11 @@ from perflab.api import planner
 from perflab.api.conv import conv2d
 from perflab.api.upsample import upsample_trilinear, upsample_trilinear_backward
 from perflab.backends.cpu.pool import current_target
+from perflab.backends.cuda import arrays
+from perflab.backends.cuda import device as cuda
+from perflab.backends.cuda.work import HOST
 from perflab.bench.checking import TOLERANCES, check_answer
+from perflab.bench.gpu_timing import take_gpu_turn
 from perflab.bench.timing import Effort, best, race
 from perflab.core.kernel import Kernel, Problem
 from perflab.core.layout import FLOAT_TYPES, LAYOUTS
@@ -28,7 +32,7 @@ from perflab.studies.calibration import calibration_problems
 from perflab.studies.contenders import public_call, random_inputs
 
 _OPERATIONS = conv2d, upsample_trilinear, upsample_trilinear_backward
-_RESERVED = "torch", "onnxruntime", "chosen", "perflab"
+_RESERVED = "torch", "onnxruntime", "chosen", "perflab", "fused", HOST
 MOST_TIMED = 40
 # Timing goes from small problems to large, and stops at a call this slow or after this long in all.
 SLOW_CALL_SECONDS, MOST_SECONDS = 0.1, 15.0
@@ -55,7 +59,9 @@ def register(
         raise TypeError(
             f"register takes a function, for perflab's conv2d or either upsample; got {kernel!r} for {operation!r}"
         )
-    taken = {k.name for each in OPERATIONS.values() for k in each.kernels} - set(planner.State.registered)
+    taken = {k.name for each in OPERATIONS.values() for k in each.kernels + each.gpu_kernels} - set(
+        planner.State.registered
+    )
     if not (isinstance(name, str) and name.isidentifier()) or name in (*taken, *_RESERVED):
         raise ValueError(f"name={name!r} must be an identifier that perflab does not use itself")
     if not dtypes or not set(dtypes) <= set(FLOAT_TYPES) or device not in ("cpu", "cuda"):
@@ -63,7 +69,9 @@ def register(
             f"dtypes must be among {FLOAT_TYPES} and device 'cpu' or 'cuda', got {dtypes!r} and {device!r}"
         )
 
-    candidate = foreign_kernel(name, _on_gpu(kernel) if device == "cuda" else kernel, rejects, tuple(dtypes))
+    if device == "cuda":
+        cuda.current()
+    candidate = foreign_kernel(name, kernel, rejects, tuple(dtypes), device)
     with _on_trial(operation.__name__, candidate):
         _check(candidate, list(_accepted(candidate, _awkward(operation.__name__), dtypes)))
         rates = _fit(candidate, operation.__name__, dtypes[0])
@@ -89,16 +97,6 @@ def _on_trial(operation: str, kernel: Kernel[Any]) -> Iterator[None]:
         OPERATIONS.update(operations)
         planner.State.registered = registered
         planner.State.epoch += 1
-
-
-def _on_gpu(function: Callable[..., Any]) -> Callable[..., Any]:
-    try:
-        import cupy
-
-        cupy.zeros(1)
-    except Exception as error:
-        raise ValueError(f"device='cuda' needs CuPy and a GPU: {error}") from None
-    return lambda *given: cupy.asnumpy(function(*(cupy.asarray(a) if isinstance(a, np.ndarray) else a for a in given)))
 
 
 def _awkward(operation: str) -> Iterator[Any]:
@@ -137,6 +135,14 @@ def _check(kernel: Kernel[Any], problems: Sequence[Problem]) -> None:
         check_answer(f"{kernel.name} on {problem}", answer, expected, TOLERANCES[problem.dtype.name])
 
 
+def _seconds(kernel: Kernel[Any], problem: Problem) -> float:
+    inputs = random_inputs(problem)
+    if kernel.device == "cuda":
+        call = partial(public_call(problem, [arrays.upload(array) for array in inputs]), kernel=kernel.name)
+        return min(take_gpu_turn(call, 0.001))
+    return best(race({"": partial(public_call(problem, inputs), kernel=kernel.name)}, Effort(2, 0.001))[""])
+
+
 def _fit(kernel: Kernel[Any], operation: str, dtype: str) -> dict[str, float]:
     from perflab.dispatch.fit import Sample, fit_rates
 
@@ -150,8 +156,7 @@ def _fit(kernel: Kernel[Any], operation: str, dtype: str) -> dict[str, float]:
     samples, deadline = [], time.monotonic() + MOST_SECONDS
     for problem in sorted(problems, key=lambda problem: problem.flops):
         _check(kernel, [problem])
-        call = partial(public_call(problem, random_inputs(problem)), kernel=kernel.name)
-        seconds = best(race({kernel.name: call}, Effort(2, 0.001))[kernel.name])
+        seconds = _seconds(kernel, problem)
         samples.append(Sample(kernel.work(problem, current_target()), seconds, seconds))
         if seconds > SLOW_CALL_SECONDS or time.monotonic() > deadline:
             break

@@ -9,13 +9,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from perflab.api.planner import get_num_threads
+from perflab.api.planner import check_device, get_num_threads
 from perflab.backends.cpu.host import host_target
+from perflab.backends.cuda import device as cuda
 from perflab.bench.journal import Journal
 from perflab.bench.records import Measurement, append_measurements, as_table, read_measurements
 from perflab.bench.timing import EFFORTS, Effort
 from perflab.studies.calibration import thread_count
 from perflab.studies.cluster import on_cluster
+from perflab.studies.gpu_races import race_layer_on_gpu
 from perflab.studies.progress import progress_bar
 from perflab.studies.races import check_memory, race_layers, source_hash
 from perflab.studies.workloads import Layer, Workload, load_workload
@@ -33,6 +35,7 @@ def benchmark(
     out: str | os.PathLike[str] | None = None,
     effort: str = "standard",
     threads: int | None = None,
+    device: str | None = None,
     peers: bool = True,
     client: Any = None,
     progress: bool = True,
@@ -40,8 +43,10 @@ def benchmark(
     """Check, then time, every candidate on each layer. The table is as `load_results` gives it.
 
     Results are added to the file `out`, and a sweep that was stopped resumes there. With a Dask `client` the
-    layers are shared among its hosts.
+    layers are shared among its hosts. `device="cuda"` times the GPU's kernels, on arrays that are there.
     """
+    check_device(device)
+    gpu = cuda.current().gpu if device == "cuda" and not client else device == "cuda"
     if effort not in EFFORTS:
         raise ValueError(f"effort must be one of {', '.join(EFFORTS)}, got {effort!r}")
     loaded = workload if isinstance(workload, Workload) else load_workload(workload)
@@ -49,7 +54,7 @@ def benchmark(
     earlier = read_measurements(path) if path and path.exists() else []
     if not client:
         check_memory(loaded.layers)
-    settings = loaded, effort, threads or get_num_threads(), peers, client is None and host_target(), source_hash()
+    settings = loaded, effort, threads or get_num_threads(), peers, client is None and host_target(), gpu, source_hash()
     journal = Journal(path, hashlib.sha256(repr(settings).encode()).hexdigest())
     taken = {(m.layer, m.contender): m for m in earlier if m.run == journal.run}
     complete = journal.finished & {layer for layer, _ in taken}
@@ -57,11 +62,11 @@ def benchmark(
     if journal.resumed and progress:
         print(f"Resuming the run of {journal.run}: {len(waiting)} layer(s) to go", file=sys.stderr)
 
-    arguments = loaded.name, EFFORTS[effort], threads, peers
+    arguments = loaded.name, EFFORTS[effort], threads, peers, bool(gpu)
     if client:
         results = on_cluster(client, waiting, _measure_one, journal.run, *arguments)
     else:
-        results = (_measure(layers, journal, *arguments) for layers in _batches(waiting))
+        results = (_measure(layers, journal, *arguments) for layers in _batches(waiting, 1 if gpu else RACE_LAYERS))
     with progress_bar(f"Timing {loaded.name}", len(waiting), progress) as advance:
         for measurements in results:
             fresh = {(m.layer, m.contender): m for m in measurements if (m.layer, m.contender) not in taken}
@@ -77,9 +82,17 @@ def benchmark(
 
 
 def _measure(
-    layers: Sequence[Layer], journal: Journal, workload: str, effort: Effort, threads: int | None, peers: bool
+    layers: Sequence[Layer],
+    journal: Journal,
+    workload: str,
+    effort: Effort,
+    threads: int | None,
+    peers: bool,
+    on_gpu: bool,
 ) -> list[Measurement]:
     with thread_count(threads):
+        if on_gpu:
+            return [m for layer in layers for m in race_layer_on_gpu(layer, journal.run, workload, effort, peers)]
         return race_layers(layers, journal, workload, effort, peers)
 
 
@@ -91,12 +104,10 @@ def _measure_one(layer: Layer, run: str, *arguments: Any) -> list[Measurement]:
     return _measure([layer], journal, *arguments)
 
 
-def _batches(layers: Sequence[Layer]) -> Iterator[list[Layer]]:
+def _batches(layers: Sequence[Layer], most: int) -> Iterator[list[Layer]]:
     batch: list[Layer] = []
     for layer in layers:
-        if batch and (
-            len(batch) == RACE_LAYERS or sum(each.problem.least_bytes for each in (*batch, layer)) > RACE_BYTES
-        ):
+        if batch and (len(batch) == most or sum(each.problem.least_bytes for each in (*batch, layer)) > RACE_BYTES):
             yield batch
             batch = []
         batch.append(layer)

@@ -57,8 +57,8 @@ class Emulator:
         import cupy
 
         self.cupy, self.backwards, self.at_end = cupy, False, True
-        self.gpu = replace(published_gpu("T4"), name="emulator", multiprocessors=4)
-        self.sources, self.copied_bytes = set(), 0
+        self.gpu = replace(published_gpu("T4"), name="emulator", multiprocessors=4, l2_bytes=1 << 16)
+        self.copied_bytes = 0
 
     def selected(self, stream=None):
         return contextlib.nullcontext()
@@ -76,6 +76,12 @@ class Emulator:
         self.copied_bytes += source.nbytes
         ctypes.memmove(address, source.data.ptr, source.nbytes)
 
+    def copy(self, source, target):
+        ctypes.memmove(target.data.ptr, source.data.ptr, source.nbytes)
+
+    def fused_by_cupy(self, function):
+        return None
+
     def synchronize(self):
         pass
 
@@ -85,7 +91,6 @@ class Emulator:
         return time.perf_counter() - start
 
     def load(self, source, name):
-        self.sources.add(source)
         library = compiled(source.text, name)
 
         def run(grid, block, arguments, shared_bytes):

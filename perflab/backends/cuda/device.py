@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from perflab.backends.cuda.source import HEADERS, Source
+from perflab.backends.cuda.source import HEADERS, Source, for_rocm
 from perflab.backends.cuda.specs import gpu_from_properties
 from perflab.core.errors import GpuUnavailableError
 
@@ -57,12 +59,28 @@ class Device:
         source.data.copy_to_host_async(address, source.nbytes, self.cupy.cuda.get_current_stream())
         self.synchronize()
 
+    def copy(self, source: DeviceArray, target: DeviceArray) -> None:
+        target.data.copy_from_device_async(source.data, source.nbytes, self.cupy.cuda.get_current_stream())
+
     def synchronize(self) -> None:
         self.cupy.cuda.get_current_stream().synchronize()
 
     def load(self, source: Source, name: str) -> Function:
-        kernel = self.cupy.RawModule(code=source.text, options=OPTIONS + source.options).get_function(name)
+        options = for_rocm(source.options) if self.cupy.cuda.runtime.is_hip else source.options
+        kernel = self.cupy.RawModule(code=source.text, options=OPTIONS + options).get_function(name)
         return lambda grid, block, arguments, shared: kernel((grid,), (block,), tuple(arguments), shared_mem=shared)
+
+    def load_binary(self, binary: bytes, symbol: str) -> Any:
+        """A cupy.RawKernel."""
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "kernel.cubin"
+            path.write_bytes(binary)
+            kernel = self.cupy.RawModule(path=str(path)).get_function(symbol)
+            kernel.compile()
+        return kernel
+
+    def fused_by_cupy(self, function: Callable[..., Any]) -> Callable[..., Any] | None:
+        return self.cupy.fuse(function)
 
     def gemm(self, *arguments: int) -> None:
         """cublasGemmStridedBatchedEx, less its handle."""

@@ -69,7 +69,7 @@ class ForeignSource:
         if kernel and "<" in kernel and _bare(kernel) in templates:
             compiled = nvrtc().compile(prelude + self._text, str(self.path), options, [kernel], _STAND_INS)
             return compiled, {compiled.symbols[0]: kernel}
-        names = [*found.values(), *(f"{name}<...>" for name in templates)]
+        names = [*sorted(found.values()), *(f"{name}<...>" for name in templates)]
         if kernel and _bare(kernel) in templates:
             raise ValueError(f"kernel={kernel!r} is a template: name it with its arguments, as in '{kernel}<float>'")
         wanted = f"kernel={kernel!r} is not in" if kernel else "name a kernel to compile in"

@@ -28,7 +28,7 @@ def resources_in(log: str) -> dict[str, Resources]:
     for symbol, report in re.findall(r"entry function '([^']+)'(.*?)(?=entry function '|\Z)", log, re.DOTALL):
         registers = re.search(r"Used (\d+) registers", report)
         frame = re.search(
-            rf"for {re.escape(symbol)}\s[^\n]*?(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads",
+            rf"for {re.escape(symbol)}\s[^\n]*?(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill",
             report,
         )
         if not (registers and frame):

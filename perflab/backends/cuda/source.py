@@ -52,6 +52,10 @@ def type_constants(dtype: np.dtype, largest_offset: int) -> dict[str, str]:
     }
 
 
+def for_rocm(options: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple("-ffp-contract=off" if option == "--fmad=false" else option for option in options)
+
+
 def _spelled(value: object) -> object:
     return int(value) if isinstance(value, bool) else value
 

@@ -23,6 +23,10 @@ DEVICE Blend blend_at(const offset_t* __restrict__ neighbours, const sum_t* __re
     return {neighbours[2 * i], neighbours[2 * i + 1], weights[2 * i], weights[2 * i + 1]};
 }
 
+#ifndef PERFLAB_ONE_VOXEL
+#define PERFLAB_ONE_VOXEL 0
+#endif
+
 constexpr int width = 4;
 using Values = Vector<sum_t, width>;
 

@@ -43,10 +43,12 @@ def work(problem: UpsampleProblem, gpu: Gpu) -> Work:
     )
 
 
-def build(problem: UpsampleProblem, gpu: Gpu, strides: None, bound: int | None = None) -> GpuResampling:
+def build(
+    problem: UpsampleProblem, gpu: Gpu, strides: None, bound: int | None = None, offset: str = "long long"
+) -> GpuResampling:
     """The block is as large as the bound, since the bound is a promise about the block."""
     bound = bound or (BACKWARD_BOUND if problem.backward else FORWARD_BOUND)
-    source = Source.read(FILE, threads=bound, **type_constants(problem.dtype, 2**63))
+    source = Source.read(FILE, threads=bound, **type_constants(problem.dtype, 0) | {"offset": offset})
     shapes = problem.input_shape, (*problem.input_shape[:2], *problem.size)
     tensors = [{"sizes": shape, "strides": dense_strides(shape, problem.layout)} for shape in shapes]
     name = "voxel_backward" if problem.backward else "voxel_forward"

@@ -1,0 +1,140 @@
+"""The device_crossover notebook: from what size a GPU beats the CPU, with the data on either side."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from perflab.api.planner import plan_for
+from perflab.backends.cpu.host import host_target
+from perflab.backends.cuda import device
+from perflab.backends.cuda.specs import published_gpu, published_gpus
+from perflab.bench.records import append_measurements
+from perflab.lab import parameters, result_figures, style
+from perflab.lab.notebook import Notebook, explore
+from perflab.studies import crossover
+from perflab.studies.crossover import TITLES
+
+MODELLED_BY_DEFAULT = "H100"
+PARTS = {"transfer": style.ORANGE, "launch": style.SKY, "kernel": style.GREEN}
+
+
+class DeviceCrossover(Notebook):
+    def __init__(
+        self, *, gpu: Any = None, megabytes: Any = 40, threads: Any = None, effort: Any = "standard",
+        results: Any = None, replay: Any = None,
+    ) -> None:  # fmt: skip
+        super().__init__(threads, effort, results, replay)
+        self._named = None if parameters.is_unset(gpu) else published_gpu(str(gpu))
+        self._cases = crossover.cases(1e6 * parameters.positive("megabytes", megabytes))
+        if self._replayed and crossover.split(self._replayed).empty:
+            raise ValueError(f"parameter replay: the last run in {Path(replay)} has no crossover measurements")
+
+    @cached_property
+    def results(self) -> pd.DataFrame:
+        """A row for each size, with the seconds on the `cpu`, and the GPU's `transfer`, `launch` and `kernel`."""
+        if self._replayed:
+            return crossover.split(self._replayed)
+        with self._on_threads():
+            if self._is_modelled:
+                return crossover.modelled(self._cases, self._modelled_gpu, self._effort)
+            measurements = list(crossover.measure(self._cases, self._effort))
+        if self._results_path:
+            append_measurements(self._results_path, measurements)
+        return crossover.split(measurements)
+
+    def finding(self) -> None:
+        def start(row: Any) -> str:
+            return f"from {row.megabytes:.2g} MB" if row else "at no size tried"
+
+        parts = [
+            f"{TITLES[operation]}, {start(crossover.first_win(rows, rows.launch + rows.kernel))} with data there and "
+            f"{start(crossover.first_win(rows, rows[list(PARTS)].sum(axis=1)))} with host data"
+            for operation, rows in self.results.groupby("operation", sort=False)
+        ]
+        self._finding(f"Where the GPU leads: {'; '.join(parts)}.")
+
+    def times(self) -> go.Figure:
+        cpu, gpu = self._sources
+        figure, dash = self._panels(), "dash" if self._is_modelled else "solid"
+        for column, (_, rows) in enumerate(self.results.groupby("operation", sort=False), start=1):
+            series = (
+                (f"CPU, {cpu}", rows.cpu, style.BLUE, "circle", "solid"),
+                (f"GPU with data on the host, {gpu}", rows[list(PARTS)].sum(axis=1), style.ORANGE, "square", dash),
+                (f"GPU with data on the device, {gpu}", rows.launch + rows.kernel, style.GREEN, "diamond", dash),
+            )
+            for name, seconds, colour, symbol, line in series:
+                figure.add_scatter(
+                    x=list(rows.megabytes), y=list(seconds * 1e6), text=list(rows["size"]), name=style.text(name),
+                    marker={"color": colour, "symbol": symbol, "size": 8}, line_dash=line, legendgroup=name,
+                    showlegend=column == 1, row=1, col=column,
+                )  # fmt: skip
+        figure.update_xaxes(style.log_axis("arrays (MB)") | {"dtick": 1}).update_yaxes(style.log_axis(""))
+        figure.update_layout(yaxis_title="time for a call (µs)", legend={"orientation": "h", "y": -0.2})
+        return style.finished(figure, "CPU against GPU", self._provenance, 560)
+
+    def parts(self) -> go.Figure:
+        figure = self._panels()
+        for column, (_, rows) in enumerate(self.results.groupby("operation", sort=False), start=1):
+            total = rows[list(PARTS)].sum(axis=1)
+            for part, colour in PARTS.items():
+                figure.add_bar(
+                    x=[f"{size:.2g}" for size in rows.megabytes], y=list(100 * rows[part] / total),
+                    hovertext=[f"{seconds * 1e6:,.1f} µs" for seconds in rows[part]], marker_color=colour,
+                    name=style.text(f"{part}, {self._sources[1]}"), legendgroup=part, showlegend=column == 1,
+                    row=1, col=column,
+                )  # fmt: skip
+        figure.update_xaxes(title="arrays (MB)", type="category")
+        figure.update_layout(
+            barmode="stack", yaxis_title="share of the call (%)", legend={"orientation": "h", "y": -0.25}
+        )
+        return style.finished(figure, "Where a GPU call on host data spends its time", f"GPU {self._sources[1]}", 520)
+
+    def explore(self) -> None:
+        def draw(gpu: str, problem: str) -> list[Any]:
+            with self._on_threads():
+                return [result_figures.plan_bars(plan_for(problems[problem], gpu=published_gpu(gpu)))]
+
+        def controls(widgets: Any) -> dict[str, Any]:
+            return {
+                "gpu": widgets.Dropdown(options=list(published_gpus())),
+                "problem": widgets.Dropdown(options=list(problems)),
+            }
+
+        planned = [case for case in self._cases if not isinstance(case.problem, int)]
+        problems: dict[str, Any] = {f"{TITLES[case.operation]}, {case.size}": case.problem for case in planned}
+        start = list(problems)[sum(case.operation == "conv2d" for case in planned) // 2]
+        explore(draw, controls, gpu=self._modelled_gpu.name, problem=start)
+
+    @property
+    def _modelled_gpu(self) -> Any:
+        return self._named or published_gpu(MODELLED_BY_DEFAULT)
+
+    @property
+    def _is_modelled(self) -> bool:
+        return not self._replayed and bool(self._named or device.why_unavailable())
+
+    @property
+    def _sources(self) -> tuple[str, str]:
+        """Of the CPU's times, and of the GPU's."""
+        if self._replayed:
+            machine = self._replayed[0].machine
+            return f"replayed from {machine['cpu']}", f"replayed from {machine['name']}"
+        gpu = (
+            f"modelled for {self._modelled_gpu.name}"
+            if self._is_modelled
+            else f"measured on {device.current().gpu.name}"
+        )
+        return f"measured on {host_target().name}", gpu
+
+    @property
+    def _provenance(self) -> str:
+        threads = self._replayed[0].threads if self._replayed else self._threads
+        return f"CPU times {self._sources[0]}, {threads} thread(s). GPU times {self._sources[1]}."
+
+    def _panels(self) -> go.Figure:
+        titles = [TITLES[operation] for operation in self.results.operation.unique()]
+        return make_subplots(1, len(titles), shared_yaxes=True, subplot_titles=titles, horizontal_spacing=0.04)

@@ -1,0 +1,93 @@
+"""Every CUDA source, generated ones included, through NVIDIA's compiler and through AMD's."""
+
+import os
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from perflab.backends.cuda import arrays, launch, source
+from perflab.backends.cuda.device import OPTIONS
+from perflab.backends.cuda.resources import REPORTING_OPTIONS, resources_in
+from perflab.backends.cuda.rtc import RuntimeCompiler, has_nvrtc, nvrtc
+from perflab.backends.cuda.source import HEADERS, Source
+from perflab.core.files import PACKAGE
+from perflab.core.layout import LAYOUTS
+from perflab.fusion.gpu_loop import GpuLoop
+from perflab.fusion.trace import trace
+from perflab.ops import OPERATIONS
+from perflab.ops.conv.problem import ConvOptions, ConvProblem
+from perflab.ops.upsample.problem import UpsampleProblem
+from perflab.studies.formulas import FORMULAS
+from tests.test_gpu_fusion import exact_functions, transcendentals
+
+
+def problems(dtype, layout):
+    for side, stride, groups in ((3, 1, 1), (1, 1, 1), (3, 1, 16), (3, 2, 16), (5, 1, 16), (5, 2, 16)):
+        options = ConvOptions.checked((16, 16 // groups, side, side), stride, side // 2, 1, groups)
+        yield ConvProblem.of(options, (2, 16, 11, 13), dtype, layout, False)
+    for backward in (False, True):
+        yield UpsampleProblem(backward, (2, 4, 5, 7, 9), (7, 5, 18), None, False, np.dtype(dtype), layout)
+
+
+def generated(function, dtype):
+    (part,) = trace(function, [np.ones((9, 8), dtype)] * 2, ()).parts
+    size = np.dtype(dtype).itemsize
+    geometries = {0: ((9, 8), (8 * size, size)), 1: ((9, 8), (size, 9 * size))}
+    operands = tuple(geometries[s] if isinstance(s, int) else None for s in part.operands)
+    return GpuLoop(part.graph, part.shape, operands, ()).launch.source
+
+
+@pytest.fixture
+def sources(emulator, monkeypatch):
+    """Each source that the planners ask for, and whether it is a tuned float32 one."""
+    found, is_tuned = {}, True
+    plan = launch.Launch.of
+
+    def recording(text, *arguments, **options):
+        found.setdefault(text, is_tuned and text.name != "voxel.cu")
+        return plan(text, *arguments, **options)
+
+    monkeypatch.setattr(launch.Launch, "of", recording)
+    for formula in FORMULAS.values():
+        formula.gpu_loop(1000)
+    for dtype, layout in (*product(["float32"], LAYOUTS), ("float16", "channels_last"), ("float64", "channels_first")):
+        is_tuned = dtype == "float32"
+        with monkeypatch.context() as patch:
+            if dtype == "float64":
+                patch.setattr(source, "_MOST_NARROW", 0)
+            for problem in problems(dtype, layout):
+                if is_tuned or getattr(problem, "stride", (1, 1)) == (1, 1):
+                    for kernel in OPERATIONS[problem.operation].gpu_kernels:
+                        if not kernel.rejects(problem, emulator.gpu):
+                            kernel.build(problem, replace(emulator.gpu, multiprocessors=1), None)
+    arrays._copier.__wrapped__((3, 5), (2, 6), np.dtype("f2"), (20, 4), np.dtype("f4"))
+    for function, dtype in ((transcendentals, "f4"), *((exact_functions(t), t) for t in ("f2", "f8", "i1", "u8", "?"))):
+        generated(function, dtype)
+    found |= {Source.read(HEADERS / "delay.cu"): False, Source.read(HEADERS / "peak.cu", chains=8): True}
+    assert {text.name for text in found} == {"fused.cu", *(path.name for path in PACKAGE.rglob("*.cu"))}
+    return found
+
+
+@pytest.mark.skipif(not has_nvrtc(), reason="needs NVRTC")
+@pytest.mark.parametrize("architecture", ["sm_70", "sm_80", "sm_90", "sm_120"])
+def test_nvrtc_compiles_everything_and_tuned_kernels_do_not_spill(sources, architecture):
+    spilling = []
+    for text, is_tuned in sources.items():
+        log = nvrtc().compile(text.text, text.name, [*REPORTING_OPTIONS, *text.options, f"-arch={architecture}"]).log
+        assert resources_in(log)
+        for name, used in resources_in(log).items():
+            if is_tuned and (used.stack_bytes or used.spill_store_bytes):
+                spilling.append((name, used, text.text.partition("//")[0]))
+    assert spilling == []
+
+
+@pytest.mark.skipif("PERFLAB_TEST_HIPRTC" not in os.environ, reason="set PERFLAB_TEST_HIPRTC to libhiprtc.so")
+@pytest.mark.parametrize("architecture", ["gfx900", "gfx90a"])
+def test_hiprtc_compiles_everything(sources, architecture):
+    hiprtc = RuntimeCompiler(Path(os.environ["PERFLAB_TEST_HIPRTC"]), "hiprtc")
+    for text in sources:
+        options = [*OPTIONS, *source.for_rocm(text.options), f"--offload-arch={architecture}"]
+        assert hiprtc.compile(text.text, text.name, options).binary[:4] == b"\x7fELF", text.name
