@@ -21,7 +21,7 @@ KERNELS = [kernel.name for kernel in CONV2D.kernels]
 
 
 @st.composite
-def problems(draw, kernel="", dtype="float32"):
+def problems(draw, kernel="", dtype="float32", dilates=True):
     """Problems that `kernel` can run, whose axes all differ."""
 
     def pair(least, most):
@@ -29,22 +29,34 @@ def problems(draw, kernel="", dtype="float32"):
 
     size, stride, dilation, padding = pair(1, 5), pair(1, 3), pair(1, 3), (pair(0, 3), pair(0, 3))
     groups, channels, filters = draw(st.integers(1, 3)), draw(st.integers(1, 37)), draw(st.integers(1, 70))
+    batch = draw(st.integers(1, 2))
     if kernel.startswith("winograd"):
-        size, stride, dilation, channels = (3, 3), (1, 1), (1, 1), channels + (groups > 1)
+        sizes = [(3, 3), (3, 3), pair(2, 7), *[(1, size[1] + 2), (size[0] + 1, 1)] * kernel.endswith("4")]
+        size, stride, channels = draw(st.sampled_from(sizes)), (1, 1), channels + (groups > 1)
+        dilation, batch = draw(st.sampled_from([(1, 1), dilation])), draw(st.integers(1, 7))
+    elif kernel.startswith("grouped"):
+        groups, channels, step = (
+            draw(st.sampled_from([2, 8, 11, 32])),
+            draw(st.sampled_from([2, 4])),
+            draw(st.integers(1, 2)),
+        )
+        size, stride, dilation, filters = (3, 3), (step, step), dilation if step == 1 else (1, 1), channels
+        padding = draw(st.sampled_from([padding, [pair(0, d) for d in dilation]]))
     elif kernel.startswith("gemm_1x1"):
         size, padding, channels = (1, 1), ((0, 0), (0, 0)), draw(st.sampled_from([channels, 300]))
     elif kernel.startswith("depthwise"):
         groups, channels, filters = draw(st.sampled_from([2, 16, 19, 48, 211])), 1, draw(st.integers(1, 2))
         if kernel != "depthwise_generic":
             side, step = int(kernel[10]), draw(st.integers(1, 2))
-            size, stride, dilation, filters = (side, side), (step, step), (1, 1), 1
-            padding = draw(st.sampled_from([padding, (pair(0, side // 2), pair(0, side // 2))]))
+            dilation = draw(st.sampled_from([(1, 1), dilation])) if step == 1 and dilates else (1, 1)
+            size, stride, filters = (side, side), (step, step), 1
+            padding = draw(st.sampled_from([padding, [pair(0, side // 2 * d) for d in dilation]]))
     image = [
         max(d * (k - 1) + 1 - sum(pads), 1) + draw(st.integers(0, 30))
         for k, d, pads in zip(size, dilation, padding, strict=True)
     ]
     options = ConvOptions.checked((groups * filters, channels, *size), stride, padding, dilation, groups)
-    shape = draw(st.integers(1, 2)), groups * channels, *image
+    shape = batch, groups * channels, *image
     return ConvProblem.of(options, shape, dtype, draw(st.sampled_from(LAYOUTS)), draw(st.booleans()))
 
 
@@ -78,9 +90,9 @@ def test_kernel_matches_reference(machine, kernel, data, small_caches, at_end, w
 
 def awkward_problem(kernel):
     side = 1 if "1x1" in kernel else int(kernel[10]) if kernel[:9] == "depthwise" and kernel[10].isdigit() else 3
-    groups = 19 if kernel.startswith("depthwise") else 1
-    options = ConvOptions.checked((19, 19 // groups, side, side), 1, side // 2, 1, groups)
-    return ConvProblem.of(options, (2, 19, 13, 14), "float32", "channels_last", False)
+    groups, width = (19, 1) if kernel.startswith("depthwise") else (11, 2) if kernel.startswith("grouped") else (1, 19)
+    options = ConvOptions.checked((groups * width, width, side, side), 1, side // 2, 1, groups)
+    return ConvProblem.of(options, (2, groups * width, 13, 14), "float32", "channels_last", False)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
@@ -158,7 +170,8 @@ def test_no_overflow_where_the_direct_sum_has_none():
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_scratch_does_not_grow_with_image_or_batch(kernel):
-    for shape in ((1, 19, 400, 400), (16, 19, 200, 200), (1, 19, 8, 80_000)):
+    for batch, *size in ((1, 400, 400), (16, 200, 200), (1, 8, 80_000), (2000, 7, 7)):
+        shape = batch, awkward_problem(kernel).input_shape[1], *size
         problem = replace(awkward_problem(kernel), input_shape=shape)
         call, out = public_call(problem, random_inputs(problem)), np.empty(shape, np.float32)
         assert peak_bytes(lambda: call(kernel=kernel, out=out)) < 6 << 20  # noqa: B023

@@ -30,7 +30,7 @@ def problems(name, dtype="float32"):
         return drawn.map(lambda problem: replace(problem, backward=backward))
     if name == "cublas_1x1":
         return test_conv_kernels.problems("gemm_1x1", dtype).map(lambda problem: replace(problem, stride=(1, 1)))
-    return test_conv_kernels.problems(name.removeprefix("cuda_") if "depthwise" in name else "", dtype)
+    return test_conv_kernels.problems(name.removeprefix("cuda_") if "depthwise" in name else "", dtype, False)
 
 
 def check(gpu, name, problem):

@@ -25,6 +25,7 @@ _LOOKS = {
     "depthwise_3x3_pixels": (WINE, "triangle-left"),
     "depthwise_5x5_pixels": (WINE, "triangle-right"),
     "depthwise_7x7_pixels": (WINE, "hourglass"),
+    "grouped_3x3": (WINE, "bowtie"),
     "eight_tap": (ORANGE, "square"),
     "separable": (BLUE, "circle"),
     "separable_2x": (RED, "diamond"),

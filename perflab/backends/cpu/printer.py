@@ -19,7 +19,7 @@ from perflab.loops.schedule import Schedule
 
 Spec = TypeVar("Spec")
 
-_PRIMITIVES = ("as_wide_as", "broadcast", "fma", "gather", "load", "load_even", "scatter", "select", "splat")
+_PRIMITIVES = ("as_wide_as", "broadcast", "fma", "gather", "load", "load_even", "permute", "scatter", "select", "splat")
 # Underscores keep these clear of the names in a nest.
 _GLOBALS = {f"_{name}": getattr(vectors, name) for name in (*_PRIMITIVES, "store")} | {
     "_pointer_at": pointer_at,

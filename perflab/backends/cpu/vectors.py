@@ -6,6 +6,7 @@ the others read as zero and touch no memory. No address needs to be aligned.
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 
@@ -195,3 +196,14 @@ def transpose(
             copy(whole=True)
         with partial:
             copy(whole=False)
+
+
+@primitive(lambda values, picks: values)
+def permute(e: Emitter, values: ir.Value, picks: ir.Value) -> ir.Value:
+    """Lane n is `values[picks[n]]`. LLVM has no such operation, but it knows this spelling for one shuffle."""
+    b, result = e.builder, values
+    width = 8 * np.dtype(e.result.element).itemsize
+    positions = b.fptosi(picks, ir.VectorType(ir.IntType(width), e.result.lanes))
+    for lane in map(I32, range(e.result.lanes)):
+        result = b.insert_element(result, b.extract_element(values, b.extract_element(positions, lane)), lane)
+    return result

@@ -16,12 +16,14 @@ Extents = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class Blocking:
-    """`whole` and `block` are (rows, columns, filters). There are `repeats` wholes: images times groups."""
+    """`whole` and `block` are (rows, columns, filters). There are `repeats` wholes: the groups, times the
+    batch in bundles of `images`."""
 
     whole: Extents
     block: Extents
     repeats: int
     threads: int
+    images: int = 1
 
     @property
     def counts(self) -> tuple[int, ...]:
@@ -52,6 +54,12 @@ class Blocking:
         for (rows, a), (columns, b), (filters, c) in product(*axes):
             yield (rows, columns, filters), a * b * c * share
 
+    def bundles(self, batch: int) -> list[tuple[int, float]]:
+        """The images in a bundle, fewer in the last, with the share of bundles that have so many."""
+        whole, left = divmod(batch, self.images)
+        total = max(whole + (left > 0), 1)
+        return [(self.images, whole / total), *[(left, 1 / total)] * (left > 0)]
+
     def work(self, setting: Setting, weight_elements: int) -> dict[str, float]:
         """The terms that all kernels share: overheads, and bytes from beyond each cache."""
         problem, target = setting.problem, setting.target
@@ -60,7 +68,7 @@ class Blocking:
         images = problem.least_bytes - math.prod(problem.weight_shape) * problem.dtype.itemsize
         # A task's weights are still there for the next task only if they fit in the core's own cache.
         per_task = weights / (problem.groups * filter_blocks)
-        rereads = problem.output_shape[0] * rows * columns if per_task > target.l2_bytes / 2 else 0
+        rereads = self.repeats // problem.groups * rows * columns if per_task > target.l2_bytes / 2 else 0
         threads = min(self.threads, max(self.tasks, 1))
         return {
             "tasks": self.turns,
@@ -76,6 +84,7 @@ def block_output(
     pixel_unit: tuple[int, int] = (1, 1),
     pixel_cost: float = 8,
     filter_cost: float = 8,
+    most_images: int = 1,
 ) -> Blocking:
     """Blocks of whole rows, or of part of one unit's rows, that share evenly among the threads.
 
@@ -95,17 +104,20 @@ def block_output(
         length, unit = (height, unit_rows) if whole_rows else (width, unit_columns)
         most = most_pixels // (width if whole_rows else min(height, unit_rows))
         parts = ceil_divide(length, max(most // unit, 1) * unit)
-        for cuts, filter_parts in product(
+        bundles = ceil_divide(batch, max(most_images, 1))
+        for cuts, filter_parts, images in product(
             sorted({parts, round_up(parts, threads), round_up(parts + threads, threads)}),
             sorted({1, threads, *(n for n in (2, 4, 8) if n < threads)}),
+            sorted({ceil_divide(batch, max(n, 1)) or 1 for n in (bundles, round_up(bundles, threads))}),
         ):
             piece = even(length, cuts, unit)
             rows, columns = (piece, width) if whole_rows else (min(height, unit_rows), piece)
             block = rows, columns, even(problem.filters, filter_parts, filter_unit)
-            yield Blocking((height, width, problem.filters), block, batch * problem.groups, threads)
+            repeats = ceil_divide(batch, images) * problem.groups
+            yield Blocking((height, width, problem.filters), block, repeats, threads, images)
 
     def cost(blocking: Blocking) -> float:
         rows, columns, filters = blocking.block
-        return blocking.turns * (rows * columns + filter_cost) * (filters + pixel_cost)
+        return blocking.turns * (blocking.images * rows * columns + filter_cost) * (filters + pixel_cost)
 
     return min(options(), key=cost)

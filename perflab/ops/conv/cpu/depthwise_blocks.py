@@ -15,9 +15,10 @@ MOST_VECTORS, MOST_ROWS = 12, 16
 TASK_VECTORS = 64
 
 
-def block_depthwise(setting: Setting, tile: DepthwiseTile, copies: bool) -> Blocking:
+def block_depthwise(setting: Setting, tile: DepthwiseTile, copies: bool, phases: int) -> Blocking:
     """A block's window fits the nearest cache if it is copied, and the next one if it is read in place."""
-    problem, lanes, length = setting.problem, setting.lanes, tile.length
+    problem, lanes = setting.problem, setting.lanes
+    length = tile.length * phases if tile.length > 1 else 1
     batch, _, height, width = problem.output_shape
     budget = setting.target.l1_bytes // setting.dtype.itemsize if copies else setting.cache_elements(1)
 
@@ -27,7 +28,9 @@ def block_depthwise(setting: Setting, tile: DepthwiseTile, copies: bool) -> Bloc
 
     if tile.along == "channels":
         unit = lanes
-        channels = _even_pieces(problem.groups, lanes, most=lanes if copies else MOST_VECTORS * lanes)[0]
+        channels = _even_pieces(problem.groups, lanes, most=lanes if copies or tile.grouped else MOST_VECTORS * lanes)[
+            0
+        ]
         widths = _even_pieces(width, length, least=length)
         columns = next((n for n in widths if room(min(height, 4), n) >= channels), widths[-1])
         heights = _even_pieces(height, 1, most=MOST_ROWS)
@@ -36,7 +39,7 @@ def block_depthwise(setting: Setting, tile: DepthwiseTile, copies: bool) -> Bloc
         columns = _even_pieces(width, lanes, most=32 * lanes)[0]
         heights = _even_pieces(height, length, least=length)
     heights = [n for n in heights if room(n, columns) >= channels] or heights[-1:]
-    if copies or tile.along == "pixels":
+    if (copies and not tile.grouped) or tile.along == "pixels":
         channels = max(room(heights[0], columns), channels)
 
     # A slightly smaller block may share more evenly among the threads.

@@ -18,12 +18,16 @@ class Walk(NamedTuple):
 
 
 class Parameters(NamedTuple):
-    """The image is read where it lies if `in_place`, and if the tile `clips` or the block needs no padding."""
+    """The image is read where it lies if `in_place`, and if the tile `clips` or the block needs no padding.
+
+    Outputs along a tile are `phases` apart: under a dilation, those are the ones that share inputs.
+    """
 
     frame: Frame
     window: Window
     tile: int
     length: int
+    phases: int
     along_channels: int
     filter_size: tuple[int, ...]
     dilation: tuple[int, ...]
@@ -34,6 +38,9 @@ class Parameters(NamedTuple):
     group_weights: int
     channel_weights: int
     weight_step: int
+    members: int
+    member_step: int
+    picks: Pointer
     in_window: Walk
     in_x: Walk
     in_results: Walk
@@ -63,25 +70,32 @@ def depthwise(
     if p.along_channels:
         lines, outputs, lanes = block.rows, block.columns, block.filters
 
+    # Lengthening the stride along the tile takes it through one phase.
+    phases, dilation_y = p.phases, p.dilation[0]
+    row_factor, other_factor = (1, phases) if p.along_channels else (phases, 1)
     line = 0
     while line < lines:
         # Rows that meet the padding go one at a time, each with the filter rows that fall inside the image.
         first, end, count = 0, filter_rows, lines - line
         if p.clips:
             row = top + line * stride_y
-            first, end = max(-row, 0), min(filter_rows, height - row)
-            count = min(count, (height - filter_rows - row) // stride_y + 1) if end - first == filter_rows else 1
-        source, target = image + (line * stride_y + first) * read.row, results + line * write.row
+            first, end = max(-(row // dilation_y), 0), min(filter_rows, -((row - height) // dilation_y))
+            count = min(count, (height - p.span[0] - row) // stride_y + 1) if end - first == filter_rows else 1
+        source, target = image + (line * stride_y + first * dilation_y) * read.row, results + line * write.row
         taps = weights + first * filter_columns * p.weight_step
-        for start in starts(outputs, p.length):
-            # The last tile moves back to end on the last output, and repeats a few.
-            at = min(start, outputs - p.length)
-            column = left + at * stride_x
-            call(
-                p.tile, source + at * read.output, taps, bias, target + at * write.output, count, lanes,
-                read.row, read.other, p.weight_step, write.row, write.other, max(-column, 0), width - column,
-                end - first, filter_columns, stride_y, stride_x, p.dilation[0], p.dilation[1],
-            )  # fmt: skip
+        for phase in range(min(phases, outputs)):
+            own = -((phase - outputs) // phases)
+            for start in starts(own, p.length):
+                # The last tile moves back to end on the last output, and repeats a few.
+                at = phase + min(start, own - p.length) * phases
+                column = left + at * stride_x
+                call(
+                    p.tile, source + at * read.output, taps, bias, target + at * write.output, count, lanes,
+                    read.row * row_factor, read.other * other_factor, p.weight_step,
+                    write.row * row_factor, write.other * other_factor,
+                    max(-(column // phases), 0), -((column - width) // phases), p.members, p.member_step, p.picks,
+                    end - first, filter_columns, stride_y, stride_x, dilation_y, p.dilation[1],
+                )  # fmt: skip
         line += count
     finish(frame, results, out, block)
     return 0

@@ -4,6 +4,9 @@ Fixing the filter size and stride at compile time changes nothing in the sum. It
 the taps along the tile, and then neighbouring outputs share their loads: eight outputs of a five-tap row
 load 12 vectors in place of 40. It also shows which few of those loads can fall on the padding, so that
 only they need a mask and the image can be read where it lies.
+
+Groups of a few channels fit the same tile. A vector then holds several whole groups, and the sum also runs over a
+group's members, each spread across its group's lanes by one shuffle.
 """
 
 from dataclasses import replace
@@ -14,13 +17,13 @@ import numpy as np
 
 from perflab.backends.cpu.printer import Signature, compile_generated
 from perflab.loops.index import Index, size, stride
-from perflab.loops.nest import Buffer, Nest, axis
+from perflab.loops.nest import Buffer, Nest, Operation, axis
 from perflab.loops.schedule import Schedule
 from perflab.ops.conv.cpu.tiles import Along
 
 PARAMETERS = (
     "image weights bias out lines width image_row image_step weight_step out_row out_step missing present "
-    "filter_rows filter_columns stride_y stride_x dilation_y dilation_x"
+    "members member_step picks filter_rows filter_columns stride_y stride_x dilation_y dilation_x"
 )
 
 
@@ -37,6 +40,7 @@ class DepthwiseTile(NamedTuple):
     length: int
     partial_vector: bool
     lanes: int
+    grouped: bool = False
 
     @property
     def clips(self) -> int:
@@ -49,7 +53,9 @@ def depthwise_schedule(tile: DepthwiseTile) -> Schedule:
     if tile.fixed:
         side, step = tile.fixed
         # Rows of padding are skipped by summing over fewer filter rows.
-        geometry = [geometry[0] if tile.clips else side, side, step, step, 1, 1]
+        # The task takes a dilation along the tile apart into phases, in which there is none.
+        dilation = [geometry[4], 1] if tile.along == "channels" else [1, geometry[5]]
+        geometry = [geometry[0] if tile.clips else side, side, step, step, *dilation]
     filter_rows, filter_columns, stride_y, stride_x, dilation_y, dilation_x = geometry
     i, j = axis("i", filter_rows), axis("j", filter_columns)
     width = size("width") if tile.partial_vector else size("width").floor_divide(tile.lanes) * tile.lanes
@@ -58,13 +64,13 @@ def depthwise_schedule(tile: DepthwiseTile) -> Schedule:
         y, x, c = axis("y", size("lines")), axis("x", tile.length), axis("c", width)
         image = Buffer("image", strides=(stride("image_row"), stride("image_step"), 1))
         out = Buffer("out", strides=(stride("out_row"), stride("out_step"), 1))
-        weights = Buffer("weights", strides=(size("weight_step"), 1))
+        weights = Buffer("weights", strides=(size("member_step"), size("weight_step"), 1))
         lines, vector, across, along, run = "y", "c", "i", "j", "x"
     else:
         c, y, x = axis("c", size("lines")), axis("y", tile.length), axis("x", width)
         image = Buffer("image", strides=(stride("image_row"), 1, stride("image_step")))
         out = Buffer("out", strides=(stride("out_row"), 1, stride("out_step")))
-        weights = Buffer("weights", strides=(1, size("weight_step")))
+        weights = Buffer("weights", strides=(1, 1, size("weight_step")))
         lines, vector, across, along, run = "c", "x", "j", "i", "y"
 
     column = x * stride_x + j * dilation_x
@@ -74,11 +80,17 @@ def depthwise_schedule(tile: DepthwiseTile) -> Schedule:
         missing, present = size("missing", 0, tile.clips), size("present", columns - tile.clips)
         seen = replace(seen, margins=(column + 1 - missing, present - column))
     bias = Buffer("bias", strides=(tile.multiplier,))
-    nest = Nest(out[y, x, c], weights[i * filter_columns + j, c] * seen, [i, j], lambda total: total + bias[c])
+    tap, summed, middle = i * filter_columns + j, [i, j], [across]
+    product = weights[0, tap, c] * seen
+    if tile.grouped:
+        member, picks = axis("member", size("members")), Buffer("picks", strides=(tile.lanes, 1))
+        product = weights[member, tap, c] * Operation("permute", (seen, picks[member, c]))
+        summed, middle = [i, member, j], [across, "member"]
+    nest = Nest(out[y, x, c], product, summed, lambda total: total + bias[c])
     schedule = (
         Schedule(nest)
         .split(vector, tile.lanes, "mask")
-        .reorder(lines, f"{vector}_outer", across, along, run, f"{vector}_inner")
+        .reorder(lines, f"{vector}_outer", *middle, along, run, f"{vector}_inner")
         .unroll(run)
         .vectorize(f"{vector}_inner")
     )

@@ -3,7 +3,7 @@
 A square of 4x4 outputs takes 36 products per channel and filter in place of 144 (2x2: 16 in place of 36).
 A task transforms its block's squares, runs one matrix product per point, and transforms the products back,
 all within the core's cache. The price is weights four times as large (2x2: 16/9), which a small image
-cannot repay.
+cannot repay, so small images of a batch share a block. winograd_axes.py extends this to other filters.
 
 The transforms smear a NaN over its square and can overflow where the direct sum does not. Both show as a
 non-finite output, on which the task returns 1 and the whole call is redone by the direct sum.
@@ -12,6 +12,7 @@ non-finite output, on which the task returns 1 and the whole call is redone by t
 import math
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -42,7 +43,8 @@ from perflab.ops.conv.cpu.packing import packing_work
 from perflab.ops.conv.cpu.product import Product, Tiling, multiply_channels
 from perflab.ops.conv.cpu.results import Results
 from perflab.ops.conv.cpu.setting import Program, Setting, conv_kernel
-from perflab.ops.conv.cpu.winograd_transforms import F2, F4, Transforms
+from perflab.ops.conv.cpu.winograd_axes import Axis, count_squares, find_origin, squares_in
+from perflab.ops.conv.cpu.winograd_transforms import F2, F4, PLAIN, Transforms
 from perflab.ops.conv.cpu.winograd_weights import transformed, transformed_elements
 from perflab.ops.conv.problem import ConvProblem
 
@@ -51,82 +53,107 @@ FEWEST_SQUARES = 64
 
 
 class Parameters(NamedTuple):
-    """Scratch holds the window, then the areas that start at the offsets `*_at`."""
+    """Scratch holds the window, then the areas that start at the offsets `*_at`.
+
+    The frame steps over `images` images at a time, and the `*_image` strides step among them.
+    """
 
     frame: Frame
     window: Window
     product: Product
+    down: Axis
+    across: Axis
+    channels: int
+    batch: int
+    images: int
+    x_image: int
+    out_image: int
     inputs_at: int
     products_at: int
     halfway_at: int
     zeros_at: int
     results_at: int
+    input_square: int
     input_point: int
     product_point: int
     group_weights: int
+    result_image: int
     result_row: int
     result_column: int
 
 
 @cache
-def task_for(transforms: Transforms) -> Callable[..., int]:
-    side, points = transforms.side, transforms.side + 2
-    transform_inputs, transform_outputs = transforms.inputs, transforms.outputs
+def task_for(down: Transforms, across: Transforms) -> Callable[..., int]:
+    tall, wide, points = down.points, across.points, down.points * across.points
+    inputs_down, inputs_across, outputs_down, outputs_across = down.inputs, across.inputs, down.outputs, across.outputs
+    rows_in_square, taps_down, taps_across = down.side, down.taps, across.taps
 
     def winograd(
         p: Parameters, x: Pointer, weights: Pointer, bias: Pointer, out: Pointer, scratch: Pointer, index: int
     ) -> int:
-        frame, window, lanes, channels, panel = (p.frame, p.window, lanes_of(scratch), p.product.depth, p.product.panel)
+        frame, window, lanes, depth, panel = p.frame, p.window, lanes_of(scratch), p.product.depth, p.product.panel
         inputs, products, halfway = scratch + p.inputs_at, scratch + p.products_at, scratch + p.halfway_at
         block = locate(frame, index)
-        down, across = -(-block.rows // side), -(-block.columns // side)
-        squares, rows, columns = down * across, down * side + 2, across * side + 2
-        if meets_padding(frame, block.top, block.left, rows, columns) or channels < window.column:
+        first_image = index // (frame.counts[0] * frame.counts[1] * frame.counts[2] * frame.groups) * p.images
+        images = min(p.images, p.batch - first_image)
+        high, broad = count_squares(p.down, block.rows), count_squares(p.across, block.columns)
+        rows, columns = find_origin(p.down, high - 1) + p.down.reach, find_origin(p.across, broad - 1) + p.across.reach
+        if meets_padding(frame, block.top, block.left, rows, columns) or p.channels < window.column:
             clear(scratch, p.inputs_at)
-        read_window(frame, window, x + block.x, scratch, block.top, block.left, (rows, columns, channels))
 
-        for square in range(squares):
-            corner = scratch + (square // across * window.row + square % across * window.column) * side
-            for c in range(0, channels, lanes):
-                for j in range(points):
-                    transform_inputs(corner + (j * window.column + c), window.row, halfway + j * lanes, points * lanes)
-                for i in range(points):
-                    target = inputs + (i * points * p.input_point + square * window.column + c)
-                    transform_inputs(halfway + i * points * lanes, lanes, target, p.input_point)
+        step_down, step_across, target = p.down.dilation * window.row, p.across.dilation * window.column, inputs
+        for image in range(images):
+            source = x + (block.x + image * p.x_image)
+            read_window(frame, window, source, scratch, block.top, block.left, (rows, columns, p.channels))
+            for square in range(high * broad):
+                top, left = find_origin(p.down, square // broad), find_origin(p.across, square % broad)
+                for piece in range(p.down.pieces * p.across.pieces):
+                    corner = scratch + (top * window.row + piece // p.across.pieces * taps_down * step_down)
+                    corner += left * window.column + piece % p.across.pieces * taps_across * step_across
+                    for c in range(0, p.channels, lanes):
+                        for j in range(wide):
+                            inputs_down(corner + (j * step_across + c), step_down, halfway + j * lanes, wide * lanes)
+                        for i in range(tall):
+                            line = target + (i * wide * p.input_point + c)
+                            inputs_across(halfway + i * wide * lanes, lanes, line, p.input_point)
+                    target += window.column
 
         results = scratch + p.results_at if frame.write.address else retyped(out + block.out, scratch)
-        weights += block.group * p.group_weights + block.filter * channels * points * points
+        weights += block.group * p.group_weights + block.filter * depth * points
         bias += block.group * frame.whole[2] + block.filter
         zeros, poison = scratch + p.zeros_at, splat(scratch, 0.0)
         clear(zeros, panel)
         for first in starts(block.filters, panel):
             filters = min(panel, block.filters - first)
             if filters % lanes:
-                clear(products, points * points * p.product_point)
-            for point in range(points * points):
+                clear(products, points * p.product_point)
+            for point in range(points):
                 multiply_channels(
                     p.product, inputs + point * p.input_point, weights, zeros, products + point * p.product_point,
-                    1, squares, filters, 0, window.column, 0, panel,
+                    1, images * high * broad, filters, 0, p.input_square, 0, panel,
                 )  # fmt: skip
-                weights += channels * ((filters + lanes - 1) & -lanes)
+                weights += depth * ((filters + lanes - 1) & -lanes)
 
-            for square in range(squares):
-                row, column = square // across * side, square % across * side
+            for square in range(images * high * broad):
+                top, left = find_origin(p.down, square // broad % high), find_origin(p.across, square % broad)
+                corner = results + (square // (high * broad) * p.result_image + left * p.result_column + first)
                 for f in range(0, filters, lanes):
-                    for j in range(points):
-                        source = products + (j * p.product_point + square * panel + f)
-                        values = transform_outputs(source, points * p.product_point)
-                        for i, value in enumerate(values):
-                            store(halfway, (i * points + j) * lanes, value)
+                    for j in range(wide):
+                        sums = products + (j * p.product_point + square * panel + f)
+                        for i, value in enumerate(outputs_down(sums, wide * p.product_point)):
+                            store(halfway, (i * wide + j) * lanes, value)
                     shift = load(bias, first + f, filters - f)
-                    for i in range(min(side, block.rows - row)):
-                        values = transform_outputs(halfway + i * points * lanes, lanes)
-                        target = results + ((row + i) * p.result_row + column * p.result_column + first + f)
-                        for j, value in enumerate(values):
-                            if column + j < block.columns:
+                    for i in range(rows_in_square):
+                        row = top + i * p.down.dilation
+                        if row >= block.rows:
+                            break
+                        line = corner + (row * p.result_row + f)
+                        for j, value in enumerate(outputs_across(halfway + i * wide * lanes, lanes)):
+                            if left + j * p.across.dilation < block.columns:
                                 poison = fma(value, 0.0, poison)
-                                store(target, j * p.result_column, value + shift, filters - f)
-        finish(frame, results, out, block)
+                                store(line, j * p.across.dilation * p.result_column, value + shift, filters - f)
+        for image in range(images):
+            finish(frame, results + image * p.result_image, out + image * p.out_image, block)
         return int(any_nan(poison))
 
     return winograd
@@ -134,88 +161,114 @@ def task_for(transforms: Transforms) -> Callable[..., int]:
 
 class Winograd:
     def __init__(self, transforms: Transforms, setting: Setting) -> None:
-        self.transforms, self.setting = transforms, setting
-        problem, lanes, side = setting.problem, setting.lanes, transforms.side
-        self.points = (side + 2) ** 2
-        channels = round_up(problem.channels, lanes)
-        most_squares = max(setting.cache_elements(1 / 2) // (self.points * (channels + 4 * lanes)), FEWEST_SQUARES)
+        self.setting, problem, lanes = setting, setting.problem, setting.lanes
+        self.down, self.across = both = [transforms if taps > 1 else PLAIN for taps in problem.filter_size]
+        self.axes = list(map(Axis.of, both, problem.filter_size, problem.dilation))
+        self.points, self.pieces = self.down.points * self.across.points, self.axes[0].pieces * self.axes[1].pieces
+        channels, area = round_up(problem.channels, lanes), self.down.side * self.across.side
+        per_square = self.points * (self.pieces * channels + 4 * lanes)
+        most_squares = max(setting.cache_elements(1 / 2) // per_square, FEWEST_SQUARES)
         cut = partial(
             block_output,
             setting,
-            most_squares * side**2,
-            pixel_unit=(side, side),
+            most_squares * area,
+            pixel_unit=(self.axes[0].run, self.axes[1].run),
             pixel_cost=24,
-            filter_cost=4 * side**2,
+            filter_cost=4 * area,
+            most_images=FEWEST_SQUARES // self.squares(*problem.output_shape[2:]),
         )
         # The tile suits the block, and the block must then hold whole panels of that tile.
-        squares = math.prod(ceil_divide(length, side) for length in cut(lanes).block[:2])
+        trial = cut(lanes)
+        squares = trial.images * self.squares(*trial.block[:2])
         self.tiling = Tiling.choose("channels", squares, problem.filters, setting.target, setting.dtype)
         self.blocking = cut(self.tiling.panel)
-        down, across = (ceil_divide(length, side) for length in self.blocking.block[:2])
-        rows, columns = down * side + 2, across * side + 2
+        squares = self.blocking.images * self.squares(*self.blocking.block[:2])
+        rows, columns = map(Axis.window, self.axes, self.blocking.block[:2])
         self.window = Window((1, 1), columns * channels, channels)
         self.read = read_box(setting, self.window, (rows, columns, problem.channels), 1)
         self.results = Results.of(setting, self.blocking.block)
-        self.input_point = odd_lines(down * across * channels, lanes)
-        self.product_point = odd_lines(down * across * self.tiling.panel, lanes)
+        self.input_point = odd_lines(squares * self.pieces * channels, lanes)
+        self.product_point = odd_lines(squares * self.tiling.panel, lanes)
         areas = [self.points * size for size in (self.input_point, self.product_point, lanes)]
-        *self.starts, self.scratch = np.cumsum(
-            [rows * self.window.row, *areas, self.tiling.panel, self.results.scratch]
-        ).tolist()
+        *self.starts, self.scratch = accumulate(
+            [rows * self.window.row, *areas, self.tiling.panel, self.blocking.images * self.results.scratch]
+        )
+
+    def squares(self, rows: int, columns: int) -> int:
+        return squares_in(self.axes[0], rows) * squares_in(self.axes[1], columns)
 
     def blocks(self) -> list[tuple[int, int, float]]:
-        side = self.transforms.side
         return [
-            (ceil_divide(rows, side) * ceil_divide(columns, side), filters, count)
+            (images * self.squares(rows, columns), filters, count * share)
             for (rows, columns, filters), count in self.blocking.shapes()
+            for images, share in self.blocking.bundles(self.setting.problem.output_shape[0])
         ]
 
     def work(self) -> Work:
-        setting, lanes, channels = self.setting, self.setting.lanes, self.setting.problem.channels
-        weights = transformed_elements(setting, self.transforms)
-        parts = [
+        setting, problem, lanes = self.setting, self.setting.problem, self.setting.lanes
+        weights, turns = transformed_elements(setting, self.down, self.across), self.blocking.full_turns
+        is_cut = problem.filter_size != (self.down.taps, self.across.taps)
+        parts: list[Work] = [
             self.blocking.work(setting, weights),
             packing_work(setting, weights),
-            self.read.work(lanes, self.blocking.full_turns),
-            self.results.work(lanes, self.blocking.full_turns),
+            {"weights cut into pieces": math.prod(problem.weight_shape) * (is_cut and not problem.prepared)},
+            self.read.work(lanes, turns * self.blocking.images),
+            self.results.work(lanes, turns * self.blocking.images),
         ]
         for squares, filters, count in self.blocks():
-            parts.append(self.tiling.work(squares, filters, channels, count * self.points))
-            parts.append({"input transforms": count * squares * ceil_divide(channels, lanes)})
-            parts.append({"output transforms": count * squares * ceil_divide(filters, lanes)})
+            parts.append(self.tiling.work(squares, filters, self.pieces * problem.channels, count * self.points))
+            points = count * squares * self.points
+            parts.append({"input transforms": points * self.pieces * ceil_divide(problem.channels, lanes)})
+            parts.append({"output transforms": points * ceil_divide(filters, lanes)})
         return summed(*parts)
 
     def build(self) -> Program:
-        setting, problem = self.setting, self.setting.problem
-        blocks = [block[:2] for block in self.blocks()]
+        setting, problem, images = self.setting, self.setting.problem, self.blocking.images
+        offsets = np.arange(self.pieces)[:, None] * self.window.column + np.arange(problem.channels)
         inputs_at, products_at, halfway_at, zeros_at, results_at = self.starts
         parameters = Parameters(
             make_frame(setting, self.blocking, self.read, self.results.box),
             self.window,
-            self.tiling.compile(blocks, np.arange(problem.channels), setting.dtype),
+            self.tiling.compile([block[:2] for block in self.blocks()], offsets, setting.dtype),
+            self.axes[0],
+            self.axes[1],
+            problem.channels,
+            problem.output_shape[0],
+            images,
+            setting.strides.x[0],
+            setting.strides.out[0],
             inputs_at,
             products_at,
             halfway_at,
             zeros_at,
             results_at,
+            self.pieces * self.window.column,
             self.input_point,
             self.product_point,
-            transformed_elements(setting, self.transforms) // problem.groups,
+            transformed_elements(setting, self.down, self.across) // problem.groups,
+            self.results.scratch or setting.strides.out[0],
             self.results.row,
             self.results.column,
         )
-        job = make_job(setting, task_for(self.transforms), parameters, self.blocking, self.scratch)
-        packing = transformed(setting, self.transforms, self.tiling.panel)
+        job = make_job(setting, task_for(self.down, self.across), parameters, self.blocking, self.scratch)
+        packing = transformed(setting, self.down, self.across, self.tiling.panel)
         return Program(job, packing, cache(lambda: Im2col(setting).build()))
 
 
-def rejects(problem: ConvProblem) -> str | None:
-    if (problem.filter_size, problem.stride, problem.dilation) != ((3, 3), (1, 1), (1, 1)):
-        return "needs a 3x3 filter with stride 1 and no dilation"
+def rejects(transforms: Transforms, problem: ConvProblem) -> str | None:
+    if problem.stride != (1, 1) or problem.taps == 1:
+        return "needs stride 1 and a filter larger than 1x1"
+    if transforms is F2 and min(problem.filter_size) == 1:
+        return "along one axis alone it saves too little"
     return "a depthwise layer has no channels to share the transforms" if problem.is_depthwise else None
 
 
 KERNELS = tuple(
-    conv_kernel(f"winograd_f{t.side}", f"Winograd F({t.side},3), vectors along channels", partial(Winograd, t), rejects)
+    conv_kernel(
+        f"winograd_f{t.side}",
+        f"Winograd F({t.side},3), vectors along channels",
+        partial(Winograd, t),
+        partial(rejects, t),
+    )
     for t in (F2, F4)
 )

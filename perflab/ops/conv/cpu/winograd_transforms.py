@@ -80,14 +80,31 @@ def outputs_f4(m: Pointer, step: int) -> tuple[Vector, ...]:
     )
 
 
+@inlined
+def unchanged(d: Pointer, step: int, out: Pointer, out_step: int) -> None:
+    store(out, 0, load(d, 0))
+
+
+@inlined
+def only_output(m: Pointer, step: int) -> tuple[Vector, ...]:
+    return (load(m, 0),)
+
+
 class Transforms(NamedTuple):
-    """`side` outputs come from `side + 2` inputs."""
+    """`side` outputs of a filter with so many `taps` come from `points` inputs."""
 
     side: int
+    taps: int
     inputs: Callable[[Pointer, int, Pointer, int], None]
     weights: Callable[[Pointer, int, Pointer, int], None]
     outputs: Callable[[Pointer, int], tuple[Vector, ...]]
 
+    @property
+    def points(self) -> int:
+        return self.side + self.taps - 1
 
-F2 = Transforms(2, inputs_f2, weights_f2, outputs_f2)
-F4 = Transforms(4, inputs_f4, weights_f4, outputs_f4)
+
+F2 = Transforms(2, 3, inputs_f2, weights_f2, outputs_f2)
+F4 = Transforms(4, 3, inputs_f4, weights_f4, outputs_f4)
+# For an axis along which the filter has one tap.
+PLAIN = Transforms(1, 1, unchanged, unchanged, only_output)
