@@ -118,8 +118,16 @@ class Conv2d:
         self._shifts = self._layer.shifts(bias).copy()
         self._activation = None if activation is None else Activation(activation, self._layer.shift_type)
         self._packed: dict[Hashable, np.ndarray] = {}
+        # The last plain call's input, job, weights and allocator. A layer mostly sees the same shape again.
+        self._last: tuple[Any, Any, Any, Any] = None, None, None, None
 
     def __call__(self, x: Any, *, out: Any = None, kernel: str | None = None, device: str | None = None) -> Any:
+        if type(x) is np.ndarray and out is kernel is device is None:
+            spec, job, packed, allocate = self._last
+            if (x.shape, x.strides, x.dtype, State.epoch) == spec and not job.run(
+                x, packed, self._shifts, y := allocate()
+            ):
+                return y
         check_names(kernel, device)
         if type(x) is not np.ndarray and is_on_gpu(x):
             return self._on_gpu(x, out, kernel, device)
@@ -134,7 +142,10 @@ class Conv2d:
     ) -> np.ndarray:
         spec, activation = (image.shape, image.strides, image.dtype), self._activation
         epilogue = activation.epilogue() if activation else None
-        call = bind(self._layer, True, spec, strides_of(target), epilogue, kernel, device, State.epoch)
+        epoch = State.epoch
+        call = bind(self._layer, True, spec, strides_of(target), epilogue, kernel, device, epoch)
+        if call.program and target is kernel is device is activation is None:
+            self._last = (*spec, epoch), call.program.job, self._pack(call.program.packing), call.allocate
         result = call.run(image, self._pack, self._shifts, target)
         if activation and not epilogue:
             activation.apply(result)

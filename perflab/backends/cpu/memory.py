@@ -37,9 +37,17 @@ def aligned_empty(shape: Shape, dtype: np.dtype, strides: Shape | None = None, w
 def output_allocator(shape: Shape, dtype: np.dtype, steps: Shape) -> Callable[[], np.ndarray]:
     """`steps` are strides in elements, with no gaps."""
     strides = tuple(step * dtype.itemsize for step in steps)
-    if 0 < math.prod(shape) * dtype.itemsize < _WORTH_ALIGNING:
-        return lambda: np.ndarray(shape, dtype, None, 0, strides)
-    return partial(aligned_empty, shape, dtype, strides, "the output")
+    size, byte = math.prod(shape) * dtype.itemsize, np.dtype(np.uint8)
+    empty, array, address_of, first_byte = np.empty, np.ndarray, ctypes.addressof, ctypes.c_char.from_buffer
+
+    def aligned() -> np.ndarray:
+        """`aligned_empty` with everything looked up once, which saves a microsecond."""
+        raw: Any = empty(size + CACHE_LINE, byte)
+        return array(shape, dtype, raw, -address_of(first_byte(raw)) % CACHE_LINE, strides)
+
+    if 0 < size < _WORTH_ALIGNING:
+        return lambda: array(shape, dtype, None, 0, strides)
+    return aligned if size <= _WORTH_ASKING else partial(aligned_empty, shape, dtype, strides, "the output")
 
 
 def odd_lines(elements: int, lanes: int) -> int:

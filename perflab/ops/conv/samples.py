@@ -15,7 +15,7 @@ MOST_FLOPS = 4e8
 MOST_BYTES = 12 << 20
 # Except for a few, which price traffic beyond the last cache.
 LARGE_SHARE, LARGE_BYTES = 0.04, range(12 << 20, 48 << 20)
-KINDS = {"pointwise": 0.3, "3x3": 0.24, "depthwise": 0.3, "other": 0.07, "stem": 0.04, "grouped": 0.05}
+KINDS = {"pointwise": 0.28, "3x3": 0.22, "depthwise": 0.27, "other": 0.08, "stem": 0.04, "grouped": 0.11}
 
 
 def sample_problem(rng: np.random.Generator) -> ConvProblem:
@@ -44,19 +44,20 @@ def _draw(kind: str, rng: np.random.Generator) -> ConvProblem:
     elif kind == "3x3":
         inputs = channels(640)
         shape = inputs if sometimes(0.5) else channels(640), inputs, 3, 3
+        dilation = between(2, 12) if sometimes(0.1) else 1
     elif kind == "depthwise":
         groups, side = channels(1400), int(rng.choice([3, 5, 7], p=[0.42, 0.36, 0.22]))
-        shape, dilation = (groups * (2 if sometimes(0.04) else 1), 1, side, side), 2 if sometimes(0.04) else 1
+        shape, dilation = (groups * (2 if sometimes(0.04) else 1), 1, side, side), 2 if sometimes(0.08) else 1
     elif kind == "stem":
         side = int(rng.choice([3, 5, 7]))
         shape, pixels, stride = ((channels(96), between(1, 4), side, side), between(32, 260), 1 + sometimes(0.7))
     elif kind == "grouped":
-        groups, width = between(2, 40), 2 * between(1, 24)
+        groups, width = between(2, 64), 2 ** between(1, 4) if sometimes(0.6) else 2 * between(1, 24)
         shape = groups * width, width, 3, 3
     else:
         shape, dilation = (channels(300), channels(300), between(1, 7), between(1, 7)), between(1, 3)
     padding = [dilation * (side // 2) for side in shape[2:]]
     width = pixels if sometimes(0.8) else between(5, 130)
-    input_shape = between(2, 8) if sometimes(0.1) else 1, shape[1] * groups, pixels, width
+    input_shape = between(2, 8) if sometimes(0.15) else 1, shape[1] * groups, pixels, width
     options = ConvOptions.checked(shape, stride, padding, dilation, groups)
     return ConvProblem.of(options, input_shape, np.float32, LAYOUTS[rng.integers(2)], prepared=sometimes(0.75))
