@@ -6,12 +6,13 @@ one object file, named by a hash of everything that went into it and checked aga
 
 import contextlib
 import ctypes
+import gc
 import hashlib
 import inspect
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -58,21 +59,15 @@ def starts(length: int, step: int) -> range:
     return range(0, length, max(step, 1))
 
 
-def routine(
-    function: Callable[..., int],
-    argument_types: Sequence[Any],
-    wrapping: Callable[..., int] | None = None,
-    variant: object = "",
-) -> int:
-    """The address of `function` compiled for these types.
+def routine(function: Callable[..., int], argument_types: Sequence[Any]) -> int:
+    """The address of `function` compiled for these types. A first argument that is a tuple is passed by its address.
 
-    It may call helpers from this folder, and from its own or that of the function it is `wrapping`.
+    It may call helpers from this folder and from its own.
     """
-    named = wrapping or function
     # A closure's constants are compiled in, so they are part of what the code is.
-    constants = [getattr(cell.cell_contents, "__name__", cell.cell_contents) for cell in named.__closure__ or ()]
-    identity = f"{named.__module__} {named.__qualname__} {constants} {variant} {argument_types} {source_digest(named)}"
-    return cached_routine(named.__name__, identity, lambda: (function, argument_types))
+    constants = [getattr(cell.cell_contents, "__name__", cell.cell_contents) for cell in function.__closure__ or ()]
+    identity = f"{function.__module__} {function.__qualname__} {constants} {argument_types} {source_digest(function)}"
+    return cached_routine(function.__name__, identity, lambda: (function, argument_types))
 
 
 def source_digest(function: Any) -> str:
@@ -122,16 +117,21 @@ def _read_checked(path: Path) -> bytes | None:
 
 def _compile(function: Callable[..., int], argument_types: Sequence[Any], symbol: str) -> bytes:
     started = time.perf_counter()
-    compiled = numba.cfunc(numba.int64(*argument_types), **_OPTIONS)(function)
-    module = llvm.parse_assembly(compiled.inspect_llvm())
+    with _collector_paused():
+        compiled = numba.cfunc(numba.int64(*argument_types), **_OPTIONS)(function)
+    module, entry = llvm.parse_assembly(compiled.inspect_llvm()), compiled.native_name
+    if isinstance(argument_types[0], numba.types.BaseTuple):
+        module.link_in(_reading_its_record(module.get_function(entry), symbol))
+        entry = symbol
     # Only the entry point stays visible: every routine is loaded into one engine.
     for value in (*module.functions, *module.global_variables):
-        if value.name == compiled.native_name:
+        if value.name == entry:
             value.name = symbol
         elif not value.is_declaration:
             value.linkage = "internal"
     machine = _target_machine()
     passes = llvm.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
     passes.add_global_dead_code_eliminate_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     needed = [f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")]
@@ -141,6 +141,32 @@ def _compile(function: Callable[..., int], argument_types: Sequence[Any], symbol
     CompileLog.routines += 1
     CompileLog.seconds += time.perf_counter() - started
     return code
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Numba makes so many objects that collecting takes a fifth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _reading_its_record(function: llvm.ValueRef, symbol: str) -> llvm.ModuleRef:
+    """A caller of `function` that loads its first argument. Written in Python, it would compile the body twice."""
+    record, *others = (str(argument.type) for argument in function.arguments)
+    rest = "".join(f", {kind} %a{number}" for number, kind in enumerate(others))
+    return llvm.parse_assembly(f"""
+        declare i64 @"{function.name}"({record}{rest})
+        define i64 @"{symbol}"(ptr %words{rest}) {{
+            %record = load {record}, ptr %words
+            %result = call i64 @"{function.name}"({record} %record{rest}) alwaysinline
+            ret i64 %result
+        }}
+    """)
 
 
 def _target_machine() -> llvm.TargetMachine:

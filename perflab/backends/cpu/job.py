@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from numba import int64, types
 
-from perflab.backends.cpu.compiler import inlined, routine
+from perflab.backends.cpu.compiler import routine
 from perflab.backends.cpu.memory import CACHE_LINE, aligned_empty
 from perflab.backends.cpu.pool import POOL, launcher
-from perflab.backends.cpu.types import INTEGERS, Emitter, Pointer, PointerType, primitive
+from perflab.backends.cpu.types import PointerType
 from perflab.core.layout import round_up
 
 UNUSED = np.zeros(1)
@@ -75,15 +75,6 @@ def _words_of(value: Any) -> Iterator[int]:
         yield value.ctypes.data if isinstance(value, np.ndarray) else int(value)
 
 
-@primitive(lambda words, record: record.instance_type)
-def _read_record(e: Emitter, words: Any, record: Any) -> Any:
-    return e.builder.load(e.builder.bitcast(words, e.context.get_value_type(e.result).as_pointer()))
-
-
 @cache
 def _entry_point(task: Callable[..., int], record: Any, pointers: tuple[PointerType, ...]) -> int:
-    def entry(words: Pointer, a: Pointer, b: Pointer, c: Pointer, d: Pointer, scratch: Pointer, index: int) -> int:
-        return body(_read_record(words, record), a, b, c, d, scratch, index)
-
-    body = inlined(task, at_numba_level=True)
-    return routine(entry, [INTEGERS, *pointers, int64], wrapping=task, variant=record)
+    return routine(task, [record, *pointers, int64])
