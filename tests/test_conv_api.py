@@ -33,7 +33,7 @@ def test_known_answers(x, weight, options, expected):
 def test_same_padding_with_dilation():
     answers = on_every_kernel(conv2d, ones(1, 1, 6, 7), ones(1, 1, 3, 5), padding="same", dilation=(2, 3))
     for answer in answers.values():
-        assert answer[0, 0, 0].tolist() == [6, 4, 4, 6, 4, 4, 6]
+        assert_close(answer[0, 0, 0], [6, 4, 4, 6, 4, 4, 6])
 
 
 @pytest.mark.parametrize(("side", "groups"), [(3, 1), (1, 1), (3, 3)])

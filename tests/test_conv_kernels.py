@@ -31,7 +31,12 @@ def problems(draw, kernel="", dtype="float32", dilates=True):
     groups, channels, filters = draw(st.integers(1, 3)), draw(st.integers(1, 37)), draw(st.integers(1, 70))
     batch = draw(st.integers(1, 2))
     if kernel.startswith("winograd"):
-        sizes = [(3, 3), (3, 3), pair(2, 7), *[(1, size[1] + 2), (size[0] + 1, 1)] * kernel.endswith("4")]
+        sizes = [
+            (3, 3),
+            (3, 3),
+            (size[0] + 2, size[1] + 1),
+            *[(1, size[1] + 2), (size[0] + 2, 1)] * kernel.endswith("4"),
+        ]
         size, stride, channels = draw(st.sampled_from(sizes)), (1, 1), channels + (groups > 1)
         dilation, batch = draw(st.sampled_from([(1, 1), dilation])), draw(st.integers(1, 7))
     elif kernel.startswith("grouped"):

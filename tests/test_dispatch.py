@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import perflab
-from perflab.api import conv, planner
+from perflab.api import conv_binding, planner
 from perflab.backends.cpu.compiler import CompileLog
 from perflab.backends.cpu.host import host_target
 from perflab.core.target import fingerprint
-from perflab.dispatch.fit import Sample, fit_rates
+from perflab.dispatch.fit import Sample, fit_kernels, fit_rates
 from perflab.dispatch.rates import Calibration, cost_model, shipped_calibration
 from perflab.ops import OPERATIONS
 from perflab.studies import calibration
@@ -68,7 +68,7 @@ def test_many_shapes_take_no_times_and_bounded_memory(monkeypatch):
         for clock in ("perf_counter", "perf_counter_ns", "monotonic", "process_time"):
             patch.setattr(time, clock, None)
         calls()
-    assert planner._cheapest.cache_info().currsize == conv._bind.cache_info().currsize == planner.PLANS_KEPT
+    assert planner._cheapest.cache_info().currsize == conv_binding.bind.cache_info().currsize == planner.PLANS_KEPT
 
 
 def test_the_fit_recovers_rates_despite_outliers():
@@ -82,6 +82,14 @@ def test_the_fit_recovers_rates_despite_outliers():
     assert rates["calls"] == pytest.approx(2e-6, rel=0.02)
     assert rates["sums"] == pytest.approx(1e-10, rel=0.02)
     assert 0 <= rates["free"] < 1e-10
+
+
+def test_a_term_that_no_sample_exercised_is_not_free():
+    samples = {
+        name: [Sample({"calls": 1, "bytes": n * used}, 1 + 2 * n * used, 1) for n in range(9)]
+        for name, used in (("large", 1), ("small", 0))
+    }
+    assert fit_kernels(samples)["small"] == pytest.approx({"calls": 1, "bytes": 2})
 
 
 def test_shipped_rates_cover_every_kernel_and_term():

@@ -107,3 +107,49 @@ def test_one_cache_survives_races_a_kill_and_corruption(tmp_path):
     tile.write_bytes(tile.read_bytes()[:-100] + bytes(100))
     launch.write_bytes(b"")
     assert python(CONV + "print(CompileLog.routines)", env=environment) == "2"
+
+
+def test_ctrl_c_leaves_working_kernels_and_whole_files(cache, tmp_path):
+    """Real signals, at moments that fall in planning, loading code, waking the pool, timing and writing."""
+    (tmp_path / "layers.csv").write_text("in_channels,height,width,out_channels,kernel_h,kernel_w\n19,31,33,19,3,3")
+    code = """
+        import os, signal, threading, numpy as np, perflab
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        perflab.set_num_threads(2)
+        x = np.ones((1, 19, 60, 60), "f4")
+        def sweep():
+            while True:
+                perflab.benchmark("layers.csv", out="results.jsonl", effort="quick", peers=False, progress=False)
+        perflab.benchmark("layers.csv", out="results.jsonl", effort="quick", peers=False, progress=False)
+        for step in range(1, 13):
+            timer = threading.Timer(0.023 * step, os.kill, (os.getpid(), signal.SIGINT))
+            try:
+                timer.start()
+                sweep() if step % 3 else perflab.calibrate(progress=False)
+            except KeyboardInterrupt:
+                timer.join()
+            assert (perflab.conv2d(x, x[..., :3, :3], kernel="gemm_im2col") == 171).all()
+        print(perflab.get_num_threads(), flush=True)
+        os._exit(0)  # Python takes an interrupt that passed through any exec() as unhandled, and would exit by it
+    """
+    assert python(code, cwd=tmp_path) == "2"
+    assert perflab.load_results(tmp_path / "results.jsonl").chosen.any()
+    assert not (cache / "calibration.json").exists()
+
+
+def test_ctrl_c_inside_the_compiler_is_neither_lost_nor_wasted(tmp_path):
+    code = """
+        import signal, numpy as np, perflab
+        from perflab.backends.cpu import compiler
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        def compile_through_an_interrupt(*arguments, compile=compiler._compile):
+            compiler._compile = compile
+            signal.raise_signal(signal.SIGINT)
+            return compile(*arguments)
+        compiler._compile = compile_through_an_interrupt
+        try:
+            perflab.fuse(np.negative, strict=True)(np.ones(3))
+        except KeyboardInterrupt:
+            print(len(list(compiler.code_folder().iterdir())))
+    """
+    assert python(code, env=os.environ | {"PERFLAB_CACHE_DIR": str(tmp_path)}) == "1"

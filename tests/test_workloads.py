@@ -95,7 +95,9 @@ def test_a_saved_workload_reads_back_and_its_names_stay_text(tmp_path):
 
 
 def test_bundled_workloads():
-    assert {"resnet18", "resnet50", "mobilenet_v2", "efficientnet_b0", "decoder3d"} == set(bundled_workloads())
+    assert {"resnet18", "resnet50", "mobilenet_v2", "efficientnet_b0", "varied", "decoder3d"} == set(
+        bundled_workloads()
+    )
     assert sum(layer.count for layer in load_workload("resnet50").layers) == 53
     assert load_workload("resnet18", batch=4).layers[0].problem.input_shape == (4, 3, 224, 224)
     operations = {layer.problem.operation for layer in load_workload("decoder3d").layers}

@@ -14,6 +14,8 @@ from perflab.core.layout import FLOAT_TYPES, Shape
 Spec = tuple[Shape, Shape, np.dtype]
 Frozen = tuple[tuple[Any, ...], str]
 _NATIVE_FLOATS = frozenset(map(np.dtype, FLOAT_TYPES))
+# Not np.sctypeDict, to which other libraries add bfloat16.
+_NUMPY_TYPES = frozenset(np.dtype(code).name for code in np.typecodes["All"])
 
 
 def tensor_view(name: str, tensor: Any) -> np.ndarray:
@@ -24,7 +26,7 @@ def tensor_view(name: str, tensor: Any) -> np.ndarray:
 
 
 def check_tensor(name: str, tensor: Any) -> None:
-    if str(tensor.dtype).removeprefix("torch.") not in np.sctypeDict:
+    if str(tensor.dtype).removeprefix("torch.") not in _NUMPY_TYPES:
         raise TypeError(f"{name} has dtype {tensor.dtype}, which NumPy lacks")
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise ValueError(

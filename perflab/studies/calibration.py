@@ -34,8 +34,6 @@ MOST_SECONDS = 90.0
 # Racing several problems at once spreads each one's rounds over more time than a slow spell lasts.
 PROBLEMS_PER_RACE = 20
 EFFORT = Effort(rounds=4, turn_seconds=0.0008)
-# A kernel with fewer samples than this per term keeps its default rates.
-SAMPLES_PER_TERM = 1.5
 
 
 def calibrate(*, device: str | None = None, progress: bool = True) -> None:
@@ -72,13 +70,13 @@ def extended(earlier: Calibration | None, device: str | None, progress: bool) ->
 
 def calibration_problems() -> list[Problem]:
     """The same on every machine, and shuffled so that any prefix holds every operation."""
-    rng = np.random.default_rng(2024)
+    rng = np.random.default_rng(2025)
     problems = [op.sample(rng) for op in OPERATIONS.values() for _ in range(op.calibration_samples)]
     return [problems[i] for i in rng.permutation(len(problems))]
 
 
 def measure_rates(progress: bool) -> Rates:
-    from perflab.dispatch.fit import fit_rates
+    from perflab.dispatch.fit import fit_kernels
 
     problems = calibration_problems()
     samples: dict[str, list[Sample]] = defaultdict(list)
@@ -89,8 +87,7 @@ def measure_rates(progress: bool) -> Rates:
                 break
             for kernel, sample in measure(problems[first : first + PROBLEMS_PER_RACE], advance):
                 samples[kernel].append(sample)
-    fitted = {kernel: fit_rates(rows) for kernel, rows in sorted(samples.items())}
-    return {kernel: rates for kernel, rates in fitted.items() if len(samples[kernel]) >= SAMPLES_PER_TERM * len(rates)}
+    return fit_kernels(samples)
 
 
 def measure(problems: Sequence[Problem], advance: Callable[[], None]) -> Iterator[tuple[str, Sample]]:

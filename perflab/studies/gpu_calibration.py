@@ -34,7 +34,6 @@ PROBLEMS, MOST_SECONDS, TURN_SECONDS = 400, 25.0, 0.0002
 # The CPU's problems would leave a GPU idle, so their batches grow up to these sizes.
 MOST_BYTES, MOST_FLOPS = 256 << 20, 2e10
 COPY_BYTES = 1 << 10, 32 << 20
-SAMPLES_PER_TERM = 1.5
 Rivals = dict[str, tuple[Call, Work]]
 
 
@@ -49,7 +48,7 @@ def gpu_problems(problems: list[Problem]) -> list[Problem]:
 
 
 def measure_gpu(problems: list[Problem], progress: bool) -> GpuCalibration:
-    from perflab.dispatch.fit import Sample, fit_rates
+    from perflab.dispatch.fit import Sample, fit_kernels
 
     gpu, problems = device.current().gpu, gpu_problems(problems)
     samples, overheads, spent = defaultdict(list), [], 0.0
@@ -69,8 +68,7 @@ def measure_gpu(problems: list[Problem], progress: bool) -> GpuCalibration:
             advance()
             if (spent := spent + time.perf_counter() - start) > MOST_SECONDS:
                 break
-    fitted = {name: fit_rates(rows) for name, rows in sorted(samples.items())}
-    rates = {name: terms for name, terms in fitted.items() if len(samples[name]) >= SAMPLES_PER_TERM * len(terms)}
+    rates = fit_kernels(samples)
     return GpuCalibration(gpu, rates | {HOST: {"call": max(statistics.median(overheads), 0.0), **_copy_rates()}})
 
 

@@ -10,6 +10,7 @@ import gc
 import hashlib
 import inspect
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -82,7 +83,9 @@ def code_folder() -> Path:
 def cached_routine(name: str, identity: str, define: Callable[[], Definition]) -> int:
     """The address of a routine. `identity` must change whenever what `define` returns does."""
     symbol = _symbol(name, identity)
-    with _lock:
+    if symbol in _addresses:
+        return _addresses[symbol]
+    with _lock, _interrupts_deferred():
         if symbol not in _addresses:
             path = code_folder() / f"{symbol}.bin"
             code = _read_checked(path)
@@ -141,6 +144,22 @@ def _compile(function: Callable[..., int], argument_types: Sequence[Any], symbol
     CompileLog.routines += 1
     CompileLog.seconds += time.perf_counter() - started
     return code
+
+
+@contextlib.contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """Ctrl-C waits for the routine. LLVM calls back into Python, and an interrupt that lands there is lost."""
+    handler, frames = signal.getsignal(signal.SIGINT), []
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda number, frame: frames.append(frame))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if frames:
+            handler(signal.SIGINT, frames[0])
 
 
 @contextlib.contextmanager

@@ -256,8 +256,8 @@ class Winograd:
 
 
 def rejects(transforms: Transforms, problem: ConvProblem) -> str | None:
-    if problem.stride != (1, 1) or problem.taps == 1:
-        return "needs stride 1 and a filter larger than 1x1"
+    if problem.stride != (1, 1) or max(problem.filter_size) < 3:
+        return "needs stride 1, and three taps or more along an axis"
     if transforms is F2 and min(problem.filter_size) == 1:
         return "along one axis alone it saves too little"
     return "a depthwise layer has no channels to share the transforms" if problem.is_depthwise else None
