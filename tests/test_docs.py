@@ -20,6 +20,6 @@ def test_examples_and_links(page):
 
 
 def test_every_kernel_is_listed():
-    text = (ROOT / "docs" / "dispatch.md").read_text()
-    names = [kernel.name for operation in OPERATIONS.values() for kernel in operation.kernels]
+    text = "".join((ROOT / "docs" / page).read_text() for page in ("dispatch.md", "gpu.md"))
+    names = [kernel.name for operation in OPERATIONS.values() for kernel in operation.kernels + operation.gpu_kernels]
     assert [name for name in names if f"`{name}`" not in text and not re.match(r"depthwise_\d", name)] == []

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 from itertools import product
+from pathlib import Path
 
 import pytest
 
@@ -219,3 +220,8 @@ def test_a_users_variant_that_disagrees_is_not_timed(emulator, monkeypatch, mine
     assert (table.seconds > 0).all()
     with pytest.raises(perflab.WrongAnswerError, match="halves at a bound of 256"):
         perflab.launch_bounds(mine, "halves", run=lambda kernel, threads: arrays.upload(ar(4) * threads), **options)
+
+
+def test_a_format_1_sweep_still_opens():
+    table = perflab.load_bounds(Path(__file__).parent / "samples" / "bounds_format_1.jsonl")
+    assert (len(table), table.bound[0], table.registers[0], table.compiler[0]) == (3, 1024, 64, "NVRTC 12.9")
