@@ -12,6 +12,7 @@ from perflab.api.activation import Activation
 from perflab.api.arrays import (
     checked_out,
     fill,
+    frozen,
     like,
     readable,
     strides_of,
@@ -19,7 +20,7 @@ from perflab.api.arrays import (
 )
 from perflab.api.conv_binding import ConvLayer, bind, bind_on_gpu, without_gaps
 from perflab.api.gpu_arrays import beside, checked_gpu_out, gpu_view, is_on_gpu, on_host, produce
-from perflab.api.planner import State, check_names, plan_for
+from perflab.api.planner import PLANS_KEPT, State, check_names, plan_for
 from perflab.backends.cuda import arrays as cuda_arrays
 from perflab.backends.cuda import device as cuda
 from perflab.backends.cuda.device import DeviceArray
@@ -27,6 +28,9 @@ from perflab.core.target import Gpu
 from perflab.dispatch.plan import Plan
 from perflab.ops.conv.cpu.setting import Packing
 from perflab.ops.offload import weights_on
+
+# Calls whose arrays needed no conversion, ready to run again. On a tiny conv the checks cost more than the sum.
+_plain_calls: dict[Hashable, tuple[Any, ...]] = {}
 
 
 def conv2d(
@@ -48,18 +52,31 @@ def conv2d(
     and memory order of `x`. `kernel` forces a candidate; see `explain`. Weights are read afresh on every
     call: use `Conv2d` to pack them once.
     """
-    if type(x) is not np.ndarray and is_on_gpu(x):
+    key = None
+    if type(x) is type(weight) is np.ndarray and out is kernel is device is None:
+        shift = (bias.shape, bias.strides, bias.dtype) if type(bias) is np.ndarray else bias is None
+        options = frozen(stride, padding, dilation, groups)
+        key = x.shape, x.strides, x.dtype, weight.shape, weight.strides, weight.dtype, shift, options, State.epoch
+        if known := _plain_calls.get(key):
+            run, pack, zeros, allocate = known
+            if not run(x, pack(weight), zeros if bias is None else bias, y := allocate()):
+                return y
+    elif is_on_gpu(x):
         return _conv2d_on_gpu(x, weight, bias, (stride, padding, dilation, groups), out, kernel, device)
     image, weights = readable("x", x), readable("weight", weight)
     if not weights.flags.c_contiguous:
         weights = without_gaps(weights)
-    bias = None if bias is None else readable("bias", bias)
-    layer = ConvLayer.of(weights, bias, stride, padding, dilation, groups)
-    shifts = layer.shifts(bias)
+    offsets = None if bias is None else readable("bias", bias)
+    layer = ConvLayer.of(weights, offsets, stride, padding, dilation, groups)
+    shifts = layer.shifts(offsets)
 
     def compute(target: np.ndarray | None) -> np.ndarray:
         spec = image.shape, image.strides, image.dtype
         call = bind(layer, False, spec, strides_of(target), None, kernel, device, State.epoch)
+        if key and call.program and image is x and weights is weight and (bias is None or shifts is bias):
+            if len(_plain_calls) >= PLANS_KEPT:
+                _plain_calls.clear()
+            _plain_calls[key] = call.program.job.run, call.program.packing.pack, layer.shifts(None), call.allocate
         return call.run(image, lambda packing: packing.pack(weights), shifts, target)
 
     check_names(kernel, device)
