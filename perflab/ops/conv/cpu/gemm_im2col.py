@@ -84,7 +84,9 @@ class Im2col:
         self.tiling = Tiling.choose("channels", height * width, problem.filters, setting.target, setting.dtype)
         # However deep the patches, a block has enough tiles to repay reading the weights.
         most_pixels = max(setting.cache_elements(1 / 2) // (problem.depth + problem.filters), 16 * self.tiling.rows)
-        self.blocking = block_output(setting, most_pixels, self.tiling.panel, (1, self.tiling.rows), filter_cost=16)
+        # With one block for each thread, equal shares matter more than whole tiles.
+        unit = 1 if height * width <= most_pixels * setting.target.threads else self.tiling.rows
+        self.blocking = block_output(setting, most_pixels, self.tiling.panel, (1, unit), filter_cost=16)
         rows, columns, _ = self.blocking.block
         _, x_channel, _, x_column = setting.strides.x
         if in_place and height == 1 and x_channel == 1 and not setting.converts:
