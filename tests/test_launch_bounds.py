@@ -13,10 +13,12 @@ from perflab.backends.cuda import arrays
 from perflab.backends.cuda.occupancy import ARCHITECTURES, occupancy
 from perflab.backends.cuda.resources import local_traffic_in_loop, resources_in
 from perflab.backends.cuda.rtc import has_nvrtc, toolkit_files
-from perflab.bench.bound_records import bounds_table, read_bound_records, write_bound_records
+from perflab.backends.cuda.work import HOST
+from perflab.bench.bound_records import read_bound_records
 from perflab.cli import main
-from perflab.lab import LaunchBounds
-from perflab.studies import voxel_bounds
+from perflab.dispatch.rates import Calibration, GpuCalibration
+from perflab.lab import ConvDispatch, DeviceCrossover, LaunchBounds
+from perflab.studies import gpu_record, voxel_bounds
 from tests.helpers import ar
 
 pytestmark = pytest.mark.skipif(not has_nvrtc(), reason="needs NVRTC")
@@ -198,21 +200,6 @@ def test_occupancy_matches_nvidias_header(tmp_path):
 
 @pytest.mark.emulated
 @pytest.mark.usefixtures("brief")
-def test_with_a_gpu_variants_are_checked_timed_and_replayed(emulator, monkeypatch, tmp_path):
-    monkeypatch.setattr(voxel_bounds, "TIMED_SHAPE", (1, 2, 3, 4, 5))
-    records = voxel_bounds.whole_study([emulator.gpu.architecture], "float32", [1024, 512, 256])
-    table = bounds_table(records)
-    forward = table[(table.kernel == "voxel_forward") & table.defines.str.endswith("long long")]
-    assert forward[forward.recommended].seconds.item() == forward.seconds.min()
-    write_bound_records(tmp_path / "sweep.jsonl", records)
-    assert (
-        "Times replayed from emulator"
-        in LaunchBounds(sweep=tmp_path / "sweep.jsonl").times().layout.title.subtitle.text
-    )
-
-
-@pytest.mark.emulated
-@pytest.mark.usefixtures("brief")
 def test_a_users_variant_that_disagrees_is_not_timed(emulator, monkeypatch, mine):
     monkeypatch.setattr(emulator, "load_binary", lambda binary, symbol: symbol, raising=False)
     options = {"architectures": emulator.gpu.architecture, "bounds": [512, 256], "include": "headers"}
@@ -225,3 +212,30 @@ def test_a_users_variant_that_disagrees_is_not_timed(emulator, monkeypatch, mine
 def test_a_format_1_sweep_still_opens():
     table = perflab.load_bounds(Path(__file__).parent / "samples" / "bounds_format_1.jsonl")
     assert (len(table), table.bound[0], table.registers[0], table.compiler[0]) == (3, 1024, 64, "NVRTC 12.9")
+
+
+@pytest.mark.emulated
+@pytest.mark.usefixtures("brief", "cache")
+def test_gpu_check_writes_files_that_the_notebooks_replay(emulator, monkeypatch, tmp_path):
+    layers = tmp_path / "tiny.csv"
+    layers.write_text("in_channels,height,width,out_channels,kernel_h,kernel_w\n5,9,9,7,3,3")
+    stand_in = GpuCalibration(emulator.gpu, {HOST: {"call": 1e-5}})
+    monkeypatch.setattr("perflab.studies.calibration.measure_gpu", lambda *_: stand_in)
+    monkeypatch.setattr(voxel_bounds, "TIMED_SHAPE", (1, 2, 3, 4, 5))
+    monkeypatch.setattr(gpu_record, "WORKLOADS", [(str(layers), 2)])
+    monkeypatch.setattr(gpu_record, "CROSSOVER_BYTES", 1)
+    gpu_record.record(out := tmp_path / "out")
+
+    assert Calibration.read(out / "calibration.json").gpu == stand_in
+    table = perflab.load_bounds(out / "launch_bounds.jsonl")
+    forward = table[(table.kernel == "voxel_forward") & table.defines.str.endswith("long long")]
+    assert forward[forward.recommended].seconds.item() == forward.seconds.min()
+    bounds_lab, crossover = (
+        LaunchBounds(sweep=out / "launch_bounds.jsonl"),
+        DeviceCrossover(replay=out / "crossover.jsonl"),
+    )
+    assert crossover.results.operation.tolist() == ["conv2d", "upsample_trilinear", "fused"]
+    assert all("replayed from" in trace.name for trace in (*crossover.times().data, *crossover.parts().data))
+    assert "sweep_forward" in bounds_lab.cures().data
+    for figure in (bounds_lab.times(), ConvDispatch(replay=out / "tiny.jsonl").layer_times()):
+        assert "replayed from emulator" in figure.layout.title.subtitle.text

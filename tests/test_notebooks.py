@@ -17,15 +17,13 @@ import pytest
 
 import perflab
 from perflab.backends.cpu.host import host_target
-from perflab.bench.records import append_measurements
-from perflab.bench.timing import EFFORTS
 from perflab.cli import main
 from perflab.core.files import bundled
 from perflab.core.target import fingerprint
 from perflab.dispatch.rates import shipped_calibration
 from perflab.lab import ConvDispatch, DeviceCrossover, parameters
 from perflab.lab.runner import BUNDLED
-from perflab.studies import calibration, crossover
+from perflab.studies import calibration
 
 LAYERS = """name,in_channels,height,width,out_channels,kernel_h,kernel_w,padding,groups
 <img src=x onerror=alert(1)>,19,11,13,19,3,3,1,1
@@ -214,11 +212,7 @@ def test_parameters_arrive_as_text_or_as_values():
             parse("n", value)
 
 
-@pytest.mark.emulated
-@pytest.mark.usefixtures("brief")
-def test_a_measured_crossover_replays_under_its_machines_name(emulator, tmp_path):
-    append_measurements(tmp_path / "crossover.jsonl", crossover.measure(crossover.cases(1), EFFORTS["quick"]))
-    lab = DeviceCrossover(replay=tmp_path / "crossover.jsonl")
-    assert lab.results.operation.tolist() == list(crossover.TITLES)
-    assert all("replayed from" in trace.name for trace in (*lab.times().data, *lab.parts().data))
-    assert "modelled for T4" in DeviceCrossover(gpu="T4", megabytes=0.001, effort="quick").times().data[1].name
+def test_every_series_of_a_gpu_that_is_not_there_says_modelled():
+    lab = DeviceCrossover(gpu="T4", megabytes=0.001, effort="quick")
+    names = {trace.name for trace in (*lab.times().data, *lab.parts().data)}
+    assert [name[:16] for name in names if not name.endswith("modelled for T4")] == ["CPU, measured on"]

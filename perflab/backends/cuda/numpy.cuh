@@ -84,7 +84,10 @@ BINARY(logaddexp, a == b ? a + T(0.6931471805599453) : maximum(a, b) + log1p(exp
 BINARY(power_by_scalar, b == 2 ? a * a : b == 3 ? a * a * a : b == T(0.5) ? sqrt(a) : b == -1 ? 1 / a : power(a, b))
 
 // Where a remainder with the dividend's sign must be moved to the divisor's.
-template <typename T> DEVICE bool crosses_zero(T left_over, T b) { return left_over != 0 && (left_over < T(0)) != (b < T(0)); }
+template <typename T>
+DEVICE bool crosses_zero(T left_over, T b) {
+    return left_over != 0 && (left_over < T(0)) != (b < T(0));
+}
 
 template <typename T>
 DEVICE T remainder(T a, T b) {

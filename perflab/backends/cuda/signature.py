@@ -31,7 +31,7 @@ class Parameter(NamedTuple):
 @lru_cache(512)
 def parameters_of(text: str, kernel: str) -> tuple[Parameter, ...]:
     text = re.sub(r"//.*", "", text)
-    found = re.search(rf"__global__ void (?:__launch_bounds__\([^)]*\)\s*)?{kernel}\(([^)]*)\)", text)
+    found = re.search(rf"__global__ void\s+(?:__launch_bounds__\([^)]*\)\s*)?{kernel}\(([^)]*)\)", text)
     if not found:
         raise ValueError(f"the source has no kernel named {kernel}")
     parameters = []

@@ -61,7 +61,8 @@ DEVICE Place tap_of(offset_t term, const Terms& terms, const Conv& conv) {
 // Zero in the padding.
 DEVICE sum_t pixel(const real_t* __restrict__ x, const Extent& e, offset_t image, offset_t channel, offset_t y,
                    offset_t column) {
-    return within(y, e.rows) && within(column, e.columns) ? sum_t(x[offset_in(e, image, channel, y, column)]) : sum_t(0);
+    return within(y, e.rows) && within(column, e.columns) ? sum_t(x[offset_in(e, image, channel, y, column)])
+                                                          : sum_t(0);
 }
 
 DEVICE sum_t bias_of(const real_t* bias_or_null, offset_t filter) {

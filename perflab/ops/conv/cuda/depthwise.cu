@@ -2,7 +2,8 @@
 #include "conv.cuh"
 
 // Channels-last weights lie tap by tap, so that neighbouring threads read neighbours there too.
-DEVICE sum_t weight_of(const real_t* __restrict__ weight, const Conv& conv, offset_t filter, offset_t tap, offset_t taps) {
+DEVICE sum_t weight_of(const real_t* __restrict__ weight, const Conv& conv, offset_t filter, offset_t tap,
+                       offset_t taps) {
     return weight[channels_last ? tap * conv.out.channels + filter : filter * taps + tap];
 }
 
@@ -10,8 +11,9 @@ DEVICE sum_t weight_of(const real_t* __restrict__ weight, const Conv& conv, offs
 
 // Any filter size, dilation and multiplier. A thread makes one output, with two loads for each multiply-add.
 extern "C" __global__ void __launch_bounds__(256)
-depthwise_generic(const real_t* __restrict__ x, const real_t* __restrict__ weight, const real_t* __restrict__ bias_or_null,
-                  real_t* __restrict__ out, Conv conv, Threads threads, Divisor multiplier) {
+depthwise_generic(const real_t* __restrict__ x, const real_t* __restrict__ weight,
+                  const real_t* __restrict__ bias_or_null, real_t* __restrict__ out, Conv conv, Threads threads,
+                  Divisor multiplier) {
     if (thread_number() >= threads.count) return;
     const Place place = place_of(thread_number(), threads);
     offset_t channel = place.channel;
@@ -23,8 +25,9 @@ depthwise_generic(const real_t* __restrict__ x, const real_t* __restrict__ weigh
     for (offset_t row = 0; row < conv.filter_rows; ++row) {
         sum_t sum = 0;
         for (offset_t column = 0; column < conv.filter_columns; ++column) {
-            sum += pixel(x, conv.x, place.image, channel, top + row * conv.dilation_y, left + column * conv.dilation_x) *
-                   weight_of(weight, conv, place.channel, row * conv.filter_columns + column, taps);
+            sum +=
+                pixel(x, conv.x, place.image, channel, top + row * conv.dilation_y, left + column * conv.dilation_x) *
+                weight_of(weight, conv, place.channel, row * conv.filter_columns + column, taps);
         }
         total += sum;
     }
@@ -38,8 +41,8 @@ constexpr int size = PERFLAB_SIZE, stride = PERFLAB_STRIDE, rows = PERFLAB_ROWS,
 // With the size known, the loops unroll and the filter stays in registers. A thread makes a tile of outputs, and
 // loads each input under it once: for 4 rows of a 3x3, 18 inputs and 9 weights where the kernel above loads 72.
 extern "C" __global__ void __launch_bounds__(256)
-depthwise_tiled(const real_t* __restrict__ x, const real_t* __restrict__ weight, const real_t* __restrict__ bias_or_null,
-                real_t* __restrict__ out, Conv conv, Threads threads) {
+depthwise_tiled(const real_t* __restrict__ x, const real_t* __restrict__ weight,
+                const real_t* __restrict__ bias_or_null, real_t* __restrict__ out, Conv conv, Threads threads) {
     if (thread_number() >= threads.count) return;
     const Place place = place_of(thread_number(), threads);
     const offset_t first_y = place.y * rows, first_x = place.x * columns;

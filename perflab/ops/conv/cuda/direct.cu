@@ -27,10 +27,12 @@ direct(const real_t* __restrict__ x, const real_t* __restrict__ weight, const re
         Vector<sum_t, filters_per_thread> sums{};
         for (offset_t term = start; term < lesser(start + longest_sum, depth); ++term) {
             const Place tap = tap_of(term, terms, conv);
-            const sum_t value = pixel(x, conv.x, place.image, group * conv.channels + tap.channel, top + tap.y, left + tap.x);
+            const sum_t value =
+                pixel(x, conv.x, place.image, group * conv.channels + tap.channel, top + tap.y, left + tap.x);
             EACH_LANE(filters_per_thread) sums[lane] += value * sum_t(weights[lane][term]);
         }
         EACH_LANE(filters_per_thread) totals[lane] += sums[lane];
     }
-    store(out + offset_in(conv.out, place.image, filter, place.y, place.x), totals, offset_in(conv.out, 0, 1, 0, 0), count);
+    store(out + offset_in(conv.out, place.image, filter, place.y, place.x), totals, offset_in(conv.out, 0, 1, 0, 0),
+          count);
 }

@@ -37,7 +37,8 @@ DEVICE void deliver(T* out, bool add, const real_t* bias_or_null, const sum_t (&
         for (int across = 0; across < owned; across += 4) {
             const int slow = owned_position(threadIdx.x / 16, down), fast = owned_position(threadIdx.x % 16, across);
             const offset_t number = first_pixel + (channels_last ? slow : fast);
-            const offset_t in_group = first_filter + (channels_last ? fast : slow), filter = group * conv.filters + in_group;
+            const offset_t in_group = first_filter + (channels_last ? fast : slow),
+                           filter = group * conv.filters + in_group;
             if (number >= product.pixels || in_group >= conv.filters) continue;
             const offset_t count = channels_last ? conv.filters - in_group : product.pixels - number;
 
@@ -76,13 +77,16 @@ implicit_gemm(const real_t* __restrict__ x, const real_t* __restrict__ weight, c
     const offset_t first_filter = take(split, product.filter_tiles) * tile;
     const offset_t first_pixel = take(split, product.pixel_tiles) * tile;
     const offset_t group = take(split, product.groups);
-    const offset_t begin = split * product.depth_per_split, end = lesser(begin + product.depth_per_split, product.depth);
+    const offset_t begin = split * product.depth_per_split,
+                   end = lesser(begin + product.depth_per_split, product.depth);
 
     // A warp copies along whichever axis is contiguous: terms for the weights, and pixels or terms for the inputs.
     const int thread = threadIdx.x, own_term = thread % step;
     const auto own_row = [&](int copy) { return thread / step + copy * (block_threads / step); };
     const auto input_row = [&](int copy) { return channels_last ? own_row(copy) : thread % tile; };
-    const auto input_term = [&](int copy) { return channels_last ? own_term : thread / tile + copy * (block_threads / tile); };
+    const auto input_term = [&](int copy) {
+        return channels_last ? own_term : thread / tile + copy * (block_threads / tile);
+    };
 
     // Rows past the end repeat the last one. Their sums are never delivered.
     offset_t corner[copies], top[copies], left[copies], filter_start[copies];
@@ -91,7 +95,8 @@ implicit_gemm(const real_t* __restrict__ x, const real_t* __restrict__ weight, c
         top[lane] = place.y * conv.stride_y - conv.top;
         left[lane] = place.x * conv.stride_x - conv.left;
         corner[lane] = offset_in(conv.x, place.image, group * conv.channels, top[lane], left[lane]);
-        filter_start[lane] = (group * conv.filters + lesser(first_filter + own_row(lane), conv.filters - 1)) * product.depth;
+        filter_start[lane] =
+            (group * conv.filters + lesser(first_filter + own_row(lane), conv.filters - 1)) * product.depth;
     }
 
     sum_t next_inputs[copies], next_weights[copies];
@@ -99,9 +104,12 @@ implicit_gemm(const real_t* __restrict__ x, const real_t* __restrict__ weight, c
         EACH_LANE(copies) {
             const offset_t term = start + input_term(lane);
             const Place tap = tap_of(lesser(term, end - 1), terms, conv);
-            const bool inside = term < end && within(top[lane] + tap.y, conv.x.rows) && within(left[lane] + tap.x, conv.x.columns);
-            next_inputs[lane] = inside ? sum_t(x[corner[lane] + offset_in(conv.x, 0, tap.channel, tap.y, tap.x)]) : sum_t(0);
-            next_weights[lane] = start + own_term < end ? sum_t(weight[filter_start[lane] + start + own_term]) : sum_t(0);
+            const bool inside =
+                term < end && within(top[lane] + tap.y, conv.x.rows) && within(left[lane] + tap.x, conv.x.columns);
+            next_inputs[lane] =
+                inside ? sum_t(x[corner[lane] + offset_in(conv.x, 0, tap.channel, tap.y, tap.x)]) : sum_t(0);
+            next_weights[lane] =
+                start + own_term < end ? sum_t(weight[filter_start[lane] + start + own_term]) : sum_t(0);
         }
     };
 

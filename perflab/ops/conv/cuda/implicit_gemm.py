@@ -21,8 +21,8 @@ STEPS = {128: 8, 64: 16}
 LONGEST_SUM = 1024
 # A shallower split would spend longer writing its tile than making it.
 _SHALLOWEST_SPLIT = 64
-# Finding and testing a step's loads costs a thread about this many multiply-adds.
-_INDEXING = 70
+# A step's other instructions, counted in the machine code: finding and testing its loads.
+_INDEXING = 130
 
 
 class Tiling(NamedTuple):

@@ -54,7 +54,8 @@ sweep_forward(const real_t* __restrict__ x, real_t* __restrict__ out, const offs
     const auto blended_row = [&](const real_t* row) {
         Values values;
         if constexpr (PERFLAB_ONE_VOXEL) {  // the four are channels of one voxel, so they load as vectors too
-            const Values low = load<sum_t, width>(row + columns[0].low), high = load<sum_t, width>(row + columns[0].high);
+            const Values low = load<sum_t, width>(row + columns[0].low),
+                         high = load<sum_t, width>(row + columns[0].high);
             EACH_LANE(width) values[lane] = columns[0](low[lane], high[lane]);
         } else {
             EACH_LANE(width) values[lane] = columns[lane](row[columns[lane].low], row[columns[lane].high]);
@@ -79,7 +80,8 @@ sweep_forward(const real_t* __restrict__ x, real_t* __restrict__ out, const offs
 
         Values values;
         EACH_LANE(width) values[lane] = planes(low[lane], high[lane]);
-        store(out + ((volume * sweep.output[0] + z) * sweep.output[1] + y) * output_row + first, values, 1, output_row - first);
+        store(out + ((volume * sweep.output[0] + z) * sweep.output[1] + y) * output_row + first, values, 1,
+              output_row - first);
     }
 }
 
@@ -115,7 +117,9 @@ sweep_backward(const real_t* __restrict__ grad, real_t* __restrict__ out, const 
             for (offset_t i = 0; i < row_count; ++i) {
                 sum_t along = 0;
 #pragma unroll 4
-                for (offset_t j = 0; j < column_count; ++j) along += column_shares[j] * sum_t(grad[window + i * grad_row + j * inner]);
+                for (offset_t j = 0; j < column_count; ++j) {
+                    along += column_shares[j] * sum_t(grad[window + i * grad_row + j * inner]);
+                }
                 sum += row_shares[i] * along;
             }
             const Blend planes = blend_at(neighbours, weights, plane);

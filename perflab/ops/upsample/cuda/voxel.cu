@@ -50,7 +50,8 @@ DEVICE Voxel voxel_of(offset_t number, const Tensor& output, const int* neighbou
 }
 
 extern "C" __global__ void __launch_bounds__(PERFLAB_THREADS)
-voxel_forward(const real_t* source, real_t* target, const int* neighbours, const sum_t* weights, Tensor input, Tensor output) {
+voxel_forward(const real_t* source, real_t* target, const int* neighbours, const sum_t* weights, Tensor input,
+              Tensor output) {
     if (thread_number() >= output.sizes[2] * output.sizes[3] * output.sizes[4]) return;
     const auto [z, y, x, d, h, w] = voxel_of(thread_number(), output, neighbours, weights);
     const Accessor<const real_t, 5> in{source, input.strides};
@@ -75,7 +76,8 @@ voxel_forward(const real_t* source, real_t* target, const int* neighbours, const
 // Each gradient is scattered to its eight inputs, into sums that start at zero. The order of the atomic additions
 // changes from run to run, and the last bits with it.
 extern "C" __global__ void __launch_bounds__(PERFLAB_THREADS)
-voxel_backward(const real_t* source, sum_t* target, const int* neighbours, const sum_t* weights, Tensor input, Tensor output) {
+voxel_backward(const real_t* source, sum_t* target, const int* neighbours, const sum_t* weights, Tensor input,
+               Tensor output) {
     if (thread_number() >= output.sizes[2] * output.sizes[3] * output.sizes[4]) return;
     const auto [z, y, x, d, h, w] = voxel_of(thread_number(), output, neighbours, weights);
     const Accessor<const real_t, 5> grad{source, output.strides};
