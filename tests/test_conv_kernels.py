@@ -30,7 +30,9 @@ def problems(draw, kernel="", dtype="float32", dilates=True):
     size, stride, dilation, padding = pair(1, 5), pair(1, 3), pair(1, 3), (pair(0, 3), pair(0, 3))
     groups, channels, filters = draw(st.integers(1, 3)), draw(st.integers(1, 37)), draw(st.integers(1, 70))
     batch = draw(st.integers(1, 2))
-    if kernel.startswith("winograd"):
+    if kernel == "winograd_stride_2":
+        size, stride, dilation, channels, batch = (3, 3), (2, 2), (1, 1), channels + 1, draw(st.integers(1, 7))
+    elif kernel.startswith("winograd"):
         sizes = [
             (3, 3),
             (3, 3),
@@ -96,7 +98,9 @@ def test_kernel_matches_reference(machine, kernel, data, small_caches, at_end, w
 def awkward_problem(kernel):
     side = 1 if "1x1" in kernel else int(kernel[10]) if kernel[:9] == "depthwise" and kernel[10].isdigit() else 3
     groups, width = (19, 1) if kernel.startswith("depthwise") else (11, 2) if kernel.startswith("grouped") else (1, 19)
-    options = ConvOptions.checked((groups * width, width, side, side), 1, side // 2, 1, groups)
+    options = ConvOptions.checked(
+        (groups * width, width, side, side), 1 + kernel.endswith("stride_2"), side // 2, 1, groups
+    )
     return ConvProblem.of(options, (2, groups * width, 13, 14), "float32", "channels_last", False)
 
 
@@ -165,6 +169,13 @@ def test_non_finite_input_reaches_only_its_windows(poison, groups):
         np.testing.assert_array_equal(answer[expected], poison, kernel)
 
 
+def test_a_non_finite_input_stays_in_its_windows_at_stride_2():
+    x, expected = randn(1, 2, 9, 9), np.zeros((1, 2, 4, 4), np.float32)
+    x[0, 0, 2, 3], expected[0, :, :2, 1] = np.inf, np.inf
+    for kernel, answer in on_every_kernel(perflab.conv2d, x, ones(2, 2, 3, 3), stride=2).items():
+        np.testing.assert_array_equal(np.where(np.isfinite(answer), 0, answer), expected, kernel)
+
+
 def test_no_overflow_where_the_direct_sum_has_none():
     x = np.float32(3e38) * np.sign(randn(1, 1, 8, 8))
     weight = np.zeros((1, 1, 3, 3), np.float32)
@@ -178,7 +189,7 @@ def test_scratch_does_not_grow_with_image_or_batch(kernel):
     for batch, *size in ((1, 400, 400), (16, 200, 200), (1, 8, 80_000), (2000, 7, 7)):
         shape = batch, awkward_problem(kernel).input_shape[1], *size
         problem = replace(awkward_problem(kernel), input_shape=shape)
-        call, out = public_call(problem, random_inputs(problem)), np.empty(shape, np.float32)
+        call, out = public_call(problem, random_inputs(problem)), np.empty(problem.output_shape, np.float32)
         assert peak_bytes(lambda: call(kernel=kernel, out=out)) < 6 << 20  # noqa: B023
 
 

@@ -18,6 +18,7 @@ _LOOKS = {
     "gemm_1x1_pixels": (SAND, "triangle-down"),
     "winograd_f2": (PINK, "pentagon"),
     "winograd_f4": (RED, "hexagon"),
+    "winograd_stride_2": (PINK, "octagon"),
     "depthwise_generic": (OLIVE, "bowtie"),
     "depthwise_3x3": (INDIGO, "triangle-left"),
     "depthwise_5x5": (INDIGO, "triangle-right"),

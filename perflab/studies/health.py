@@ -27,6 +27,8 @@ def awkward_problems() -> Iterator[Problem]:
     for side, groups, width in ((3, 1, 19), (1, 1, 19), (3, 19, 1), (5, 19, 1), (7, 19, 1), (3, 19, 2)):
         options = ConvOptions.checked((groups * width, width, side, side), 1, side // 2, 1, groups)
         yield ConvProblem.of(options, (2, groups * width, 11, 13), dtype, "channels_last", prepared=False)
+    options = ConvOptions.checked((19, 19, 3, 3), 2, 1, 1, 1)
+    yield ConvProblem.of(options, (2, 19, 11, 13), dtype, "channels_last", prepared=False)
     for backward in (False, True):
         yield UpsampleProblem(backward, (2, 3, 5, 7, 19), (7, 5, 38), None, False, dtype, "channels_last")
 

@@ -44,7 +44,8 @@ def _draw(kind: str, rng: np.random.Generator) -> ConvProblem:
     elif kind == "3x3":
         inputs = channels(640)
         shape = inputs if sometimes(0.5) else channels(640), inputs, 3, 3
-        dilation = between(2, 12) if sometimes(0.1) else 1
+        stride = 2 if sometimes(0.4) else 1
+        dilation = between(2, 12) if stride == 1 and sometimes(0.15) else 1
     elif kind == "depthwise":
         groups, side = channels(1400), int(rng.choice([3, 5, 7], p=[0.42, 0.36, 0.22]))
         shape, dilation = (groups * (2 if sometimes(0.04) else 1), 1, side, side), 2 if sometimes(0.08) else 1

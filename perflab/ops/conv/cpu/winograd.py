@@ -44,7 +44,7 @@ from perflab.ops.conv.cpu.product import Product, Tiling, multiply_channels
 from perflab.ops.conv.cpu.results import Results
 from perflab.ops.conv.cpu.setting import Program, Setting, conv_kernel
 from perflab.ops.conv.cpu.winograd_axes import Axis, count_squares, find_origin, squares_in
-from perflab.ops.conv.cpu.winograd_transforms import F2, F4, PLAIN, Transforms
+from perflab.ops.conv.cpu.winograd_transforms import F2, F4, PLAIN, STRIDED, Transforms
 from perflab.ops.conv.cpu.winograd_weights import transformed, transformed_elements
 from perflab.ops.conv.problem import ConvProblem
 
@@ -86,7 +86,7 @@ class Parameters(NamedTuple):
 def task_for(down: Transforms, across: Transforms) -> Callable[..., int]:
     tall, wide, points = down.points, across.points, down.points * across.points
     inputs_down, inputs_across, outputs_down, outputs_across = down.inputs, across.inputs, down.outputs, across.outputs
-    rows_in_square, taps_down, taps_across = down.side, down.taps, across.taps
+    rows_in_square, taps_down, taps_across, stride = down.side, down.taps, across.taps, down.stride
 
     def winograd(
         p: Parameters, x: Pointer, weights: Pointer, bias: Pointer, out: Pointer, scratch: Pointer, index: int
@@ -97,7 +97,8 @@ def task_for(down: Transforms, across: Transforms) -> Callable[..., int]:
         first_image = index // (frame.counts[0] * frame.counts[1] * frame.counts[2] * frame.groups) * p.images
         images = min(p.images, p.batch - first_image)
         high, broad = count_squares(p.down, block.rows), count_squares(p.across, block.columns)
-        rows, columns = find_origin(p.down, high - 1) + p.down.reach, find_origin(p.across, broad - 1) + p.across.reach
+        rows = find_origin(p.down, high - 1) * stride + p.down.reach
+        columns = find_origin(p.across, broad - 1) * stride + p.across.reach
         if meets_padding(frame, block.top, block.left, rows, columns) or p.channels < window.column:
             clear(scratch, p.inputs_at)
 
@@ -106,7 +107,10 @@ def task_for(down: Transforms, across: Transforms) -> Callable[..., int]:
             source = x + (block.x + image * p.x_image)
             read_window(frame, window, source, scratch, block.top, block.left, (rows, columns, p.channels))
             for square in range(high * broad):
-                top, left = find_origin(p.down, square // broad), find_origin(p.across, square % broad)
+                top, left = (
+                    find_origin(p.down, square // broad) * stride,
+                    find_origin(p.across, square % broad) * stride,
+                )
                 for piece in range(p.down.pieces * p.across.pieces):
                     corner = scratch + (top * window.row + piece // p.across.pieces * taps_down * step_down)
                     corner += left * window.column + piece % p.across.pieces * taps_across * step_across
@@ -183,7 +187,7 @@ class Winograd:
         self.tiling = Tiling.choose("channels", squares, problem.filters, setting.target, setting.dtype)
         self.blocking = cut(self.tiling.panel)
         squares = self.blocking.images * self.squares(*self.blocking.block[:2])
-        rows, columns = map(Axis.window, self.axes, self.blocking.block[:2])
+        rows, columns = map(Axis.window, self.axes, self.blocking.block[:2], problem.stride)
         self.window = Window((1, 1), columns * channels, channels)
         self.read = read_box(setting, self.window, (rows, columns, problem.channels), 1)
         self.results = Results.of(setting, self.blocking.block)
@@ -256,7 +260,10 @@ class Winograd:
 
 
 def rejects(transforms: Transforms, problem: ConvProblem) -> str | None:
-    if problem.stride != (1, 1) or max(problem.filter_size) < 3:
+    if transforms is STRIDED:
+        if (problem.filter_size, problem.stride, problem.dilation) != ((3, 3), (2, 2), (1, 1)):
+            return "needs a 3x3 filter with stride 2 and no dilation"
+    elif problem.stride != (1, 1) or max(problem.filter_size) < 3:
         return "needs stride 1, and three taps or more along an axis"
     if transforms is F2 and min(problem.filter_size) == 1:
         return "along one axis alone it saves too little"
@@ -264,11 +271,10 @@ def rejects(transforms: Transforms, problem: ConvProblem) -> str | None:
 
 
 KERNELS = tuple(
-    conv_kernel(
-        f"winograd_f{t.side}",
-        f"Winograd F({t.side},3), vectors along channels",
-        partial(Winograd, t),
-        partial(rejects, t),
+    conv_kernel(name, f"Winograd {form}, vectors along channels", partial(Winograd, t), partial(rejects, t))
+    for name, form, t in (
+        ("winograd_f2", "F(2,3)", F2),
+        ("winograd_f4", "F(4,3)", F4),
+        ("winograd_stride_2", "F(2,2) on the even inputs", STRIDED),
     )
-    for t in (F2, F4)
 )

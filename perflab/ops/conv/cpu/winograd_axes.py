@@ -23,11 +23,11 @@ class Axis(NamedTuple):
     @staticmethod
     def of(transforms: Transforms, taps: int, dilation: int) -> "Axis":
         pieces, dilation = ceil_divide(taps, transforms.taps), dilation if taps > 1 else 1
-        reach = (transforms.side + pieces * transforms.taps - 2) * dilation + 1
+        reach = (transforms.points + (pieces - 1) * transforms.taps - 1) * dilation + 1
         return Axis(pieces, dilation, transforms.side * dilation, reach)
 
-    def window(self, outputs: int) -> int:
-        return origin_of(self, squares_in(self, outputs) - 1) + self.reach
+    def window(self, outputs: int, stride: int) -> int:
+        return origin_of(self, squares_in(self, outputs) - 1) * stride + self.reach
 
 
 def squares_in(axis: Axis, outputs: int) -> int:

@@ -3,6 +3,9 @@
 F(m, 3) gets m outputs of a three-tap filter from m + 2 products, by evaluating polynomials at m + 2 points.
 F(2, 3) uses 0, +-1 and infinity. F(4, 3) uses 0, +-A, +-B and infinity. The textbook's A = 1 and B = 2
 give constants up to 8 and twice the rounding error of these, which are also exact in binary.
+
+At stride 2 the outer taps see only even inputs, as a two-tap filter, and the middle tap only odd ones. F(2, 2) on the
+first brings two outputs down from six products to five.
 """
 
 from collections.abc import Callable
@@ -81,6 +84,32 @@ def outputs_f4(m: Pointer, step: int) -> tuple[Vector, ...]:
 
 
 @inlined
+def inputs_strided(d: Pointer, step: int, out: Pointer, out_step: int) -> None:
+    shared = load(d, 2 * step)
+    store(out, 0, load(d, 0) - shared)
+    store(out, out_step, load(d, step))
+    store(out, 2 * out_step, shared)
+    store(out, 3 * out_step, load(d, 3 * step))
+    store(out, 4 * out_step, load(d, 4 * step) - shared)
+
+
+@inlined
+def weights_strided(g: Pointer, step: int, out: Pointer, out_step: int) -> None:
+    g0, g1, g2 = load(g, 0), load(g, step), load(g, 2 * step)
+    store(out, 0, g0)
+    store(out, out_step, g1)
+    store(out, 2 * out_step, g0 + g2)
+    store(out, 3 * out_step, g1)
+    store(out, 4 * out_step, g2)
+
+
+@inlined
+def outputs_strided(m: Pointer, step: int) -> tuple[Vector, ...]:
+    shared = load(m, 2 * step)
+    return load(m, 0) + shared + load(m, step), load(m, 4 * step) + shared + load(m, 3 * step)
+
+
+@inlined
 def unchanged(d: Pointer, step: int, out: Pointer, out_step: int) -> None:
     store(out, 0, load(d, 0))
 
@@ -98,13 +127,15 @@ class Transforms(NamedTuple):
     inputs: Callable[[Pointer, int, Pointer, int], None]
     weights: Callable[[Pointer, int, Pointer, int], None]
     outputs: Callable[[Pointer, int], tuple[Vector, ...]]
+    stride: int = 1
 
     @property
     def points(self) -> int:
-        return self.side + self.taps - 1
+        return (self.side - 1) * self.stride + self.taps
 
 
 F2 = Transforms(2, 3, inputs_f2, weights_f2, outputs_f2)
 F4 = Transforms(4, 3, inputs_f4, weights_f4, outputs_f4)
+STRIDED = Transforms(2, 3, inputs_strided, weights_strided, outputs_strided, stride=2)
 # For an axis along which the filter has one tap.
 PLAIN = Transforms(1, 1, unchanged, unchanged, only_output)

@@ -94,7 +94,7 @@ def transformed(setting: Setting, down: Transforms, across: Transforms, panel: i
     scratch = taps * CHANNELS_AT_ONCE * panel + across.taps * down.points * setting.lanes
     elements = transformed_elements(setting, down, across)
     pack = packing_job(setting, task_for(down, across), parameters, tasks, elements, scratch)
-    key = "winograd", down.side, across.side, panel
+    key = "winograd", down.points, across.points, panel
     return Packing(key, (lambda weight: pack(in_pieces(weight, piece))) if is_cut else pack)
 
 
