@@ -101,9 +101,7 @@ class FusedCall:
         return self._delivered(results, out)
 
     def _outs(self, out: Any) -> list[np.ndarray]:
-        described = self.trace.in_order(
-            [[(p.shape, dtype) for dtype in p.graph.output_types] for p in self.trace.parts]
-        )
+        described = self.trace.described()
         if out is None:
             for shape, dtype in described:
                 check_fits("the output", shape, dtype)

@@ -29,8 +29,7 @@ def stand_ins(values: Sequence[Any]) -> list[Any]:
 def prepared(trace: Trace, values: Sequence[Any], out: Any) -> tuple[list[GpuLoop], Callable[[], Any]]:
     """The loops that this call needs, and a function that runs them."""
     parts = trace.parts
-    described = trace.in_order([[(part.shape, dtype) for dtype in part.graph.output_types] for part in parts])
-    outs = [] if out is None else checked_outs(out, described, gpu_view_of_out)
+    outs = [] if out is None else checked_outs(out, trace.described(), gpu_view_of_out)
     operands = [[values[source] if isinstance(source, int) else source for source in part.operands] for part in parts]
     in_place = len(parts) == 1 and all(
         array.dtype == dtype and _writes_safely(array, [*operands[0], *outs[:place]])

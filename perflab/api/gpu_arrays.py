@@ -84,9 +84,7 @@ def produce(
         and arrays.is_dense(target, problem.layout)
         and not any(arrays.may_overlap(target, array) for array in inputs)
     )
-    result: DeviceArray = (
-        target if direct else arrays.empty(shape, problem.dtype, arrays.steps_in(shape, problem.layout))
-    )
+    result: DeviceArray = target if direct else arrays.empty_in(problem.layout, shape, problem.dtype)
     if result.size:
         compute(result)
     if out is None:

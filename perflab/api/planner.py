@@ -64,13 +64,13 @@ def add_kernel(operation: str, kernel: Kernel[Any], rates: Mapping[str, float]) 
     remove_kernel(kernel.name)
     State.registered = {**State.registered, kernel.name: rates}
     known = OPERATIONS[operation]
-    OPERATIONS[operation] = _with_kernels(known, [*known.kernels, *known.gpu_kernels, kernel])
+    OPERATIONS[operation] = _with_kernels(known, [*known.all_kernels, kernel])
     State.epoch += 1
 
 
 def remove_kernel(name: str) -> None:
     for key, known in OPERATIONS.items():
-        OPERATIONS[key] = _with_kernels(known, [k for k in known.kernels + known.gpu_kernels if k.name != name])
+        OPERATIONS[key] = _with_kernels(known, [k for k in known.all_kernels if k.name != name])
     State.registered = {other: rates for other, rates in State.registered.items() if other != name}
     State.epoch += 1
 
@@ -97,7 +97,7 @@ def plan_for(
     check_device(device)
     operation = OPERATIONS[problem.operation]
     if device is None and kernel is not None:
-        device = next((k.device for k in operation.kernels + operation.gpu_kernels if k.name == kernel), None)
+        device = next((k.device for k in operation.all_kernels if k.name == kernel), None)
     if device == "cuda" or (resident and device is None):
         return forced(_cheapest(problem, False, gpu or cuda.current().gpu, resident, State.epoch), kernel)
     if problem.dtype.itemsize == 2 and not (is_arm() or has_feature("f16c")):

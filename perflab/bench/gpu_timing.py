@@ -10,7 +10,7 @@ from perflab.backends.cuda import arrays, device
 from perflab.backends.cuda.launch import Launch
 from perflab.backends.cuda.source import HEADERS, Source
 from perflab.bench.limits import FLOAT32, Limits
-from perflab.bench.timing import FEWEST_CALLS, MOST_CALLS, Call
+from perflab.bench.timing import Call, fill_turn
 
 # Long enough for Python to queue a call of several launches.
 HEAD_START_SECONDS = 400e-6
@@ -43,10 +43,7 @@ def caller_seconds(call: Call) -> float:
 
 
 def take_gpu_turn(call: Call, turn_seconds: float, timer: Callable[[Call], float] = device_seconds) -> list[float]:
-    samples: list[float] = []
-    while len(samples) < FEWEST_CALLS or (sum(samples) < turn_seconds and len(samples) < MOST_CALLS):
-        samples.append(timer(call))
-    return samples
+    return fill_turn(partial(timer, call), turn_seconds)
 
 
 def warm_up() -> None:

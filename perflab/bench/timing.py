@@ -25,11 +25,18 @@ MOST_CALLS = 20
 
 
 def take_turn(call: Call, turn_seconds: float, clock: Callable[[], float] = time.perf_counter) -> list[float]:
-    samples: list[float] = []
-    while len(samples) < FEWEST_CALLS or (sum(samples) < turn_seconds and len(samples) < MOST_CALLS):
+    def timed() -> float:
         start = clock()
         call()
-        samples.append(clock() - start)
+        return clock() - start
+
+    return fill_turn(timed, turn_seconds)
+
+
+def fill_turn(timed: Callable[[], float], turn_seconds: float) -> list[float]:
+    samples: list[float] = []
+    while len(samples) < FEWEST_CALLS or (sum(samples) < turn_seconds and len(samples) < MOST_CALLS):
+        samples.append(timed())
     return samples
 
 

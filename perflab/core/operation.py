@@ -23,5 +23,9 @@ class Operation:
     sample: Callable[[np.random.Generator], Any]
     calibration_samples: int
 
+    @property
+    def all_kernels(self) -> tuple[Kernel[Any], ...]:
+        return self.kernels + self.gpu_kernels
+
     def kernel(self, name: str) -> Kernel[Any]:
-        return next(kernel for kernel in self.kernels + self.gpu_kernels if kernel.name == name)
+        return next(kernel for kernel in self.all_kernels if kernel.name == name)

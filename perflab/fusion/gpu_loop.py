@@ -19,7 +19,7 @@ from perflab.core.target import Gpu
 from perflab.fusion.costs import costs_of
 from perflab.fusion.graph import Graph
 from perflab.fusion.kernel import Motion, buffers_of, nest_of
-from perflab.fusion.walk import Walk, memory_order, spread, strides_in_order
+from perflab.fusion.walk import walk_through
 from perflab.loops.index import Index, size, stride
 from perflab.loops.lowering import lower
 from perflab.loops.nest import Buffer, axis
@@ -84,17 +84,12 @@ class GpuLoop:
     def __init__(self, graph: Graph, shape: Shape, operands: tuple[Geometry, ...], given: tuple[Shape, ...]) -> None:
         self.graph, self.shape = graph, shape
         self.costs = costs_of(graph, [operand[0] if operand else () for operand in operands], shape)
-        strides = [spread(shape, *(operand or ((), ()))) for operand in operands]
-        order = memory_order(shape, [*strides, *(spread(shape, shape, steps) for steps in given)])
-        self._dense = strides_in_order(shape, order)
-        strides += given or [tuple(step * dtype.itemsize for step in self._dense) for dtype in graph.output_types]
-        itemsizes = [dtype.itemsize for dtype in buffers_of(graph).values()]
-        walk = Walk.over(tuple(length or 1 for length in shape), order, strides, itemsizes)
+        walk, self._dense = walk_through(graph, shape, [operand or ((), ()) for operand in operands], given)
 
         lengths = walk.lengths[:1] if walk.lengths[1:] == [1] else walk.lengths
         values = {f"length{n}": length for n, length in enumerate(lengths)}
         reach = math.prod(shape)
-        for name, steps, itemsize in zip(buffers_of(graph), walk.steps, itemsizes, strict=True):
+        for name, steps, itemsize in zip(buffers_of(graph), walk.steps, walk.itemsizes, strict=True):
             values |= {f"{name}_step{n}": step // itemsize for n, step in enumerate(steps)}
             reach = max(
                 reach,

@@ -13,7 +13,7 @@ from perflab.core.target import Target
 from perflab.fusion.costs import costs_of
 from perflab.fusion.graph import Graph
 from perflab.fusion.kernel import Variant, span_of
-from perflab.fusion.walk import Walk, memory_order, spread, strides_in_order
+from perflab.fusion.walk import walk_through
 
 Geometry = tuple[Shape, Shape]
 
@@ -26,13 +26,8 @@ class Loop:
     ) -> None:
         self.costs = costs_of(graph, [own for own, _ in operands], shape)
         self.is_empty = 0 in shape
-        strides = [spread(shape, *operand) for operand in operands]
-        order = memory_order(shape, [*strides, *(spread(shape, shape, steps) for steps in given)])
-        dense = strides_in_order(shape, order)
+        self.walk, dense = walk_through(graph, shape, operands, given)
         self.allocators = [output_allocator(shape, dtype, dense) for dtype in graph.output_types]
-        strides += given or [tuple(step * dtype.itemsize for step in dense) for dtype in graph.output_types]
-        itemsizes = [dtype.itemsize for dtype in (*graph.operand_types, *graph.output_types)]
-        self.walk = Walk.over(tuple(length or 1 for length in shape), order, strides, itemsizes)
         moving = [own != () for own, _ in operands] + [True] * len(graph.outputs)
         self.variant = Variant(graph, self.walk.motions(moving), span_of(target))
         self._threads = threads_for(

@@ -44,6 +44,10 @@ class Trace(NamedTuple):
         }
         return [placed[place] for place in range(len(placed))]
 
+    def described(self) -> list[tuple[Shape, np.dtype]]:
+        """Each output's shape and type."""
+        return self.in_order([[(part.shape, dtype) for dtype in part.graph.output_types] for part in self.parts])
+
     def result(self, outputs: Sequence[Any]) -> Any:
         return self.container(outputs) if self.container else outputs[0]
 

@@ -11,6 +11,7 @@ from perflab.backends.cpu.machine import call
 from perflab.backends.cpu.scheduler import data_of
 from perflab.backends.cpu.types import INTEGERS, Pointer
 from perflab.core.layout import Shape, ceil_divide
+from perflab.fusion.graph import Graph
 from perflab.fusion.kernel import Motion
 
 # Some microseconds of work, so that threads share evenly. A multiple of every vector's lanes.
@@ -91,6 +92,18 @@ class Walk(NamedTuple):
         )  # fmt: skip
         tasks = ceil_divide(blocks, per_task)
         return Job(elementwise, [INTEGERS] * 5, parameters, tasks, threads, 24 * len(arrays), on_tuple=True)
+
+
+def walk_through(
+    graph: Graph, shape: Shape, operands: Sequence[tuple[Shape, Shape]], given: Sequence[Shape]
+) -> tuple[Walk, Shape]:
+    """Also new outputs' strides, in elements. `operands` are (shape, strides), and `given` those of `out=`."""
+    strides = [spread(shape, *operand) for operand in operands]
+    order = memory_order(shape, [*strides, *(spread(shape, shape, steps) for steps in given)])
+    dense = strides_in_order(shape, order)
+    strides += given or [tuple(step * dtype.itemsize for step in dense) for dtype in graph.output_types]
+    itemsizes = [dtype.itemsize for dtype in (*graph.operand_types, *graph.output_types)]
+    return Walk.over(tuple(length or 1 for length in shape), order, strides, itemsizes), dense
 
 
 class Parameters(NamedTuple):

@@ -25,7 +25,7 @@ class _OffloadedJob(NamedTuple):
             source, out = source[None], out[None]
         with self.gpu.selected():
             x = arrays.upload(arranged(source, problem.layout))
-            result = arrays.empty(shape, problem.dtype, arrays.steps_in(shape, problem.layout))
+            result = arrays.empty_in(problem.layout, shape, problem.dtype)
             if isinstance(self.program, GpuConv):
                 self.program.run(x, weights, arrays.upload(bias.astype(problem.dtype)), result)
             else:

@@ -36,7 +36,7 @@ def awkward_problems() -> Iterator[Problem]:
 def check_kernels() -> Iterator[Check]:
     for operation in OPERATIONS.values():
         problems = [problem for problem in awkward_problems() if problem.operation == operation.name]
-        for kernel in operation.kernels + (() if device.why_unavailable() else operation.gpu_kernels):
+        for kernel in operation.kernels if device.why_unavailable() else operation.all_kernels:
             target = host_target() if kernel.device == "cpu" else device.current().gpu
             problem = next((problem for problem in problems if not kernel.rejects(problem, target)), None)
             if problem is None:

@@ -59,9 +59,7 @@ def register(
         raise TypeError(
             f"register takes a function, for perflab's conv2d or either upsample; got {kernel!r} for {operation!r}"
         )
-    taken = {k.name for each in OPERATIONS.values() for k in each.kernels + each.gpu_kernels} - set(
-        planner.State.registered
-    )
+    taken = {k.name for each in OPERATIONS.values() for k in each.all_kernels} - set(planner.State.registered)
     if not (isinstance(name, str) and name.isidentifier()) or name in (*taken, *_RESERVED):
         raise ValueError(f"name={name!r} must be an identifier that perflab does not use itself")
     if not dtypes or not set(dtypes) <= set(FLOAT_TYPES) or device not in ("cpu", "cuda"):

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from perflab.backends.cuda import arrays, device
-from perflab.backends.cuda.source import C_TYPES
+from perflab.backends.cuda.source import type_constants
 from perflab.bench.bound_records import BoundRecord, write_bound_records
 from perflab.bench.checking import TOLERANCES, check_answer
 from perflab.bench.timing import Call
 from perflab.core.files import bundled
-from perflab.core.layout import FLOAT_TYPES, compute_type
+from perflab.core.layout import FLOAT_TYPES
 from perflab.ops import OPERATIONS
 from perflab.ops.upsample.cuda import sweep, voxel
 from perflab.ops.upsample.problem import UpsampleProblem
@@ -33,8 +33,8 @@ class Subject(NamedTuple):
     offset: str
 
     def defines(self, dtype: str) -> dict[str, str]:
-        types = {"REAL": C_TYPES[dtype], "SUM": C_TYPES[compute_type(np.dtype(dtype)).name], "OFFSET": self.offset}
-        return {f"PERFLAB_{name}": value for name, value in types.items()}
+        types = type_constants(np.dtype(dtype), 0) | {"offset": self.offset}
+        return {f"PERFLAB_{name.upper()}": value for name, value in types.items()}
 
     def holds(self, record: BoundRecord, dtype: str) -> bool:
         spelled = " ".join(f"{name}={value}" for name, value in self.defines(dtype).items())

@@ -10,8 +10,8 @@ import numpy as np
 from perflab.backends.cuda import device
 from perflab.backends.cuda.device import DeviceArray
 from perflab.backends.cuda.launch import Launch
-from perflab.backends.cuda.source import C_TYPES, HEADERS, Source, offset_type
-from perflab.core.layout import Layout, Shape, compute_type, dense_strides
+from perflab.backends.cuda.source import C_TYPES, HEADERS, Source, held_type, offset_type
+from perflab.core.layout import Layout, Shape, dense_strides
 
 _COPY = HEADERS / "copy.cu"
 # Of the widest vector.
@@ -41,6 +41,10 @@ def steps_in(shape: Shape, layout: Layout) -> Shape | None:
     return dense_strides(shape, layout) if len(shape) > 1 else None
 
 
+def empty_in(layout: Layout, shape: Shape, dtype: np.dtype) -> DeviceArray:
+    return empty(shape, dtype, steps_in(shape, layout))
+
+
 def is_dense(array: DeviceArray, layout: Layout = "channels_first") -> bool:
     ordered = array if layout == "channels_first" else array.transpose(0, *range(2, array.ndim), 1)
     return bool(ordered.flags.c_contiguous) and array.data.ptr % ALIGNMENT == 0
@@ -52,7 +56,7 @@ def dense(array: DeviceArray, layout: Layout = "channels_first") -> DeviceArray:
 
 
 def duplicate(array: DeviceArray, layout: Layout = "channels_first") -> DeviceArray:
-    result = empty(array.shape, array.dtype, steps_in(array.shape, layout))
+    result = empty_in(layout, array.shape, array.dtype)
     copy(array, result)
     return result
 
@@ -121,7 +125,7 @@ def _copier(shape: Shape, source: Shape, source_type: np.dtype, target: Shape, t
         _COPY,
         source=C_TYPES[source_type.name],
         target=C_TYPES[target_type.name],
-        sum=C_TYPES[(compute_type(source_type) if source_type.kind == "f" else source_type).name],
+        sum=held_type(source_type),
         offset=offset_type(max(reach, math.prod(shape))),
         axes=len(lengths),
     )

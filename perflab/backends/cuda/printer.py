@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perflab.backends.cuda.source import C_TYPES
-from perflab.core.layout import compute_type
+from perflab.backends.cuda.source import C_TYPES, held_type
 from perflab.loops.program import Access, Apply, Assign, Expression, For, Program, Register, Statement, Store, Visit
 
 
@@ -65,7 +64,7 @@ def _lines(statements: Sequence[Statement], signature: Signature) -> Iterator[st
             case Assign(register, Register(name)):
                 yield f"const auto& {register.name} = {name};"
             case Assign(register, value):
-                name, held = register.name, _held(signature.registers[register.name])
+                name, held = register.name, held_type(signature.registers[register.name])
                 yield f"Vector<{held}, {width}> {name}; EACH_LANE({width}) {name}[lane] = {_in_lane(value)};"
             case Store(target, Register(name)):
                 yield f"store({target.buffer} + ({target.offset}), {name}, {_lanes(target)});"
@@ -76,7 +75,7 @@ def _lines(statements: Sequence[Statement], signature: Signature) -> Iterator[st
 
 
 def _load(access: Access, width: int, signature: Signature) -> str:
-    held = _held(signature.buffers[access.buffer])
+    held = held_type(signature.buffers[access.buffer])
     if access.buffer in signature.by_value:
         return f"splat<{held}, {width}>({access.buffer})"
     if access.step.constant == 0:
@@ -94,7 +93,3 @@ def _in_lane(value: Expression) -> str:
         return f"np::{value.symbol}({', '.join(map(_in_lane, value.operands))})"
     assert isinstance(value, Register), value
     return f"{value.name}[lane]"
-
-
-def _held(dtype: np.dtype) -> str:
-    return C_TYPES[(compute_type(dtype) if dtype.kind == "f" else dtype).name]

@@ -43,11 +43,16 @@ def offset_type(largest: int) -> str:
     return "int" if largest < _MOST_NARROW else "long long"
 
 
+def held_type(dtype: np.dtype) -> str:
+    """The C type that holds a value of `dtype` in a register."""
+    return C_TYPES[(compute_type(dtype) if dtype.kind == "f" else dtype).name]
+
+
 def type_constants(dtype: np.dtype, largest_offset: int) -> dict[str, str]:
     """What perflab.cuh asks for."""
     return {
         "real": C_TYPES[dtype.name],
-        "sum": C_TYPES[compute_type(dtype).name],
+        "sum": held_type(dtype),
         "offset": offset_type(largest_offset),
     }
 

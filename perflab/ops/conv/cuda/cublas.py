@@ -102,10 +102,10 @@ def _build(unfolds: bool, problem: ConvProblem, gpu: Gpu, strides: None) -> GpuC
         windows, sums = x, out
         if unfolds:
             shape = len(x), problem.groups * problem.depth, *out.shape[2:]
-            windows = arrays.empty(shape, x.dtype, arrays.steps_in(shape, problem.layout))
+            windows = arrays.empty_in(problem.layout, shape, x.dtype)
             unfoldings[len(x)](x, windows)
         if sum_type != out.dtype:
-            sums = arrays.empty(out.shape, sum_type, arrays.steps_in(out.shape, problem.layout))
+            sums = arrays.empty_in(problem.layout, out.shape, sum_type)
         if bias is not None:
             arrays.copy(sys.modules["cupy"].broadcast_to(bias.reshape(-1, 1, 1), sums.shape), sums)
         _multiply(problem, windows, weights, sums, add=bias is not None)

@@ -56,11 +56,7 @@ def build(
     tables, sum_type = neighbour_tables(problem, np.dtype(np.int32)), compute_type(problem.dtype)
 
     def scatter(grad: DeviceArray, out: DeviceArray) -> None:
-        sums = (
-            out
-            if out.dtype == sum_type
-            else arrays.empty(out.shape, sum_type, arrays.steps_in(out.shape, problem.layout))
-        )
+        sums = out if out.dtype == sum_type else arrays.empty_in(problem.layout, out.shape, sum_type)
         arrays.copy(None, sums)
         launch(grad, sums, *tables)
         if sums is not out:
