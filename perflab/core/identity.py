@@ -1,0 +1,102 @@
+"""Digests of code, so that machine code, rates and samples are kept under the code that they came from."""
+
+import hashlib
+import inspect
+import re
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping, Set
+from functools import partial
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from perflab.core.files import PACKAGE
+
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_KERNEL_PACKAGES = "perflab.ops.", "perflab.backends.", "perflab.loops."
+_PROSE = re.compile(r'^\s*""".*?"""|(?:^|\s)(?:#|//) [^\n]*', re.MULTILINE | re.DOTALL)
+
+
+def code_digest(*roots: Any) -> str:
+    """Of functions as they are loaded, with the helpers and values that they name. A library counts by name."""
+    return _digest(_described(roots, {}))
+
+
+def source_digest(module: str) -> str:
+    """Of a kernel's file, the kernel code that it imports, and their CUDA files. Comments do not count.
+
+    Unlike `code_digest`, it is the same in every version of Python.
+    """
+    names, files = [module], set()
+    for name in names:
+        path = Path(inspect.getfile(sys.modules[name]))
+        files |= {path, *path.parent.glob("*.cu*")}
+        homes = {getattr(inspect.getmodule(value), "__name__", "") for value in vars(sys.modules[name]).values()}
+        names += [home for home in homes if home.startswith(_KERNEL_PACKAGES) and home not in names]
+    return _digest("".join(_PROSE.sub("", path.read_text("utf-8")).split()) for path in sorted(files))
+
+
+def _digest(parts: Iterator[str]) -> str:
+    return hashlib.sha256("\0".join(parts).encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+def _described(value: Any, seen: dict[int, Any]) -> Iterator[str]:
+    if isinstance(value, str | bytes | int | float | complex | range | np.generic | np.dtype | None):
+        yield repr(value)
+    elif isinstance(value, np.ndarray):
+        yield f"{value.dtype}{value.shape}{hashlib.sha256(value.tobytes()).hexdigest()}"
+    elif isinstance(value, Set):
+        yield from sorted(map(code_digest, value))
+    elif isinstance(value, tuple) or id(value) not in seen:
+        seen[id(value)] = value
+        yield getattr(value, "__name__", type(value).__name__)
+        for part in _parts(value):
+            yield from _described(part, seen)
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, tuple | list):
+        return list(value)
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, CodeType):
+        return [value.co_code, value.co_names, value.co_consts]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, property):
+        return [value.fget]
+    if isinstance(value, FunctionType) and not _is_library(value.__code__.co_filename):
+        names = list(_names_in(value.__code__))
+        read = [value.__globals__[name] for name in names if name in value.__globals__]
+        modules = [vars(m) for m in read if isinstance(m, ModuleType) and not _is_library(getattr(m, "__file__", None))]
+        read += [module[name] for module in modules for name in names if name in module]
+        cells = list(inspect.getclosurevars(value).nonlocals.values()) if value.__closure__ else []
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, *cells, *read]
+    if isinstance(value, ModuleType):
+        return []
+    # Numba's dispatchers, and other decorators, keep the function that they wrap.
+    if wrapped := getattr(value, "__wrapped__", None):
+        return [wrapped]
+    kind = value if isinstance(value, type) else type(value)
+    if kind.__module__ != "__main__" and _is_library(getattr(sys.modules.get(kind.__module__), "__file__", None)):
+        return []
+    members = {
+        name: part for name, part in getattr(value, "__dict__", {}).items() if name[:2] != "__" or callable(part)
+    }
+    return [members, kind.__bases__ if value is kind else kind]
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _is_library(file: str | None) -> bool:
+    return file is None or (file.startswith((*_LIBRARIES, "<frozen")) and not file.startswith(str(PACKAGE)))
