@@ -99,6 +99,21 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_watched(value: Any) -> bool:
+    """Whether torch is compiling, tracing or transforming this tensor, and would not see work done on its memory."""
+    if not is_tensor(value):
+        return False
+    torch = sys.modules["torch"]
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or type(value) not in (torch.Tensor, torch.nn.Parameter)
+        or value.is_meta
+        or torch._C._functorch.is_functorch_wrapped_tensor(value)
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
+
+
 def like(value: Any, result: np.ndarray) -> Any:
     """`result` as the kind of array that `value` is."""
     return result if isinstance(value, np.ndarray) else sys.modules["torch"].from_numpy(result)
