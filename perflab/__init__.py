@@ -8,11 +8,15 @@ from perflab.api.upsample import upsample_trilinear, upsample_trilinear_backward
 from perflab.bench.bound_records import load_bounds
 from perflab.bench.records import load_results
 from perflab.core.errors import (
+    ArgumentKindError,
     CalibrationWarning,
     CompileError,
     FusionError,
     GpuUnavailableError,
+    InputError,
+    ScheduleError,
     SkippedLayerWarning,
+    WorkloadError,
     WrongAnswerError,
 )
 from perflab.core.version import VERSION as __version__
@@ -25,14 +29,18 @@ from perflab.studies.sweeps import benchmark
 from perflab.studies.workloads import load_workload
 
 __all__ = [
+    "ArgumentKindError",
     "CalibrationWarning",
     "Candidate",
     "CompileError",
     "Conv2d",
     "FusionError",
     "GpuUnavailableError",
+    "InputError",
     "Plan",
+    "ScheduleError",
     "SkippedLayerWarning",
+    "WorkloadError",
     "WrongAnswerError",
     "__version__",
     "benchmark",

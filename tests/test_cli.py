@@ -6,7 +6,9 @@ from importlib.util import find_spec
 import pytest
 
 import perflab
+from perflab import Plan
 from perflab.cli import main
+from perflab.core import errors
 from perflab.lab import launch
 from perflab.ops import OPERATIONS
 
@@ -78,6 +80,18 @@ def test_bad_input_exits_2_with_a_message(folder, capsys, arguments, message):
     assert message in capsys.readouterr().err
     assert sorted(path.name for path in folder.iterdir()) == ["layers.csv", "volumes.csv"]
     assert (folder / "volumes.csv").read_text() == VOLUMES
+
+
+def test_our_own_value_error_is_reported_as_a_bug(capsys, monkeypatch):
+    monkeypatch.setattr(Plan, "to_dict", lambda plan: int("planted"))
+    assert main(["explain", "layers.csv", "--json"]) == 70
+    report = capsys.readouterr().err
+    assert "Traceback" in report
+    assert "a bug in perflab" in report
+
+
+def test_every_error_type_is_exported():
+    assert {name for name, kind in vars(errors).items() if isinstance(kind, type)} <= set(perflab.__all__)
 
 
 def test_bad_usage_exits_2():

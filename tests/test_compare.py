@@ -1,8 +1,10 @@
 """The CI gate, on invented samples."""
 
+import html
 from dataclasses import replace
 from pathlib import Path
 
+import mistune
 import numpy as np
 import pytest
 
@@ -74,9 +76,20 @@ def test_exit_status_and_summary(tmp_path, capsys, new, options, status, text):
     assert len(lab.times().data) >= 2 * (status != 2)
 
 
-def test_names_stay_text_in_markdown(tmp_path):
+@pytest.mark.parametrize(
+    "name", ["<b>a|b", "__init__", "_a_", "~~s~~", "$a$", "`a`", "*a*", "![a](b)", "&amp;", "a\\", "http://a.b"]
+)
+def test_names_stay_text_in_markdown(tmp_path, name):
     path = tmp_path / "run.jsonl"
-    append_measurements(path, invented(0, layers=1, layer="<b>a|b"))
-    assert "| &#60;b&#62;a&#124;b |" in perflab.compare(path, path).markdown()
-    with pytest.raises(ValueError, match="threshold"):
-        perflab.compare(path, path, -1)
+    append_measurements(path, invented(0, layers=1, layer=name, contender=name))
+    cells = perflab.compare(path, path).markdown().splitlines()[-1].split(" | ")
+    render = mistune.create_markdown(escape=False, plugins=["strikethrough", "math", "url"])
+    for cell in (cells[0].removeprefix("| "), cells[1]):
+        rendered = render(cell).strip().removeprefix("<p>").removesuffix("</p>")
+        assert "<" not in rendered
+        assert html.unescape(cell) == name
+
+
+def test_a_negative_threshold_is_refused():
+    with pytest.raises(perflab.InputError, match="threshold"):
+        perflab.compare("old", "new", -1)

@@ -1,5 +1,6 @@
 """Trilinear resampling: every kernel against the reference, and that against SciPy and PyTorch."""
 
+import itertools
 import os
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from perflab import upsample_trilinear_backward as backward
 from perflab.backends.cpu import traffic
 from perflab.core.layout import LAYOUTS, arranged
 from perflab.ops.upsample import UPSAMPLE, UPSAMPLE_BACKWARD
+from perflab.ops.upsample.coordinates import Axis
 from perflab.ops.upsample.problem import UpsampleProblem
 from perflab.ops.upsample.reference import reference
 from perflab.studies.contenders import public_call, random_inputs
@@ -265,3 +267,23 @@ def test_output_too_large_for_memory():
         forward(X, scale_factor=1e5)
     with pytest.raises(MemoryError, match="the output of shape"):
         backward(X, (1, 2, 10**5, 10**5, 10**5))
+
+
+def test_a_whole_coordinate_reads_one_sample():
+    line = np.arange(21, dtype=np.float32).reshape(1, 1, 1, 1, 21)
+    line[..., [9, 11]] = np.nan
+    for kernel, answer in on_every_kernel(perflab.upsample_trilinear, line, (1, 1, 19)).items():
+        assert answer[0, 0, 0, 0, 9] == 10, kernel
+
+
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_coordinates_are_whole_just_where_the_exact_ones_are(align_corners):
+    for inputs, outputs in itertools.product(range(2, 70), repeat=2):
+        i = np.arange(outputs)
+        above, below = (
+            (i * (inputs - 1), outputs - 1) if align_corners else ((2 * i + 1) * inputs - outputs, 2 * outputs)
+        )
+        exact = np.clip(above, 0, (inputs - 1) * below)
+        for scale in (None, outputs / inputs):
+            positions = Axis.of(inputs, outputs, scale, align_corners).positions()
+            assert ((positions % 1 == 0) == (exact % below == 0)).all(), (inputs, outputs, scale)

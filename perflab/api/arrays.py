@@ -8,6 +8,7 @@ import numpy as np
 
 from perflab.backends.cpu.memory import check_fits
 from perflab.backends.cuda.arrays import is_device_array
+from perflab.core.errors import InputError
 from perflab.core.layout import FLOAT_TYPES, Shape
 
 # Shape, strides in bytes, and type: all that a bound call depends on.
@@ -20,7 +21,7 @@ _NUMPY_TYPES = frozenset(np.dtype(code).name for code in np.typecodes["All"])
 
 def tensor_view(name: str, tensor: Any) -> np.ndarray:
     if tensor.device.type != "cpu":
-        raise ValueError(f"{name} is on device {tensor.device}, and this call needs it on the CPU")
+        raise InputError(f"{name} is on device {tensor.device}, and this call needs it on the CPU")
     check_tensor(name, tensor)
     return np.from_dlpack(tensor.detach().resolve_neg())
 
@@ -29,7 +30,7 @@ def check_tensor(name: str, tensor: Any) -> None:
     if str(tensor.dtype).removeprefix("torch.") not in _NUMPY_TYPES:
         raise TypeError(f"{name} has dtype {tensor.dtype}, which NumPy lacks")
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
-        raise ValueError(
+        raise InputError(
             f"{name} requires gradients, which this call would cut. Pass it with .detach(), call under "
             "torch.no_grad(), or use perflab.torch.upsample_trilinear, which is differentiable"
         )
@@ -128,16 +129,16 @@ def checked_out(out: Any, shape: Shape, dtype: np.dtype) -> np.ndarray:
 def view_of_out(out: Any, shape: Shape) -> np.ndarray:
     array = _any_view("out", out)
     if not array.flags.writeable and array.shape == shape:
-        raise ValueError("out is read-only")
+        raise InputError("out is read-only")
     check_out_shape(array, shape)
     return array
 
 
 def check_out_shape(array: Any, shape: Shape) -> None:
     if array.shape != shape:
-        raise ValueError(f"out has shape {array.shape}, but the result has shape {shape}")
+        raise InputError(f"out has shape {array.shape}, but the result has shape {shape}")
     if any(step == 0 and length > 1 for length, step in zip(shape, array.strides, strict=True)) and array.size:
-        raise ValueError(f"out is a broadcast view, with strides {array.strides}: its elements share memory")
+        raise InputError(f"out is a broadcast view, with strides {array.strides}: its elements share memory")
 
 
 def writes_safely(out: np.ndarray, inputs: Sequence[np.ndarray], elementwise: bool = False) -> bool:

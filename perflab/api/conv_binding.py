@@ -19,6 +19,7 @@ from perflab.api.arrays import (
 from perflab.api.planner import PLANS_KEPT, build, build_on_gpu, plan_for
 from perflab.backends.cpu.memory import check_fits, output_allocator
 from perflab.backends.cuda.device import Device
+from perflab.core.errors import InputError
 from perflab.core.layout import Layout, Shape, arranged, compute_type, dense_strides, layout_of
 from perflab.ops.conv.cpu.setting import Epilogue, Packing, Program, Strides
 from perflab.ops.conv.cuda.setting import GpuConv
@@ -35,7 +36,7 @@ class ConvLayer:
         if bias is not None:
             check_same_type("bias", bias[1], "weight", self.dtype)
             if bias[0] != weight[0][:1]:
-                raise ValueError(f"bias has shape {bias[0]}, but weight of shape {weight[0]} needs {weight[0][:1]}")
+                raise InputError(f"bias has shape {bias[0]}, but weight of shape {weight[0]} needs {weight[0][:1]}")
         self.shift_type = compute_type(self.dtype)
 
     @staticmethod

@@ -10,6 +10,7 @@ import numpy as np
 from perflab.api.arrays import check_float, check_out_shape, check_same_type, check_tensor, is_tensor, kind_of
 from perflab.backends.cuda import arrays, device
 from perflab.backends.cuda.device import DeviceArray
+from perflab.core.errors import InputError
 from perflab.core.kernel import Problem
 from perflab.core.layout import Shape
 
@@ -34,9 +35,9 @@ def any_gpu_view(name: str, value: Any) -> DeviceArray:
         check_tensor(name, value)
         value = sys.modules["cupy"].from_dlpack(value.detach().resolve_neg())
     if value.data.device_id != device.current().number:
-        raise ValueError(f"{name} is on GPU {value.data.device_id}, and the input on GPU {device.current().number}")
+        raise InputError(f"{name} is on GPU {value.data.device_id}, and the input on GPU {device.current().number}")
     if any(step % value.itemsize for step in (value.data.ptr, *value.strides)):
-        raise ValueError(f"{name} is not aligned to its elements, which a GPU cannot read: strides {value.strides}")
+        raise InputError(f"{name} is not aligned to its elements, which a GPU cannot read: strides {value.strides}")
     return value
 
 

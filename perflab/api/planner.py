@@ -12,7 +12,7 @@ from typing import Any
 from perflab.backends.cpu import pool
 from perflab.backends.cpu.host import has_feature, host_target, is_arm
 from perflab.backends.cuda import device as cuda
-from perflab.core.errors import ArgumentKindError
+from perflab.core.errors import ArgumentKindError, InputError
 from perflab.core.kernel import Kernel, Problem
 from perflab.core.operation import Operation
 from perflab.core.target import Gpu
@@ -87,7 +87,7 @@ def check_names(kernel: object, device: object) -> None:
 
 def check_device(device: object) -> None:
     if device not in (None, *DEVICES):
-        raise ValueError(f"device must be 'cpu' or 'cuda', got {device!r}")
+        raise InputError(f"device must be 'cpu' or 'cuda', got {device!r}")
 
 
 def plan_for(

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from perflab.core.errors import InputError
 from perflab.core.files import write_atomically
 
 if TYPE_CHECKING:
@@ -119,7 +120,7 @@ def write_bound_records(path: Path, records: Sequence[BoundRecord]) -> None:
         try:
             read_bound_records(path)
         except ValueError as error:
-            raise ValueError(f"out would overwrite a file that is not a sweep: {error}") from None
+            raise InputError(f"out would overwrite a file that is not a sweep: {error}") from None
     lines = (json.dumps({"format": FORMAT, "kind": KIND, **asdict(record)}) + "\n" for record in records)
     write_atomically(path, "".join(lines).encode())
 
@@ -130,9 +131,9 @@ def read_bound_records(path: Path) -> list[BoundRecord]:
         try:
             records += [_record(json.loads(line))] if line.strip() else []
         except (TypeError, ValueError, KeyError, RecursionError) as error:
-            raise ValueError(f"{path}, line {number}: not a row of a launch-bounds sweep ({error})") from None
+            raise InputError(f"{path}, line {number}: not a row of a launch-bounds sweep ({error})") from None
     if not records:
-        raise ValueError(f"{path} is empty")
+        raise InputError(f"{path} is empty")
     return records
 
 
@@ -143,12 +144,12 @@ def load_bounds(path: str | os.PathLike[str]) -> pd.DataFrame:
 
 def _record(fields: Any) -> BoundRecord:
     if not isinstance(fields, dict) or fields.pop("kind", None) != KIND:
-        raise ValueError(f'it has no "kind": "{KIND}"')
+        raise InputError(f'it has no "kind": "{KIND}"')
     if (version := fields.pop("format", None)) != FORMAT:
-        raise ValueError(f"format {version!r}, and this version of perflab reads {FORMAT}")
+        raise InputError(f"format {version!r}, and this version of perflab reads {FORMAT}")
     fields["rounds"] = tuple(map(tuple, fields["rounds"]))
     record = BoundRecord(**fields)
     counts = record.bound, record.registers, record.stack_bytes, record.spill_bytes, record.blocks, record.occupancy
     if not (all(n >= 0 for n in counts) and all(times and 0 < min(times) < math.inf for times in record.rounds)):
-        raise ValueError("it has a negative count, or a time that is not positive")
+        raise InputError("it has a negative count, or a time that is not positive")
     return record

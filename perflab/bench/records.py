@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from perflab.bench.timing import best
+from perflab.core.errors import InputError
 from perflab.core.target import Target, fingerprint
 from perflab.core.version import VERSION
 
@@ -87,10 +88,10 @@ def append_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
 def _checked(m: Measurement) -> Measurement:
     times = [*m.control, *(seconds for samples in m.rounds for seconds in samples)]
     if m.gpu is not None and not (isinstance(m.gpu, dict) and all(m.gpu.values())):
-        raise ValueError("gpu must map each kind of time to its samples")
+        raise InputError("gpu must map each kind of time to its samples")
     times += [seconds for samples in (m.gpu or {}).values() for seconds in samples]
     if not (m.rounds and all(m.rounds) and len(m.control) == len(m.rounds) and all(0 < t < math.inf for t in times)):
-        raise ValueError("rounds and control must hold positive times, round for round")
+        raise InputError("rounds and control must hold positive times, round for round")
     return m
 
 
@@ -105,13 +106,13 @@ def read_measurements(path: Path) -> list[Measurement]:
                 continue
             record = None
         if not isinstance(record, dict) or "format" not in record:
-            raise ValueError(f"{path}, line {number}: not a perflab measurement")
+            raise InputError(f"{path}, line {number}: not a perflab measurement")
         if (version := record.pop("format")) != FORMAT:
-            raise ValueError(f"{path}, line {number}: format {version!r}, and this version of perflab reads {FORMAT}")
+            raise InputError(f"{path}, line {number}: format {version!r}, and this version of perflab reads {FORMAT}")
         try:
             measurements.append(_checked(Measurement(**record)))
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{path}, line {number}: not a perflab measurement ({error})") from None
+            raise InputError(f"{path}, line {number}: not a perflab measurement ({error})") from None
     return measurements
 
 

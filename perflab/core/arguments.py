@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from perflab.core.errors import ArgumentKindError
+from perflab.core.errors import ArgumentKindError, InputError
 
 
 def did_you_mean(name: str, options: Iterable[str]) -> str:
@@ -25,7 +25,7 @@ def integer(name: str, value: Any, least: int, whole: object = None) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise ArgumentKindError(f"{name} takes integers, got {shown!r}")
     if not least <= int(value) < 1 << 31:
-        raise ValueError(f"{name} must be at least {least} and below 2**31, got {shown!r}")
+        raise InputError(f"{name} must be at least {least} and below 2**31, got {shown!r}")
     return int(value)
 
 
@@ -33,7 +33,7 @@ def per_axis(name: str, value: Any, axes: int) -> tuple[Any, ...]:
     """One value for all axes, or one for each."""
     values = tuple(value) if is_sequence(value) else (value,)
     if len(values) not in (1, axes):
-        raise ValueError(f"{name} takes one value or {axes}, got {value!r}")
+        raise InputError(f"{name} takes one value or {axes}, got {value!r}")
     return values * (axes // len(values))
 
 

@@ -1,27 +1,31 @@
 """The errors and warnings that perflab raises on purpose."""
 
 
-class ArgumentKindError(TypeError, ValueError):
+class InputError(ValueError):
+    """An argument, a file or a setting is at fault, and the message says how. Any other ValueError is our bug."""
+
+
+class ArgumentKindError(TypeError, InputError):
     """An option of the wrong kind, such as a size of 2.5. Callers may catch it either way."""
 
 
-class ScheduleError(ValueError):
+class ScheduleError(InputError):
     """A loop nest or schedule that cannot be run."""
 
 
-class FusionError(ValueError):
+class FusionError(InputError):
     """A function fused with `strict=True` would have fallen back to NumPy."""
 
 
-class GpuUnavailableError(ValueError):
+class GpuUnavailableError(InputError):
     """A call needs a GPU, and CuPy, the driver or the device is missing or broken."""
 
 
-class CompileError(ValueError):
+class CompileError(InputError):
     """CUDA source that does not compile. The message is the compiler's."""
 
 
-class WorkloadError(ValueError):
+class WorkloadError(InputError):
     """A workload that cannot be found or read."""
 
 

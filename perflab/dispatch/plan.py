@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any
 
+from perflab.core.errors import InputError
 from perflab.core.kernel import Kernel, Problem
 from perflab.core.target import Gpu, Target
 from perflab.dispatch.rates import CostModel
@@ -114,7 +115,7 @@ def make_plan(problem: Problem, candidates: Sequence[Candidate], threads: int, r
     ranked = sorted(candidates, key=lambda candidate: candidate.seconds)
     chosen = next(candidate for candidate in ranked if candidate.repeatable)
     if chosen.rejected:
-        raise ValueError(f"no kernel can run {problem} on device={chosen.device!r}: {chosen.rejected}")
+        raise InputError(f"no kernel can run {problem} on device={chosen.device!r}: {chosen.rejected}")
     return Plan(problem, threads, rates, chosen.name, tuple(ranked))
 
 
@@ -126,4 +127,4 @@ def forced(plan: Plan, name: object) -> Plan:
     if isinstance(name, str) and name in eligible:
         return replace(plan, chosen=name)
     reason = next((f"cannot run this problem: {c.rejected}" for c in plan.candidates if c.name == name), "is unknown")
-    raise ValueError(f"kernel={name!r} {reason}. Eligible kernels: {', '.join(eligible)}")
+    raise InputError(f"kernel={name!r} {reason}. Eligible kernels: {', '.join(eligible)}")

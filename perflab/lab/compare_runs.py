@@ -10,6 +10,7 @@ import plotly.graph_objects as go
 from IPython.display import HTML
 
 from perflab.bench.records import latest_run, read_measurements
+from perflab.core.errors import InputError
 from perflab.lab import parameters, style
 from perflab.lab.notebook import Notebook
 from perflab.studies.comparison import ALL_LAYERS, Comparison, compare
@@ -32,7 +33,7 @@ class CompareRuns(Notebook):
         self._threshold = parameters.positive("threshold", threshold)
         self._files = [Path(str(path)) for path in (old, new) if not parameters.is_unset(path)]
         if len(self._files) == 1:
-            raise ValueError(f"parameters old and new go together, got old={old!r} and new={new!r}")
+            raise InputError(f"parameters old and new go together, got old={old!r} and new={new!r}")
         self._replayed = [m for path in self._files for m in latest_run(read_measurements(path))]
         self._workload = None if self._files else load_workload(workload)
 

@@ -9,6 +9,7 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from perflab.api.planner import plan_for
+from perflab.core.errors import InputError
 from perflab.core.layout import LAYOUTS, Layout
 from perflab.dispatch.plan import Plan
 from perflab.lab import parameters, result_figures, style
@@ -33,7 +34,7 @@ class ConvDispatch(Notebook):
         loaded = load_workload(workload, batch=self._batch, layout=self._layout)
         convs = tuple(layer for layer in loaded.layers if isinstance(layer.problem, ConvProblem))
         if not convs:
-            raise ValueError(f"parameter workload must list conv layers, and {loaded.name} lists only volumes")
+            raise InputError(f"parameter workload must list conv layers, and {loaded.name} lists only volumes")
         volumes = (f"{layer.name!r}: not a conv" for layer in loaded.layers if layer not in convs)
         self._workload = replace(loaded, layers=convs, skipped=(*loaded.skipped, *volumes))
         if self._replayed:

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
+from perflab.core.errors import InputError
 from perflab.core.layout import LAYOUTS
 from perflab.lab import parameters, result_figures, style
 from perflab.lab.notebook import Notebook
@@ -38,7 +39,7 @@ class Depthwise(Notebook):
             if isinstance(layer.problem, ConvProblem) and layer.problem.is_depthwise
         }
         if not layers:
-            raise ValueError(f"parameter networks must name a workload with depthwise layers, got {networks!r}")
+            raise InputError(f"parameter networks must name a workload with depthwise layers, got {networks!r}")
         self._workload = Workload("depthwise layers", tuple(layers.values()))
 
     @cached_property
@@ -47,7 +48,7 @@ class Depthwise(Notebook):
         table = self._benchmark(self._workload)
         generic = table[table.contender == GENERIC].set_index("layer").seconds
         if generic.empty:
-            raise ValueError("parameter replay: that run has no depthwise layers")
+            raise InputError("parameter replay: that run has no depthwise layers")
         table = table[table.layer.isin(generic.index)].copy()
         table["speed_up"] = table.layer.map(generic) / table.seconds
         return table[table.peer | table.chosen | table.contender.str.startswith("depthwise")]

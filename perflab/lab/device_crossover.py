@@ -13,6 +13,7 @@ from perflab.backends.cpu.host import host_target
 from perflab.backends.cuda import device
 from perflab.backends.cuda.specs import published_gpu, published_gpus
 from perflab.bench.records import append_measurements
+from perflab.core.errors import InputError
 from perflab.lab import parameters, result_figures, style
 from perflab.lab.notebook import Notebook, explore
 from perflab.studies import crossover
@@ -31,7 +32,7 @@ class DeviceCrossover(Notebook):
         self._named = None if parameters.is_unset(gpu) else published_gpu(str(gpu))
         self._cases = crossover.cases(1e6 * parameters.positive("megabytes", megabytes))
         if self._replayed and crossover.split(self._replayed).empty:
-            raise ValueError(f"parameter replay: the last run in {Path(replay)} has no crossover measurements")
+            raise InputError(f"parameter replay: the last run in {Path(replay)} has no crossover measurements")
 
     @cached_property
     def results(self) -> pd.DataFrame:

@@ -15,6 +15,7 @@ from perflab.backends.cuda.launch import MOST_THREADS
 from perflab.backends.cuda.occupancy import ARCHITECTURES
 from perflab.backends.cuda.rtc import has_nvrtc
 from perflab.bench.bound_records import BoundRecord, advice, bounds_cells, bounds_rows, bounds_table, read_bound_records
+from perflab.core.errors import InputError
 from perflab.core.layout import FLOAT_TYPES
 from perflab.lab import parameters, style
 from perflab.lab.notebook import Notebook, explore
@@ -49,7 +50,7 @@ class LaunchBounds(Notebook):
         self._before, self._afters = _bound("before", before), parameters.several("after", after, _bound, [1, 2])
         self._bounds = sorted({*BOUNDS, self._before, *self._afters}, reverse=True)
         if self._source and not self._source.is_file():
-            raise ValueError(f"parameter source: there is no file {self._source}")
+            raise InputError(f"parameter source: there is no file {self._source}")
         self._recorded: list[BoundRecord] = []
         if not parameters.is_unset(sweep):
             self._recorded = read_bound_records(Path(str(sweep)))
@@ -189,7 +190,7 @@ class LaunchBounds(Notebook):
         chosen = [r for r in records if self._kernel in (None, r.kernel) or subject != ORIGINAL]
         if not chosen and subject == ORIGINAL:
             names = ", ".join(dict.fromkeys(record.kernel for record in records)) or f"none in {dtype} at {limits}"
-            raise ValueError(
+            raise InputError(
                 f"parameter kernel: the sweep has no {self._kernel or 'such rows'}. Kernels found: {names}"
             )
         return sorted(chosen, key=lambda record: record.kernel.endswith("backward"))
@@ -216,7 +217,7 @@ class LaunchBounds(Notebook):
             (self._before, self._after(kernel)),
         )
         if not set(wanted) <= set(by_bound):
-            raise ValueError(f"parameters before and after ask for {wanted}, and the sweep has {sorted(by_bound)}")
+            raise InputError(f"parameters before and after ask for {wanted}, and the sweep has {sorted(by_bound)}")
         return [by_bound[bound] for bound in wanted]
 
     def _panels(self, rows: int = 0) -> go.Figure:

@@ -16,6 +16,7 @@ from perflab.backends.cpu.host import host_target
 from perflab.backends.cpu.pool import MOST_THREADS
 from perflab.bench.records import Measurement, as_table, latest_run, read_measurements
 from perflab.bench.timing import EFFORTS
+from perflab.core.errors import InputError
 from perflab.lab import parameters
 from perflab.studies.calibration import ensure_calibrated, thread_count
 from perflab.studies.sweeps import benchmark
@@ -43,7 +44,7 @@ class Notebook:
             timed = {m.layer for m in last if m.chosen and m.operation.startswith(operation)}
             self._replayed = [m for m in last if m.layer in timed]
             if not timed:
-                raise ValueError(f"parameter replay: the last run in {replay} has no {operation} measurements")
+                raise InputError(f"parameter replay: the last run in {replay} has no {operation} measurements")
         self._results_path = None if parameters.is_unset(results) else Path(str(results))
         if get_ipython():
             # The second renderer embeds plotly.js once, which is what draws the exported page offline.
@@ -95,7 +96,7 @@ def explore(draw: Callable[..., list[Any]], controls: Callable[[Any], dict[str, 
             output.clear_output(wait=True)
             try:
                 display(*draw(**{name: widget.value for name, widget in widgets.items()}))
-            except (ValueError, MemoryError) as error:
+            except (InputError, MemoryError) as error:
                 print(error)
 
     for name, widget in widgets.items():

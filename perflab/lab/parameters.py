@@ -5,11 +5,13 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
+from perflab.core.errors import InputError
+
 T = TypeVar("T")
 
 
-def _refusal(name: str, wanted: str, value: object) -> ValueError:
-    return ValueError(f"parameter {name} must be {wanted}, got {value!r}")
+def _refusal(name: str, wanted: str, value: object) -> InputError:
+    return InputError(f"parameter {name} must be {wanted}, got {value!r}")
 
 
 def is_unset(value: object) -> bool:

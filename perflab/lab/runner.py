@@ -17,6 +17,7 @@ from nbclient.exceptions import CellTimeoutError, DeadKernelError
 from traitlets.config import Config
 
 from perflab.core.arguments import did_you_mean
+from perflab.core.errors import InputError
 from perflab.core.files import bundled
 from perflab.lab import (
     CompareRuns,
@@ -48,9 +49,9 @@ def read_parameter_file(path: Path) -> dict[str, Any]:
     try:
         content = yaml.safe_load(path.read_bytes())
     except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from None
+        raise InputError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(content, dict | None):
-        raise ValueError(f"{path} must hold `name: value` lines, got a {type(content).__name__}")
+        raise InputError(f"{path} must hold `name: value` lines, got a {type(content).__name__}")
     return {str(name): value for name, value in (content or {}).items()}
 
 
@@ -82,13 +83,13 @@ def _source(name: str) -> Path:
     if name in BUNDLED:
         return bundled("notebooks") / f"{name}.ipynb"
     if not (name.endswith(".ipynb") and Path(name).is_file()):
-        raise ValueError(
+        raise InputError(
             f"notebook {name!r} is neither an .ipynb file nor one of {', '.join(BUNDLED)}.{did_you_mean(name, BUNDLED)}"
         )
     try:
         nbformat.validate(nbformat.read(name, 4))
     except Exception as error:
-        raise ValueError(f"{name} is not a valid notebook: {error}") from None
+        raise InputError(f"{name} is not a valid notebook: {error}") from None
     return Path(name).resolve()
 
 
@@ -97,16 +98,16 @@ def _settings(sources: Sequence[Path], parameters: Mapping[str, Any], folder: Pa
     known = list(dict.fromkeys(name for names in declared.values() for name in names))
     for name in parameters:
         if name not in known:
-            raise ValueError(
+            raise InputError(
                 f"unknown parameter {name!r}.{did_you_mean(name, known)} "
                 f"The parameters are {', '.join(known) or 'none'}"
             )
     settings = {}
     for source, names in declared.items():
         if (folder / source.name).resolve() == source:
-            raise ValueError(f"--out {folder} would overwrite the notebook {source}")
+            raise InputError(f"--out {folder} would overwrite the notebook {source}")
         if source.stem == "index" or [other.stem for other in sources].count(source.stem) > 1:
-            raise ValueError(f"{source} would share the page {source.stem}.html with another; rename it")
+            raise InputError(f"{source} would share the page {source.stem}.html with another; rename it")
         values = {name: value for name, value in parameters.items() if name in names}
         if source.parent == bundled("notebooks") and source.stem in BUNDLED:
             BUNDLED[source.stem](**values)

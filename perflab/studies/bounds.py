@@ -25,6 +25,7 @@ from perflab.bench.checking import TOLERANCES, check_answer
 from perflab.bench.gpu_timing import take_gpu_turn, warm_up
 from perflab.bench.timing import EFFORTS, Call, turns
 from perflab.core.arguments import integer, is_sequence
+from perflab.core.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -74,7 +75,7 @@ def sweep(
     dynamic_shared_bytes = integer("dynamic_shared_bytes", dynamic_shared_bytes, 0)
     here = device.current().gpu.architecture if runner else None
     if runner and here not in targets:
-        raise ValueError(f"run needs this GPU's architecture, {here}, among architectures={targets}")
+        raise InputError(f"run needs this GPU's architecture, {here}, among architectures={targets}")
     source = ForeignSource(path, [Path(folder) for folder in (include if is_sequence(include) else [include])])
 
     records, calls = [], {}
@@ -103,7 +104,7 @@ def supported_architectures() -> list[str]:
 
 def _checked_architecture(name: object) -> str:
     if name not in (supported := supported_architectures()):
-        raise ValueError(
+        raise InputError(
             f"architecture {name!r} is not supported. With {nvrtc().version} these are: {', '.join(supported)}"
         )
     return str(name)
@@ -111,20 +112,20 @@ def _checked_architecture(name: object) -> str:
 
 def _checked_bound(bound: object) -> int:
     if (threads := integer("bounds", bound, 1)) > MOST_THREADS:
-        raise ValueError(f"bounds count the threads of a block, which has at most {MOST_THREADS}; got {bound!r}")
+        raise InputError(f"bounds count the threads of a block, which has at most {MOST_THREADS}; got {bound!r}")
     return threads
 
 
 def _listed(name: str, values: Any) -> list[Any]:
     listed = list(dict.fromkeys(values)) if is_sequence(values) or isinstance(values, range) else [values]
     if not listed:
-        raise ValueError(f"{name} is empty")
+        raise InputError(f"{name} is empty")
     return listed
 
 
 def _settings(name: str, values: Any) -> list[str]:
     if not re.fullmatch(r"[A-Za-z_]\w*", str(name)):
-        raise ValueError(f"defines has {name!r}, which is not a macro's name")
+        raise InputError(f"defines has {name!r}, which is not a macro's name")
     return [name if v is None else f"{name}={int(v) if isinstance(v, bool) else v}" for v in _listed(name, values)]
 
 

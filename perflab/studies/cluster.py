@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from perflab.core.errors import InputError
 from perflab.studies.workloads import Layer
 
 MOST_ATTEMPTS = 3
@@ -23,7 +24,7 @@ def connect(address: str) -> Any:
     try:
         from distributed import Client
     except ImportError:
-        raise ValueError("--scheduler needs Dask: install perflab's extra named cluster") from None
+        raise InputError("--scheduler needs Dask: install perflab's extra named cluster") from None
     return Client(address)
 
 

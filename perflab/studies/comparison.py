@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ import numpy as np
 
 from perflab.backends.cpu.traffic import missed_share
 from perflab.bench.records import Measurement, latest_run, read_measurements
+from perflab.core.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 ALL_LAYERS = "(all layers)"
 # The chance of any false alarm in a comparison, shared among its rows.
 FALSE_ALARM_RATE = 0.05
+# An underscore inside a word is no markup.
+_MARKUP = re.compile(r"[<>&|\[\]`*\\!~$^#@]|(?<![^\W_])_|_(?![^\W_])|(?<=\S):(?=\S)|(?<=www)\.")
 _COLUMNS = "layer threads old_kernel new_kernel old_seconds new_seconds host_drift change low high verdict"
 
 
@@ -48,7 +52,8 @@ class Comparison:
         for row in self.table.itertuples():
             kernel = row.new_kernel if row.old_kernel == row.new_kernel else f"{row.old_kernel} → {row.new_kernel}"
             lines.append(
-                f"| {_escaped(row.layer)} | {kernel} | {row.old_seconds * 1e6:,.1f} | {row.new_seconds * 1e6:,.1f} | "
+                f"| {_escaped(row.layer)} | {_escaped(kernel)} | "
+                f"{row.old_seconds * 1e6:,.1f} | {row.new_seconds * 1e6:,.1f} | "
                 f"{row.host_drift:+.0%} | {row.change:+.0%} | {row.low:+.0%} to {row.high:+.0%} | {row.verdict} |"
             )
         return "\n".join(lines) + "\n"
@@ -59,7 +64,7 @@ class Comparison:
 def compare(old: str | os.PathLike[str], new: str | os.PathLike[str], threshold: float = 0.1) -> Comparison:
     """Compare the last run in each of two results files. `threshold` is the least slowdown that counts."""
     if isinstance(threshold, bool) or not isinstance(threshold, int | float) or not 0 <= threshold < math.inf:
-        raise ValueError(f"threshold must be a share, such as 0.1 for 10%, got {threshold!r}")
+        raise InputError(f"threshold must be a share, such as 0.1 for 10%, got {threshold!r}")
     return compare_measurements(
         *(latest_run(read_measurements(Path(path))) for path in (old, new)), threshold=threshold
     )
@@ -152,4 +157,4 @@ def _why_not(old: Sequence[Measurement], new: Sequence[Measurement]) -> str:
 
 
 def _escaped(text: str) -> str:
-    return "".join(f"&#{ord(c)};" if c in "<>&|[]`*\\!" else c if c.isprintable() else " " for c in text)
+    return _MARKUP.sub(lambda mark: f"&#{ord(mark[0])};", "".join(c if c.isprintable() else " " for c in text))

@@ -22,6 +22,7 @@ from perflab.backends.cuda.work import HOST
 from perflab.bench.checking import TOLERANCES, check_answer
 from perflab.bench.gpu_timing import take_gpu_turn
 from perflab.bench.timing import Effort, best, race
+from perflab.core.errors import InputError
 from perflab.core.kernel import Kernel, Problem
 from perflab.core.layout import FLOAT_TYPES, LAYOUTS
 from perflab.ops import OPERATIONS
@@ -61,9 +62,9 @@ def register(
         )
     taken = {k.name for each in OPERATIONS.values() for k in each.all_kernels} - set(planner.State.registered)
     if not (isinstance(name, str) and name.isidentifier()) or name in (*taken, *_RESERVED):
-        raise ValueError(f"name={name!r} must be an identifier that perflab does not use itself")
+        raise InputError(f"name={name!r} must be an identifier that perflab does not use itself")
     if not dtypes or not set(dtypes) <= set(FLOAT_TYPES) or device not in ("cpu", "cuda"):
-        raise ValueError(
+        raise InputError(
             f"dtypes must be among {FLOAT_TYPES} and device 'cpu' or 'cuda', got {dtypes!r} and {device!r}"
         )
 
@@ -80,7 +81,7 @@ def register(
 def unregister(name: str) -> None:
     """Take a registered kernel out of the plans."""
     if name not in planner.State.registered:
-        raise ValueError(f"name={name!r} is not a registered kernel; those are {sorted(planner.State.registered)}")
+        raise InputError(f"name={name!r} is not a registered kernel; those are {sorted(planner.State.registered)}")
     planner.remove_kernel(name)
 
 
@@ -150,7 +151,7 @@ def _fit(kernel: Kernel[Any], operation: str, dtype: str) -> dict[str, float]:
         *list(_accepted(kernel, generated, [dtype]))[:MOST_TIMED],
     ]
     if not problems:
-        raise ValueError(f"{kernel.name} rejects every problem that perflab could check it on")
+        raise InputError(f"{kernel.name} rejects every problem that perflab could check it on")
     samples, deadline = [], time.monotonic() + MOST_SECONDS
     for problem in sorted(problems, key=lambda problem: problem.flops):
         _check(kernel, [problem])

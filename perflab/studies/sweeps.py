@@ -15,6 +15,7 @@ from perflab.backends.cuda import device as cuda
 from perflab.bench.journal import Journal
 from perflab.bench.records import Measurement, append_measurements, as_table, read_measurements
 from perflab.bench.timing import EFFORTS, Effort
+from perflab.core.errors import InputError
 from perflab.studies.calibration import thread_count
 from perflab.studies.cluster import on_cluster
 from perflab.studies.gpu_races import race_layer_on_gpu
@@ -48,7 +49,7 @@ def benchmark(
     check_device(device)
     gpu = cuda.current().gpu if device == "cuda" and not client else device == "cuda"
     if effort not in EFFORTS:
-        raise ValueError(f"effort must be one of {', '.join(EFFORTS)}, got {effort!r}")
+        raise InputError(f"effort must be one of {', '.join(EFFORTS)}, got {effort!r}")
     loaded = workload if isinstance(workload, Workload) else load_workload(workload)
     path = None if out is None else Path(out)
     earlier = read_measurements(path) if path and path.exists() else []

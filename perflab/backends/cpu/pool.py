@@ -19,6 +19,7 @@ from perflab.backends.cpu import scheduler
 from perflab.backends.cpu.compiler import routine
 from perflab.backends.cpu.host import host_target, usable_cores
 from perflab.backends.cpu.memory import aligned_empty
+from perflab.core.errors import InputError
 from perflab.core.target import Target
 
 MOST_THREADS = 1024
@@ -90,7 +91,7 @@ def thread_count() -> int:
 
 def checked_thread_count(count: object, name: str) -> int:
     if not isinstance(count, Integral) or isinstance(count, bool) or not 1 <= int(count) <= MOST_THREADS:
-        raise ValueError(f"{name} must be an integer from 1 to {MOST_THREADS}, got {count!r}")
+        raise InputError(f"{name} must be an integer from 1 to {MOST_THREADS}, got {count!r}")
     return int(count)
 
 

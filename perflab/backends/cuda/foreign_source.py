@@ -15,7 +15,7 @@ from perflab.backends.cuda.resources import REPORTING_OPTIONS, resources_in
 from perflab.backends.cuda.rtc import Compiled, include_folders, nvrtc
 from perflab.backends.cuda.source import HEADERS
 from perflab.core.arguments import did_you_mean
-from perflab.core.errors import CompileError
+from perflab.core.errors import CompileError, InputError
 
 # Through macros, so that it also reaches kernels and bounds that are spelled by a macro, or lie in a header.
 _IMPOSED_BOUND = """#undef __launch_bounds__
@@ -50,9 +50,9 @@ class ForeignSource:
         self.path = path
         self._text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
         if "\0" in self._text:
-            raise ValueError(f"{path} is not UTF-8 text")
+            raise InputError(f"{path} is not UTF-8 text")
         if missing := [str(folder) for folder in include if not folder.is_dir()]:
-            raise ValueError(f"include has no such folder: {', '.join(missing)}")
+            raise InputError(f"include has no such folder: {', '.join(missing)}")
         self._includes = [f"-I{folder}" for folder in (path.parent, *include, HEADERS, *include_folders())]
 
     def compile(
@@ -71,9 +71,9 @@ class ForeignSource:
             return compiled, {compiled.symbols[0]: kernel}
         names = [*sorted(found.values()), *(f"{name}<...>" for name in templates)]
         if kernel and _bare(kernel) in templates:
-            raise ValueError(f"kernel={kernel!r} is a template: name it with its arguments, as in '{kernel}<float>'")
+            raise InputError(f"kernel={kernel!r} is a template: name it with its arguments, as in '{kernel}<float>'")
         wanted = f"kernel={kernel!r} is not in" if kernel else "name a kernel to compile in"
-        raise ValueError(
+        raise InputError(
             f"{wanted} {self.path}.{did_you_mean(kernel or '', names)} Kernels found: {', '.join(names) or 'none'}"
         )
 

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from perflab.core.arguments import did_you_mean
+from perflab.core.errors import InputError
 from perflab.core.files import bundled
 from perflab.core.target import Gpu
 
@@ -25,7 +26,7 @@ def published_gpu(name: object) -> Gpu:
     for gpu in gpus.values():
         if isinstance(name, str) and _plain(name) == _plain(gpu.name):
             return gpu
-    raise ValueError(f"gpu={name!r} is not in the table.{did_you_mean(str(name), gpus)} It has {', '.join(gpus)}")
+    raise InputError(f"gpu={name!r} is not in the table.{did_you_mean(str(name), gpus)} It has {', '.join(gpus)}")
 
 
 def gpu_from_properties(properties: Mapping[str, Any], attributes: Mapping[str, int], has_cublas: bool) -> Gpu:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from perflab.core.arguments import integer, integers, per_axis
+from perflab.core.errors import InputError
 from perflab.core.layout import Layout, Shape, settled_layout
 
 Pair = tuple[int, ...]
@@ -28,19 +29,19 @@ class ConvOptions:
     @staticmethod
     def checked(weight_shape: Shape, stride: Any, padding: Any, dilation: Any, groups: Any) -> ConvOptions:
         if len(weight_shape) != 4 or 0 in weight_shape:
-            raise ValueError(f"weight must have four non-empty axes (O, I, H, W), got shape {weight_shape}")
+            raise InputError(f"weight must have four non-empty axes (O, I, H, W), got shape {weight_shape}")
         strides, dilations = integers("stride", stride, 2, 1), integers("dilation", dilation, 2, 1)
         if weight_shape[0] % integer("groups", groups, 1):
-            raise ValueError(f"groups={groups} does not divide the {weight_shape[0]} filters of weight")
+            raise InputError(f"groups={groups} does not divide the {weight_shape[0]} filters of weight")
         if not isinstance(padding, str):
             sides = [per_axis("padding", part, 2) for part in per_axis("padding", padding, 2)]
             pads = tuple(tuple(integer("padding", side, 0, padding) for side in pair) for pair in sides)
         elif padding == "valid":
             pads = (0, 0), (0, 0)
         elif padding != "same":
-            raise ValueError(f"padding must be integers, 'same' or 'valid', got {padding!r}")
+            raise InputError(f"padding must be integers, 'same' or 'valid', got {padding!r}")
         elif strides != (1, 1):
-            raise ValueError(f"padding='same' needs stride 1, got stride={stride!r}")
+            raise InputError(f"padding='same' needs stride 1, got stride={stride!r}")
         else:
             totals = [d * (k - 1) for d, k in zip(dilations, weight_shape[2:], strict=True)]
             pads = tuple((total // 2, total - total // 2) for total in totals)
@@ -68,17 +69,17 @@ class ConvProblem(ConvOptions):
     def __post_init__(self) -> None:
         shape = self.input_shape
         if len(shape) != 4:
-            raise ValueError(f"x must have shape (N, C, H, W) or (C, H, W), got {shape}")
+            raise InputError(f"x must have shape (N, C, H, W) or (C, H, W), got {shape}")
         if 0 in shape[2:]:
-            raise ValueError(f"x has an empty spatial axis: shape {shape}")
+            raise InputError(f"x has an empty spatial axis: shape {shape}")
         if shape[1] != self.channels * self.groups:
-            raise ValueError(
+            raise InputError(
                 f"x has {shape[1]} channels, but weight of shape {self.weight_shape} with "
                 f"groups={self.groups} takes {self.channels * self.groups}"
             )
         object.__setattr__(self, "layout", settled_layout(shape, self.layout))
         if min(self.output_shape[2:]) < 1:
-            raise ValueError(
+            raise InputError(
                 f"weight of shape {self.weight_shape} with dilation={self.dilation} spans {self.span}, "
                 f"more than x of shape {shape} with padding={self.padding}"
             )

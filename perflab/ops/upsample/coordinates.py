@@ -48,7 +48,10 @@ class Axis(NamedTuple):
         return self == (self.inputs, 2 * self.inputs, 0.5, 0.5)
 
     def positions(self) -> np.ndarray:
-        return np.clip(self.step * (np.arange(self.outputs) + self.shift) - self.shift, 0, self.inputs - 1)
+        positions = np.clip(self.step * (np.arange(self.outputs) + self.shift) - self.shift, 0, self.inputs - 1)
+        # The step was rounded. A position that only this keeps from being whole would read a second sample.
+        whole = np.rint(positions)
+        return np.where(abs(positions - whole) <= 4 * np.spacing(whole + 1), whole, positions)
 
     def neighbours(self, dtype: np.dtype) -> Neighbours:
         positions = self.positions()

@@ -11,7 +11,7 @@ import numpy as np
 
 from perflab.backends.cpu.memory import check_fits
 from perflab.core.arguments import integers, is_sequence, per_axis
-from perflab.core.errors import ArgumentKindError
+from perflab.core.errors import ArgumentKindError, InputError
 from perflab.core.layout import Layout, Shape, settled_layout
 from perflab.ops.upsample.coordinates import Axis
 
@@ -46,11 +46,11 @@ class UpsampleProblem:
         check_volume("x", shape)
         align_corners, recompute = (_flag("align_corners", align_corners), _flag("recompute_scale_factor", recompute))
         if (size is None) == (scale_factor is None):
-            raise ValueError(
+            raise InputError(
                 f"give exactly one of size and scale_factor, got size={size!r}, scale_factor={scale_factor!r}"
             )
         if size is not None and recompute:
-            raise ValueError(f"recompute_scale_factor=True needs a scale_factor, but size={size!r} was given")
+            raise InputError(f"recompute_scale_factor=True needs a scale_factor, but size={size!r} was given")
         scales = None if scale_factor is None else _scales(scale_factor)
         lengths = _scaled(shape, scales) if scales else integers("size", _three("size", size), 3, 1)
         return UpsampleProblem(
@@ -70,14 +70,14 @@ class UpsampleProblem:
         check_volume("grad", shape)
         align_corners, recompute = (_flag("align_corners", align_corners), _flag("recompute_scale_factor", recompute))
         if not is_sequence(input_shape) or len(input_shape) != 5:
-            raise ValueError(f"input_shape must be (N, C, D, H, W), got {input_shape!r}")
+            raise InputError(f"input_shape must be (N, C, D, H, W), got {input_shape!r}")
         original = integers("input_shape", input_shape, 5, 0)
         check_volume("input_shape", original)
         if original[:2] != shape[:2]:
-            raise ValueError(f"input_shape={original} and grad of shape {shape} differ in batch or channels")
+            raise InputError(f"input_shape={original} and grad of shape {shape} differ in batch or channels")
         scales = None if scale_factor is None else _scales(scale_factor)
         if scales and (lengths := _scaled(original, scales)) != shape[2:]:
-            raise ValueError(
+            raise InputError(
                 f"scale_factor={scale_factor!r} takes input_shape={original} to {lengths}, but grad has shape {shape}"
             )
         return UpsampleProblem(
@@ -127,9 +127,9 @@ class UpsampleProblem:
 
 def check_volume(name: str, shape: Shape) -> None:
     if len(shape) != 5:
-        raise ValueError(f"{name} must have shape (N, C, D, H, W), got {shape}")
+        raise InputError(f"{name} must have shape (N, C, D, H, W), got {shape}")
     if 0 in shape[2:]:
-        raise ValueError(f"{name} has an empty spatial axis: {shape}")
+        raise InputError(f"{name} has an empty spatial axis: {shape}")
 
 
 def _flag(name: str, value: Any) -> bool:
@@ -140,7 +140,7 @@ def _flag(name: str, value: Any) -> bool:
 
 def _three(name: str, value: Any) -> Any:
     if is_sequence(value) and len(value) != 3:
-        raise ValueError(f"{name} takes one number or three, got {value!r}")
+        raise InputError(f"{name} takes one number or three, got {value!r}")
     return value
 
 
@@ -149,12 +149,12 @@ def _scales(scale_factor: Any) -> tuple[float, ...]:
     if not all(isinstance(scale, Real) and not isinstance(scale, bool) for scale in scales):
         raise ArgumentKindError(f"scale_factor takes numbers, got {scale_factor!r}")
     if not all(0 < scale < 2.0**31 for scale in scales):
-        raise ValueError(f"scale_factor must be positive and below 2**31, got {scale_factor!r}")
+        raise InputError(f"scale_factor must be positive and below 2**31, got {scale_factor!r}")
     return tuple(map(float, scales))
 
 
 def _scaled(shape: Shape, scales: tuple[float, ...]) -> Shape:
     lengths = tuple(math.floor(length * scale) for length, scale in zip(shape[2:], scales, strict=True))
     if 0 in lengths:
-        raise ValueError(f"scale_factor={scales} shrinks {shape[2:]} to {lengths}, which is empty")
+        raise InputError(f"scale_factor={scales} shrinks {shape[2:]} to {lengths}, which is empty")
     return lengths
