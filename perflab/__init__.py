@@ -22,7 +22,7 @@ from perflab.studies.calibration import calibrate
 from perflab.studies.comparison import compare
 from perflab.studies.registration import register, unregister
 from perflab.studies.sweeps import benchmark
-from perflab.studies.workloads import load_workload
+from perflab.workloads.workload import load_workload
 
 __all__ = [
     "CalibrationWarning",

@@ -17,7 +17,7 @@ from perflab.core.errors import WrongAnswerError
 from perflab.studies import races
 from perflab.studies.health import awkward_problems
 from perflab.studies.regret import network_seconds, regrets
-from perflab.studies.workloads import Layer, Workload
+from perflab.workloads.workload import Layer, Workload
 
 SAMPLE = Path(__file__).parent / "samples" / "results_format_1.jsonl"
 

@@ -19,7 +19,7 @@ from perflab.dispatch.rates import Calibration, cost_model, shipped_calibration
 from perflab.ops import OPERATIONS
 from perflab.studies import calibration
 from perflab.studies.health import awkward_problems
-from perflab.studies.workloads import bundled_workloads, load_workload
+from perflab.workloads.workload import bundled_workloads, load_workload
 from tests.helpers import randn
 
 X, W = randn(1, 16, 20, 20), randn(16, 16, 3, 3)

@@ -3,7 +3,7 @@
 import pytest
 
 from perflab.core.errors import WorkloadError
-from perflab.studies.workloads import bundled_workloads, load_workload
+from perflab.workloads.workload import bundled_workloads, load_workload
 
 CLEAN = """name,in_channels,height,width,out_channels,kernel_h,kernel_w,stride_h,pad_w,groups,count
 stem,3,32,30,16,3,5,2,1,1,1

@@ -17,7 +17,7 @@ from perflab.studies.bounds import sweep
 from perflab.studies.cluster import connect
 from perflab.studies.health import check_kernels
 from perflab.studies.sweeps import benchmark
-from perflab.studies.workloads import Workload, load_workload
+from perflab.workloads.workload import Workload, load_workload
 
 
 def run(options: Namespace) -> int:

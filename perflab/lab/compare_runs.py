@@ -14,7 +14,7 @@ from perflab.lab import parameters, style
 from perflab.lab.notebook import Notebook
 from perflab.studies.comparison import ALL_LAYERS, Comparison, compare
 from perflab.studies.sweeps import benchmark
-from perflab.studies.workloads import load_workload
+from perflab.workloads.workload import load_workload
 
 VERDICTS = {
     "slower": (style.RED, "triangle-up"),

@@ -15,7 +15,7 @@ from perflab.lab import parameters, result_figures, style
 from perflab.lab.notebook import Notebook, explore
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
 from perflab.studies.regret import geometric_mean, network_seconds, regrets
-from perflab.studies.workloads import load_workload
+from perflab.workloads.workload import load_workload
 
 MAP_CHANNELS = 4, 8, 16, 32, 64, 128, 256, 512, 1024
 MAP_SIZES = 2, 4, 7, 14, 28, 56, 112

@@ -14,7 +14,7 @@ from perflab.loops.schedule import Schedule
 from perflab.ops.conv.cpu.depthwise_tiles import DepthwiseTile, depthwise_schedule
 from perflab.ops.conv.problem import ConvProblem
 from perflab.studies.regret import geometric_mean, network_seconds
-from perflab.studies.workloads import Workload, load_workload
+from perflab.workloads.workload import Workload, load_workload
 
 GENERIC = "depthwise_generic"
 

@@ -19,7 +19,7 @@ from perflab.bench.timing import EFFORTS
 from perflab.lab import parameters
 from perflab.studies.calibration import ensure_calibrated, thread_count
 from perflab.studies.sweeps import benchmark
-from perflab.studies.workloads import Workload
+from perflab.workloads.workload import Workload
 
 
 def is_live() -> bool:

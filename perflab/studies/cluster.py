@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from perflab.studies.workloads import Layer
+from perflab.workloads.workload import Layer
 
 MOST_ATTEMPTS = 3
 PATIENCE_SECONDS = 60.0

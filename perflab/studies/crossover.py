@@ -28,7 +28,7 @@ from perflab.ops.upsample.problem import UpsampleProblem
 from perflab.studies.contenders import public_call, random_inputs
 from perflab.studies.formulas import FORMULAS
 from perflab.studies.gpu_races import Contest, hold, layer_contest
-from perflab.studies.workloads import Layer
+from perflab.workloads.workload import Layer
 
 if TYPE_CHECKING:
     import pandas as pd

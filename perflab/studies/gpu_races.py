@@ -24,7 +24,7 @@ from perflab.ops import OPERATIONS
 from perflab.studies.contenders import public_call, random_inputs
 from perflab.studies.peers import gpu_peer_calls
 from perflab.studies.races import PEER_TOLERANCE, source_hash
-from perflab.studies.workloads import Layer
+from perflab.workloads.workload import Layer
 
 # cuDNN may add float16 products in float16.
 _HALF_PEER_TOLERANCE = 2e-2

@@ -12,7 +12,7 @@ from perflab.bench.timing import EFFORTS
 from perflab.core.errors import GpuUnavailableError
 from perflab.studies import calibration, crossover, voxel_bounds
 from perflab.studies.sweeps import benchmark
-from perflab.studies.workloads import load_workload
+from perflab.workloads.workload import load_workload
 
 # With their batch sizes. A batch of one would time little but the launch.
 WORKLOADS = (("resnet18", 8), ("mobilenet_v2", 8), ("decoder3d", None))

@@ -23,7 +23,7 @@ from perflab.core.files import PACKAGE
 from perflab.ops import OPERATIONS
 from perflab.studies.contenders import public_call, random_inputs
 from perflab.studies.peers import peer_calls
-from perflab.studies.workloads import Layer
+from perflab.workloads.workload import Layer
 
 # Peers may round more than we allow ourselves: torch works out resize coordinates in float32.
 PEER_TOLERANCE = 1e-4

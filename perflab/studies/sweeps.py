@@ -20,7 +20,7 @@ from perflab.studies.cluster import on_cluster
 from perflab.studies.gpu_races import race_layer_on_gpu
 from perflab.studies.progress import progress_bar
 from perflab.studies.races import check_memory, race_layers, source_hash
-from perflab.studies.workloads import Layer, Workload, load_workload
+from perflab.workloads.workload import Layer, Workload, load_workload
 
 if TYPE_CHECKING:
     import pandas as pd

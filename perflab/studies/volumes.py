@@ -17,7 +17,7 @@ from perflab.bench.limits import FLOAT32, Span
 from perflab.bench.timing import Effort, best, race
 from perflab.core.layout import Layout, Shape, ceil_divide
 from perflab.ops.upsample.problem import UpsampleProblem
-from perflab.studies.workloads import Layer, Workload
+from perflab.workloads.workload import Layer, Workload
 
 # Shares of each side. Each step is about three times the volume of the last.
 LADDER = 0.25, 0.35, 0.5, 0.7, 1.0

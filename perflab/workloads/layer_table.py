@@ -8,8 +8,8 @@ from pathlib import Path
 from perflab.core.errors import WorkloadError
 from perflab.core.files import write_atomically
 from perflab.ops.conv.problem import ConvOptions
-from perflab.studies.models import Conv, Resize
-from perflab.studies.tables import Row, read_rows
+from perflab.workloads.shapes import Conv, Resize
+from perflab.workloads.table_reader import Row, read_rows
 
 _CONV_NEEDS = "in_channels", "height", "width", "out_channels", "kernel_h", "kernel_w"
 _RESIZE_NEEDS = "channels", "depth", "height", "width", "out_depth", "out_height", "out_width"

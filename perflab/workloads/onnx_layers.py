@@ -1,81 +1,12 @@
-"""Finds the conv and trilinear layers of a live torch module or an ONNX file."""
+"""Finds the conv and trilinear layers of an ONNX file."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from perflab.core.errors import WorkloadError
 from perflab.core.layout import Shape, ceil_divide
-from perflab.ops.conv.problem import ConvOptions
-
-
-class Conv(NamedTuple):
-    input_shape: Shape
-    options: ConvOptions
-
-
-class Resize(NamedTuple):
-    input_shape: Shape
-    size: Shape
-    align_corners: bool
-
-
-# A layer's name, and its shapes or else the reason that perflab cannot represent it.
-Found = tuple[str, Conv | Resize | str]
-
-
-def _conv(
-    x: Shape, weight: Shape, stride: Sequence[int], pads: Sequence[Any], dilation: Sequence[int], groups: int
-) -> Conv | str:
-    if len(x) == 3:  # along one axis: an image one row high
-        return _conv((*x[:2], 1, x[2]), (*weight[:2], 1, weight[2]), (1, *stride), (0, *pads), (1, *dilation), groups)
-    if len(x) != 4:
-        return f"a convolution over {len(x) - 2} axes"
-    return Conv(x, ConvOptions.checked(weight, tuple(stride), tuple(pads), tuple(dilation), groups))
-
-
-def layers_of_module(module: Any, example: Any) -> list[Found]:
-    """Runs it once in evaluation mode, and watches the operators, so functional calls are seen too."""
-    import torch
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    found: list[Found] = []
-    names = [type(module).__name__]
-
-    class Watcher(TorchDispatchMode):
-        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            result, kind = operator(*args, **kwargs or {}), operator.overloadpacket.__name__
-            if kind in ("convolution", "_convolution"):
-                x, weight, _, stride, padding, dilation, transposed, _, groups = args[:9]
-                layer = (
-                    "a transposed convolution"
-                    if transposed
-                    else _conv(tuple(x.shape), tuple(weight.shape), stride, padding, dilation, groups)
-                )
-                found.append((names[-1], layer))
-            elif kind == "upsample_trilinear3d":
-                found.append((names[-1], Resize(tuple(args[0].shape), tuple(result.shape[2:]), args[2])))
-            elif "upsample" in kind or "conv" in kind.replace("convert", ""):
-                found.append((names[-1], f"the operator {kind}"))
-            return result
-
-    def leave(*_: Any) -> None:
-        names.pop()
-
-    with contextlib.ExitStack() as cleanup:
-        for name, child in module.named_modules():
-            cleanup.callback(setattr, child, "training", child.training)
-            if name and not isinstance(child, torch.jit.ScriptModule):
-                cleanup.enter_context(child.register_forward_pre_hook(lambda *_, name=name: names.append(name)))
-                cleanup.enter_context(child.register_forward_hook(leave))
-        module.eval()
-        with torch.inference_mode(False), torch.no_grad(), Watcher():
-            if isinstance(example, dict):
-                module(**example)
-            else:
-                module(*example if isinstance(example, tuple) else (example,))
-    return found
+from perflab.workloads.shapes import Conv, Found, Resize, found_conv
 
 
 def layers_of_onnx(path: Path) -> list[Found]:
@@ -145,4 +76,4 @@ def _onnx_layer(node: Any, attributes: dict[str, Any], shapes: dict[str, Shape])
         geometry = zip(x[2:], other[2:], stride, dilation, strict=True)
         totals = [max((ceil_divide(n, s) - 1) * s + d * (k - 1) + 1 - n, 0) for n, k, s, d in geometry]
         pads = [(t // 2, t - t // 2) if automatic == b"SAME_UPPER" else (t - t // 2, t // 2) for t in totals]
-    return _conv(x, other, stride, pads, dilation, attributes.get("group", 1))
+    return found_conv(x, other, stride, pads, dilation, attributes.get("group", 1))

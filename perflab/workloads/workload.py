@@ -21,8 +21,10 @@ from perflab.core.kernel import Problem
 from perflab.core.layout import FLOAT_TYPES, LAYOUTS, Layout
 from perflab.ops.conv.problem import ConvProblem
 from perflab.ops.upsample.problem import UpsampleProblem
-from perflab.studies.layer_table import read_layers, write_layers
-from perflab.studies.models import Conv, Found, Resize, layers_of_module, layers_of_onnx
+from perflab.workloads.layer_table import read_layers, write_layers
+from perflab.workloads.onnx_layers import layers_of_onnx
+from perflab.workloads.shapes import Conv, Found, Resize
+from perflab.workloads.torch_layers import layers_of_module
 
 # Beyond these, a size is far more likely a slip than a layer.
 MOST_LAYERS, MOST_ELEMENTS, MOST_FILTER_SIDE = 10_000, 1 << 36, 4096

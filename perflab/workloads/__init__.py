@@ -1,0 +1,1 @@
+"""The layers of a network, from a table, an ONNX file or a torch module."""
