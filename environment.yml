@@ -5,6 +5,8 @@ channels:
   - nodefaults
 dependencies:
   - python=3.12
+  - beautifulsoup4>=4.10
+  - charset-normalizer>=3
   - cloudpickle>=3
   - ipykernel>=6.29
   - ipython>=8

@@ -1,20 +1,40 @@
 """Workload files, as people save them."""
 
+from pathlib import Path
+
 import pytest
 
-from perflab.core.errors import WorkloadError
+from perflab.core.errors import SkippedLayerWarning, WorkloadError
 from perflab.workloads.workload import bundled_workloads, load_workload
 
 CLEAN = """name,in_channels,height,width,out_channels,kernel_h,kernel_w,stride_h,pad_w,groups,count
 stem,3,32,30,16,3,5,2,1,1,1
 deep,64,8,8,64,3,3,1,0,64,4
 """
+PLAIN = "in_channels,height,width,out_channels,kernel_h,kernel_w", "4,9,8,6,3,2"
+
+pytestmark = pytest.mark.filterwarnings("error::perflab.SkippedLayerWarning")
 
 
 def load(tmp_path, content):
     path = tmp_path / "layers.csv"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     return load_workload(str(path))
+
+
+def with_columns(tmp_path, headings, cells, delimiter=","):
+    """The layer of a plain one-row table with more columns."""
+    lines = (
+        base.replace(",", delimiter) + delimiter + more for base, more in zip(PLAIN, (headings, cells), strict=True)
+    )
+    return load(tmp_path, "\n".join(lines)).layers[0]
+
+
+def with_notes(*notes, column=7):
+    rows = [["name", *PLAIN[0].split(",")], *([f"c{i}", *PLAIN[1].split(",")] for i in range(len(notes)))]
+    return "\n".join(
+        ",".join([*row[:column], note, *row[column:]]) for row, note in zip(rows, ("notes", *notes), strict=True)
+    )
 
 
 def test_columns_and_defaults(tmp_path):
@@ -45,8 +65,17 @@ def test_one_column_can_set_both_axes(tmp_path):
         ("Couches, réseau\n\n" + CLEAN).encode("cp1252"),
         CLEAN.replace("\n", ",notes\n"),
         CLEAN.replace("64", "64.0"),
+        CLEAN.replace(",3,", ",3E+00,").replace("64", "6.4e1"),
+        CLEAN.replace("\ndeep", "\n# the body, at last\ndeep"),
+        "# " + CLEAN,
+        "height, width and batch\nbatch,height,width\n" + CLEAN,
+        CLEAN.replace(",", ";").replace("\n", ";notes, if any\n"),
+        CLEAN.replace(",", "|").replace("\nstem", "\n" + "---|" * 10 + ":-:\nstem"),
+        CLEAN.replace("in_channels,height,width,out_channels", "C_in,Height (px),W [pixels],numFilters"),
+        CLEAN.replace("in_channels", '"in\nchannels"').replace("kernel_h,kernel_w", "kH,Filter width"),
+        CLEAN.encode("utf-32"),
     ],
-    ids=range(13),
+    ids=range(22),
 )
 def test_other_spellings_read_as_the_clean_file(tmp_path, content):
     assert load(tmp_path, content) == load(tmp_path, CLEAN)
@@ -59,7 +88,7 @@ def test_other_spellings_read_as_the_clean_file(tmp_path, content):
         (b"PK\x03\x04\x00\x00", "not a text file"),
         (CLEAN.splitlines()[0], "no layers"),
         (CLEAN.replace("height", "rows"), r"missing column\(s\) height"),
-        (CLEAN.replace("groups", "group"), "line 1: unknown column 'group'. Did you mean 'groups'"),
+        (CLEAN.replace("groups", "grups"), "line 1: unknown column 'grups'. Did you mean 'groups'"),
         (CLEAN.replace("count", "width"), "column width appears twice"),
         (CLEAN.replace("deep,64", "deep,1.024"), "line 3, column in_channels: '1.024'"),
         (CLEAN.replace("deep,64", "deep,1.000"), "line 3, column in_channels: '1.000'"),
@@ -71,12 +100,132 @@ def test_other_spellings_read_as_the_clean_file(tmp_path, content):
         (CLEAN[:-6], "line 3: 9 cell"),
         (CLEAN.replace("deep", "Total"), "line 3: this looks like a row of totals"),
         (CLEAN.replace("8,8", "800000,800000"), "line 3: an array of shape.*beyond the limit"),
+        ("a,b,c\n1,2,3", "in_channels, height, width, out_channels, kernel_h, kernel_w.*channels, depth.*out_width"),
+        (CLEAN.replace("deep,64", "deep,1.02E+03"), "line 3, column in_channels: '1.02E"),
+        (CLEAN.replace("deep,64", "deep,6.45E+01"), "line 3, column in_channels: '6.45E"),
+        (CLEAN.replace("deep,64", 'deep,"64,8"'), "line 3, column in_channels: '64,8'"),
+        (with_notes('"first', "b", "c"), "line 2: a quotation mark"),
+        (with_notes("same", '"', '"', '"', '"'), "line 3: a quotation mark"),
+        (with_notes("same", '"', '"', column=3), "line 3: a quotation mark"),
+        (with_notes('"first', *["b"] * 9000), "line 2: .* quotation mark"),
+        (PLAIN[0] + f"\n{PLAIN[1]}" * 700_000, "more than 10,000 rows"),
+        (b" " * (17 << 20), "larger than 16 MiB"),
     ],
-    ids=range(16),
+    ids=range(26),
 )
 def test_faults_are_placed(tmp_path, content, message):
     with pytest.raises(WorkloadError, match=message):
         load(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("headings", "cells", "field", "value"),
+    [
+        *((name, "2", "padding", ((2, 2), (2, 2))) for name in ("pad", "pads", "padding (px)", "Padding in pixels")),
+        ("pad_top", "2", "padding", ((2, 0), (0, 0))),
+        ("pad,paddingLeft,pad_h", "1,2,3", "padding", ((3, 3), (2, 1))),
+        ("padding", '"3,0"', "padding", ((3, 3), (0, 0))),
+        ('"padding (h, w)"', '"(0, 3)"', "padding", ((0, 0), (3, 3))),
+        ("padding", '"3,00"', "padding", ((3, 3), (3, 3))),
+        ("pads", '"[1, 2, 3, 4]"', "padding", ((1, 3), (2, 4))),
+        ("batch_size", "5", "input_shape", (5, 4, 9, 8)),
+        ("num_groups", "2", "groups", 2),
+        ("dilation_rate", "2", "dilation", (2, 2)),
+        ("stride_height", "2", "stride", (2, 1)),
+        ("Stride (x)", "2", "stride", (1, 2)),
+        ("strides", "2x3", "stride", (2, 3)),
+        ("stride", '"2,0"', "stride", (2, 2)),
+        ("kernel", "winograd", "weight_shape", (6, 4, 3, 2)),
+    ],
+)
+def test_other_names_and_forms_of_a_column(tmp_path, headings, cells, field, value):
+    assert getattr(with_columns(tmp_path, headings, cells).problem, field) == value
+
+
+def test_repeats_and_one_column_for_the_filter(tmp_path):
+    (layer,) = load(tmp_path, "cin,h,w,cout,kernel_size,repeats\n4,9,8,6,3x2,7").layers
+    assert (layer.count, layer.problem.weight_shape) == (7, (6, 4, 3, 2))
+
+
+def test_a_padding_that_could_mean_two_things(tmp_path):
+    decimals = PLAIN[0].replace(",", ";") + ";padding\n4,0;9,0;8,0;6,0;3,0;2,0;3,0"
+    assert load(tmp_path, decimals).layers[0].problem.padding == ((3, 3), (3, 3))
+    with pytest.raises(WorkloadError, match=r"line 2, column padding: .* write 3 or \(3,0\)"):
+        with_columns(tmp_path, "padding", "3,0", ";")
+    for cell in "1,2,3,4", "1,024":
+        with pytest.raises(WorkloadError, match="line 2, column padding"):
+            with_columns(tmp_path, "padding", cell, ";")
+
+
+@pytest.mark.parametrize(
+    ("headings", "cells", "unread"),
+    [
+        ("time (ms)", "0.25", "time .ms."),
+        ("window", '"(2, 2)"', "window"),
+        ("group_size", "2", "group_size"),
+        ("out_height", "7", "out_height"),
+        ("batch_size,batch", "8,1", "batch_size"),
+        ("stride,stride_h,stride_w", "2,1,1", "stride"),
+        ("", "3", ""),
+    ],
+)
+def test_numbers_that_are_not_read_are_named(tmp_path, headings, cells, unread):
+    with pytest.warns(SkippedLayerWarning, match=f"column 7, '{unread}': its numbers are not read$"):
+        layer = with_columns(tmp_path, headings, cells)
+    assert layer == with_columns(tmp_path, "notes", "none")
+
+
+def test_a_layer_that_is_commented_out(tmp_path):
+    with pytest.warns(SkippedLayerWarning, match="line 2: it starts with #"):
+        assert [layer.name for layer in load(tmp_path, CLEAN.replace("stem", "#stem")).layers] == ["deep"]
+    load(tmp_path, CLEAN.replace("stem", "'#1")).save(tmp_path / "saved.csv")
+    assert [layer.name for layer in load_workload(tmp_path / "saved.csv").layers] == ["#1", "deep"]
+
+
+def test_notes_may_hold_quotes_and_lines(tmp_path):
+    assert len(load(tmp_path, with_notes('"tried 1, 2, 4, 8, 16,\nthen ""32"""', '3" wide', "c")).layers) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        ("畳み込み層", "shift_jis"),
+        ("畳み込み層", "utf-16-be"),
+        ("convolução", "cp1252"),
+        ("naïve señal", "cp1252"),
+        ("🙂→√∑│┌", "utf-8"),
+    ],
+)
+def test_names_survive_their_encoding(tmp_path, name, encoding):
+    assert load(tmp_path, CLEAN.replace("stem", name).encode(encoding)).layers[0].name == name
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "big5", "euc_jp", "cp949"])
+def test_numbers_survive_any_encoding(tmp_path, encoding):
+    layers = load(tmp_path, CLEAN.replace("stem", "第一出力").encode(encoding)).layers
+    assert [layer.problem for layer in layers] == [layer.problem for layer in load(tmp_path, CLEAN).layers]
+
+
+@pytest.mark.parametrize("source", ["", "a\0b", "a" * 5000, "~nobody-by-this-name/a.csv", b"a.csv", 3], ids=range(6))
+def test_sources_that_are_no_file(source):
+    with pytest.raises(WorkloadError):
+        load_workload(source)
+
+
+def test_a_table_saved_by_the_first_release_opens_whole(tmp_path):
+    sample = Path(__file__).parent / "samples" / "workload_format_1.csv"
+    workload = load_workload(sample)
+    assert [(layer.name, layer.count) for layer in workload.layers] == [
+        ("entrée, 1", 2),
+        ("=up forward", 3),
+        ("=up backward", 3),
+    ]
+    conv, resize, _ = (layer.problem for layer in workload.layers)
+    assert (conv.input_shape, conv.weight_shape, conv.groups) == ((2, 4, 19, 18), (6, 2, 3, 5), 2)
+    assert (conv.stride, conv.padding, conv.dilation) == ((2, 1), ((1, 3), (2, 0)), (1, 2))
+    assert (resize.input_shape, resize.size, resize.align_corners) == ((4, 3, 5, 6, 7), (8, 9, 10), True)
+    workload.save(tmp_path / "again.csv")
+    assert (tmp_path / "again.csv").read_text("utf-8") == sample.read_text("utf-8")
 
 
 def test_repeated_names_stay_apart(tmp_path):

@@ -1,58 +1,72 @@
 """A workload as a table: a row for each conv or resize."""
 
 import csv
+import difflib
 import io
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from perflab.core.errors import WorkloadError
 from perflab.core.files import write_atomically
 from perflab.ops.conv.problem import ConvOptions
-from perflab.workloads.shapes import Conv, Resize
-from perflab.workloads.table_reader import Row, read_rows
+from perflab.workloads.columns import CONV_NEEDS, CONV_OPTIONS, RESIZE_NEEDS, SAVED, column_of, plain
+from perflab.workloads.row import Row
+from perflab.workloads.shapes import Conv, Entry, Resize
+from perflab.workloads.table_reader import NUMBERS, read_table
 
-_CONV_NEEDS = "in_channels", "height", "width", "out_channels", "kernel_h", "kernel_w"
-_RESIZE_NEEDS = "channels", "depth", "height", "width", "out_depth", "out_height", "out_width"
-# A column such as `stride` sets both axes.
-_PER_AXIS = {"stride": "stride", "pad": "padding", "dilation": "dilation"}
-_CONV_OPTIONS = *(f"{stem}_{axis}" for stem in _PER_AXIS for axis in "hw"), "pad_bottom", "pad_right", "groups"
-_COLUMNS = tuple(
-    dict.fromkeys(
-        ("name", "batch", *_CONV_NEEDS, *_CONV_OPTIONS, *_PER_AXIS.values(), *_RESIZE_NEEDS, "align_corners", "count")
+# Unless an apostrophe comes first, a spreadsheet runs a cell that starts with one of these, or it is a comment.
+_ACTIVE = "=", "+", "-", "@", "'", "\t", "\r", "#"
+
+
+def read_layers(path: Path) -> tuple[list[Entry], list[str]]:
+    """The layers, and a note on whatever else in the file looks like data."""
+    delimiter, (header_line, headings), records = read_table(path)
+    place, entries, notes, read = f"{path}, line {header_line}", list[Entry](), [], set[str]()
+    columns = _columns(place, headings)
+    conv_lacks, resize_lacks = (
+        [name for name in needs if name not in columns and re.sub("_[hw]$", "", name) not in columns]
+        for needs in (CONV_NEEDS, RESIZE_NEEDS)
     )
-)
-# A spreadsheet runs a cell that starts with one of these, unless an apostrophe comes first.
-_ACTIVE = "=", "+", "-", "@", "'", "\t", "\r"
-
-
-def read_layers(path: Path) -> Iterator[tuple[str, str, int, Conv | Resize]]:
-    """Each row's place in the file, name, count and shapes."""
-    header, rows = read_rows(path, _COLUMNS)
-    has_volumes, has_convs = (
-        "depth" in header or "out_depth" in header,
-        "kernel_h" in header or "out_channels" in header,
-    )
-    needed = (*_RESIZE_NEEDS * has_volumes, *_CONV_NEEDS * (has_convs or not has_volumes))
-    if missing := [name for name in dict.fromkeys(needed) if name not in header]:
+    if conv_lacks and resize_lacks:
+        missing = min(conv_lacks, resize_lacks, key=len)
         raise WorkloadError(f"{path}: missing column(s) {', '.join(missing)}")
-    if not rows:
-        raise WorkloadError(f"{path} has a header but no layers")
-    for number, row in enumerate(rows, start=1):
-        name = row.cells.get("name") or f"layer{number}"
+
+    numeric = set()
+    for line, cells in records:
+        numbers = {i for i, cell in enumerate(cells) if NUMBERS.fullmatch(cell)}
+        if cells[0].startswith("#"):
+            notes += [f"line {line}: it starts with #"] * (len(numbers) >= 4)
+            continue
+        if len(cells) <= max(columns.values()) or any(cells[len(headings) :]):
+            raise WorkloadError(f"{path}, line {line}: {len(cells)} cell(s), but the header has {len(headings)}")
+        numeric |= numbers
+        row = Row(f"{path}, line {line}", {name: cells[i] for name, i in columns.items()}, delimiter, read)
+        name = row.text("name") or f"layer{len(entries) + 1}"
         if name.lower().rstrip(":") in ("total", "totals", "grand total", "subtotal"):
             raise WorkloadError(f"{row.place}: this looks like a row of totals; remove it, or rename the layer")
-        is_volume = has_volumes and (not has_convs or bool(row.cells["out_depth"]))
+        is_volume = conv_lacks or (not resize_lacks and row.cells["out_depth"])
         name = name[1:] if name.startswith("'") and name[1:].startswith(_ACTIVE) else name
-        yield row.place, name, _at_least(1, row, "count", 1), (_resize if is_volume else _conv)(row)
+        entries.append(Entry(row.place, name, row.integer("count", 1), (_resize if is_volume else _conv)(row)))
+    if not entries:
+        raise WorkloadError(f"{path} has a header but no layers")
+
+    absent = [name for name in (*SAVED, "stride", "padding", "dilation") if name not in columns]
+    for i in sorted(numeric - {columns.get(name) for name in read}):
+        # Passing over a misspelt column would give its default.
+        if not column_of(headings[i]) and (close := difflib.get_close_matches(plain(headings[i]), absent, 1, 0.8)):
+            raise WorkloadError(f"{place}: unknown column {headings[i]!r}. Did you mean {close[0]!r}?")
+        notes.append(f"column {i + 1}, {headings[i]!r}: its numbers are not read")
+    return entries, notes
 
 
-def write_layers(path: Path, layers: Iterable[tuple[str, int, Conv | Resize]]) -> None:
+def write_layers(path: Path, entries: Iterable[Entry]) -> None:
     rows = []
-    for name, count, layer in layers:
+    for _, name, count, layer, _ in entries:
         batch, *shape = layer.input_shape
         if isinstance(layer, Resize):
             cells = dict(
-                zip((*_RESIZE_NEEDS, "align_corners"), (*shape, *layer.size, int(layer.align_corners)), strict=True)
+                zip((*RESIZE_NEEDS, "align_corners"), (*shape, *layer.size, int(layer.align_corners)), strict=True)
             )
         else:
             o, ((top, bottom), (left, right)) = layer.options, layer.options.padding
@@ -68,42 +82,54 @@ def write_layers(path: Path, layers: Iterable[tuple[str, int, Conv | Resize]]) -
                 right,
                 o.groups,
             )
-            cells = dict(zip((*_CONV_NEEDS, *_CONV_OPTIONS), values, strict=True))
+            cells = dict(zip((*CONV_NEEDS, *CONV_OPTIONS), values, strict=True))
         rows.append({"name": "'" * name.startswith(_ACTIVE) + name, "batch": batch, **cells, "count": count})
     text = io.StringIO()
-    writer = csv.DictWriter(text, [column for column in _COLUMNS if any(column in row for row in rows)])
+    writer = csv.DictWriter(text, [column for column in SAVED if any(column in row for row in rows)])
     writer.writeheader()
     writer.writerows(rows)
     write_atomically(path, text.getvalue().encode())
 
 
-def _at_least(least: int, row: Row, column: str, default: int | None = None) -> int:
-    value = row.integer(column, default)
-    if not least <= value < 1 << 31:
-        raise WorkloadError(f"{row.place}, column {column}: must be at least {least} and below 2**31, got {value}")
-    return value
+def _columns(place: str, headings: list[str]) -> dict[str, int]:
+    """The position of each known column. Our own spelling goes before any other."""
+    columns: dict[str, int] = {}
+    for i, heading in enumerate(headings):
+        if (name := column_of(heading)) and (name not in columns or plain(heading) == name):
+            if name in columns and plain(headings[columns[name]]) == name:
+                raise WorkloadError(f"{place}: column {name} appears twice")
+            columns[name] = i
+    return columns
 
 
 def _conv(row: Row) -> Conv:
-    def pair(stem: str, least: int) -> list[int]:
-        both = _at_least(least, row, _PER_AXIS[stem], least)
-        return [_at_least(least, row, f"{stem}_{axis}", both) for axis in "hw"]
+    def pair(stem: str, default: int | None) -> list[int]:
+        return [row.first_given([f"{stem}_{axis}", stem], i, default) for i, axis in enumerate("hw")]
 
-    channels, height, width, filters, *filter_size = (_at_least(1, row, column) for column in _CONV_NEEDS)
-    groups = _at_least(1, row, "groups", 1)
+    channels, height, width, filters = map(row.integer, CONV_NEEDS[:4])
+    groups = row.integer("groups", 1)
     for column, count in (("in_channels", channels), ("out_channels", filters)):
         if count % groups:
-            raise WorkloadError(f"{row.place}, column groups: {groups} does not divide {column}={count}")
-    sides = zip(pair("pad", 0), ("pad_bottom", "pad_right"), strict=True)
-    pads = [(before, _at_least(0, row, after, before)) for before, after in sides]
-    weight_shape = filters, channels // groups, *filter_size
-    options = ConvOptions.checked(weight_shape, pair("stride", 1), pads, pair("dilation", 1), groups)
-    return Conv((_at_least(1, row, "batch", 1), channels, height, width), options)
+            raise row.fault("groups", f"{groups} does not divide {column}={count}")
+    weight_shape, stride, dilation = (
+        (filters, channels // groups, *pair("kernel", None)),
+        pair("stride", 1),
+        pair("dilation", 1),
+    )
+    top, left, bottom, right = (
+        row.first_given([f"pad_{side}", f"pad_{'hw'[i % 2]}", "padding", "pads"], i, 0, least=0)
+        for i, side in enumerate(("top", "left", "bottom", "right"))
+    )
+    options = ConvOptions.checked(weight_shape, stride, ((top, bottom), (left, right)), dilation, groups)
+    return Conv((row.integer("batch", 1), channels, height, width), options)
 
 
 def _resize(row: Row) -> Resize:
-    numbers = tuple(_at_least(1, row, column) for column in _RESIZE_NEEDS)
-    align_corners = row.integer("align_corners", 0, words=True)
+    numbers = tuple(map(row.integer, RESIZE_NEEDS))
+    word = row.text("align_corners").lower()
+    align_corners = word in ("true", "yes") or (
+        word not in ("false", "no") and row.integer("align_corners", 0, least=0)
+    )
     if align_corners not in (0, 1):
-        raise WorkloadError(f"{row.place}, column align_corners: must be 0 or 1, got {align_corners}")
-    return Resize((_at_least(1, row, "batch", 1), *numbers[:4]), numbers[4:], bool(align_corners))
+        raise row.fault("align_corners", f"must be 0 or 1, got {align_corners}")
+    return Resize((row.integer("batch", 1), *numbers[:4]), numbers[4:], bool(align_corners))

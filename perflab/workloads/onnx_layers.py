@@ -1,5 +1,7 @@
 """Finds the conv and trilinear layers of an ONNX file."""
 
+import contextlib
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,65 +10,143 @@ from perflab.core.errors import WorkloadError
 from perflab.core.layout import Shape, ceil_divide
 from perflab.workloads.shapes import Conv, Found, Resize, found_conv
 
+MAX_BYTES = 2 << 30  # protobuf's own limit
+# A longer constant is a weight: no shape depends on its values.
+MAX_CONSTANT_ELEMENTS = 1024
 
-def layers_of_onnx(path: Path) -> list[Found]:
-    """Only shapes are read, so weights kept in other files need not be there. A symbolic batch counts as 1."""
+
+def layers_of_onnx(path: Path) -> tuple[list[Shape], list[Found]]:
+    """The shapes of its inputs, and its layers. A symbolic batch counts as 1."""
     try:
         import onnx
         import onnx.inliner
     except ImportError:
         raise WorkloadError(f"reading {path} needs the onnx package: pip install onnx") from None
+    if path.stat().st_size > MAX_BYTES:
+        raise WorkloadError(f"{path} is larger than {MAX_BYTES >> 30} GiB, which no ONNX file can be")
     try:
-        model = onnx.inliner.inline_local_functions(onnx.load(path, load_external_data=False))
-        for value in model.graph.input:
-            for first in value.type.tensor_type.shape.dim[:1]:
-                first.dim_value = max(first.dim_value, 1)
+        model = onnx.load(path, load_external_data=False)
+        inputs = _drop_weights(model.graph, path.parent)
+        model = onnx.shape_inference.infer_shapes(onnx.inliner.inline_local_functions(model), data_prop=True)
+        # A function of another opset must be converted, which needs the types just found, and may not be possible.
+        with contextlib.suppress(Exception):
+            model = onnx.inliner.inline_local_functions(model, convert_version=True)
         graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
     except Exception as error:
         raise WorkloadError(f"{path} is not a readable ONNX model: {error}") from None
 
-    shapes = {
-        v.name: tuple(d.dim_value for d in v.type.tensor_type.shape.dim)
-        for v in (*graph.input, *graph.value_info, *graph.output)
-    }
+    shapes = {value.name: _shape(value) for value in (*graph.input, *graph.value_info, *graph.output)}
     shapes |= {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
+    nodes = list(_layer_nodes(graph.node, {(f.domain, f.name): f for f in model.functions}))
+    tensors = {name for node, obstacle in nodes if not obstacle for name in _sized_by(node)}
+    cause = "they depend on the values of the input or of absent weights"
+    if unknown := [name for name in tensors if not _is_fixed(shapes.get(name, ()))]:
+        try:
+            shapes |= _folded_shapes(model, unknown)
+        except ImportError:
+            cause = "working them out needs ONNX Runtime: pip install onnxruntime"
+        except Exception as error:
+            cause = f"ONNX Runtime could not work them out: {error}"
+    if free := [name for name in inputs if min(shapes[name], default=1) < 1]:
+        cause = f"those of the input {free[0]!r} are free; export with a fixed image size"
+
     found: list[Found] = []
-    for node, nested in _nodes(graph, nested=False):
-        if "Conv" in node.op_type or node.op_type in ("Resize", "Upsample"):
-            attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
-            try:
-                layer = "it is inside a branch or loop" if nested else _onnx_layer(node, attributes, shapes)
-            except ValueError as error:
-                layer = str(error)
-            found.append((node.name or node.output[0], layer))
-    return found
+    for node, obstacle in nodes:
+        try:
+            attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute if not obstacle}
+            layer = obstacle or _layer(node, attributes, shapes) or f"its sizes are not fixed in the file: {cause}"
+        except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
+            layer = f"it is malformed: {error}"
+        found.append((node.name or "".join(node.output[:1]), layer))
+    return [shapes[name] for name in inputs], found
 
 
-def _nodes(graph: Any, nested: bool) -> Iterator[tuple[Any, bool]]:
-    for node in graph.node:
-        yield node, nested
+def _drop_weights(graph: Any, folder: Path) -> list[str]:
+    """Makes inputs of the weights, so that only their shapes are needed. Returns the names of the true inputs."""
+    import onnx
+
+    stored = {tensor.name for tensor in graph.initializer}
+    inputs = [value for value in graph.input if value.name not in stored]
+    for value in inputs:
+        for first in value.type.tensor_type.shape.dim[:1]:
+            first.dim_value = max(first.dim_value, 1)
+    constants, weights = [], []
+    for tensor in graph.initializer:
+        small = math.prod(tensor.dims) <= MAX_CONSTANT_ELEMENTS
+        if small and tensor.data_location:
+            with contextlib.suppress(Exception):
+                onnx.external_data_helper.load_external_data_for_tensor(tensor, str(folder))
+                tensor.ClearField("data_location")
+        if small and not tensor.data_location:
+            constants.append(tensor)
+        else:
+            weights.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+    graph.ClearField("input")
+    graph.ClearField("initializer")
+    graph.input.extend(inputs + weights)
+    graph.initializer.extend(constants)
+    return [value.name for value in inputs]
+
+
+def _folded_shapes(model: Any, names: list[str]) -> dict[str, Shape]:
+    """Exporters compute pads and slices in the graph. A session folds them on loading, and then knows its outputs."""
+    import onnxruntime
+
+    for name in set(names) - {value.name for value in model.graph.output}:
+        model.graph.output.add(name=name)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    outputs = [value for value in session.get_outputs() if value.name in names]
+    return {value.name: tuple(n if isinstance(n, int) else 0 for n in value.shape) for value in outputs}
+
+
+def _layer_nodes(nodes: Any, functions: dict[tuple[str, str], Any], obstacle: str = "") -> Iterator[tuple[Any, str]]:
+    """Each conv or resize, with the reason, if there is one, that no shapes could make it a layer."""
+    for node in nodes:
+        if function := functions.get((node.domain, node.op_type)):
+            others = {key: other for key, other in functions.items() if other is not function}
+            inside = f"it is inside the function {function.name}, whose opset could not be converted to the model's"
+            yield from _layer_nodes(function.node, others, obstacle or inside)
+        elif node.op_type in ("Conv", "Resize") and node.domain in ("", "ai.onnx"):
+            yield node, obstacle
+        elif any(word in node.op_type.replace("Convert", "") for word in ("Conv", "Resize", "Upsample")):
+            yield node, "the operator " + f"{node.domain}.{node.op_type}".lstrip(".")
         for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _nodes(attribute.g, nested=True)
+            for graph in (attribute.g, *attribute.graphs):
+                yield from _layer_nodes(graph.node, functions, "it is inside a branch or loop")
 
 
-def _onnx_layer(node: Any, attributes: dict[str, Any], shapes: dict[str, Shape]) -> Conv | Resize | str:
-    if node.op_type not in ("Conv", "Resize"):
-        return f"the operator {node.op_type}"
-    x, other = (
-        shapes.get(name, ()) for name in (node.input[0], node.input[1] if node.op_type == "Conv" else node.output[0])
-    )
-    if not (x and other and min(x + other) > 0):
-        return "its sizes are not fixed in the file; export with a fixed image size"
+def _shape(value: Any) -> Shape:
+    return tuple(axis.dim_value for axis in value.type.tensor_type.shape.dim)
+
+
+def _is_fixed(shape: Shape) -> bool:
+    return min(shape, default=0) > 0
+
+
+def _sized_by(node: Any) -> list[str]:
+    return node.input[:2] if node.op_type == "Conv" else node.input[:1] + node.output[:1]
+
+
+def _layer(node: Any, attributes: dict[str, Any], shapes: dict[str, Shape]) -> Conv | Resize | str | None:
+    """None if its shapes are not known."""
+    x, other = (shapes.get(name, ()) for name in _sized_by(node))
     if node.op_type == "Resize":
         mode, corners = (
             attributes.get("mode", b"nearest"),
             attributes.get("coordinate_transformation_mode", b"half_pixel"),
         )
-        plain = corners in (b"half_pixel", b"pytorch_half_pixel", b"align_corners") and not attributes.get("antialias")
-        if len(x) == 5 and x[:2] == other[:2] and mode == b"linear" and plain:
-            return Resize(x, other[2:], corners == b"align_corners")
-        return f"a {mode.decode()} {corners.decode()} resize of shape {x}"
+        if mode != b"linear" or corners not in (b"half_pixel", b"pytorch_half_pixel", b"align_corners"):
+            return f"a {mode.decode()} {corners.decode()} resize"
+        if attributes.get("antialias"):
+            return "an antialiased resize"
+    if not (_is_fixed(x) and _is_fixed(other)):
+        return None
+    if node.op_type == "Resize":
+        trilinear = len(x) == 5 and x[:2] == other[:2]
+        return Resize(x, other[2:], corners == b"align_corners") if trilinear else f"a linear resize of {x} to {other}"
 
     axes = len(x) - 2
     stride, dilation = (attributes.get(name, [1] * axes) for name in ("strides", "dilations"))

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from perflab.core.layout import Shape
 from perflab.ops.conv.problem import ConvOptions
 
+MAX_LAYERS = 10_000
+
 
 class Conv(NamedTuple):
     input_shape: Shape
@@ -16,6 +18,16 @@ class Resize(NamedTuple):
     input_shape: Shape
     size: Shape
     align_corners: bool
+
+
+class Entry(NamedTuple):
+    """`frames` is how many images of the layer's batch come from one item of the model's."""
+
+    place: str
+    name: str
+    repeats: int
+    shapes: Conv | Resize
+    frames: int = 1
 
 
 # A layer's name, and its shapes or else the reason that perflab cannot represent it.

@@ -1,109 +1,77 @@
-"""Reads a table of whole numbers as people and spreadsheets really save one."""
+"""Finds a table's header and rows in a file as people and spreadsheets really save one."""
 
-import codecs
 import csv
-import difflib
 import io
 import re
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 
 from perflab.core.errors import WorkloadError
+from perflab.workloads.columns import CONV_NEEDS, RESIZE_NEEDS, column_of, plain
+from perflab.workloads.shapes import MAX_LAYERS
 
-MOST_BYTES = 16 << 20
-_DELIMITERS = ",;\t|"
-_WORDS = {"true": 1, "false": 0, "yes": 1, "no": 0}
-
-
-@dataclass(frozen=True)
-class Row:
-    place: str
-    cells: dict[str, str]
-
-    def integer(self, column: str, default: int | None = None, words: bool = False) -> int:
-        text = self.cells.get(column, "")
-        if not text and default is not None:
-            return default
-        if words and text.lower() in _WORDS:
-            return _WORDS[text.lower()]
-        # 64.0 and 64,00 are whole. 1.000 and 1,024 could be either one or a thousand, so they are refused.
-        if match := re.fullmatch(r"([+-]?[0-9]{1,18})(?:[.,](?:0{1,2}|0{4,}))?", text):
-            return int(match[1])
-        problem = f"{text!r} is not a plain whole number, such as 1024" if text else "the cell is empty"
-        raise WorkloadError(f"{self.place}, column {column}: {problem}")
+MAX_BYTES, MAX_TITLE_CHARACTERS = 16 << 20, 64 << 10
+# No layer is described in fewer cells.
+_MIN_CELLS = 5
+NUMBERS = re.compile(r"""[\s"'(\[+-]*\d[\d\s"'.,;eEx\xd7%()\[\]+-]*""")
+# The line on which it starts, and its cells.
+Record = tuple[int, list[str]]
 
 
-def read_rows(path: Path, known: Collection[str]) -> tuple[list[str], list[Row]]:
-    """The header and the rows below it. The header is the first line that names three `known` columns."""
-    text = _decoded(path)
-    found = [(line, delimiter) for delimiter in _DELIMITERS for line in _header_line(path, text, delimiter, known)]
-    if not found:
-        raise WorkloadError(f"{path}: no header line with columns such as {', '.join(list(known)[:5])}")
-    header_line, delimiter = min(found)
-    records = [(line, cells) for line, cells in _records(path, text, delimiter) if line >= header_line]
-    header = [_column_name(cell) for cell in records[0][1]]
-    _check_header(f"{path}, line {header_line}", header, known)
+def read_table(path: Path) -> tuple[str, Record, list[Record]]:
+    """The delimiter, the header and the rows below it. The header is the first line that splits into our columns."""
+    text = _text(path)
+    starts = [(mark, record) for mark in ",;\t|" for record in _records(path, text[:MAX_TITLE_CHARACTERS], mark)]
 
-    rows = []
-    last_named = max(i for i, name in enumerate(header) if name in known)
-    for line, cells in records[1:]:
-        if not any(cells) or [_column_name(cell) for cell in cells] == header:
-            continue
-        if len(cells) <= last_named or any(cells[len(header) :]):
-            raise WorkloadError(f"{path}, line {line}: {len(cells)} cell(s), but the header has {len(header)}")
-        rows.append(Row(f"{path}, line {line}", dict(zip(header, cells, strict=False))))
-    return header, rows
+    def known(cells: list[str]) -> int:
+        return sum(column_of(cell) is not None for cell in cells)
 
-
-def _check_header(place: str, header: list[str], known: Collection[str]) -> None:
-    absent = [name for name in known if name not in header]
-    for name in header:
-        if name in known and header.count(name) > 1:
-            raise WorkloadError(f"{place}: column {name} appears twice")
-        # Passing over a misspelt column would silently give its default.
-        if name not in known and (close := difflib.get_close_matches(name, absent, 1, cutoff=0.8)):
-            raise WorkloadError(f"{place}: unknown column {name!r}. Did you mean {close[0]!r}?")
+    delimiter, (header_line, header) = max(
+        starts, key=lambda start: (min(known(start[1][1]), _MIN_CELLS), -start[1][0]), default=("", (0, []))
+    )
+    if (width := known(header)) < 3:
+        raise WorkloadError(
+            f"{path}: no header line, with commas, semicolons, tabs or bars between its columns. "
+            f"Convs need {', '.join(CONV_NEEDS)}. Resizes need {', '.join(RESIZE_NEEDS)}."
+        )
+    names = list(map(plain, header))
+    rows: list[Record] = []
+    for line, cells in _records(path, text, delimiter):
+        # A stray quote runs on to the next one, or to the end, and makes one cell of the rows between.
+        quoted = [part for cell in cells if "\n" in cell for part in cell.split(delimiter)]
+        if len(quoted) >= width and sum(bool(NUMBERS.fullmatch(part)) for part in quoted) >= _MIN_CELLS - 1:
+            raise WorkloadError(f"{path}, line {line}: a quotation mark is not closed, and takes in the next row")
+        if line > header_line and list(map(plain, cells)) != names:
+            rows.append((line, [cell.strip() for cell in cells]))
+        if len(rows) > MAX_LAYERS:
+            raise WorkloadError(f"{path} has more than {MAX_LAYERS:,} rows")
+    return delimiter, (header_line, [cell.strip() for cell in header]), rows
 
 
-def _decoded(path: Path) -> str:
+def _text(path: Path) -> str:
+    from bs4 import UnicodeDammit
+
     try:
         with path.open("rb") as file:
-            raw = file.read(MOST_BYTES + 1)
+            raw = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise WorkloadError(f"cannot read {path}: {error.strerror}") from None
-    if len(raw) > MOST_BYTES:
-        raise WorkloadError(f"{path} is larger than {MOST_BYTES >> 20} MiB")
-    encodings = ["utf-8-sig", "cp1252"]
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in raw[:2]:
-        encodings = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
-    for encoding in encodings:
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.rstrip("\x1a")
-    raise WorkloadError(f"{path} is not a text file; save the table as CSV")
+    if len(raw) > MAX_BYTES:
+        raise WorkloadError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
+    # A table has too few words to guess from, so the usual encodings come first. None of them writes a zero byte.
+    text = UnicodeDammit(raw, user_encodings=[] if 0 in raw else ["utf-8", "cp1252", "cp932"]).unicode_markup or ""
+    if "\0" in text:
+        raise WorkloadError(f"{path} is not a text file; save the table as CSV")
+    return text.rstrip("\x1a")
 
 
-def _records(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+def _records(path: Path, text: str, delimiter: str) -> Iterator[Record]:
+    """Without those that are empty, or only a rule such as Markdown's."""
+    reader, line = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True), 1
     try:
         for cells in reader:
-            yield reader.line_num, [cell.strip() for cell in cells]
+            if "".join(cells).strip("-:= \t\xa0"):
+                yield line, cells
+            line = reader.line_num + 1
     except csv.Error as error:
-        raise WorkloadError(f"{path}, line {reader.line_num}: {error}") from None
-
-
-def _header_line(path: Path, text: str, delimiter: str, known: Collection[str]) -> list[int]:
-    for line, cells in _records(path, text, delimiter):
-        if sum(_column_name(cell) in known for cell in cells) >= 3:
-            return [line]
-    return []
-
-
-def _column_name(cell: str) -> str:
-    return re.sub(r"[\s_-]+", "_", cell.lower())
+        raise WorkloadError(f"{path}, line {line}: {error}. Is a quotation mark not closed?") from None

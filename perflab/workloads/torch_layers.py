@@ -1,22 +1,40 @@
 """Finds the conv and trilinear layers of a live torch module."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
+from perflab.core.errors import WorkloadError
+from perflab.core.layout import Shape
 from perflab.workloads.shapes import Found, Resize, found_conv
 
 
-def layers_of_module(module: Any, example: Any) -> list[Found]:
-    """Runs it once in evaluation mode, and watches the operators, so functional calls are seen too."""
+def layers_of_module(module: Any, example: Any) -> tuple[list[Shape], list[Found]]:
+    """The shapes of its inputs, and its layers.
+
+    Runs it once in evaluation mode, and watches the operators, so functional calls are seen too.
+    """
     import torch
     from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import tree_leaves
 
+    if example is None:
+        raise WorkloadError("a torch module needs an example input: load_workload(module, example)")
+    keywords = dict(example) if isinstance(example, Mapping) else {}
+    arguments = example if isinstance(example, tuple) else () if isinstance(example, Mapping) else (example,)
     found: list[Found] = []
     names = [type(module).__name__]
 
     class Watcher(TorchDispatchMode):
         def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            result, kind = operator(*args, **kwargs or {}), operator.overloadpacket.__name__
+            kind, kwargs = operator.overloadpacket.__name__, kwargs or {}
+            is_conv = "conv" in kind.replace("convert", "")
+            if is_conv and kind != "_convolution":
+                # Inference tensors bypass autograd, which is where conv2d becomes a convolution.
+                with self:
+                    if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
+                        return result
+            result = operator(*args, **kwargs)
             if kind in ("convolution", "_convolution"):
                 x, weight, _, stride, padding, dilation, transposed, _, groups = args[:9]
                 layer = (
@@ -27,23 +45,34 @@ def layers_of_module(module: Any, example: Any) -> list[Found]:
                 found.append((names[-1], layer))
             elif kind == "upsample_trilinear3d":
                 found.append((names[-1], Resize(tuple(args[0].shape), tuple(result.shape[2:]), args[2])))
-            elif "upsample" in kind or "conv" in kind.replace("convert", ""):
-                found.append((names[-1], f"the operator {kind}"))
+            elif kind == "to_mkldnn":
+                found.append((names[-1], "what runs on MKL-DNN tensors cannot be seen; give the module unoptimised"))
+            elif is_conv or "upsample" in kind:
+                found.append((names[-1], f"the operator {operator.name()}"))
             return result
 
     def leave(*_: Any) -> None:
         names.pop()
 
+    module = module if isinstance(module, torch.nn.Module) else module.module()
     with contextlib.ExitStack() as cleanup:
         for name, child in module.named_modules():
-            cleanup.callback(setattr, child, "training", child.training)
+            name = name.replace("_orig_mod.", "")  # torch.compile's wrapper
+            if hasattr(child, "training"):  # a frozen module has no mode
+                cleanup.callback(setattr, child, "training", child.training)
+            # A graph that was captured in training mode updates its statistics in any mode.
+            for key, buffer in list(child.named_buffers(recurse=False)):
+                if not torch.nn.parameter.is_lazy(buffer):
+                    cleanup.callback(setattr, child, key, buffer)
+                    setattr(child, key, buffer.clone())
             if name and not isinstance(child, torch.jit.ScriptModule):
                 cleanup.enter_context(child.register_forward_pre_hook(lambda *_, name=name: names.append(name)))
                 cleanup.enter_context(child.register_forward_hook(leave))
-        module.eval()
-        with torch.inference_mode(False), torch.no_grad(), Watcher():
-            if isinstance(example, dict):
-                module(**example)
-            else:
-                module(*example if isinstance(example, tuple) else (example,))
-    return found
+        with contextlib.suppress(NotImplementedError):  # an exported module has none either
+            module.eval()
+        try:
+            with torch.compiler.set_stance("force_eager"), torch.inference_mode(False), torch.no_grad(), Watcher():
+                module(*arguments, **keywords)
+        except Exception as error:
+            raise WorkloadError(f"{names[0]} could not be run on the example: {error!r}") from error
+    return [tuple(x.shape) for x in tree_leaves((arguments, keywords)) if torch.is_tensor(x)], found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import reprlib
 import sys
 import warnings
 from collections import Counter
@@ -18,17 +19,18 @@ from perflab.core.arguments import did_you_mean, integer
 from perflab.core.errors import SkippedLayerWarning, WorkloadError
 from perflab.core.files import bundled
 from perflab.core.kernel import Problem
-from perflab.core.layout import FLOAT_TYPES, LAYOUTS, Layout
+from perflab.core.layout import FLOAT_TYPES, LAYOUTS, Layout, Shape
 from perflab.ops.conv.problem import ConvProblem
 from perflab.ops.upsample.problem import UpsampleProblem
 from perflab.workloads.layer_table import read_layers, write_layers
 from perflab.workloads.onnx_layers import layers_of_onnx
-from perflab.workloads.shapes import Conv, Found, Resize
+from perflab.workloads.shapes import MAX_LAYERS, Conv, Entry, Found, Resize
 from perflab.workloads.torch_layers import layers_of_module
 
 # Beyond these, a size is far more likely a slip than a layer.
-MOST_LAYERS, MOST_ELEMENTS, MOST_FILTER_SIDE = 10_000, 1 << 36, 4096
-Entry = tuple[str, str, int, Conv | Resize]
+MAX_ELEMENTS, MAX_FILTER_SIDE = 1 << 36, 4096
+# A source's name, its layers, the layers that are skipped, and what to warn of.
+_Reading = tuple[str, list[Entry], list[str], list[str]]
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Workload:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As a CSV file that `load_workload`, the commands and the notebooks read."""
-        write_layers(Path(path), (entry[1:] for entry in self._entries))
+        write_layers(Path(path), self._entries)
 
     def __repr__(self) -> str:
         lines = [f"  {layer.name!r} x{layer.count}: {layer.problem}" for layer in self.layers]
@@ -70,28 +72,28 @@ def load_workload(
 ) -> Workload:
     """From a bundled name, a table, an ONNX file, another workload, or a torch module and an `example` input.
 
-    `example` is a tensor, a tuple of arguments or a dict of keywords. `batch` replaces the source's own.
+    `example` is a tensor, a tuple of arguments or a mapping of keywords. `batch` replaces the source's own.
+    A source that cannot be read raises `WorkloadError`, and what is left out is named in a `SkippedLayerWarning`.
     """
     if layout not in LAYOUTS or np.dtype(dtype).name not in FLOAT_TYPES:
         raise ValueError(f"layout must be in {LAYOUTS} and dtype in {FLOAT_TYPES}, got {layout!r} and {dtype!r}")
-    name, entries, skipped = _read(source, example)
-    if not entries or len(entries) > MOST_LAYERS:
+    items = None if batch is None else integer("batch", batch, 1)
+    name, entries, skipped, notes = _read(source, example)
+    if not entries or len(entries) > MAX_LAYERS:
         reasons = "".join(f"\n  skipped {note}" for note in skipped[:10])
         raise WorkloadError(
-            f"{name} has {len(entries)} layers that perflab can run, and needs 1 to {MOST_LAYERS}{reasons}"
+            f"{name} has {len(entries)} layers that perflab can run, and needs 1 to {MAX_LAYERS}{reasons}"
         )
-    if skipped and not isinstance(source, Workload):
-        warnings.warn(
-            "\n  ".join([f"{name} has layers that are left out:", *skipped]), SkippedLayerWarning, stacklevel=2
-        )
-    if batch is not None:
-        images = integer("batch", batch, 1)
+    if notes:
+        warnings.warn("\n  ".join([f"{name} has parts that are left out:", *notes]), SkippedLayerWarning, stacklevel=2)
+    if items:
         entries = [
-            (*entry[:3], entry[3]._replace(input_shape=(images, *entry[3].input_shape[1:]))) for entry in entries
+            e._replace(shapes=e.shapes._replace(input_shape=(items * e.frames, *e.shapes.input_shape[1:])))
+            for e in entries
         ]
 
     layers: dict[str, Layer] = {}
-    for number, (place, stem, count, shapes) in enumerate(entries, start=1):
+    for number, (place, stem, count, shapes, _) in enumerate(entries, start=1):
         try:
             problems = dict(_problems(shapes, layout, np.dtype(dtype)))
         except ValueError as error:
@@ -104,38 +106,44 @@ def load_workload(
     return Workload(name, tuple(layers.values()), tuple(skipped), tuple(entries))
 
 
-def _read(source: Any, example: Any) -> tuple[str, list[Entry], list[str]]:
+def _read(source: Any, example: Any) -> _Reading:
     if isinstance(source, Workload):
-        return source.name, list(source._entries), list(source.skipped)
-    if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module):
-        if example is None:
-            raise WorkloadError("a torch module needs an example input: load_workload(module, example)")
-        return _merged(type(source).__name__, layers_of_module(source, example))
+        return source.name, list(source._entries), list(source.skipped), []
+    if (torch := sys.modules.get("torch")) and isinstance(source, torch.nn.Module | torch.export.ExportedProgram):
+        return _merged(type(source).__name__, *layers_of_module(source, example))
     if not isinstance(source, str | os.PathLike):
-        raise WorkloadError(f"a workload is a name, a path or a torch module, got {source!r}")
-    names = bundled_workloads()
-    path = names.get(str(source), Path(source).expanduser())
-    if not path.exists():
-        hint = did_you_mean(str(source), names)
-        raise WorkloadError(f"workload {str(source)!r} is neither a file nor one of {', '.join(names)}.{hint}")
+        raise WorkloadError(f"a workload is a name, a path or a torch module, got {reprlib.repr(source)}")
+    names, text = bundled_workloads(), os.fsdecode(source)
+    # Unlike pathlib's, these two do not raise on a name that no file can have.
+    path = names.get(text, Path(os.path.expanduser(text)))
+    if not os.path.exists(path):
+        hint = did_you_mean(text, names)
+        raise WorkloadError(f"workload {text!r} is neither a file nor one of {', '.join(names)}.{hint}")
     if path.suffix.lower() == ".onnx":
-        return _merged(path.stem, layers_of_onnx(path))
-    return path.stem, list(read_layers(path)), []
+        return _merged(path.stem, *layers_of_onnx(path))
+    entries, notes = read_layers(path)
+    return path.stem, entries, [], notes
 
 
-def _merged(model: str, found: list[Found]) -> tuple[str, list[Entry], list[str]]:
-    """Equal layers become one, under the name of the first."""
+def _merged(model: str, inputs: list[Shape], found: list[Found]) -> _Reading:
+    """Equal layers become one, under the name of the first. The batch leads the input that has the most axes."""
+    batch = max(inputs, key=len, default=())[:1]
     counts = Counter(layer for _, layer in found if not isinstance(layer, str))
     firsts = {layer: name for name, layer in reversed(found)}
-    entries = [(f"{model}, layer {firsts[layer]!r}", firsts[layer], count, layer) for layer, count in counts.items()]
-    return model, list(entries), [f"{name!r}: {layer}" for name, layer in found if isinstance(layer, str)]
+    entries = []
+    for layer, count in counts.items():
+        images = max(layer.input_shape[0], 1)
+        frames = images // math.gcd(images, *batch)
+        entries.append(Entry(f"{model}, layer {firsts[layer]!r}", firsts[layer], count, layer, frames))
+    skipped = [f"{name!r}: {layer}" for name, layer in found if isinstance(layer, str)]
+    return model, entries, skipped, skipped
 
 
 def _problems(shapes: Conv | Resize, layout: Layout, dtype: np.dtype) -> Iterator[tuple[str, Problem]]:
     if isinstance(shapes, Conv):
         conv = ConvProblem.of(shapes.options, shapes.input_shape, dtype, layout, prepared=True)
-        if max(conv.filter_size) > MOST_FILTER_SIDE:
-            raise ValueError(f"a filter of {conv.filter_size} is beyond the limit of {MOST_FILTER_SIDE} a side")
+        if max(conv.filter_size) > MAX_FILTER_SIDE:
+            raise ValueError(f"a filter of {conv.filter_size} is beyond the limit of {MAX_FILTER_SIDE} a side")
         _check_sizes(conv.input_shape, conv.weight_shape, conv.output_shape)
         yield "", conv
         return
@@ -149,5 +157,5 @@ def _problems(shapes: Conv | Resize, layout: Layout, dtype: np.dtype) -> Iterato
 
 def _check_sizes(*shapes: tuple[int, ...]) -> None:
     for shape in shapes:
-        if math.prod(shape) > MOST_ELEMENTS:
+        if math.prod(shape) > MAX_ELEMENTS:
             raise ValueError(f"an array of shape {shape} is beyond the limit of 2**36 elements")
