@@ -74,8 +74,10 @@ def test_one_column_can_set_both_axes(tmp_path):
         CLEAN.replace("in_channels,height,width,out_channels", "C_in,Height (px),W [pixels],numFilters"),
         CLEAN.replace("in_channels", '"in\nchannels"').replace("kernel_h,kernel_w", "kH,Filter width"),
         CLEAN.encode("utf-32"),
+        f"```csv\n{CLEAN}```",
+        CLEAN.replace("64", "\uff16\uff14"),
     ],
-    ids=range(22),
+    ids=range(24),
 )
 def test_other_spellings_read_as_the_clean_file(tmp_path, content):
     assert load(tmp_path, content) == load(tmp_path, CLEAN)
@@ -129,6 +131,7 @@ def test_faults_are_placed(tmp_path, content, message):
         ("padding", '"3,00"', "padding", ((3, 3), (3, 3))),
         ("pads", '"[1, 2, 3, 4]"', "padding", ((1, 3), (2, 4))),
         ("batch_size", "5", "input_shape", (5, 4, 9, 8)),
+        ("batch", "1\xa0024", "input_shape", (1024, 4, 9, 8)),
         ("num_groups", "2", "groups", 2),
         ("dilation_rate", "2", "dilation", (2, 2)),
         ("stride_height", "2", "stride", (2, 1)),
@@ -160,7 +163,7 @@ def test_a_padding_that_could_mean_two_things(tmp_path):
 @pytest.mark.parametrize(
     ("headings", "cells", "unread"),
     [
-        ("time (ms)", "0.25", "time .ms."),
+        ("time (ms)", ".25", "time .ms."),
         ("window", '"(2, 2)"', "window"),
         ("group_size", "2", "group_size"),
         ("out_height", "7", "out_height"),

@@ -7,7 +7,7 @@ from decimal import Decimal
 from perflab.core.errors import WorkloadError
 
 # 64.0, 64,00 and 6.4E+01 are whole. 1.000 and 1,024 could be either one or a thousand, so they are not.
-_WHOLE = re.compile(r"[+-]?[0-9]{1,18}([.,](0{1,2}|0{4,})|([.,][0-9]{1,18})?[eE][+-]?[0-9]{1,2})?")
+_WHOLE = re.compile(r"[+-]?\d{1,18}([.,](0{1,2}|0{4,})|([.,]\d{1,18})?[eE][+-]?[0-9]{1,2})?")
 # The columns whose cells may hold several numbers. `pads` has ONNX's order: top, left, bottom, right.
 _SIZES = {"kernel": 2, "stride": 2, "dilation": 2, "padding": 2, "pads": 4}
 
@@ -38,7 +38,8 @@ class Row:
             if default is None:
                 raise self.fault(next(filter(self.cells.__contains__, columns)), "the cell is empty")
             return default
-        text, size = self.cells[column], _SIZES.get(column, 1)
+        # A no-break space can only group thousands.
+        text, size = re.sub(r"[\xa0\u202f](?=\d{3})", "", self.cells[column]), _SIZES.get(column, 1)
         # Only a padding of 3,0 can be a pair as well as a decimal. A height of 56,0 shows that it is a decimal.
         pair = size > 1 and least == 0 and re.fullmatch("[1-9][0-9]*,0", text) and "," not in self.cells["height"]
         if pair and self.delimiter == ";":

@@ -13,7 +13,7 @@ from perflab.workloads.shapes import MAX_LAYERS
 MAX_BYTES, MAX_TITLE_CHARACTERS = 16 << 20, 64 << 10
 # No layer is described in fewer cells.
 _MIN_CELLS = 5
-NUMBERS = re.compile(r"""[\s"'(\[+-]*\d[\d\s"'.,;eEx\xd7%()\[\]+-]*""")
+NUMBERS = re.compile(r"""[\s"'(\[.+-]*\d[\d\s"'.,;eEx\xd7%()\[\]+-]*""")
 # The line on which it starts, and its cells.
 Record = tuple[int, list[str]]
 
@@ -66,11 +66,11 @@ def _text(path: Path) -> str:
 
 
 def _records(path: Path, text: str, delimiter: str) -> Iterator[Record]:
-    """Without those that are empty, or only a rule such as Markdown's."""
+    """Without those that are empty, or only one of Markdown's rules or fences."""
     reader, line = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True), 1
     try:
         for cells in reader:
-            if "".join(cells).strip("-:= \t\xa0"):
+            if "".join(cells).strip("-:=` \t\xa0"):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
