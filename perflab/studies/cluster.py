@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from perflab.core.errors import InputError
-from perflab.studies.workloads import Layer
+from perflab.workloads.workload import Layer
 
 MOST_ATTEMPTS = 3
 PATIENCE_SECONDS = 60.0

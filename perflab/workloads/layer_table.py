@@ -1,0 +1,135 @@
+"""A workload as a table: a row for each conv or resize."""
+
+import csv
+import difflib
+import io
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from perflab.core.errors import WorkloadError
+from perflab.core.files import write_atomically
+from perflab.ops.conv.problem import ConvOptions
+from perflab.workloads.columns import CONV_NEEDS, CONV_OPTIONS, RESIZE_NEEDS, SAVED, column_of, plain
+from perflab.workloads.row import Row
+from perflab.workloads.shapes import Conv, Entry, Resize
+from perflab.workloads.table_reader import NUMBERS, read_table
+
+# Unless an apostrophe comes first, a spreadsheet runs a cell that starts with one of these, or it is a comment.
+_ACTIVE = "=", "+", "-", "@", "'", "\t", "\r", "#"
+
+
+def read_layers(path: Path) -> tuple[list[Entry], list[str]]:
+    """The layers, and a note on whatever else in the file looks like data."""
+    delimiter, (header_line, headings), records = read_table(path)
+    place, entries, notes, read = f"{path}, line {header_line}", list[Entry](), [], set[str]()
+    columns = _columns(place, headings)
+    conv_lacks, resize_lacks = (
+        [name for name in needs if name not in columns and re.sub("_[hw]$", "", name) not in columns]
+        for needs in (CONV_NEEDS, RESIZE_NEEDS)
+    )
+    if conv_lacks and resize_lacks:
+        missing = min(conv_lacks, resize_lacks, key=len)
+        raise WorkloadError(f"{path}: missing column(s) {', '.join(missing)}")
+
+    numeric = set()
+    for line, cells in records:
+        numbers = {i for i, cell in enumerate(cells) if NUMBERS.fullmatch(cell)}
+        if cells[0].startswith("#"):
+            notes += [f"line {line}: it starts with #"] * (len(numbers) >= 4)
+            continue
+        if len(cells) <= max(columns.values()) or any(cells[len(headings) :]):
+            raise WorkloadError(f"{path}, line {line}: {len(cells)} cell(s), but the header has {len(headings)}")
+        numeric |= numbers
+        row = Row(f"{path}, line {line}", {name: cells[i] for name, i in columns.items()}, delimiter, read)
+        name = row.text("name") or f"layer{len(entries) + 1}"
+        if name.lower().rstrip(":") in ("total", "totals", "grand total", "subtotal"):
+            raise WorkloadError(f"{row.place}: this looks like a row of totals; remove it, or rename the layer")
+        is_volume = conv_lacks or (not resize_lacks and row.cells["out_depth"])
+        name = name[1:] if name.startswith("'") and name[1:].startswith(_ACTIVE) else name
+        entries.append(Entry(row.place, name, row.integer("count", 1), (_resize if is_volume else _conv)(row)))
+    if not entries:
+        raise WorkloadError(f"{path} has a header but no layers")
+
+    absent = [name for name in (*SAVED, "stride", "padding", "dilation") if name not in columns]
+    for i in sorted(numeric - {columns.get(name) for name in read}):
+        # Passing over a misspelt column would give its default.
+        if not column_of(headings[i]) and (close := difflib.get_close_matches(plain(headings[i]), absent, 1, 0.8)):
+            raise WorkloadError(f"{place}: unknown column {headings[i]!r}. Did you mean {close[0]!r}?")
+        notes.append(f"column {i + 1}, {headings[i]!r}: its numbers are not read")
+    return entries, notes
+
+
+def write_layers(path: Path, entries: Iterable[Entry]) -> None:
+    rows = []
+    for _, name, count, layer, _ in entries:
+        batch, *shape = layer.input_shape
+        if isinstance(layer, Resize):
+            cells = dict(
+                zip((*RESIZE_NEEDS, "align_corners"), (*shape, *layer.size, int(layer.align_corners)), strict=True)
+            )
+        else:
+            o, ((top, bottom), (left, right)) = layer.options, layer.options.padding
+            values = (
+                *shape,
+                o.weight_shape[0],
+                *o.weight_shape[2:],
+                *o.stride,
+                top,
+                left,
+                *o.dilation,
+                bottom,
+                right,
+                o.groups,
+            )
+            cells = dict(zip((*CONV_NEEDS, *CONV_OPTIONS), values, strict=True))
+        rows.append({"name": "'" * name.startswith(_ACTIVE) + name, "batch": batch, **cells, "count": count})
+    text = io.StringIO()
+    writer = csv.DictWriter(text, [column for column in SAVED if any(column in row for row in rows)])
+    writer.writeheader()
+    writer.writerows(rows)
+    write_atomically(path, text.getvalue().encode())
+
+
+def _columns(place: str, headings: list[str]) -> dict[str, int]:
+    """The position of each known column. Our own spelling goes before any other."""
+    columns: dict[str, int] = {}
+    for i, heading in enumerate(headings):
+        if (name := column_of(heading)) and (name not in columns or plain(heading) == name):
+            if name in columns and plain(headings[columns[name]]) == name:
+                raise WorkloadError(f"{place}: column {name} appears twice")
+            columns[name] = i
+    return columns
+
+
+def _conv(row: Row) -> Conv:
+    def pair(stem: str, default: int | None) -> list[int]:
+        return [row.first_given([f"{stem}_{axis}", stem], i, default) for i, axis in enumerate("hw")]
+
+    channels, height, width, filters = map(row.integer, CONV_NEEDS[:4])
+    groups = row.integer("groups", 1)
+    for column, count in (("in_channels", channels), ("out_channels", filters)):
+        if count % groups:
+            raise row.fault("groups", f"{groups} does not divide {column}={count}")
+    weight_shape, stride, dilation = (
+        (filters, channels // groups, *pair("kernel", None)),
+        pair("stride", 1),
+        pair("dilation", 1),
+    )
+    top, left, bottom, right = (
+        row.first_given([f"pad_{side}", f"pad_{'hw'[i % 2]}", "padding", "pads"], i, 0, least=0)
+        for i, side in enumerate(("top", "left", "bottom", "right"))
+    )
+    options = ConvOptions.checked(weight_shape, stride, ((top, bottom), (left, right)), dilation, groups)
+    return Conv((row.integer("batch", 1), channels, height, width), options)
+
+
+def _resize(row: Row) -> Resize:
+    numbers = tuple(map(row.integer, RESIZE_NEEDS))
+    word = row.text("align_corners").lower()
+    align_corners = word in ("true", "yes") or (
+        word not in ("false", "no") and row.integer("align_corners", 0, least=0)
+    )
+    if align_corners not in (0, 1):
+        raise row.fault("align_corners", f"must be 0 or 1, got {align_corners}")
+    return Resize((row.integer("batch", 1), *numbers[:4]), numbers[4:], bool(align_corners))
