@@ -24,7 +24,7 @@ gpu-check: GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 gpu-check: export PERFLAB_CACHE_DIR = $(CURDIR)/.pytest_cache/gpu-check
 gpu-check:
 	$(GPU_PYTHON) -m pytest -m gpu $(wildcard tests/test_gpu_*.py) $(ARGS)
-	$(GPU_PYTHON) -m perflab.studies.gpu_record $(OUT)
+	$(GPU_PYTHON) -m perflab.experiments.gpu_record $(OUT)
 
 # Run on an idle machine, after any change to a kernel or to its work counts.
 default-rates: $(VENV)/.installed
@@ -32,7 +32,7 @@ default-rates: $(VENV)/.installed
 
 # Run after any change to the trilinear .cu files, with a version 12 nvdisasm on the PATH so that sm_70 is read too.
 recorded-bounds: $(VENV)/.installed
-	$(BIN)/python -c "from perflab.studies.voxel_bounds import record_shipped_sweep as record; record()"
+	$(BIN)/python -c "from perflab.experiments.voxel_bounds import record_shipped_sweep as record; record()"
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

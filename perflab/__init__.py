@@ -1,14 +1,9 @@
 """perflab: readable kernels, chosen by predicted cost."""
 
-from perflab.api.conv import Conv2d, conv2d
-from perflab.api.explain import explain
 from perflab.api.fuse import fuse, fusion_disabled
-from perflab.api.planner import get_num_threads, set_num_threads
-from perflab.api.upsample import upsample_trilinear, upsample_trilinear_backward
-from perflab.bench.bound_records import load_bounds
-from perflab.bench.records import load_results
 from perflab.core.errors import (
     ArgumentKindError,
+    BusyHostWarning,
     CalibrationWarning,
     CompileError,
     FusionError,
@@ -20,16 +15,23 @@ from perflab.core.errors import (
     WrongAnswerError,
 )
 from perflab.core.version import VERSION as __version__
+from perflab.cudalab.records import load_bounds
+from perflab.cudalab.sweep import launch_bounds
 from perflab.dispatch.plan import Candidate, Plan
-from perflab.studies.bounds import launch_bounds
-from perflab.studies.calibration import calibrate
-from perflab.studies.comparison import compare
-from perflab.studies.registration import register, unregister
-from perflab.studies.sweeps import benchmark
+from perflab.measure.calibration import calibrate
+from perflab.measure.comparison import compare
+from perflab.measure.records import load_results
+from perflab.measure.registration import register, unregister
+from perflab.measure.sweeps import benchmark
+from perflab.ops.conv.op import Conv2d, conv2d
+from perflab.ops.upsample.op import upsample_trilinear, upsample_trilinear_backward
+from perflab.runtime.explain import explain
+from perflab.runtime.state import get_num_threads, set_num_threads
 from perflab.workloads.workload import load_workload
 
 __all__ = [
     "ArgumentKindError",
+    "BusyHostWarning",
     "CalibrationWarning",
     "Candidate",
     "CompileError",

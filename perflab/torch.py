@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from perflab.api import upsample
+from perflab.ops.upsample import op as upsample
 
 __all__ = ["upsample_trilinear"]
 

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import perflab
-from perflab.api import planner
 from perflab.backends.cpu import job
 from perflab.backends.cpu.host import host_target
 from perflab.backends.cuda import device
-from perflab.bench import gpu_timing
+from perflab.measure import gpu as gpu_timing
 from perflab.ops.conv.cpu import packing
+from perflab.runtime import planner, state
 from tests.emulator import Emulator
 from tests.helpers import guarded_scratch
 
@@ -30,7 +30,7 @@ os.environ.pop("PERFLAB_NUM_THREADS", None)
 @pytest.fixture(autouse=True)
 def default_dispatch():
     perflab.set_num_threads(2)
-    planner.use_calibration(None)
+    state.use_calibration(None)
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def cache(tmp_path, monkeypatch):
     folder.mkdir()
     (folder / "code").symlink_to(CACHE / "code")
     monkeypatch.setenv("PERFLAB_CACHE_DIR", str(folder))
-    monkeypatch.setattr(planner.State, "loaded", False)
+    monkeypatch.setattr(state.State, "loaded", False)
     return folder
 
 
@@ -53,7 +53,7 @@ def machine(monkeypatch):
 
     def describe(**changes):
         monkeypatch.setattr(planner, "host_target", lambda threads=1: replace(host_target(threads), **changes))
-        planner.use_calibration(None)
+        state.use_calibration(None)
 
     monkeypatch.setattr(job, "_arena", EmptyArena())
     monkeypatch.setattr(job, "aligned_empty", guarded_scratch)

@@ -9,8 +9,8 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from perflab.bench.records import read_measurements
-from perflab.studies.comparison import compare_measurements
+from perflab.measure.comparison import compare_measurements
+from perflab.measure.records import read_measurements
 
 PAIRS = 20
 

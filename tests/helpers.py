@@ -10,7 +10,10 @@ import tracemalloc
 import numpy as np
 
 import perflab
-from perflab.bench.checking import TOLERANCES
+from perflab.core.operation import OPERATIONS
+from perflab.measure.checking import TOLERANCES
+from perflab.ops.conv.problem import ConvOptions, ConvProblem
+from perflab.ops.upsample.op import UPSAMPLE, UPSAMPLE_BACKWARD
 
 # (vector bytes, registers) of NEON, AVX2 and AVX-512. LLVM splits or joins vectors to suit the host.
 VECTOR_UNITS = {"4 lanes": (16, 32), "8 lanes": (32, 16), "16 lanes": (64, 32)}
@@ -56,6 +59,19 @@ def randn(*shape, dtype=np.float32, seed=0):
 
 def channels_last(array):
     return np.moveaxis(np.ascontiguousarray(np.moveaxis(array, 1, -1)), -1, 1)
+
+
+def public_call(problem, inputs):
+    return OPERATIONS[problem.operation].call(problem, inputs)
+
+
+def awkward_problems():
+    """One small problem for each kind of kernel."""
+    for side, stride, groups, width in ((3, 1, 1, 19), (1, 1, 1, 19), (3, 1, 19, 1), (5, 1, 19, 1), (3, 2, 1, 19)):
+        options = ConvOptions.checked((groups * width, width, side, side), stride, side // 2, 1, groups)
+        yield ConvProblem.of(options, (2, groups * width, 11, 13), "float32", "channels_last", prepared=False)
+    yield next(UPSAMPLE.awkward())
+    yield next(UPSAMPLE_BACKWARD.awkward())
 
 
 def eligible(operation, *args, **kwargs):

@@ -13,12 +13,11 @@ import numpy as np
 
 import perflab
 from perflab.backends.cpu.pool import current_target
-from perflab.bench.limits import STEPS, SUMS, control
-from perflab.bench.timing import Effort, best, race
 from perflab.core.layout import arranged
+from perflab.measure.limits import STEPS, SUMS, control
+from perflab.measure.timing import Effort, best, time_calls
 from perflab.ops.upsample.problem import UpsampleProblem
-from perflab.studies.contenders import public_call, random_inputs
-from tests.helpers import peak_bytes
+from tests.helpers import peak_bytes, public_call
 
 NETWORKS = "resnet18", "resnet50", "mobilenet_v2", "efficientnet_b0"
 FIRST_CONV = "import numpy as np, {0}; x, w = np.ones((1, 64, 56, 56), 'f4'), np.ones((64, 64, {1}, {1}), 'f4')\n"
@@ -29,8 +28,8 @@ def share_of_peak(threads):
     perflab.set_num_threads(threads)
     problems = {layer.problem for name in NETWORKS for layer in perflab.load_workload(name).layers}
     wanted = [p for p in problems if p.taps == 1 and min(p.channels, p.filters) >= 64 and p.output_shape[2] >= 14]
-    calls = {p: public_call(p, random_inputs(p)) for p in wanted} | {"peak": control(current_target())}
-    seconds = {key: best(rounds) for key, rounds in race(calls, Effort(60, 0.003)).items()}
+    calls = {p: public_call(p, p.random_inputs()) for p in wanted} | {"peak": control(current_target())}
+    seconds = {key: best(rounds) for key, rounds in time_calls(calls, Effort(60, 0.003)).items()}
     peak = SUMS * STEPS * current_target().lanes(np.dtype("f4")) * threads / seconds["peak"]
     shares = sorted(p.flops / seconds[p] / peak for p in wanted)
     print(f"1x1, {threads} thread(s), peak {peak / 1e9:.0f} GFLOP/s: median {statistics.median(shares):.0%},", end=" ")
@@ -49,8 +48,8 @@ def scaling():
         pairs[problems[0].operation] = problems
     for name, problems in pairs.items():
         outs = [arranged(np.ones(p.output_shape, p.dtype), p.layout) for p in problems]
-        calls = [partial(public_call(p, random_inputs(p)), out=out) for p, out in zip(problems, outs, strict=True)]
-        small, large = map(best, race(dict(enumerate(calls)), Effort(8, 0.01)).values())
+        calls = [partial(public_call(p, p.random_inputs()), out=out) for p, out in zip(problems, outs, strict=True)]
+        small, large = map(best, time_calls(dict(enumerate(calls)), Effort(8, 0.01)).values())
         print(
             f"{name} at ten times the size: time x{large / small:.1f}, scratch KiB",
             [peak_bytes(c) >> 10 for c in calls],

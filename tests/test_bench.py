@@ -8,30 +8,30 @@ import numpy as np
 import pytest
 
 import perflab
-from perflab.bench import timing
-from perflab.bench.checking import check_answer
-from perflab.bench.limits import Limits
-from perflab.bench.records import append_measurements, as_table, read_measurements
-from perflab.bench.timing import Effort, best, race
 from perflab.core.errors import WrongAnswerError
-from perflab.studies import races
-from perflab.studies.health import awkward_problems
-from perflab.studies.regret import network_seconds, regrets
+from perflab.measure import layers, timing
+from perflab.measure.checking import check_answer
+from perflab.measure.limits import Limits
+from perflab.measure.records import append_measurements, as_table, read_measurements
+from perflab.measure.regret import network_seconds, regrets
+from perflab.measure.timing import Effort, best, time_calls
+from perflab.ops.conv.op import CONV2D
 from perflab.workloads.workload import Layer, Workload
+from tests.helpers import awkward_problems
 
 SAMPLE = Path(__file__).parent / "samples" / "results_format_1.jsonl"
 
 
 def test_contenders_alternate_and_wait_between_pools(monkeypatch):
-    log, now = [], [0.0]
+    log = []
 
     def run(name, seconds):
         log.append(name)
-        now[0] += seconds
+        return seconds
 
     monkeypatch.setattr(timing, "wait_for_idle", lambda: log.append("|"))
     calls = {"a": partial(run, "a", 1), "peer": partial(run, "p", 8), "b": partial(run, "b", 2)}
-    samples = race(calls, Effort(2, 3), lambda name: name if name == "peer" else "", clock=lambda: now[0])
+    samples = time_calls(calls, Effort(2, 3), lambda call: call(), lambda name: name if name == "peer" else "")
     assert "".join(log) == "|aaabb|pp|bbaaa|pp"
     assert samples == {"a": [[1, 1, 1]] * 2, "b": [[2, 2]] * 2, "peer": [[8, 8]] * 2}
     assert best([[5, 3], [4, 9]]) == 3
@@ -47,8 +47,8 @@ def test_a_wrong_answer_is_placed(wrong):
 
 def test_a_wrong_kernel_is_never_timed(monkeypatch):
     problem = next(awkward_problems())
-    monkeypatch.setattr(races, "public_call", lambda *_: lambda kernel: np.zeros(problem.output_shape))
-    monkeypatch.setattr(races, "take_turn", None)
+    monkeypatch.setattr(CONV2D, "call", lambda *_: lambda kernel: np.zeros(problem.output_shape))
+    monkeypatch.setattr(layers, "take_samples", None)
     with pytest.raises(WrongAnswerError, match="on 'first'"):
         perflab.benchmark(Workload("w", (Layer("first", 1, problem),)), peers=False)
 
@@ -74,7 +74,7 @@ def test_a_line_cut_short_loses_only_itself(tmp_path):
     assert read_measurements(path) == measurements[:-1] + measurements
 
 
-@pytest.mark.parametrize(("line", "message"), [("a,b", "not a perflab"), ('{"format": 2}', "format 2")])
+@pytest.mark.parametrize(("line", "message"), [("a,b", "not a perflab"), ('{"format": 3}', "format 3")])
 def test_foreign_lines_are_refused(tmp_path, line, message):
     (tmp_path / "results.jsonl").write_text(line)
     with pytest.raises(ValueError, match=f"line 1: {message}"):
@@ -88,17 +88,19 @@ def test_regret_of_each_policy():
         ("b", "direct_channels"): 3, ("b", "gemm_im2col"): 1, ("b", "torch"): 7,
     }  # fmt: skip
     table = as_table(
-        replace(
-            base,
-            layer=layer,
-            count=2,
-            contender=name,
-            rounds=[[seconds]],
-            peer=name == "torch",
-            chosen="direct" in name,
-        )
-        for (layer, name), seconds in times.items()
+        [
+            replace(
+                base,
+                layer=layer,
+                count=2,
+                contender=name,
+                rounds=[[seconds]],
+                peer=name == "torch",
+                chosen="direct" in name,
+            )
+            for (layer, name), seconds in times.items()
+        ]
     )
-    found = regrets(table).groupby("policy").regret.agg(list).to_dict()
+    found = regrets(table, ["winograd_f4", "gemm_im2col"]).groupby("policy").regret.agg(list).to_dict()
     assert found == {"cost model": [1, 3], "fixed rule": [2, 1], "best single kernel": [1.25, 1]}
     assert network_seconds(table) == {"perflab": 14, "torch": 16}

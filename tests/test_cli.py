@@ -9,8 +9,8 @@ import perflab
 from perflab import Plan
 from perflab.cli import main
 from perflab.core import errors
+from perflab.core.operation import OPERATIONS
 from perflab.lab import launch
-from perflab.ops import OPERATIONS
 
 LAYERS = "name,in_channels,height,width,out_channels,kernel_h,kernel_w,padding\n[red]a,19,11,13,19,3,3,1\n"
 VOLUMES = "channels,depth,height,width,out_depth,out_height,out_width\n3,4,5,6,8,9,12\n"
@@ -52,7 +52,7 @@ def test_bench_keeps_raw_samples_with_provenance(capsys, workload, layers):
 def test_doctor_checks_every_kernel(capsys):
     assert main(["doctor"]) == 0
     report = capsys.readouterr().out
-    assert report.count("\nok ") == sum(len(operation.kernels) for operation in OPERATIONS.values())
+    assert report.count("\nok ") == sum(len(operation.kernels_on("cpu")) for operation in OPERATIONS.values())
     assert all(f"\n{topic}:" in report for topic in ("CPU", "Threads", "Calibration", "GPU"))
 
 

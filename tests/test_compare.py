@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import perflab
-from perflab.bench.records import append_measurements, read_measurements
 from perflab.cli import main
 from perflab.lab import CompareRuns
-from perflab.studies.comparison import compare_measurements
+from perflab.measure.comparison import compare_measurements
+from perflab.measure.records import append_measurements, read_measurements
 
 BASE = next(m for m in read_measurements(Path(__file__).parent / "samples" / "results_format_1.jsonl") if m.chosen)
 

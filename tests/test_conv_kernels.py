@@ -11,13 +11,22 @@ from scipy.signal import correlate
 import perflab
 from perflab.backends.cpu import traffic
 from perflab.core.layout import LAYOUTS, arranged
-from perflab.ops.conv import CONV2D
+from perflab.ops.conv.op import CONV2D
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
 from perflab.ops.conv.reference import reference
-from perflab.studies.contenders import public_call, random_inputs
-from tests.helpers import TINY_CACHES, VECTOR_UNITS, assert_close, guarded, on_every_kernel, ones, peak_bytes, randn
+from tests.helpers import (
+    TINY_CACHES,
+    VECTOR_UNITS,
+    assert_close,
+    guarded,
+    on_every_kernel,
+    ones,
+    peak_bytes,
+    public_call,
+    randn,
+)
 
-KERNELS = [kernel.name for kernel in CONV2D.kernels]
+KERNELS = [kernel.name for kernel in CONV2D.kernels_on("cpu")]
 
 
 @st.composite
@@ -69,7 +78,7 @@ def problems(draw, kernel="", dtype="float32", dilates=True):
 
 def check(kernel, problem, at_end=True, weight_layout="channels_first"):
     """Against guard pages, into an output full of NaN, and with the same bits on one thread and on three."""
-    x, weight, bias = random_inputs(problem)
+    x, weight, bias = problem.random_inputs()
     inputs = [guarded(array, at_end) for array in (x, arranged(weight, weight_layout), bias)]
     expected, call = reference(problem, *inputs), public_call(problem, inputs)
     answers = []
@@ -124,7 +133,7 @@ def test_every_vector_width(machine, unit, kernel):
 @settings(max_examples=25)
 @given(problem=problems(dtype="float64"))
 def test_reference_matches_scipy(problem):
-    x, weight, bias = random_inputs(problem)
+    x, weight, bias = problem.random_inputs()
     padded = np.pad(x, ((0, 0), (0, 0), *problem.padding))
     dilated = np.zeros((*weight.shape[:2], *problem.span))
     dilated[:, :, :: problem.dilation[0], :: problem.dilation[1]] = weight
@@ -189,7 +198,7 @@ def test_scratch_does_not_grow_with_image_or_batch(kernel):
     for batch, *size in ((1, 400, 400), (16, 200, 200), (1, 8, 80_000), (2000, 7, 7)):
         shape = batch, awkward_problem(kernel).input_shape[1], *size
         problem = replace(awkward_problem(kernel), input_shape=shape)
-        call, out = public_call(problem, random_inputs(problem)), np.empty(problem.output_shape, np.float32)
+        call, out = public_call(problem, problem.random_inputs()), np.empty(problem.output_shape, np.float32)
         assert peak_bytes(lambda: call(kernel=kernel, out=out)) < 6 << 20  # noqa: B023
 
 

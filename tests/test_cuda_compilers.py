@@ -15,12 +15,13 @@ from perflab.backends.cuda.rtc import RuntimeCompiler, has_nvrtc, nvrtc
 from perflab.backends.cuda.source import HEADERS, Source
 from perflab.core.files import PACKAGE
 from perflab.core.layout import LAYOUTS
+from perflab.core.operation import OPERATIONS
 from perflab.fusion.gpu_loop import GpuLoop
 from perflab.fusion.trace import trace
-from perflab.ops import OPERATIONS
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
+from perflab.ops.fusion.samples import FORMULAS
 from perflab.ops.upsample.problem import UpsampleProblem
-from perflab.studies.formulas import FORMULAS
+from perflab.runtime.planner import plan_for
 from tests.test_gpu_fusion import exact_functions, transcendentals
 
 
@@ -52,7 +53,7 @@ def sources(emulator, monkeypatch):
 
     monkeypatch.setattr(launch.Launch, "of", recording)
     for formula in FORMULAS.values():
-        formula.gpu_loop(1000)
+        plan_for(formula.problem(1000), device="cuda")["cuda_fused"].build()
     for dtype, layout in (*product(["float32"], LAYOUTS), ("float16", "channels_last"), ("float64", "channels_first")):
         is_tuned = dtype == "float32"
         with monkeypatch.context() as patch:
@@ -60,7 +61,7 @@ def sources(emulator, monkeypatch):
                 patch.setattr(source, "_MOST_NARROW", 0)
             for problem in problems(dtype, layout):
                 if is_tuned or getattr(problem, "stride", (1, 1)) == (1, 1):
-                    for kernel in OPERATIONS[problem.operation].gpu_kernels:
+                    for kernel in OPERATIONS[problem.operation].kernels_on("cuda"):
                         if not kernel.rejects(problem, emulator.gpu):
                             kernel.build(problem, replace(emulator.gpu, multiprocessors=1), None)
     arrays._copier.__wrapped__((3, 5), (2, 6), np.dtype("f2"), (20, 4), np.dtype("f4"))

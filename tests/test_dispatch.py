@@ -10,17 +10,16 @@ import numpy as np
 import pytest
 
 import perflab
-from perflab.api import conv_binding, planner
 from perflab.backends.cpu.compiler import CompileLog
 from perflab.backends.cpu.host import host_target
+from perflab.core.operation import OPERATIONS
 from perflab.core.target import fingerprint
 from perflab.dispatch.fit import Sample, fit_kernels, fit_rates
-from perflab.dispatch.rates import Calibration, cost_model, shipped_calibration
-from perflab.ops import OPERATIONS
-from perflab.studies import calibration
-from perflab.studies.health import awkward_problems
+from perflab.dispatch.rates import Calibration, cpu_rates, shipped_calibration
+from perflab.measure import calibration
+from perflab.runtime import state
 from perflab.workloads.workload import bundled_workloads, load_workload
-from tests.helpers import randn
+from tests.helpers import awkward_problems, randn
 
 X, W = randn(1, 16, 20, 20), randn(16, 16, 3, 3)
 
@@ -50,8 +49,10 @@ def test_explain_compiles_nothing(monkeypatch):
 @pytest.mark.parametrize("favourite", ["direct_pixels", "winograd_f2", "winograd_f4"])
 def test_the_call_runs_the_plan_and_the_plan_follows_the_rates(favourite):
     others = {name: perflab.conv2d(X, W, kernel=name) for name in ("direct_pixels", "winograd_f2", "winograd_f4")}
-    rates = {kernel.name: {"calls": float(kernel.name != favourite)} for kernel in OPERATIONS["conv2d"].kernels}
-    planner.use_calibration(Calibration(fingerprint(host_target()), {2: rates}))
+    rates = {
+        kernel.name: {"calls": float(kernel.name != favourite)} for kernel in OPERATIONS["conv2d"].kernels_on("cpu")
+    }
+    state.use_calibration(Calibration(fingerprint(host_target()), {2: rates}))
     assert perflab.explain(perflab.conv2d, X, W).chosen == favourite
     answer = perflab.conv2d(X, W)
     assert [name for name, other in others.items() if (other == answer).all()] == [favourite]
@@ -59,16 +60,17 @@ def test_the_call_runs_the_plan_and_the_plan_follows_the_rates(favourite):
 
 def test_many_shapes_take_no_times_and_bounded_memory(monkeypatch):
     def calls():
-        for n in range(planner.PLANS_KEPT + 50):
+        for n in range(100):
             perflab.conv2d(randn(1, 1, 1 + n % 40, 1 + n // 40), randn(1, 1, 1, 1))
 
+    monkeypatch.setattr(state, "MAX_CACHED", 64)
     calls()  # compiling does read a clock, to report its own time
-    planner.use_calibration(None)
+    state.use_calibration(None)
     with monkeypatch.context() as patch:
         for clock in ("perf_counter", "perf_counter_ns", "monotonic", "process_time"):
             patch.setattr(time, clock, None)
         calls()
-    assert planner._cheapest.cache_info().currsize == conv_binding.bind.cache_info().currsize == planner.PLANS_KEPT
+    assert 32 <= len(state.State.cache) <= 64
 
 
 def test_the_fit_recovers_rates_despite_outliers():
@@ -97,7 +99,7 @@ def test_shipped_rates_cover_every_kernel_and_term():
     for threads, rates in shipped_calibration().rates.items():
         target = replace(host_target(threads), **shipped_calibration().machine)
         for problem in [*problems, *awkward_problems()]:
-            for kernel in OPERATIONS[problem.operation].kernels:
+            for kernel in OPERATIONS[problem.operation].kernels_on("cpu"):
                 if not kernel.rejects(problem, target):
                     terms = {term for term, count in kernel.work(problem, target).items() if count}
                     assert terms - set(rates[kernel.name]) == set(), kernel.name
@@ -108,7 +110,7 @@ def test_calibration_never_sees_the_bundled_networks():
         return {(p.input_shape, p.output_shape, getattr(p, "weight_shape", None)) for p in problems}
 
     bundled = shapes(layer.problem for name in bundled_workloads() for layer in load_workload(name).layers)
-    assert not shapes(calibration.calibration_problems()) & bundled
+    assert not shapes(calibration.calibration_problems("cpu")) & bundled
 
 
 @pytest.fixture
@@ -116,7 +118,7 @@ def few_problems(monkeypatch):
     """Thirty small problems that share their compiled tiles."""
     base = next(awkward_problems())
     problems = [replace(base, input_shape=(n, *base.input_shape[1:])) for n in range(1, 31)]
-    monkeypatch.setattr(calibration, "calibration_problems", lambda: problems)
+    monkeypatch.setattr(calibration, "calibration_problems", lambda device: problems)
 
 
 def test_calibrate_stores_a_model_for_each_thread_count(cache, few_problems, capsys):
@@ -148,7 +150,7 @@ def test_an_interrupted_calibration_leaves_the_old_file(cache, few_problems, mon
 
 def test_calibration_that_cannot_be_stored_still_serves(cache, few_problems):
     (cache / "calibration.json").mkdir()
-    planner.use_calibration(None)
+    state.use_calibration(None)
     with pytest.warns(perflab.CalibrationWarning, match="could not be stored"):
         perflab.calibrate(progress=False)
     assert "this machine's" in perflab.explain(perflab.conv2d, X, W).rates
@@ -188,6 +190,6 @@ def test_a_bad_calibration_gives_the_defaults_and_one_warning(cache, content, ca
 
 def test_a_format_1_calibration_still_opens():
     old = Calibration.read(Path(__file__).parent / "samples" / "calibration_format_1.json")
-    model = cost_model(old, threads=8)
-    assert model.rates["direct_pixels"]["calls"] == old.rates[2]["direct_pixels"]["calls"]
-    assert model.rates["separable"] == shipped_calibration().rates[2]["separable"]
+    rates, _ = cpu_rates(old, threads=8)
+    assert rates["direct_pixels"]["calls"] == old.rates[2]["direct_pixels"]["calls"]
+    assert rates["separable"] == shipped_calibration().rates[2]["separable"]

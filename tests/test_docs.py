@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from perflab.ops import OPERATIONS
+from perflab.core.operation import OPERATIONS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,5 +21,5 @@ def test_examples_and_links(page):
 
 def test_every_kernel_is_listed():
     text = "".join((ROOT / "docs" / page).read_text() for page in ("dispatch.md", "gpu.md"))
-    names = [kernel.name for operation in OPERATIONS.values() for kernel in operation.kernels + operation.gpu_kernels]
+    names = [kernel.name for operation in OPERATIONS.values() for kernel in operation.kernels]
     assert [name for name in names if f"`{name}`" not in text and not re.match(r"depthwise_\d", name)] == []

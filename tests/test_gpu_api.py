@@ -7,7 +7,7 @@ import perflab
 from perflab.backends.cuda import arrays
 from perflab.backends.cuda.arrays import download, upload
 from perflab.core.layout import layout_of
-from perflab.ops import OPERATIONS
+from perflab.core.operation import OPERATIONS
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
 from perflab.ops.conv.reference import reference
 from tests.helpers import ar, assert_close, channels_last, ones, randn
@@ -110,8 +110,6 @@ def test_bad_input_is_named(gpu):
 
 
 def test_a_registered_cupy_kernel_gets_device_arrays(gpu):
-    operations = dict(OPERATIONS)
-
     @perflab.register(device="cuda", rejects=lambda p: (p.taps > 1 or p.flops > 1e5) and "too large")
     def mine(x, weight, bias, *options):
         assert all(map(arrays.is_device_array, (x, weight, bias)))
@@ -123,7 +121,7 @@ def test_a_registered_cupy_kernel_gets_device_arrays(gpu):
         assert_close(download(perflab.conv2d(x, weight, kernel="mine")), perflab.conv2d(X, W[..., :1, :1]))
     finally:
         perflab.unregister("mine")
-    assert operations == OPERATIONS
+    assert "mine" not in [kernel.name for kernel in OPERATIONS["conv2d"].kernels]
 
 
 @pytest.mark.parametrize("gpu", [pytest.param("real", marks=pytest.mark.gpu)], indirect=True)

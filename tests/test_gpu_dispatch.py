@@ -8,17 +8,19 @@ import numpy as np
 import pytest
 
 import perflab
-from perflab.api import planner
 from perflab.backends.cpu.host import host_target
 from perflab.backends.cuda import device
 from perflab.backends.cuda.specs import gpu_from_properties, published_gpu, published_gpus
 from perflab.backends.cuda.work import HOST, grid_work
 from perflab.cli import main
+from perflab.core.operation import OPERATIONS
 from perflab.core.target import fingerprint
 from perflab.dispatch.rates import Calibration, GpuCalibration, calibration_path
-from perflab.studies import gpu_calibration
-from perflab.studies.health import awkward_problems, check_kernels
-from tests.helpers import assert_close, ones, python
+from perflab.measure import gpu as gpu_timing
+from perflab.measure.checking import check_kernels
+from perflab.ops.fusion.samples import FORMULAS
+from perflab.runtime import state
+from tests.helpers import assert_close, awkward_problems, ones, python
 
 SMALL, LARGE = (ones(1, 4, 6, 6), ones(4, 4, 3, 3)), (ones(8, 256, 56, 56), ones(256, 256, 3, 3))
 
@@ -54,7 +56,7 @@ def test_a_device_describes_itself_as_the_table_does():
 def calibrate_as_free(spec):
     rates = {HOST: dict.fromkeys(("call", "copies", "upload bytes", "download bytes"), 0)}
     rates["cuda_direct"] = dict.fromkeys(("launches", "multiply-adds", "loads", "latency", "memory bytes"), 0)
-    planner.use_calibration(Calibration(fingerprint(host_target()), {}, GpuCalibration(spec, rates)))
+    state.use_calibration(Calibration(fingerprint(host_target()), {}, GpuCalibration(spec, rates)))
 
 
 def test_host_arrays_go_to_the_gpu_only_once_it_is_calibrated(gpu):
@@ -73,14 +75,15 @@ def test_a_calibrated_gpu_that_is_gone_leaves_the_cpu(monkeypatch):
 
 
 def test_calibration_covers_the_gpu_and_is_stored(gpu, cache, brief, monkeypatch):
-    monkeypatch.setattr("perflab.studies.calibration.calibration_problems", lambda: list(awkward_problems()) * 4)
-    monkeypatch.setattr(gpu_calibration, "MOST_BYTES", 1 << 16)
-    monkeypatch.setattr(gpu_calibration, "COPY_BYTES", (64, 1 << 20))
+    convs = [replace(next(awkward_problems()), input_shape=(1, 19, 3, width)) for width in range(1, 10)]
+    problems = [*convs, *(FORMULAS["gelu"].problem(1 << power) for power in range(3, 12))]
+    monkeypatch.setattr("perflab.measure.calibration.calibration_problems", lambda device: problems)
+    monkeypatch.setattr(gpu_timing, "COPY_BYTES", (64, 1 << 20))
     perflab.calibrate(device="cuda", progress=False)
     stored = Calibration.read(calibration_path())
-    assert stored == planner.own_calibration()
+    assert stored == state.own_calibration()
     assert stored.gpu.spec == gpu.gpu
-    assert {"cuda_direct", "fused"} < set(stored.gpu.rates)
+    assert {"cuda_direct", "cuda_fused"} < set(stored.gpu.rates)
     assert stored.gpu.rates[HOST]["upload bytes"] > 0
     assert "calibration of the" in perflab.explain(perflab.conv2d, *SMALL, device="cuda").rates
 
@@ -105,10 +108,9 @@ def test_a_benchmark_records_hot_cold_and_whole_call_times(gpu, brief, tmp_path)
 
 
 def test_doctor_checks_the_gpu_kernels_too(gpu, monkeypatch):
-    monkeypatch.setattr(
-        "perflab.studies.health.OPERATIONS", {k: replace(o, kernels=()) for k, o in planner.OPERATIONS.items()}
-    )
-    checks = list(check_kernels())
+    for operation in OPERATIONS.values():
+        monkeypatch.setattr(operation, "kernels", operation.kernels_on("cuda"))
+    checks = [check for operation in OPERATIONS.values() for check in check_kernels(operation)]
     assert [check for check in checks if not check.passed] == []
     assert {"cuda_depthwise_5x5", "cuda_scatter"} < {check.kernel for check in checks}
 

@@ -10,14 +10,13 @@ from hypothesis import strategies as st
 import perflab
 from perflab.backends.cuda import arrays, source
 from perflab.core.layout import LAYOUTS, arranged
-from perflab.ops import OPERATIONS
+from perflab.core.operation import OPERATIONS
 from perflab.ops.conv.cuda import cublas
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
-from perflab.studies.contenders import public_call, random_inputs
 from tests import test_conv_kernels, test_upsample
-from tests.helpers import assert_close, ones, randn
+from tests.helpers import assert_close, ones, public_call, randn
 
-KERNELS = {kernel.name: (operation, kernel) for operation in OPERATIONS.values() for kernel in operation.gpu_kernels}
+KERNELS = {k.name: (op, k) for op in OPERATIONS.values() if not op.elementwise for k in op.kernels_on("cuda")}
 
 
 def problems(name, dtype="float32"):
@@ -36,7 +35,7 @@ def problems(name, dtype="float32"):
 def check(gpu, name, problem):
     """Into an output full of NaN. The emulator runs threads in both orders, and guards each end of the arrays."""
     operation, kernel = KERNELS[name]
-    inputs, answers = random_inputs(problem), []
+    inputs, answers = problem.random_inputs(), []
     expected = operation.reference(problem, *inputs)
     for again in (False, True):
         gpu.backwards, gpu.at_end = again, not again

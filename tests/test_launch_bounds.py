@@ -14,11 +14,11 @@ from perflab.backends.cuda.occupancy import ARCHITECTURES, occupancy
 from perflab.backends.cuda.resources import local_traffic_in_loop, resources_in
 from perflab.backends.cuda.rtc import has_nvrtc, toolkit_files
 from perflab.backends.cuda.work import HOST
-from perflab.bench.bound_records import read_bound_records
 from perflab.cli import main
-from perflab.dispatch.rates import Calibration, GpuCalibration
+from perflab.cudalab.records import read_bound_records
+from perflab.dispatch.rates import Calibration
+from perflab.experiments import gpu_record, voxel_bounds
 from perflab.lab import ConvDispatch, DeviceCrossover, LaunchBounds
-from perflab.studies import gpu_record, voxel_bounds
 from tests.helpers import ar
 
 pytestmark = pytest.mark.skipif(not has_nvrtc(), reason="needs NVRTC")
@@ -90,7 +90,7 @@ def test_the_notebook_shows_forward_spilling_at_1024_and_not_at_512():
 
 def test_without_nvrtc_the_notebook_replays_the_shipped_sweep(monkeypatch):
     monkeypatch.setattr("perflab.lab.launch_bounds.has_nvrtc", lambda: False)
-    monkeypatch.setattr("perflab.studies.bounds.nvrtc", None)
+    monkeypatch.setattr("perflab.cudalab.sweep.nvrtc", None)
     lab = LaunchBounds(dtype="float16")
     assert lab.against_bound().layout.title.subtitle.text.startswith("replayed from a recorded compile")
     assert all(cure in lab.cures().data for cure in ("32-bit indices", "sweep_backward"))
@@ -219,14 +219,14 @@ def test_a_format_1_sweep_still_opens():
 def test_gpu_check_writes_files_that_the_notebooks_replay(emulator, monkeypatch, tmp_path):
     layers = tmp_path / "tiny.csv"
     layers.write_text("in_channels,height,width,out_channels,kernel_h,kernel_w\n5,9,9,7,3,3")
-    stand_in = GpuCalibration(emulator.gpu, {HOST: {"call": 1e-5}})
-    monkeypatch.setattr("perflab.studies.calibration.measure_gpu", lambda *_: stand_in)
+    monkeypatch.setattr("perflab.measure.calibration.measure_rates", lambda *_: ({}, False))
+    monkeypatch.setattr("perflab.measure.gpu.COPY_BYTES", (64, 1 << 10))
     monkeypatch.setattr(voxel_bounds, "TIMED_SHAPE", (1, 2, 3, 4, 5))
     monkeypatch.setattr(gpu_record, "WORKLOADS", [(str(layers), 2)])
     monkeypatch.setattr(gpu_record, "CROSSOVER_BYTES", 1)
     gpu_record.record(out := tmp_path / "out")
 
-    assert Calibration.read(out / "calibration.json").gpu == stand_in
+    assert Calibration.read(out / "calibration.json").gpu.rates[HOST]["copies"] > 0
     table = perflab.load_bounds(out / "launch_bounds.jsonl")
     forward = table[(table.kernel == "voxel_forward") & table.defines.str.endswith("long long")]
     assert forward[forward.recommended].seconds.item() == forward.seconds.min()

@@ -23,7 +23,7 @@ from perflab.core.target import fingerprint
 from perflab.dispatch.rates import shipped_calibration
 from perflab.lab import ConvDispatch, DeviceCrossover, parameters
 from perflab.lab.runner import BUNDLED
-from perflab.studies import calibration
+from perflab.measure import calibration
 
 LAYERS = """name,in_channels,height,width,out_channels,kernel_h,kernel_w,padding,groups
 <img src=x onerror=alert(1)>,19,11,13,19,3,3,1,1

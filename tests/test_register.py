@@ -5,19 +5,24 @@ import numpy as np
 import pytest
 
 import perflab
-from perflab.api import planner
 from perflab.lab import result_figures
-from perflab.studies import registration
+from perflab.measure import registration
+from perflab.runtime import state
+from perflab.runtime.foreign import REGISTERED
 from tests.helpers import assert_close, eligible, randn
 
 X, W = randn(1, 8, 6, 6), randn(4, 8, 1, 1)
 
 
+def registered():
+    return [kernel.name for kernel in state.all_kernels() if kernel.summary == REGISTERED]
+
+
 @pytest.fixture(autouse=True)
 def forget_kernels(monkeypatch):
-    monkeypatch.setattr(registration, "MOST_TIMED", 3)
+    monkeypatch.setattr(registration, "MAX_TIMED", 3)
     yield
-    for name in planner.State.registered:
+    for name in registered():
         perflab.unregister(name)
 
 
@@ -64,7 +69,7 @@ def test_a_wrong_kernel_is_placed_and_the_last_good_one_stays():
     perflab.register(matmul, rejects=plain_1x1)
     with pytest.raises(perflab.WrongAnswerError, match=r"matmul on conv2d of 2x5x8x9.*is off by.*\(1, 2, 3, 4\)"):
         perflab.register(off_by_one, name="matmul", rejects=plain_1x1)
-    with pytest.raises(perflab.WrongAnswerError, match=r"gave shape.*stride \(2, 2\)"):
+    with pytest.raises(perflab.WrongAnswerError, match=r"matmul on conv2d of 2x5x8x9 by 7x5x3x3"):
         perflab.register(matmul)
     assert_close(perflab.conv2d(X, W, kernel="matmul"), perflab.conv2d(X, W))
 
@@ -89,4 +94,4 @@ def test_an_upsample_kernel():
 def test_bad_registrations(options, message):
     with pytest.raises(ValueError, match=message):
         perflab.register(matmul, **options)
-    assert not planner.State.registered
+    assert not registered()

@@ -10,13 +10,13 @@ import pytest
 
 import perflab
 from perflab.backends.cpu.printer import Signature, print_program
+from perflab.experiments.splits import filter_nest
 from perflab.loops.index import size
 from perflab.loops.interpreter import run_program
 from perflab.loops.lowering import lower
 from perflab.loops.schedule import _statements, tree_of
 from perflab.ops.conv.cpu.depthwise_tiles import DepthwiseTile, depthwise_schedule
 from perflab.schedules import Buffer, CompiledSchedule, Nest, Schedule, ScheduleError, axis, interpret, visits
-from perflab.studies.splits import filter_nest
 from tests.helpers import assert_close, guarded, randn
 
 

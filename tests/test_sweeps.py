@@ -9,13 +9,13 @@ import pytest
 
 import perflab
 from perflab.cli import main
-from perflab.studies import races, sweeps
-from perflab.studies.cluster import on_cluster
+from perflab.measure import layers, sweeps
+from perflab.measure.cluster import on_cluster
 
 LAYERS = "in_channels,height,width,out_channels,kernel_h,kernel_w,padding,batch\n" + "".join(
     f"19,11,13,19,3,3,1,{batch}\n" for batch in (1, 2, 3)
 )
-TURNS = 3 * 5 * 3  # layers, candidates, rounds
+ROUNDS = 3 * 5 * 3  # layers, candidates, rounds
 
 
 @pytest.fixture
@@ -25,23 +25,23 @@ def workload(tmp_path):
 
 
 @pytest.mark.parametrize("stop_after", [7, 37])
-def test_a_stopped_sweep_resumes_without_repeating_a_turn(tmp_path, workload, monkeypatch, stop_after):
-    turns, take_turn, out = count(), races.take_turn, tmp_path / "results.jsonl"
+def test_a_stopped_sweep_resumes_without_repeating_a_round(tmp_path, workload, monkeypatch, stop_after):
+    rounds, take_samples, out = count(), layers.take_samples, tmp_path / "results.jsonl"
 
-    def stopping(call, seconds):
-        if seconds and next(turns) == stop_after:
+    def stopping(call, seconds, timer):
+        if seconds and next(rounds) == stop_after:
             raise KeyboardInterrupt
-        return take_turn(call, seconds)
+        return take_samples(call, seconds, timer)
 
-    monkeypatch.setattr(races, "take_turn", stopping)
-    monkeypatch.setattr(sweeps, "RACE_LAYERS", 2)
+    monkeypatch.setattr(layers, "take_samples", stopping)
+    monkeypatch.setattr(sweeps, "LAYERS_PER_BATCH", 2)
     command = ["bench", str(workload), "--effort", "quick", "--no-peers", "--out", str(out)]
     assert main(command) == 130
     with (tmp_path / "results.jsonl.unfinished").open("a") as journal:
         journal.write('{"layer": "cut sh')
     assert main(command) == 0
     table = perflab.load_results(out)
-    assert (next(turns), len(table), table.run.nunique(), set(table.rounds.map(len))) == (TURNS + 1, 15, 1, {3})
+    assert (next(rounds), len(table), table.run.nunique(), set(table.rounds.map(len))) == (ROUNDS + 1, 15, 1, {3})
     assert sorted(path.name for path in tmp_path.iterdir()) == ["layers.csv", "results.jsonl"]
 
 

@@ -15,11 +15,11 @@ from perflab import upsample_trilinear as forward
 from perflab import upsample_trilinear_backward as backward
 from perflab.backends.cpu import traffic
 from perflab.core.layout import LAYOUTS, arranged
-from perflab.ops.upsample import UPSAMPLE, UPSAMPLE_BACKWARD
+from perflab.core.problem import Spec
 from perflab.ops.upsample.coordinates import Axis
+from perflab.ops.upsample.op import UPSAMPLE, UPSAMPLE_BACKWARD
 from perflab.ops.upsample.problem import UpsampleProblem
 from perflab.ops.upsample.reference import reference
-from perflab.studies.contenders import public_call, random_inputs
 from tests.helpers import (
     TINY_CACHES,
     VECTOR_UNITS,
@@ -31,10 +31,11 @@ from tests.helpers import (
     on_every_kernel,
     ones,
     peak_bytes,
+    public_call,
     randn,
 )
 
-KERNELS = [kernel.name for kernel in UPSAMPLE.kernels + UPSAMPLE_BACKWARD.kernels]
+KERNELS = [kernel.name for kernel in UPSAMPLE.kernels_on("cpu") + UPSAMPLE_BACKWARD.kernels_on("cpu")]
 
 
 @st.composite
@@ -48,12 +49,14 @@ def problems(draw, kernel="", dtype="float32"):
     scales[1] = max(scales[1], 1.0) if along_channels and kernel.startswith("gather") else scales[1]
     shape = draw(st.integers(1, 2)), draw(st.sampled_from([1, 2, 5, 19])), *sides
     layout = "channels_last" if along_channels else draw(st.sampled_from(LAYOUTS))
-    problem = UpsampleProblem.forward_of(shape, dtype, layout, None, scales, align_corners, draw(st.booleans()))
+    problem = UpsampleProblem.forward_of(
+        Spec.dense(shape, np.dtype(dtype), layout), None, scales, align_corners, draw(st.booleans())
+    )
     return replace(problem, backward=kernel.startswith("gather"), layout=layout)
 
 
 def check(kernel, problem, at_end=True):
-    source = guarded(*random_inputs(problem), at_end)
+    source = guarded(*problem.random_inputs(), at_end)
     expected, answers = reference(problem, source), []
     for threads in (1, 2, 5):
         perflab.set_num_threads(threads)
@@ -86,13 +89,13 @@ def test_other_types_and_vector_widths(machine, variant, kernel, data):
     check(kernel, data.draw(problems(kernel, "float32" if variant in VECTOR_UNITS else variant)))
 
 
-@pytest.mark.parametrize("kernel", [kernel.name for kernel in UPSAMPLE_BACKWARD.kernels])
+@pytest.mark.parametrize("kernel", [kernel.name for kernel in UPSAMPLE_BACKWARD.kernels_on("cpu")])
 @settings(max_examples=25)
 @given(data=st.data())
 def test_backward_is_the_adjoint_of_forward(kernel, data):
     transposed = data.draw(problems(kernel, "float64"))
     problem = replace(transposed, backward=False)
-    (x,), (grad,) = random_inputs(problem, seed=1), random_inputs(transposed, seed=2)
+    (x,), (grad,) = problem.random_inputs(seed=1), transposed.random_inputs(seed=2)
     pulled_back = np.vdot(x, public_call(transposed, [grad])(kernel=kernel))
     call = public_call(problem, [x])
     for answer in on_every_kernel(call.func, *call.args, **call.keywords).values():
@@ -101,7 +104,7 @@ def test_backward_is_the_adjoint_of_forward(kernel, data):
 
 @given(problem=problems(dtype="float64"))
 def test_reference_matches_scipy(problem):
-    (x,) = random_inputs(problem)
+    (x,) = problem.random_inputs()
     lines = []
     for inputs, outputs, scale in zip(x.shape[2:], problem.size, problem.scale_factor or [0] * 3, strict=True):
         if problem.align_corners or inputs == outputs:

@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
+import perflab.ops.fusion.op  # noqa: F401
 from perflab.api import fused_on_gpu
 from perflab.api.arrays import is_tensor, tensor_view
 from perflab.api.fused_call import FusedCall, call_through
 from perflab.api.gpu_arrays import beside, is_on_gpu
-from perflab.api.planner import State
 from perflab.core.errors import FusionError
 from perflab.fusion.executor import Executor, FusionStats
 from perflab.fusion.guards import NOT_YET_READ, Reads, find_reads, is_immutable
@@ -26,6 +26,7 @@ from perflab.fusion.recorder import is_plain_array
 from perflab.fusion.shortcut import Shortcut
 from perflab.fusion.trace import Refusal, Trace, trace
 from perflab.fusion.tracer import Tracer
+from perflab.runtime.state import State
 
 CALLS_KEPT = 256
 SWITCHED_OFF = "fusion is switched off"
@@ -88,7 +89,7 @@ class FusedFunction:
             self._shortcut = None
 
         values = (*args, *kwargs.values()) if kwargs else args
-        key: list[object] = [State.epoch, *kwargs]
+        key: list[object] = [id(State.cache), *kwargs]
         for value in values:
             key += (value.shape, value.strides, value.dtype) if type(value) is np.ndarray else (_key_of(value),)
         if usual and (call := self._calls.get(tuple(key))):
@@ -234,6 +235,11 @@ class FusedFunction:
                 self._gpu_traces.clear()
             self._gpu_traces[key] = traced
         return traced
+
+    def __perflab_plan__(self, /, *args: Any, **kwargs: Any) -> Any:
+        from perflab.api.fusion_plan import plan_fused
+
+        return plan_fused(self, *args, **kwargs)
 
     @property
     def name(self) -> str:

@@ -11,16 +11,17 @@ from perflab.api.arrays import is_tensor, tensor_view
 from perflab.api.fuse import FusedFunction
 from perflab.api.fused_call import FusedCall
 from perflab.api.gpu_arrays import is_on_gpu
-from perflab.api.planner import get_num_threads, own_calibration
 from perflab.backends.cpu.traffic import summed
 from perflab.backends.cuda import device
 from perflab.backends.cuda.work import HOST, host_work
 from perflab.core.target import Gpu
-from perflab.dispatch.gpu_costs import gpu_model
 from perflab.dispatch.plan import Candidate, Plan
-from perflab.fusion.gpu_loop import NAME, GpuLoop
+from perflab.dispatch.rates import costs as priced
+from perflab.dispatch.rates import gpu_rates
+from perflab.fusion.gpu_loop import GpuLoop
 from perflab.fusion.recorder import is_plain_array
 from perflab.fusion.trace import Refusal, trace
+from perflab.runtime.state import get_num_threads, own_calibration
 
 
 @dataclass(frozen=True, repr=False)
@@ -97,9 +98,8 @@ def plan_fused(function: FusedFunction, /, *args: Any, out: Any = None, **kwargs
 
 def fused_gpu_costs(loop: GpuLoop, gpu: Gpu, uploads: list[int], downloads: list[int]) -> tuple[dict[str, float], str]:
     """Seconds by term, and where the rates come from."""
-    own = own_calibration()
-    model = gpu_model(gpu, [NAME], own.gpu if own else None, {})
-    return model.costs(NAME, loop.work(gpu)) | model.costs(HOST, host_work(uploads, downloads)), model.source
+    rates, source = gpu_rates(own_calibration(), gpu, ["cuda_fused"])
+    return priced(loop.work(gpu), rates["cuda_fused"]) | priced(host_work(uploads, downloads), rates[HOST]), source
 
 
 def _plan_on_gpu(function: FusedFunction, views: list[Any], keywords: tuple[str, ...], out: Any) -> FusionPlan:

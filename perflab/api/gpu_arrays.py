@@ -2,16 +2,12 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from perflab.api.arrays import check_float, check_out_shape, check_same_type, check_tensor, is_tensor, kind_of
+from perflab.api.arrays import check_float, check_out_shape, check_tensor, is_tensor, kind_of
 from perflab.backends.cuda import arrays, device
 from perflab.backends.cuda.device import DeviceArray
 from perflab.core.errors import InputError
-from perflab.core.kernel import Problem
 from perflab.core.layout import Shape
 
 
@@ -63,33 +59,3 @@ def gpu_view_of_out(out: Any, shape: Shape) -> DeviceArray:
     array = any_gpu_view("out", out)
     check_out_shape(array, shape)
     return array
-
-
-def checked_gpu_out(out: Any, shape: Shape, dtype: np.dtype) -> DeviceArray:
-    array = gpu_view_of_out(out, shape)
-    check_same_type("out", array.dtype, "the result", dtype)
-    return array
-
-
-def produce(
-    problem: Problem, source: Any, inputs: Sequence[DeviceArray], out: Any, compute: Callable[[DeviceArray], None]
-) -> Any:
-    """Has `compute` fill a batched array with no gaps: `out` itself where that is safe. `inputs[0]` views `source`."""
-    shape, unbatched = problem.output_shape, inputs[0].ndim == 3
-    target = None
-    if out is not None:
-        target = checked_gpu_out(out, shape[unbatched:], problem.dtype)
-        target = target[None] if unbatched else target
-    direct = (
-        target is not None
-        and arrays.is_dense(target, problem.layout)
-        and not any(arrays.may_overlap(target, array) for array in inputs)
-    )
-    result: DeviceArray = target if direct else arrays.empty_in(problem.layout, shape, problem.dtype)
-    if result.size:
-        compute(result)
-    if out is None:
-        return like(source, result[0] if unbatched else result)
-    if not direct:
-        arrays.copy(result, target)
-    return out

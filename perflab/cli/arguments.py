@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from perflab.bench.timing import EFFORTS
 from perflab.cli import commands
 from perflab.core.layout import FLOAT_TYPES, LAYOUTS
 from perflab.core.version import VERSION
+from perflab.measure.timing import EFFORTS
 
 
 def parser() -> argparse.ArgumentParser:

@@ -5,18 +5,20 @@ import json
 import sys
 from argparse import Namespace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
-from perflab.api import planner
 from perflab.backends.cuda.specs import published_gpu
-from perflab.bench.bound_records import bounds_rows, write_bound_records
 from perflab.cli import printing
+from perflab.core.operation import OPERATIONS
+from perflab.cudalab.records import bounds_rows, write_bound_records
+from perflab.cudalab.sweep import sweep
 from perflab.dispatch.rates import calibration_path
-from perflab.studies import calibration, comparison
-from perflab.studies.bounds import sweep
-from perflab.studies.cluster import connect
-from perflab.studies.health import check_kernels
-from perflab.studies.sweeps import benchmark
+from perflab.measure import calibration, comparison
+from perflab.measure.checking import check_kernels
+from perflab.measure.cluster import connect
+from perflab.measure.sweeps import benchmark
+from perflab.runtime import planner, state
 from perflab.workloads.workload import Workload, load_workload
 
 
@@ -43,11 +45,11 @@ def calibrate(options: Namespace) -> int:
     """Measure this machine and store its cost model."""
     path = options.out or calibration_path()
     path.parent.mkdir(parents=True, exist_ok=True)
-    result = None if options.out else planner.own_calibration()
+    result = None if options.out else state.own_calibration()
     for number, threads in enumerate(options.threads or [None]):
         if number and options.device == "cuda":
             break
-        with calibration.thread_count(threads):
+        with state.thread_count(threads):
             result = calibration.extended(result, "cpu" if number else options.device, progress=True)
         result.write(path)
     print(f"Wrote {path}")
@@ -57,7 +59,7 @@ def calibrate(options: Namespace) -> int:
 def explain(options: Namespace) -> int:
     """Show the plan for each layer of a workload. Runs no kernel."""
     plan_for = partial(planner.plan_for, device=options.device, gpu=options.gpu and published_gpu(options.gpu))
-    with calibration.thread_count(options.threads):
+    with state.thread_count(options.threads):
         plans = [(layer, plan_for(layer.problem)) for layer in _workload(options).layers]
     if options.json:
         print(
@@ -117,7 +119,7 @@ def doctor(options: Namespace) -> int:
     """Describe this machine and its caches, and check every kernel against the reference."""
     printing.print_machine()
     failures = 0
-    for check in check_kernels():
+    for check in chain(*map(check_kernels, OPERATIONS.values())):
         print(f"{'ok' if check.passed else 'FAILED':7}{check.operation} {check.kernel}: {check.detail}", flush=True)
         failures += not check.passed
     return int(failures > 0)

@@ -6,16 +6,16 @@ import os
 import tempfile
 from typing import TYPE_CHECKING, Any
 
-from perflab.api import planner
 from perflab.backends.cpu.compiler import code_folder
 from perflab.backends.cpu.host import usable_cores
 from perflab.backends.cpu.pool import current_target
 from perflab.backends.cuda import device
 from perflab.backends.cuda.rtc import nvrtc
-from perflab.bench.bound_records import advice, bounds_cells
-from perflab.bench.records import library_versions
 from perflab.core.errors import CompileError
+from perflab.cudalab.records import advice, bounds_cells
 from perflab.dispatch.rates import Calibration, calibration_path
+from perflab.measure.records import library_versions
+from perflab.runtime import state
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,7 +31,7 @@ def print_results(results: pd.DataFrame) -> None:
     from rich.table import Table
     from rich.text import Text
 
-    from perflab.studies.regret import network_seconds
+    from perflab.measure.regret import network_seconds
 
     peers = list(results[results.peer].contender.unique())
     table = Table("layer", "chosen", box=None)
@@ -48,8 +48,10 @@ def print_results(results: pd.DataFrame) -> None:
     Console(width=None if os.isatty(1) else 200).print(table)
     totals = ", ".join(f"{name} {seconds * 1e3:.2f} ms" for name, seconds in network_seconds(results).items())
     print(f"All layers, each call timed from Python: {totals}")
-    if results.contender.str.startswith("winograd").any():
-        print("Winograd does fewer products than the limit counts, so it can pass 100%.")
+    if results.busy.any():
+        print("The host was busy, so the limits read too low.")
+    elif (results.share_of_limit > 1).any():
+        print("A kernel that does fewer products than the limit counts, as Winograd does, can pass 100%.")
     for row in results.drop_duplicates("host").itertuples():
         print(
             f"Measured on {plain(row.host)}, {row.machine['name']}, {row.threads} thread(s): peak "
@@ -58,7 +60,7 @@ def print_results(results: pd.DataFrame) -> None:
 
 
 def print_machine() -> None:
-    target, own = current_target(), planner.own_calibration()
+    target, own = current_target(), state.own_calibration()
     caches = ", ".join(
         f"L{n} {size >> 10} KiB" for n, size in enumerate((target.l1_bytes, target.l2_bytes, target.l3_bytes), 1)
     )

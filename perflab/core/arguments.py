@@ -1,13 +1,18 @@
 """Checks for the small arguments that operations share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from perflab.core.errors import ArgumentKindError, InputError
+from perflab.core.layout import FLOAT_TYPES
+from perflab.core.problem import Spec
+
+# Options, and their spelling.
+Frozen = tuple[tuple[Any, ...], str]
 
 
 def did_you_mean(name: str, options: Iterable[str]) -> str:
@@ -39,3 +44,38 @@ def per_axis(name: str, value: Any, axes: int) -> tuple[Any, ...]:
 
 def integers(name: str, value: Any, axes: int, least: int) -> tuple[int, ...]:
     return tuple(integer(name, part, least, value) for part in per_axis(name, value, axes))
+
+
+def check_floats(**specs: Spec | None) -> None:
+    """Arrays, by name, of one floating-point type."""
+    first = None
+    for name, spec in specs.items():
+        if spec is None:
+            raise TypeError(f"{name} must be a NumPy array, a CuPy array or a torch tensor, got None")
+        if spec.dtype.name not in FLOAT_TYPES:
+            raise TypeError(f"{name} has dtype {spec.dtype}; it must be one of {', '.join(FLOAT_TYPES)}")
+        first = first or (name, spec.dtype)
+        if spec.dtype != first[1]:
+            raise TypeError(f"{name} has dtype {spec.dtype} but {first[0]} has {first[1]}; convert one of them")
+
+
+def frozen(*options: Any) -> Frozen:
+    """Options as a cache key. Their spelling is part of it, or 2.0 and True would pass where 2 and 1 have."""
+    for option in options:
+        if type(option) is not int:
+            break
+    else:
+        return options, ""
+    try:
+        hash(options)
+    except TypeError:
+        options = hashable(options)
+    return options, repr(options)
+
+
+def hashable(option: Any) -> Any:
+    if isinstance(option, np.ndarray):
+        option = option.tolist()
+    if isinstance(option, list | tuple):
+        return tuple(map(hashable, option))
+    return option if isinstance(option, Hashable) else repr(option)

@@ -33,9 +33,13 @@ class WrongAnswerError(RuntimeError):
     """A contender disagreed with the reference, so it was not timed or registered."""
 
 
+class BusyHostWarning(UserWarning):
+    """Other work had a share of the cores while a calibration or the machine's peak was measured."""
+
+
 class SkippedLayerWarning(UserWarning):
-    """A model has layers that a workload cannot represent."""
+    """A model has layers that a workload cannot represent, or a table has numbers that were not read."""
 
 
 class CalibrationWarning(UserWarning):
-    """A stored calibration was set aside, or a new one could not be stored."""
+    """A stored calibration was set aside in whole or in part, or a new one could not be stored."""

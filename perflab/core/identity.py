@@ -6,7 +6,7 @@ import re
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping, Set
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -25,6 +25,7 @@ def code_digest(*roots: Any) -> str:
     return _digest(_described(roots, {}))
 
 
+@cache
 def source_digest(module: str) -> str:
     """Of a kernel's file, the kernel code that it imports, and their CUDA files. Comments do not count.
 
@@ -36,7 +37,12 @@ def source_digest(module: str) -> str:
         files |= {path, *path.parent.glob("*.cu*")}
         homes = {getattr(inspect.getmodule(value), "__name__", "") for value in vars(sys.modules[name]).values()}
         names += [home for home in homes if home.startswith(_KERNEL_PACKAGES) and home not in names]
-    return _digest("".join(_PROSE.sub("", path.read_text("utf-8")).split()) for path in sorted(files))
+    return _digest(map(_code_in, sorted(files)))
+
+
+@cache
+def _code_in(path: Path) -> str:
+    return "".join(_PROSE.sub("", path.read_text("utf-8")).split())
 
 
 def _digest(parts: Iterator[str]) -> str:

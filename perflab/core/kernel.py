@@ -1,50 +1,117 @@
-"""What dispatch knows of a problem and of the kernels that compete for it."""
+"""A kernel as dispatch sees it, and the executable that it builds."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from __future__ import annotations
 
-import numpy as np
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol
 
-from perflab.core.layout import Layout
+from perflab.core.errors import InputError
+from perflab.core.identity import code_digest, source_digest
 
 Work = Mapping[str, float]
 
 
-class Problem(Protocol):
-    """Validated shapes, type, layout and options, with no arrays. Hashable, and the key of a plan."""
+class Parameter(NamedTuple):
+    """`value` is the one in force: the kernel's own choice for this problem and machine, unless the caller set it."""
 
-    def __hash__(self) -> int: ...
-    @property
-    def operation(self) -> str: ...
-    @property
-    def dtype(self) -> np.dtype: ...
-    @property
-    def layout(self) -> Layout: ...
-    @property
-    def output_shape(self) -> tuple[int, ...]: ...
-    @property
-    def flops(self) -> int: ...
-    @property
-    def least_bytes(self) -> int: ...
+    value: int
+    values: tuple[int, ...]
+    meaning: str
 
 
-P = TypeVar("P")
+class Routine(Protocol):
+    """A piece of compiled code: a task, a microkernel or a CUDA kernel."""
+
+    @property
+    def name(self) -> str: ...
+    def source(self) -> str: ...
+    def machine_code(self) -> str: ...
+
+
+class Packing(NamedTuple):
+    """Turns an input, or None for one that was left out, into the form that a kernel reads.
+
+    Equal keys give equal results.
+    """
+
+    key: Hashable
+    pack: Callable[[Any], Any]
+
+
+class Executable(NamedTuple):
+    """`run(*inputs, *outputs)` computes, once the input at each place in `packings` has been packed.
+
+    If it returns a true value, the executable that `fallback` gives must redo the outputs.
+    """
+
+    run: Callable[..., Any]
+    routines: Sequence[Routine] = ()
+    packings: Mapping[int, Packing] = MappingProxyType({})
+    fallback: Callable[[], Executable] | None = None
 
 
 @dataclass(frozen=True)
-class Kernel(Generic[P]):
+class Kernel:
     """One technique for one operation.
 
-    `rejects` gives the reason it cannot run a problem, or None. `work` counts what its busiest thread
-    does, by named term. `build` compiles it for a problem and the strides of that problem's arrays. Each is
-    given a `Target`, or a `Gpu` if `device` is "cuda". A kernel that is not `repeatable` runs only when named.
+    Each function takes a problem and a `Target`, or a `Gpu` if `device` is "cuda". `work` counts what the busiest
+    thread does, by named term. `build` also takes the strides in elements of each input and output (None for an input
+    that was left out), and gives an `Executable`. `rejects` gives the reason that it cannot run the problem, or None.
+    These three take as keywords those of the `parameters` that the caller has set.
+
+    A kernel that is not `repeatable` runs only when named. `rates` stand in place of the calibration's. `code` is
+    the function or class that it is made from, if `build` is a wrapper that kernels share.
     """
 
     name: str
     summary: str
-    rejects: Callable[[P, Any], str | None]
-    work: Callable[[P, Any], Work]
-    build: Callable[[P, Any, Any], Any]
+    work: Callable[..., Work]
+    build: Callable[..., Executable]
+    rejects: Callable[..., str | None] = lambda problem, target, **parameters: None
+    parameters: Callable[[Any, Any], Mapping[str, Parameter]] = lambda problem, target: {}
     device: str = "cpu"
     repeatable: bool = True
+    rates: Work | None = field(default=None, compare=False)
+    code: Any = None
+
+    @property
+    def digest(self) -> str:
+        """Of its code. Rates and samples hold only for the code that they were measured on."""
+        code = self.code or self.build
+        module = getattr(getattr(code, "func", code), "__module__", None) or ""
+        return source_digest(module) if module.startswith("perflab.ops.") else code_digest(code, self.work)
+
+    def tuned(self, spelled: str, problem: Any, target: Any) -> Kernel:
+        """With the parameters that a name such as "direct[mr=4,kc=128]" sets."""
+        known, chosen = self.parameters(problem, target), {}
+        if not spelled.endswith("]"):
+            raise InputError(f"kernel={spelled!r} must have the form name[parameter=value,...]")
+        for part in spelled[len(self.name) + 1 : -1].split(","):
+            name, _, value = (word.strip() for word in part.partition("="))
+            if name not in known or name in chosen:
+                raise InputError(
+                    f"kernel={spelled!r} cannot set {name!r}. "
+                    f"The parameters, each to be set once, are: {', '.join(known) or 'none'}"
+                )
+            allowed = sorted({known[name].value, *known[name].values})
+            if not (re.fullmatch(r"[0-9]{1,12}", value) and int(value) in allowed):
+                raise InputError(f"kernel={spelled!r}: for this problem, {name} must be one of {allowed}")
+            chosen[name] = int(value)
+        in_force = {name: each._replace(value=chosen.get(name, each.value)) for name, each in known.items()}
+        return replace(
+            self,
+            name=f"{self.name}[{','.join(f'{name}={chosen[name]}' for name in known if name in chosen)}]",
+            work=partial(self.work, **chosen),
+            build=partial(self.build, **chosen),
+            rejects=partial(self.rejects, **chosen),
+            parameters=lambda problem, target: in_force,
+        )
+
+
+def plain_name(spelled: str) -> str:
+    """A kernel's name without its parameters."""
+    return spelled.partition("[")[0]

@@ -27,9 +27,9 @@ def layout_of(shape: Sequence[int], strides: Sequence[int]) -> Layout:
 
 def dense_strides(shape: Sequence[int], layout: Layout) -> Shape:
     """Strides, in elements, of an array with no gaps."""
-    spatial = list(range(2, len(shape)))
+    outer, spatial = list(range(len(shape))[:2]), list(range(2, len(shape)))
     strides, step = [0] * len(shape), 1
-    for axis in reversed([0, 1, *spatial] if layout == "channels_first" else [0, *spatial, 1]):
+    for axis in reversed(outer + spatial if layout == "channels_first" else outer[:1] + spatial + outer[1:]):
         strides[axis] = step
         step *= max(shape[axis], 1)
     return tuple(strides)

@@ -1,31 +1,55 @@
-"""An operation as the planner, the calibration and the benchmarks see it."""
+"""An operation: all that the call path, the calibration and the benchmarks need to know of it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from perflab.core.kernel import Kernel
+from perflab.core.problem import Problem
 
 
-@dataclass(frozen=True)
+class Peer(NamedTuple):
+    """Another library's call. Those with equal `pool` share their threads."""
+
+    call: Callable[[], Any]
+    pool: Hashable
+
+
+@dataclass(eq=False)
 class Operation:
-    """`reference(problem, *inputs)` is the float64 answer. `sample(rng)` draws a problem to calibrate on."""
+    """
+    - `function` is the public call. It takes the `arrays`, then the options, then `out`, `kernel` and `device`.
+    - `problem(*specs, *options)` validates a call.
+    - `reference(problem, *inputs)` is the answer in float64.
+    - `samples(rng, device)` are problems to calibrate on, and `awkward()` small ones that catch mistakes.
+    - `call(problem, inputs)` is what a user would write, still open to `kernel=`.
+    - `peers(problem, inputs, cleanup)` are other libraries' calls, on the device that holds `inputs`.
+    - An `elementwise` operation follows NumPy's ufuncs: `out=` may be an input itself, or have another type.
+    """
 
-    name: str
-    kernels: tuple[Kernel[Any], ...]
-    gpu_kernels: tuple[Kernel[Any], ...]
-    input_shapes: Callable[[Any], tuple[tuple[int, ...], ...]]
+    function: Callable[..., Any]
+    arrays: tuple[str, ...]
+    problem: Callable[..., Problem]
+    kernels: tuple[Kernel, ...]
     reference: Callable[..., np.ndarray]
-    sample: Callable[[np.random.Generator], Any]
-    calibration_samples: int
+    samples: Callable[[np.random.Generator, str], Iterable[Problem]]
+    awkward: Callable[[], Iterable[Problem]]
+    call: Callable[[Any, Sequence[Any]], Callable[..., Any]]
+    peers: Callable[[Any, Sequence[Any], ExitStack], Mapping[str, Peer]] = lambda problem, inputs, cleanup: {}
+    elementwise: bool = False
 
-    @property
-    def all_kernels(self) -> tuple[Kernel[Any], ...]:
-        return self.kernels + self.gpu_kernels
+    def __post_init__(self) -> None:
+        self.name = self.function.__name__
+        OPERATIONS[self.name] = self
 
-    def kernel(self, name: str) -> Kernel[Any]:
-        return next(kernel for kernel in self.all_kernels if kernel.name == name)
+    def kernels_on(self, device: str) -> list[Kernel]:
+        return [kernel for kernel in self.kernels if kernel.device == device]
+
+
+# Every operation that has been defined, under the name that its problems give.
+OPERATIONS: dict[str, Operation] = {}

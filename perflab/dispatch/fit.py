@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import nnls
 
 from perflab.core.kernel import Work
 
@@ -28,6 +27,8 @@ def fit_rates(samples: Sequence[Sample]) -> dict[str, float]:
 
     Only near ties decide a plan, so problems on which the kernel is far behind weigh less.
     """
+    from scipy.optimize import nnls
+
     terms = sorted({term for sample in samples for term, count in sample.work.items() if count})
     counts = np.array([[sample.work.get(term, 0.0) / sample.seconds for term in terms] for sample in samples])
     scale = np.linalg.norm(counts, axis=0)

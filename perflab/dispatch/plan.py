@@ -5,19 +5,21 @@ from __future__ import annotations
 import html
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
 from perflab.core.errors import InputError
-from perflab.core.kernel import Kernel, Problem
+from perflab.core.kernel import Executable, Kernel, Parameter, Work, plain_name
+from perflab.core.layout import Shape
+from perflab.core.problem import Problem
 from perflab.core.target import Gpu, Target
-from perflab.dispatch.rates import CostModel
+from perflab.dispatch.rates import Rates, costs
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """`seconds` is predicted, and is the sum of `terms`. For a rejected kernel it is infinite."""
+    """`seconds` is predicted, and is the sum of `terms`. For a kernel that is rejected or not priced it is infinite."""
 
     name: str
     summary: str
@@ -26,14 +28,57 @@ class Candidate:
     rejected: str | None
     device: str = "cpu"
     repeatable: bool = True
+    subject: tuple[Kernel, Problem, Target | Gpu] | None = field(default=None, repr=False, compare=False)
+
+    @staticmethod
+    def priced(
+        kernel: Kernel, problem: Problem, target: Target | Gpu, rates: Rates, further: Work, obstacle: str | None = None
+    ) -> Candidate:
+        """`further` has the seconds of terms that are not the kernel's own."""
+        reason = kernel.rejects(problem, target) or obstacle
+        own_rates = rates.get(plain_name(kernel.name), {}) if kernel.rates is None else kernel.rates
+        terms = {} if reason else {**costs(kernel.work(problem, target), own_rates), **further}
+        seconds, subject = math.inf if reason else sum(terms.values()), (kernel, problem, target)
+        return Candidate(
+            kernel.name,
+            kernel.summary,
+            seconds,
+            MappingProxyType(terms),
+            reason,
+            kernel.device,
+            kernel.repeatable,
+            subject,
+        )
 
     def reason(self) -> str:
-        """Why it was rejected, or where most of its time goes."""
+        """Why it was rejected or has no price, or where most of its time goes."""
         if self.rejected:
             return self.rejected
+        if unknown := [term for term, cost in self.terms.items() if cost == math.inf]:
+            return f"not priced: no rate for {', '.join(unknown)}"
         largest = sorted(self.terms.items(), key=lambda term: -term[1])[:3]
         shares = ", ".join(f"{name} {cost / self.seconds:.0%}" for name, cost in largest if cost > self.seconds / 50)
         return shares if self.repeatable else f"{shares}; not repeatable, so it runs only when named"
+
+    @property
+    def parameters(self) -> Mapping[str, Parameter]:
+        """Each has its `value`, the `values` worth trying, and its `meaning`."""
+        return self.subject[0].parameters(*self.subject[1:]) if self.subject and not self.rejected else {}
+
+    def build(self, strides: Sequence[Shape | None] | None = None) -> Executable:
+        """By default, for arrays with no gaps."""
+        if self.rejected or not self.subject:
+            raise InputError(f"{self.name} has no code for this problem: {self.rejected or self.summary}")
+        kernel, problem, target = self.subject
+        return kernel.build(problem, target, strides or [spec.steps for spec in (*problem.inputs, *problem.outputs)])
+
+    def source(self) -> str:
+        """Of each routine that it runs. This compiles them."""
+        return "\n\n".join(routine.source().strip() for routine in self.build().routines)
+
+    def machine_code(self) -> str:
+        """Assembly for the CPU. For a GPU it is SASS, or PTX if no disassembler here reads that."""
+        return "\n\n".join(routine.machine_code().strip() for routine in self.build().routines)
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,18 +91,22 @@ class Plan:
     chosen: str
     candidates: tuple[Candidate, ...]
 
+    def __getitem__(self, name: str) -> Candidate:
+        return {candidate.name: candidate for candidate in self.candidates}[name]
+
     @property
     def device(self) -> str:
         """Where the chosen kernel runs: "cpu" or "cuda"."""
-        return next(candidate.device for candidate in self.candidates if candidate.name == self.chosen)
+        return self[self.chosen].device
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data for JSON, in which a rejected kernel's `seconds` is None."""
+        """Plain data for JSON, in which an infinite time is None."""
         candidates = [
             {
                 "name": c.name,
-                "seconds": c.seconds if math.isfinite(c.seconds) else None,
-                "terms": dict(c.terms),
+                "seconds": finite(c.seconds),
+                "terms": {term: finite(cost) for term, cost in c.terms.items()},
+                "parameters": {name: parameter._asdict() for name, parameter in c.parameters.items()},
                 "rejected": c.rejected,
                 "device": c.device,
                 "repeatable": c.repeatable,
@@ -99,32 +148,18 @@ class Plan:
         return f"<p>{'<br>'.join(map(html.escape, self._caption()))}</p><table>{''.join(rows)}</table>"
 
 
-def priced(
-    problem: Problem, kernel: Kernel[Any], target: Target | Gpu, model: CostModel,
-    further_terms: Mapping[str, float] | None = None, obstacle: str | None = None,
-) -> Candidate:  # fmt: skip
-    reason = kernel.rejects(problem, target) or obstacle
-    terms = {} if reason else {**model.costs(kernel.name, kernel.work(problem, target)), **(further_terms or {})}
-    seconds = float("inf") if reason else sum(terms.values())
-    return Candidate(
-        kernel.name, kernel.summary, seconds, MappingProxyType(terms), reason, kernel.device, kernel.repeatable
-    )
+def finite(seconds: float) -> float | None:
+    return seconds if math.isfinite(seconds) else None
 
 
-def make_plan(problem: Problem, candidates: Sequence[Candidate], threads: int, rates: str) -> Plan:
-    ranked = sorted(candidates, key=lambda candidate: candidate.seconds)
-    chosen = next(candidate for candidate in ranked if candidate.repeatable)
-    if chosen.rejected:
-        raise InputError(f"no kernel can run {problem} on device={chosen.device!r}: {chosen.rejected}")
-    return Plan(problem, threads, rates, chosen.name, tuple(ranked))
-
-
-def forced(plan: Plan, name: object) -> Plan:
-    """The plan with the caller's choice of kernel, if they made one."""
-    if name is None:
-        return plan
-    eligible = [candidate.name for candidate in plan.candidates if not candidate.rejected]
-    if isinstance(name, str) and name in eligible:
-        return replace(plan, chosen=name)
-    reason = next((f"cannot run this problem: {c.rejected}" for c in plan.candidates if c.name == name), "is unknown")
-    raise InputError(f"kernel={name!r} {reason}. Eligible kernels: {', '.join(eligible)}")
+def make_plan(problem: Problem, candidates: Sequence[Candidate], named: str | None, threads: int, rates: str) -> Plan:
+    """The cheapest wins, unless the caller has `named` one. With no prices at all, the first that is listed does."""
+    ranked = sorted(candidates, key=lambda candidate: (candidate.seconds, bool(candidate.rejected)))
+    eligible = [candidate for candidate in ranked if not candidate.rejected]
+    chosen = next((c.name for c in eligible if (c.repeatable if named is None else c.name == named)), None)
+    if chosen:
+        return Plan(problem, threads, rates, chosen, tuple(ranked))
+    if named is None:
+        raise InputError(f"no kernel can run {problem}: {'; '.join(f'{c.name}: {c.reason()}' for c in ranked)}")
+    reason = next((f"cannot run this problem: {c.rejected}" for c in ranked if c.name == named), "is unknown")
+    raise InputError(f"kernel={named!r} {reason}. Eligible kernels: {', '.join(c.name for c in eligible)}")

@@ -5,30 +5,27 @@ from __future__ import annotations
 import json
 import math
 import warnings
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from perflab.backends.cuda.work import HOST, modelled_host_rates, modelled_kernel_rates
 from perflab.core.errors import CalibrationWarning
 from perflab.core.files import bundled, cache_folder, write_atomically
-from perflab.core.kernel import Work
+from perflab.core.kernel import Kernel, Work
 from perflab.core.target import Gpu, Target, fingerprint
 from perflab.core.version import VERSION
 
-FORMAT = 1
+FORMAT = 2
+_BUSY = ", taken while the host was busy"
 # Seconds per unit of work, by kernel and then by term.
 Rates = Mapping[str, Mapping[str, float]]
 
 
-@dataclass(frozen=True)
-class CostModel:
-    rates: Rates
-    source: str
-
-    def costs(self, kernel: str, work: Work) -> dict[str, float]:
-        rates = self.rates.get(kernel, {})
-        return {term: count * rates.get(term, 0.0) for term, count in work.items() if count}
+def costs(work: Work, rates: Mapping[str, float]) -> dict[str, float]:
+    """Seconds by term. A missing rate is never zero, or the kernel would win for being unknown."""
+    return {term: count * rates.get(term, math.inf) for term, count in work.items() if count}
 
 
 @dataclass(frozen=True)
@@ -42,11 +39,31 @@ class GpuCalibration:
 
 @dataclass(frozen=True)
 class Calibration:
-    """One machine's rates, by thread count, and its GPU's."""
+    """One machine's rates, by thread count, and its GPU's.
+
+    `code` has the digest of each kernel when it was measured. `busy` lists what was measured while other work took
+    the cores: thread counts, and "cuda".
+    """
 
     machine: Mapping[str, Any]
     rates: Mapping[int, Rates]
     gpu: GpuCalibration | None = None
+    code: Mapping[str, str] = field(default_factory=dict)
+    busy: Sequence[int | str] = ()
+
+    def lapsed(self, kernels: Iterable[Kernel]) -> list[Kernel]:
+        """Those whose code has changed since they were measured."""
+        tables = {"cpu": list(self.rates.values()), "cuda": [self.gpu.rates] if self.gpu else []}
+        measured = [k for k in kernels if k.rates is None and any(k.name in rates for rates in tables[k.device])]
+        return [k for k in measured if code_key(k) in self.code and self.code[code_key(k)] != k.digest]
+
+    def without(self, kernels: Sequence[Kernel]) -> Calibration:
+        def rest(rates: Rates, device: str) -> Rates:
+            return {name: terms for name, terms in rates.items() if (name, device) not in dropped}
+
+        dropped = {(kernel.name, kernel.device) for kernel in kernels}
+        rates = {threads: kept for threads, rates in self.rates.items() if (kept := rest(rates, "cpu"))}
+        return replace(self, rates=rates, gpu=self.gpu and replace(self.gpu, rates=rest(self.gpu.rates, "cuda")))
 
     def nearest(self, threads: int) -> int:
         """Work is counted per thread, so rates carry over, except between one thread and several."""
@@ -54,6 +71,7 @@ class Calibration:
 
     def write(self, path: Path) -> None:
         content = {"format": FORMAT, "perflab": VERSION, "machine": self.machine, "rates": self.rates}
+        content |= {"code": self.code, "busy": self.busy}
         if self.gpu:
             content["gpu"] = asdict(self.gpu)
         write_atomically(path, (json.dumps(content, indent=1, allow_nan=False) + "\n").encode())
@@ -70,15 +88,25 @@ class Calibration:
             raise ValueError("it is not UTF-8 text") from None
         except (json.JSONDecodeError, RecursionError) as error:
             raise ValueError(f"it is truncated or not JSON ({error})") from None
-        if (version := _mapping(content, "the file").get("format")) != FORMAT:
-            raise ValueError(f"its format is {version!r}, and this version of perflab reads {FORMAT}")
+        if (version := _mapping(content, "the file").get("format")) not in (1, FORMAT):
+            raise ValueError(f"its format is {version!r}, and this version of perflab reads 1 and {FORMAT}")
+        if version == 1:
+            content |= json.loads((bundled("data") / "calibration_format_1.json").read_bytes())
+        if not (isinstance(content.get("code"), dict) and isinstance(content.get("busy"), list)):
+            raise ValueError("code must be a JSON object, and busy a list")
         rates, only_gpu = {}, "gpu" in content and content.get("rates") == {}
         for threads, kernels in ({} if only_gpu else _mapping(content.get("rates"), "rates")).items():
             if not threads.isdecimal() or int(threads) < 1:
                 raise ValueError(f"{threads!r} is not a thread count")
             rates[int(threads)] = _rates(kernels, f"rates for {threads} thread(s)")
         gpu = _gpu_calibration(_mapping(content["gpu"], "gpu")) if "gpu" in content else None
-        return Calibration(_mapping(content.get("machine"), "machine"), rates, gpu)
+        return Calibration(
+            _mapping(content.get("machine"), "machine"), rates, gpu, content["code"], tuple(content["busy"])
+        )
+
+
+def code_key(kernel: Kernel) -> str:
+    return f"{kernel.device}/{kernel.name}"
 
 
 def _rates(value: object, what: str) -> Rates:
@@ -92,13 +120,15 @@ def _rates(value: object, what: str) -> Rates:
 
 def _gpu_calibration(content: Mapping[str, Any]) -> GpuCalibration:
     spec = _mapping(content.get("spec"), "the GPU's spec")
-    for field in fields(Gpu):
-        value = spec.get(field.name)
-        is_number = type(value) in (int, field.type) and field.type in (int, float) and 0 < spec[field.name] < 1e18
-        if not (is_number or (field.type in (str, bool) and type(value) is field.type)):
-            raise ValueError(f"the GPU's {field.name} is {json.dumps(value)}")
-    gpu = Gpu(**{field.name: spec[field.name] for field in fields(Gpu)})
-    return GpuCalibration(gpu, _rates(content.get("rates"), "the GPU's rates"))
+    for part in fields(Gpu):
+        value = spec.get(part.name)
+        is_number = type(value) in (int, part.type) and part.type in (int, float) and 0 < spec[part.name] < 1e18
+        if not (is_number or (part.type in (str, bool) and type(value) is part.type)):
+            raise ValueError(f"the GPU's {part.name} is {json.dumps(value)}")
+    gpu = Gpu(**{part.name: spec[part.name] for part in fields(Gpu)})
+    rates = _rates(content.get("rates"), "the GPU's rates")
+    # Format 1 gave the fused loop one name on both devices.
+    return GpuCalibration(gpu, {"cuda_fused" if name == "fused" else name: terms for name, terms in rates.items()})
 
 
 def _mapping(value: object, what: str) -> dict[str, Any]:
@@ -115,7 +145,7 @@ def shipped_calibration() -> Calibration:
     return Calibration.read(bundled("data") / "default_rates.json")
 
 
-def stored_calibration(target: Target) -> Calibration | None:
+def stored_calibration(target: Target, kernels: Iterable[Kernel]) -> Calibration | None:
     """This machine's calibration. A file that cannot serve gets a warning that names the cause."""
     path = calibration_path()
     try:
@@ -129,16 +159,32 @@ def stored_calibration(target: Target) -> Calibration | None:
         message = f"Using default rates, not {path}: {error}. Run `perflab calibrate` to replace it."
         warnings.warn(message, CalibrationWarning, stacklevel=2)
         return None
+    if lapsed := calibration.lapsed(kernels):
+        message = f"These kernels have changed since {path} was measured, so they get default rates: "
+        names = ", ".join(kernel.name for kernel in lapsed)
+        warnings.warn(f"{message}{names}. Run `perflab calibrate` to measure them again.", CalibrationWarning, 2)
     return calibration
 
 
-def cost_model(own: Calibration | None, threads: int) -> CostModel:
-    """Shipped rates stand in for any kernel or term that `own` was made too early to know."""
+def cpu_rates(own: Calibration | None, threads: int) -> tuple[Rates, str]:
+    """And where they come from. Shipped rates stand in for any kernel or term that `own` lacks."""
     shipped = shipped_calibration()
     defaults = shipped.rates[shipped.nearest(threads)]
     if own is None or not own.rates:
-        return CostModel(defaults, f"default rates measured on {shipped.machine['name']}")
+        return defaults, f"default rates measured on {shipped.machine['name']}"
     nearest = own.nearest(threads)
-    measured = own.rates[nearest]
-    rates = {kernel: {**defaults.get(kernel, {}), **measured.get(kernel, {})} for kernel in {*defaults, *measured}}
-    return CostModel(rates, f"this machine's calibration at {nearest} thread(s)")
+    source = f"this machine's calibration at {nearest} thread(s)" + _BUSY * (nearest in own.busy)
+    return _overlaid(defaults, own.rates[nearest]), source
+
+
+def gpu_rates(own: Calibration | None, gpu: Gpu, names: Iterable[str]) -> tuple[Rates, str]:
+    """Rates worked out from the specification stand in for any that were not measured on this kind of GPU."""
+    modelled = dict.fromkeys(names, modelled_kernel_rates(gpu)) | {HOST: modelled_host_rates(gpu)}
+    if not (own and own.gpu and own.gpu.covers(gpu)):
+        return modelled, f"the specification of the {gpu.name}, with nothing measured"
+    source = f"this machine's calibration of the {gpu.name}" + _BUSY * ("cuda" in own.busy)
+    return _overlaid(modelled, own.gpu.rates), source
+
+
+def _overlaid(defaults: Rates, measured: Rates) -> Rates:
+    return {kernel: {**defaults.get(kernel, {}), **measured.get(kernel, {})} for kernel in {*defaults, *measured}}

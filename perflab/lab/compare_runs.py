@@ -9,12 +9,12 @@ import pandas as pd
 import plotly.graph_objects as go
 from IPython.display import HTML
 
-from perflab.bench.records import latest_run, read_measurements
 from perflab.core.errors import InputError
 from perflab.lab import parameters, style
 from perflab.lab.notebook import Notebook
-from perflab.studies.comparison import ALL_LAYERS, Comparison, compare
-from perflab.studies.sweeps import benchmark
+from perflab.measure.comparison import ALL_LAYERS, Comparison, compare
+from perflab.measure.records import latest_run, read_measurements
+from perflab.measure.sweeps import benchmark
 from perflab.workloads.workload import load_workload
 
 VERDICTS = {

@@ -1,5 +1,6 @@
 """The conv_dispatch notebook: which kernel each layer gets, why, and whether that was right."""
 
+import math
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -8,16 +9,18 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from perflab.api.planner import plan_for
 from perflab.core.errors import InputError
 from perflab.core.layout import LAYOUTS, Layout
 from perflab.dispatch.plan import Plan
 from perflab.lab import parameters, result_figures, style
 from perflab.lab.notebook import Notebook, explore
+from perflab.measure.regret import geometric_mean, network_seconds, regrets
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
-from perflab.studies.regret import geometric_mean, network_seconds, regrets
+from perflab.runtime.planner import plan_for
 from perflab.workloads.workload import load_workload
 
+# What one might write by hand: the most specialised technique that can run the layer.
+FIXED_RULE = "depthwise_generic", "gemm_1x1", "winograd_f4", "gemm_im2col"
 MAP_CHANNELS = 4, 8, 16, 32, 64, 128, 256, 512, 1024
 MAP_SIZES = 2, 4, 7, 14, 28, 56, 112
 MAP_PANELS = {"3x3": (3, False), "1x1": (1, False), "depthwise 3x3": (3, True)}
@@ -46,13 +49,13 @@ class ConvDispatch(Notebook):
         return self._benchmark(self._workload)
 
     def finding(self) -> None:
-        totals, table = network_seconds(self.results), regrets(self.results)
+        totals, table = network_seconds(self.results), regrets(self.results, FIXED_RULE)
         means = table.groupby("policy").regret.agg(geometric_mean)
         peers = "".join(f", {name} {seconds * 1e3:.2f} ms" for name, seconds in totals.items() if name != "perflab")
         self._finding(
             f"The conv layers of {self._workload.name} take perflab {totals['perflab'] * 1e3:.2f} ms{peers}, each call "
             f"timed from Python. The cost model's choices are on average {means['cost model'] - 1:.1%} slower than the "
-            f"fastest kernel; a fixed rule's {means['fixed rule'] - 1:.1%}, and the best single kernel "
+            f"fastest kernel; a fixed rule's {means.get('fixed rule', math.nan) - 1:.1%}, and the best single kernel "
             f"{means['best single kernel'] - 1:.1%}." + "".join(f" Left out {note}." for note in self._workload.skipped)
         )
 
@@ -90,7 +93,7 @@ class ConvDispatch(Notebook):
         return style.finished(figure, "Predicted against measured time", self._measured_on, height=540)
 
     def regret(self) -> go.Figure:
-        figure = result_figures.regret_per_layer(regrets(self.results))
+        figure = result_figures.regret_per_layer(regrets(self.results, FIXED_RULE))
         return style.finished(figure, "What each way of choosing loses", self._measured_on)
 
     def roofline(self) -> go.Figure:

@@ -12,9 +12,9 @@ from perflab.core.layout import LAYOUTS
 from perflab.lab import parameters, result_figures, style
 from perflab.lab.notebook import Notebook
 from perflab.loops.schedule import Schedule
+from perflab.measure.regret import geometric_mean, network_seconds
 from perflab.ops.conv.cpu.depthwise_tiles import DepthwiseTile, depthwise_schedule
 from perflab.ops.conv.problem import ConvProblem
-from perflab.studies.regret import geometric_mean, network_seconds
 from perflab.workloads.workload import Workload, load_workload
 
 GENERIC = "depthwise_generic"

@@ -8,16 +8,16 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from perflab.api.planner import plan_for
 from perflab.backends.cpu.host import host_target
 from perflab.backends.cuda import device
 from perflab.backends.cuda.specs import published_gpu, published_gpus
-from perflab.bench.records import append_measurements
 from perflab.core.errors import InputError
+from perflab.experiments import crossover
+from perflab.experiments.crossover import TITLES
 from perflab.lab import parameters, result_figures, style
 from perflab.lab.notebook import Notebook, explore
-from perflab.studies import crossover
-from perflab.studies.crossover import TITLES
+from perflab.measure.records import append_measurements
+from perflab.runtime.planner import plan_for
 
 MODELLED_BY_DEFAULT = "H100"
 PARTS = {"transfer": style.ORANGE, "launch": style.SKY, "kernel": style.GREEN}
@@ -105,9 +105,8 @@ class DeviceCrossover(Notebook):
                 "problem": widgets.Dropdown(options=list(problems)),
             }
 
-        planned = [case for case in self._cases if not isinstance(case.problem, int)]
-        problems: dict[str, Any] = {f"{TITLES[case.operation]}, {case.size}": case.problem for case in planned}
-        start = list(problems)[sum(case.operation == "conv2d" for case in planned) // 2]
+        problems: dict[str, Any] = {case.name: case.problem for case in self._cases}
+        start = list(problems)[sum(case.problem.operation == "conv2d" for case in self._cases) // 2]
         explore(draw, controls, gpu=self._modelled_gpu.name, problem=start)
 
     @property

@@ -7,11 +7,12 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from perflab.api.explain import explain
 from perflab.api.fuse import fuse
+from perflab.experiments.formulas import break_even, call_timeline, sizes_up_to, time_formula
 from perflab.lab import parameters, style
 from perflab.lab.notebook import Notebook, explore
-from perflab.studies.formulas import FORMULAS, Formula, break_even, call_timeline, sizes_up_to, time_formula
+from perflab.ops.fusion.samples import FORMULAS, Formula
+from perflab.runtime.explain import explain
 
 EVENTS = {
     "profile": style.GREY,

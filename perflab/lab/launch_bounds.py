@@ -14,13 +14,15 @@ from plotly.subplots import make_subplots
 from perflab.backends.cuda.launch import MOST_THREADS
 from perflab.backends.cuda.occupancy import ARCHITECTURES
 from perflab.backends.cuda.rtc import has_nvrtc
-from perflab.bench.bound_records import BoundRecord, advice, bounds_cells, bounds_rows, bounds_table, read_bound_records
 from perflab.core.errors import InputError
 from perflab.core.layout import FLOAT_TYPES
+from perflab.cudalab.records import BoundRecord, advice, bounds_cells, bounds_rows, bounds_table, read_bound_records
+from perflab.cudalab.sweep import supported_architectures
+from perflab.cudalab.sweep import sweep as compile_sweep
+from perflab.experiments import voxel_bounds
+from perflab.experiments.voxel_bounds import BOUNDS, NARROW, ORIGINAL, TUNED, TUNED_BOUND, Subject
 from perflab.lab import parameters, style
 from perflab.lab.notebook import Notebook, explore
-from perflab.studies import bounds, voxel_bounds
-from perflab.studies.voxel_bounds import BOUNDS, NARROW, ORIGINAL, TUNED, TUNED_BOUND, Subject
 
 MEASURES = {
     "registers (per thread)": lambda record: record.registers,
@@ -163,7 +165,7 @@ class LaunchBounds(Notebook):
         def controls(widgets: Any) -> dict[str, Any]:
             recorded = self._recorded
             choices = {
-                "architecture": list(dict.fromkeys(r.arch for r in recorded)) or bounds.supported_architectures(),
+                "architecture": list(dict.fromkeys(r.arch for r in recorded)) or supported_architectures(),
                 "dtype": FLOAT_TYPES if self._is_ours else [self._dtype],
                 "bound": sorted({r.bound for r in recorded} or {*range(64, MOST_THREADS + 1, 64), *self._bounds}),
             }
@@ -179,7 +181,7 @@ class LaunchBounds(Notebook):
         self, subject: Subject, architectures: Sequence[str], dtype: str, limits: Sequence[int]
     ) -> list[BoundRecord]:
         if self._source and not self._recorded:
-            return bounds.sweep(self._source, self._kernel, architectures, limits)
+            return compile_sweep(self._source, self._kernel, architectures, limits)
         if self._recorded:
             ours = [r for r in self._recorded if subject.holds(r, dtype)] if self._is_ours else self._recorded
             # A recording from a GPU has that GPU's architecture alone.

@@ -10,11 +10,11 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from perflab.core.layout import round_up
+from perflab.experiments.splits import METHODS, filter_nest, time_splits, vectorized
 from perflab.lab import parameters, style
 from perflab.lab.notebook import Notebook, explore
 from perflab.loops.schedule import MOST_LANES
 from perflab.schedules import Schedule, visits
-from perflab.studies.splits import METHODS, filter_nest, time_splits, vectorized
 
 DRAWN_ROWS = 4
 MOST_WIDTH = 512

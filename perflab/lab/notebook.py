@@ -11,15 +11,15 @@ import plotly.io as pio
 from IPython import get_ipython
 from IPython.display import HTML, display
 
-from perflab.api.planner import get_num_threads
 from perflab.backends.cpu.host import host_target
 from perflab.backends.cpu.pool import MOST_THREADS
-from perflab.bench.records import Measurement, as_table, latest_run, read_measurements
-from perflab.bench.timing import EFFORTS
 from perflab.core.errors import InputError
 from perflab.lab import parameters
-from perflab.studies.calibration import ensure_calibrated, thread_count
-from perflab.studies.sweeps import benchmark
+from perflab.measure.calibration import ensure_calibrated
+from perflab.measure.records import Measurement, as_table, latest_run, read_measurements, shortfall
+from perflab.measure.sweeps import benchmark
+from perflab.measure.timing import EFFORTS
+from perflab.runtime.state import get_num_threads, thread_count
 from perflab.workloads.workload import Workload
 
 
@@ -39,8 +39,10 @@ class Notebook:
         self._effort_name = parameters.choice("effort", effort, EFFORTS)
         self._effort = EFFORTS[self._effort_name]
         self._replayed: list[Measurement] = []
+        self._caveats: list[str] = []
         if not parameters.is_unset(replay):
             last = latest_run(read_measurements(Path(str(replay))))
+            self._caveats += [f"; the run did not finish, and has {part}" for part in [shortfall(last)] if part]
             timed = {m.layer for m in last if m.chosen and m.operation.startswith(operation)}
             self._replayed = [m for m in last if m.layer in timed]
             if not timed:
@@ -56,8 +58,8 @@ class Notebook:
     def _measured_on(self) -> str:
         if self._replayed:
             machines = {f"{m.machine['name']}, {m.threads} thread(s)" for m in self._replayed}
-            return f"replayed from {' and '.join(sorted(machines))}"
-        return f"measured on {host_target().name}, {self._threads} thread(s)"
+            return f"replayed from {' and '.join(sorted(machines))}" + "".join(self._caveats)
+        return f"measured on {host_target().name}, {self._threads} thread(s)" + "".join(self._caveats)
 
     @property
     def _provenance(self) -> str:
@@ -67,11 +69,13 @@ class Notebook:
         return thread_count(self._threads)
 
     def _benchmark(self, workload: Workload) -> pd.DataFrame:
-        if self._replayed:
-            return as_table(self._replayed)
-        with self._on_threads():
-            ensure_calibrated(progress=is_live())
-            return benchmark(workload, out=self._results_path, effort=self._effort_name, progress=is_live())
+        table = as_table(self._replayed)
+        if not self._replayed:
+            with self._on_threads():
+                ensure_calibrated(progress=is_live())
+                table = benchmark(workload, out=self._results_path, effort=self._effort_name, progress=is_live())
+        self._caveats += ["; the host was busy, so its limits read too low"] * bool(table.busy.any())
+        return table
 
     def _finding(self, text: str) -> None:
         """The report's index finds this by its metadata."""

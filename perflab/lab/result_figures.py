@@ -7,14 +7,14 @@ import pandas as pd
 import plotly.graph_objects as go
 from IPython.display import HTML
 
-from perflab.dispatch.plan import Plan
+from perflab.dispatch.plan import Plan, finite
 from perflab.lab import style
-from perflab.studies.regret import geometric_mean
+from perflab.measure.regret import geometric_mean
 
 
 def by_contender(results: pd.DataFrame, x: Any, y: Any, mode: str = "markers", legend: bool = True) -> list[go.Scatter]:
     """A series for each contender, and a ring on each choice. `x` and `y` are aligned with `results`."""
-    table = results.assign(x=x, y=y, note=results.layer.map(style.text) + "<br>" + results.problem)
+    table = results.assign(x=x, y=y, note=results.layer.map(style.text) + "<br>" + results.problem.map(style.text))
     groups = [
         (name, table[table.contender == name], style.marker(name)) for name in style.in_legend_order(table.contender)
     ]
@@ -47,7 +47,7 @@ def predicted_against_measured(results: pd.DataFrame) -> go.Figure:
 def regret_per_layer(regrets: pd.DataFrame) -> go.Figure:
     figure = go.Figure()
     looks = zip((style.BLACK, style.GREY, "#CCCCCC"), ("", "/", ""), strict=True)
-    for (policy, rows), (colour, pattern) in zip(regrets.groupby("policy", sort=False), looks, strict=True):
+    for (policy, rows), (colour, pattern) in zip(regrets.groupby("policy", sort=False), looks, strict=False):
         label = f"{policy} ({rows.kernel.iloc[0]})" if policy == "best single kernel" else policy
         figure.add_bar(
             x=list(rows.layer.map(style.text)), y=list(rows.regret), hovertext=list(rows.kernel),
@@ -81,7 +81,7 @@ def roofline(results: pd.DataFrame) -> go.Figure:
 
 
 def plan_bars(plan: Plan) -> go.Figure:
-    eligible = [candidate for candidate in reversed(plan.candidates) if not candidate.rejected]
+    eligible = [candidate for candidate in reversed(plan.candidates) if finite(candidate.seconds)]
     bars = go.Bar(
         x=[candidate.seconds * 1e6 for candidate in eligible],
         y=[candidate.name for candidate in eligible],
@@ -108,7 +108,7 @@ def choices_table(results: pd.DataFrame) -> Any:
         runner_up = "".join(f"{r.contender} +{r.predicted_seconds / chosen.predicted_seconds - 1:.0%}" for r in rivals)
         rows.append({
             "layer": layer,
-            "problem": chosen.problem.partition(" of ")[2].rsplit(", ", 2)[0],
+            "problem": chosen.problem.removeprefix(f"{chosen.operation} of ").rsplit(", float", 1)[0],
             "count": chosen["count"],
             "chosen": chosen.contender,
             "its largest predicted costs": chosen.largest_costs,

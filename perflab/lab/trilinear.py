@@ -9,14 +9,15 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from perflab.api.planner import plan_for
-from perflab.api.upsample import upsample_trilinear
 from perflab.core.layout import LAYOUTS, Layout
+from perflab.core.problem import Spec
+from perflab.experiments.volumes import fill_seconds, phantom, size_ladder
 from perflab.lab import parameters, result_figures, style
 from perflab.lab.notebook import Notebook, explore
 from perflab.ops.upsample.coordinates import Axis
+from perflab.ops.upsample.op import upsample_trilinear
 from perflab.ops.upsample.problem import FLOPS_PER_ELEMENT, UpsampleProblem
-from perflab.studies.volumes import fill_seconds, phantom, size_ladder
+from perflab.runtime.planner import plan_for
 
 DIRECTIONS = {"forward": "upsample_trilinear", "backward": "upsample_trilinear_backward"}
 
@@ -119,7 +120,9 @@ class Trilinear(Notebook):
         explore(draw, controls, **sides, scale=self._scale[2], align_corners=self._align_corners)
 
     def _problem(self, shape: tuple[int, ...], scale: tuple[float, ...], align_corners: bool) -> UpsampleProblem:
-        return UpsampleProblem.forward_of((1, *shape), "float32", self._layout, None, scale, align_corners, False)
+        return UpsampleProblem.forward_of(
+            Spec.dense((1, *shape), np.dtype("float32"), self._layout), None, scale, align_corners, False
+        )
 
     def _side_by_side(self, values: pd.Series, limit: pd.Series, title: str) -> go.Figure:
         figure = make_subplots(1, 2, shared_yaxes=True, subplot_titles=list(DIRECTIONS))

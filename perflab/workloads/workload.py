@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from perflab.core.arguments import did_you_mean, integer
-from perflab.core.errors import SkippedLayerWarning, WorkloadError
+from perflab.core.errors import InputError, SkippedLayerWarning, WorkloadError
 from perflab.core.files import bundled
-from perflab.core.kernel import Problem
 from perflab.core.layout import FLOAT_TYPES, LAYOUTS, Layout, Shape
+from perflab.core.problem import Problem
 from perflab.ops.conv.problem import ConvProblem
 from perflab.ops.upsample.problem import UpsampleProblem
 from perflab.workloads.layer_table import read_layers, write_layers
@@ -75,8 +75,8 @@ def load_workload(
     `example` is a tensor, a tuple of arguments or a mapping of keywords. `batch` replaces the source's own.
     A source that cannot be read raises `WorkloadError`, and what is left out is named in a `SkippedLayerWarning`.
     """
-    if layout not in LAYOUTS or np.dtype(dtype).name not in FLOAT_TYPES:
-        raise ValueError(f"layout must be in {LAYOUTS} and dtype in {FLOAT_TYPES}, got {layout!r} and {dtype!r}")
+    if layout not in LAYOUTS or not any(np.dtype(name) == dtype for name in FLOAT_TYPES):
+        raise InputError(f"layout must be in {LAYOUTS} and dtype in {FLOAT_TYPES}, got {layout!r} and {dtype!r}")
     items = None if batch is None else integer("batch", batch, 1)
     name, entries, skipped, notes = _read(source, example)
     if not entries or len(entries) > MAX_LAYERS:

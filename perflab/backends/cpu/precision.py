@@ -3,8 +3,8 @@
 import numpy as np
 
 from perflab.backends.cpu.types import PointerType
-from perflab.core.kernel import Problem
 from perflab.core.layout import compute_type
+from perflab.core.problem import Problem
 from perflab.core.target import Target
 
 

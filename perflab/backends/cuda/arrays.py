@@ -37,12 +37,8 @@ def check_fits(shape: Shape, dtype: np.dtype) -> int:
     return size
 
 
-def steps_in(shape: Shape, layout: Layout) -> Shape | None:
-    return dense_strides(shape, layout) if len(shape) > 1 else None
-
-
 def empty_in(layout: Layout, shape: Shape, dtype: np.dtype) -> DeviceArray:
-    return empty(shape, dtype, steps_in(shape, layout))
+    return empty(shape, dtype, dense_strides(shape, layout))
 
 
 def is_dense(array: DeviceArray, layout: Layout = "channels_first") -> bool:
@@ -92,6 +88,16 @@ def download(array: DeviceArray, out: np.ndarray | None = None) -> np.ndarray:
     if out is not None and not direct:
         out[...] = result
     return result if out is None else out
+
+
+def transfer(source: Any, target: Any) -> None:
+    """Between arrays of one shape that do not overlap, wherever each is."""
+    if is_device_array(target):
+        copy(source if is_device_array(source) else upload(source), target)
+    elif is_device_array(source):
+        download(source, target)
+    else:
+        target[...] = source
 
 
 def span(array: DeviceArray) -> range:

@@ -20,6 +20,7 @@ class Compiled(NamedTuple):
     log: str
     binary: bytes
     symbols: tuple[str, ...]
+    ptx: str
 
 
 class RuntimeCompiler:
@@ -56,7 +57,10 @@ class RuntimeCompiler:
                 symbol = ctypes.c_char_p()
                 self._call("GetLoweredName", program, _encoded(expression), ctypes.byref(symbol))
                 symbols.append((symbol.value or b"").decode())
-            return Compiled(log, self._fetched(program, "CUBIN" if self._prefix == "nvrtc" else "Code"), tuple(symbols))
+            if self._prefix != "nvrtc":
+                return Compiled(log, self._fetched(program, "Code"), tuple(symbols), "")
+            ptx = self._fetched(program, "PTX").rstrip(b"\0").decode(errors="replace")
+            return Compiled(log, self._fetched(program, "CUBIN"), tuple(symbols), ptx)
         finally:
             self._call("DestroyProgram", ctypes.byref(program))
 

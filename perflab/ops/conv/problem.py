@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from perflab.core.arguments import integer, integers, per_axis
+from perflab.core.arguments import check_floats, integer, integers, per_axis
 from perflab.core.errors import InputError
-from perflab.core.layout import Layout, Shape, settled_layout
+from perflab.core.layout import Layout, Shape, compute_type, settled_layout
+from perflab.core.problem import Problem, Spec
 
 Pair = tuple[int, ...]
 
@@ -47,17 +48,44 @@ class ConvOptions:
             pads = tuple((total // 2, total - total // 2) for total in totals)
         return ConvOptions(tuple(weight_shape), strides, pads, dilations, int(groups))
 
+    @staticmethod
+    def check_bias(weight: Spec, bias: Spec | None) -> None:
+        check_floats(weight=weight, bias=bias or weight)
+        if bias and bias.shape != weight.shape[:1]:
+            raise InputError(
+                f"bias has shape {bias.shape}, but weight of shape {weight.shape} needs {weight.shape[:1]}"
+            )
+
+    @property
+    def options(self) -> tuple[Any, ...]:
+        return self.stride, self.padding, self.dilation, self.groups
+
 
 @dataclass(frozen=True)
-class ConvProblem(ConvOptions):
-    """`prepared` says that packed weights are kept between calls, so packing them costs nothing."""
+class ConvProblem(ConvOptions, Problem):
+    """`prepared` says that packed weights are kept between calls, so packing them costs nothing.
+
+    `epilogue` is the compiled activation. It changes what is built, but not which kernel is chosen.
+    """
 
     input_shape: Shape
     dtype: np.dtype
     layout: Layout
     prepared: bool
+    epilogue: Any = field(default=None, repr=False)
 
     operation = "conv2d"
+
+    @staticmethod
+    def of_arguments(x: Spec, weight: Spec, bias: Spec | None, *options: Any) -> ConvProblem:
+        """`Conv2d` passes its epilogue, or None, after the options of `conv2d`."""
+        check_floats(weight=weight, x=x)
+        checked = ConvOptions.checked(weight.shape, *options[:4])
+        checked.check_bias(weight, bias)
+        if len(x.shape) == 3:
+            x = Spec((1, *x.shape), (0, *x.strides), x.dtype)
+        problem = ConvProblem.of(checked, x.shape, x.dtype, x.layout, prepared=len(options) > 4)
+        return replace(problem, epilogue=options[4]) if problem.prepared else problem
 
     @staticmethod
     def of(options: ConvOptions, input_shape: Shape, dtype: Any, layout: Layout, prepared: bool) -> ConvProblem:
@@ -133,6 +161,23 @@ class ConvProblem(ConvOptions):
         axes = zip(self.input_shape[2:], self.padding, self.span, self.stride, strict=True)
         lengths = [(length + sum(pads) - span) // stride + 1 for length, pads, span, stride in axes]
         return (self.input_shape[0], self.weight_shape[0], *lengths)
+
+    @cached_property
+    def inputs(self) -> tuple[Spec, ...]:
+        shapes = self.input_shape, self.weight_shape, self.weight_shape[:1]
+        return tuple(Spec.dense(shape, self.dtype, self.layout) for shape in shapes)
+
+    @cached_property
+    def outputs(self) -> tuple[Spec, ...]:
+        return (Spec.dense(self.output_shape, self.dtype, self.layout),)
+
+    @property
+    def constants(self) -> int:
+        return 2 * self.prepared
+
+    def finish(self, result: np.ndarray) -> None:
+        if self.epilogue:
+            result[...] = self.epilogue.applied_to(result, compute_type(self.dtype))
 
     @property
     def flops(self) -> int:

@@ -1,29 +1,47 @@
-"""Random conv problems to calibrate on: the kinds of layer that networks have, at shapes none of them fixes."""
+"""Conv problems to check on, and to calibrate on: the kinds of layer that networks have, at shapes none fixes."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
+from itertools import product
 
 import numpy as np
 
 from perflab.core.layout import LAYOUTS
-from perflab.core.sampling import log_uniform
+from perflab.core.sampling import log_uniform, sized_for
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
 
+SAMPLES = {"cpu": 700, "cuda": 300}
 # Larger problems teach the model nothing new, and would make calibration slow.
-MOST_FLOPS = 4e8
-MOST_BYTES = 12 << 20
+MAX_FLOPS = 4e8
+MAX_BYTES = 12 << 20
 # Except for a few, which price traffic beyond the last cache.
 LARGE_SHARE, LARGE_BYTES = 0.04, range(12 << 20, 48 << 20)
 KINDS = {"pointwise": 0.28, "3x3": 0.22, "depthwise": 0.27, "other": 0.08, "stem": 0.04, "grouped": 0.11}
 
 
-def sample_problem(rng: np.random.Generator) -> ConvProblem:
+def samples(rng: np.random.Generator, device: str) -> list[ConvProblem]:
+    return sized_for(device, [_sample(rng) for _ in range(SAMPLES[device])], rng)
+
+
+def awkward() -> Iterator[ConvProblem]:
+    """Axes that all differ, sizes that divide by nothing, and every option."""
+    channels = (5, 7, 1), (16, 16, 1), (6, 9, 3), (5, 5, 5), (38, 38, 19)
+    geometries = (1, "same", 1), (1, 0, 1), (2, 1, 1), ((2, 1), ((0, 2), (1, 0)), 1), (1, "same", (1, 2))
+    for side, (inputs, filters, groups), geometry, layout in product(
+        ((3, 3), (1, 1), (5, 5), (7, 7), (2, 3)), channels, geometries, LAYOUTS[::-1]
+    ):
+        options = ConvOptions.checked((filters, inputs // groups, *side), *geometry, groups)
+        yield ConvProblem.of(options, (2, inputs, 8, 9), "float32", layout, prepared=False)
+
+
+def _sample(rng: np.random.Generator) -> ConvProblem:
     kind = rng.choice(list(KINDS), p=list(KINDS.values()))
     large = kind in ("pointwise", "depthwise") and rng.random() < LARGE_SHARE
     while True:
         problem = _draw(str(kind), rng)
-        if problem.flops <= MOST_FLOPS and problem.least_bytes in (LARGE_BYTES if large else range(MOST_BYTES)):
+        if problem.flops <= MAX_FLOPS and problem.least_bytes in (LARGE_BYTES if large else range(MAX_BYTES)):
             return problem
 
 

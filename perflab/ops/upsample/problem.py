@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from perflab.backends.cpu.memory import check_fits
-from perflab.core.arguments import integers, is_sequence, per_axis
+from perflab.core.arguments import check_floats, integers, is_sequence, per_axis
 from perflab.core.errors import ArgumentKindError, InputError
 from perflab.core.layout import Layout, Shape, settled_layout
+from perflab.core.problem import Problem, Spec
 from perflab.ops.upsample.coordinates import Axis
 
 # A two-tap blend for each element of the resized volume: what any method must do.
@@ -22,7 +24,7 @@ _TABLE_TEMPORARIES = 16
 
 
 @dataclass(frozen=True)
-class UpsampleProblem:
+class UpsampleProblem(Problem):
     """`input_shape` and `size` are those of the forward pass, also when `backward`.
 
     `scale_factor` is kept only if it sets the coordinates.
@@ -40,10 +42,9 @@ class UpsampleProblem:
         object.__setattr__(self, "layout", settled_layout(self.source_shape, self.layout))
 
     @staticmethod
-    def forward_of(
-        shape: Shape, dtype: Any, layout: Layout, size: Any, scale_factor: Any, align_corners: Any, recompute: Any
-    ) -> UpsampleProblem:
-        check_volume("x", shape)
+    def forward_of(x: Spec, size: Any, scale_factor: Any, align_corners: Any, recompute: Any) -> UpsampleProblem:
+        check_floats(x=x)
+        check_volume("x", shape := x.shape)
         align_corners, recompute = (_flag("align_corners", align_corners), _flag("recompute_scale_factor", recompute))
         if (size is None) == (scale_factor is None):
             raise InputError(
@@ -53,21 +54,14 @@ class UpsampleProblem:
             raise InputError(f"recompute_scale_factor=True needs a scale_factor, but size={size!r} was given")
         scales = None if scale_factor is None else _scales(scale_factor)
         lengths = _scaled(shape, scales) if scales else integers("size", _three("size", size), 3, 1)
-        return UpsampleProblem(
-            False, shape, lengths, None if recompute else scales, align_corners, np.dtype(dtype), layout
-        )
+        return UpsampleProblem(False, shape, lengths, None if recompute else scales, align_corners, x.dtype, x.layout)
 
     @staticmethod
     def backward_of(
-        shape: Shape,
-        dtype: Any,
-        layout: Layout,
-        input_shape: Any,
-        scale_factor: Any,
-        align_corners: Any,
-        recompute: Any,
+        grad: Spec, input_shape: Any, scale_factor: Any, align_corners: Any, recompute: Any
     ) -> UpsampleProblem:
-        check_volume("grad", shape)
+        check_floats(grad=grad)
+        check_volume("grad", shape := grad.shape)
         align_corners, recompute = (_flag("align_corners", align_corners), _flag("recompute_scale_factor", recompute))
         if not is_sequence(input_shape) or len(input_shape) != 5:
             raise InputError(f"input_shape must be (N, C, D, H, W), got {input_shape!r}")
@@ -81,7 +75,7 @@ class UpsampleProblem:
                 f"scale_factor={scale_factor!r} takes input_shape={original} to {lengths}, but grad has shape {shape}"
             )
         return UpsampleProblem(
-            True, original, shape[2:], None if recompute else scales, align_corners, np.dtype(dtype), layout
+            True, original, shape[2:], None if recompute else scales, align_corners, grad.dtype, grad.layout
         )
 
     @property
@@ -102,6 +96,18 @@ class UpsampleProblem:
     def output_shape(self) -> Shape:
         """Of the array that the call returns."""
         return self.input_shape if self.backward else (*self.input_shape[:2], *self.size)
+
+    @cached_property
+    def inputs(self) -> tuple[Spec, ...]:
+        return (Spec.dense(self.source_shape, self.dtype, self.layout),)
+
+    @cached_property
+    def outputs(self) -> tuple[Spec, ...]:
+        return (Spec.dense(self.output_shape, self.dtype, self.layout),)
+
+    @property
+    def options(self) -> tuple[Any, ...]:
+        return self.input_shape if self.backward else self.size, self.scale_factor, self.align_corners
 
     @property
     def flops(self) -> int:

@@ -185,7 +185,7 @@ def rejects_narrow_groups(problem: ConvProblem, target: Target) -> str | None:
     return "needs a 3x3 filter" if problem.filter_size != (3, 3) else _rejects_geometry(problem)
 
 
-def _kernels() -> Iterator[Kernel[ConvProblem]]:
+def _kernels() -> Iterator[Kernel]:
     summary = "depthwise, any filter, vectors along channels"
     yield conv_kernel("depthwise_generic", summary, partial(Depthwise, "channels", False), rejects_generic)
     directions: dict[Along, str] = {"channels": "", "pixels": "_pixels"}

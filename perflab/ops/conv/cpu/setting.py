@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from functools import cache
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from perflab.backends.cpu.job import Job
 from perflab.backends.cpu.precision import Precision
-from perflab.core.kernel import Kernel, Work
-from perflab.core.layout import Layout, Shape, dense_strides
+from perflab.core.kernel import Executable, Kernel, Work
+from perflab.core.kernel import Packing as Packing
+from perflab.core.layout import Layout, Shape, arranged, compute_type, dense_strides, layout_of
 from perflab.core.target import Target
 from perflab.ops.conv.problem import ConvProblem
 
@@ -46,13 +48,6 @@ class Strides(NamedTuple):
     out: Shape
     weight_layout: Layout
     epilogue: Epilogue | None = None
-
-
-class Packing(NamedTuple):
-    """Turns weights into the form that a kernel reads. Equal keys give equal results."""
-
-    key: Hashable
-    pack: Callable[[np.ndarray], np.ndarray]
 
 
 class Program(NamedTuple):
@@ -110,7 +105,7 @@ def conv_kernel(
     design: Callable[[Setting], Design],
     rejects: Callable[[ConvProblem], str | None] = lambda problem: None,
     needs_window: bool = True,
-) -> Kernel[ConvProblem]:
+) -> Kernel:
     def reason(problem: ConvProblem, target: Target) -> str | None:
         if refusal := rejects(problem):
             return refusal
@@ -119,10 +114,34 @@ def conv_kernel(
             return f"its window would need more than {MOST_SCRATCH_BYTES >> 20} MiB of scratch"
         return None
 
+    def build(problem: ConvProblem, target: Target, strides: Sequence[Any]) -> Executable:
+        x, weight, _, out = strides
+        # With one channel or one tap the two orders are the same, and count as channels-first.
+        layout = layout_of(problem.weight_shape, weight) if problem.channels > 1 else "channels_first"
+        program = design(Setting(problem, target, Strides(x, out, layout, problem.epilogue))).build()
+        return _executable(program, problem, layout, strides)
+
     return Kernel(
         name,
         summary,
-        reason,
         lambda problem, target: design(Setting.dense(problem, target)).work(),
-        lambda problem, target, strides: design(Setting(problem, target, strides)).build(),
+        build,
+        reason,
+        code=design,
     )
+
+
+def _executable(program: Program, problem: ConvProblem, layout: Layout, strides: Sequence[Any]) -> Executable:
+    """Weights may have gaps, and the bias may have gaps, be float16 or be left out."""
+    job, packing, fallback = program
+    packings, dtype = {1: packing}, compute_type(problem.dtype)
+    steps = zip(problem.weight_shape, strides[1], dense_strides(problem.weight_shape, layout), strict=True)
+    if any(length > 1 and step != dense for length, step, dense in steps):
+        packings[1] = Packing(packing.key, lambda weight: packing.pack(arranged(weight, layout)))
+    if strides[2] is None:
+        zeros = np.zeros(problem.weight_shape[0], dtype)
+        packings[2] = Packing("zeros", lambda bias: zeros)
+    elif strides[2] != (1,) or dtype != problem.dtype:
+        packings[2] = Packing("bias", lambda bias: np.ascontiguousarray(bias, dtype))
+    redo = cache(lambda: _executable(fallback(), problem, layout, strides)) if fallback else None
+    return Executable(job.run, (), packings, redo)

@@ -7,12 +7,13 @@ from functools import partial
 
 from perflab.backends.cuda import arrays, blas
 from perflab.backends.cuda.device import DeviceArray
+from perflab.backends.cuda.executable import on_dense_arrays
 from perflab.backends.cuda.launch import THREADS, Launch
 from perflab.backends.cuda.work import grid_work
-from perflab.core.kernel import Kernel, Work
+from perflab.core.kernel import Executable, Kernel, Work
 from perflab.core.layout import ceil_divide, compute_type
 from perflab.core.target import Gpu
-from perflab.ops.conv.cuda.setting import GpuConv, conv_of, filter_by_filter, source_for, terms_of, threads_of
+from perflab.ops.conv.cuda.arguments import conv_of, filter_by_filter, source_for, terms_of, threads_of
 from perflab.ops.conv.problem import ConvProblem
 
 # A batch goes through in slabs of images, whose workspace is about this large.
@@ -94,7 +95,7 @@ def _multiply(problem: ConvProblem, windows: DeviceArray, weights: DeviceArray, 
             blas.multiply(filters, columns[image], results[image], add)
 
 
-def _build(unfolds: bool, problem: ConvProblem, gpu: Gpu, strides: None) -> GpuConv:
+def _build(unfolds: bool, problem: ConvProblem, gpu: Gpu, strides: object) -> Executable:
     batch, slab, sum_type = problem.input_shape[0], _slab(unfolds, problem), compute_type(problem.dtype)
     unfoldings = {images: _unfolding(problem, images) for images in (slab, batch % slab) if images and unfolds}
 
@@ -116,11 +117,11 @@ def _build(unfolds: bool, problem: ConvProblem, gpu: Gpu, strides: None) -> GpuC
         for first in range(0, batch, slab):
             run_slab(x[first : first + slab], weights, bias, out[first : first + slab])
 
-    return GpuConv(run, filter_by_filter(problem))
+    return on_dense_arrays(problem, gpu, run, *unfoldings.values(), axes=filter_by_filter(problem))
 
 
 KERNELS = tuple(
-    Kernel(name, summary, partial(_rejects, unfolds), partial(_work, unfolds), partial(_build, unfolds), "cuda")
+    Kernel(name, summary, partial(_work, unfolds), partial(_build, unfolds), partial(_rejects, unfolds), device="cuda")
     for name, summary, unfolds in (
         ("cublas_1x1", "cuBLAS's matrix product on x as it lies", False),
         ("cublas_im2col", "windows written out, then cuBLAS's matrix product", True),

@@ -3,12 +3,13 @@
 import math
 from functools import partial
 
+from perflab.backends.cuda.executable import on_dense_arrays
 from perflab.backends.cuda.launch import Launch
 from perflab.backends.cuda.work import grid_work
-from perflab.core.kernel import Kernel, Work
+from perflab.core.kernel import Executable, Kernel, Parameter, Work
 from perflab.core.layout import Shape, ceil_divide
 from perflab.core.target import Gpu
-from perflab.ops.conv.cuda.setting import GpuConv, conv_of, source_for, threads_of
+from perflab.ops.conv.cuda.arguments import conv_of, source_for, threads_of
 from perflab.ops.conv.problem import ConvProblem
 
 # Channels-first threads lie along a row, so a wider tile would spread a warp's loads.
@@ -19,7 +20,7 @@ _WIDEST_FILTER = 1024
 _INDEXING = 4
 
 
-def _rejects(size: int | None, problem: ConvProblem, gpu: Gpu) -> str | None:
+def _rejects(size: int | None, problem: ConvProblem, gpu: Gpu, **sides: int) -> str | None:
     if not problem.is_depthwise:
         return "not depthwise"
     if size is None:
@@ -31,41 +32,56 @@ def _rejects(size: int | None, problem: ConvProblem, gpu: Gpu) -> str | None:
     return None
 
 
-def _tile(size: int | None, problem: ConvProblem) -> Shape:
-    return TILES[problem.layout] if size else (1, 1)
+def _parameters(size: int | None, problem: ConvProblem, gpu: Gpu) -> dict[str, Parameter]:
+    sides = zip(("rows", "columns"), TILES[problem.layout], strict=True) if size else ()
+    return {name: Parameter(side, (1, 2, 4), f"output {name} in a thread's tile") for name, side in sides}
 
 
-def _threads(size: int | None, problem: ConvProblem) -> dict[str, int]:
-    return threads_of(*problem.output_shape[:2], *map(ceil_divide, problem.output_shape[2:], _tile(size, problem)))
+def _tile(size: int | None, problem: ConvProblem, rows: int = 0, columns: int = 0) -> Shape:
+    return (rows or TILES[problem.layout][0], columns or TILES[problem.layout][1]) if size else (1, 1)
 
 
-def _work(size: int | None, problem: ConvProblem, gpu: Gpu) -> Work:
-    inputs = math.prod(problem.window_of(_tile(size, problem))) if size else problem.taps
+def _threads(problem: ConvProblem, tile: Shape) -> dict[str, int]:
+    return threads_of(*problem.output_shape[:2], *map(ceil_divide, problem.output_shape[2:], tile))
+
+
+def _work(size: int | None, problem: ConvProblem, gpu: Gpu, **sides: int) -> Work:
+    tile = _tile(size, problem, **sides)
+    inputs = math.prod(problem.window_of(tile)) if size else problem.taps
     return grid_work(
         gpu,
         problem.dtype,
-        _threads(size, problem)["count"],
-        multiply_adds=problem.taps * math.prod(_tile(size, problem)) + _INDEXING * inputs,
+        _threads(problem, tile)["count"],
+        multiply_adds=problem.taps * math.prod(tile) + _INDEXING * inputs,
         loads=inputs + problem.taps,
         round_trips=2 if size else 1 + problem.filter_size[0],
         memory_bytes=problem.least_bytes,
     )
 
 
-def _build(size: int | None, problem: ConvProblem, gpu: Gpu, strides: None) -> GpuConv:
-    threads, conv = _threads(size, problem), conv_of(problem)
+def _build(size: int | None, problem: ConvProblem, gpu: Gpu, strides: object, **sides: int) -> Executable:
+    rows, columns = tile = _tile(size, problem, **sides)
+    threads, conv = _threads(problem, tile), conv_of(problem)
     if size:
-        rows, columns = _tile(size, problem)
         source = source_for("depthwise.cu", problem, size=size, stride=problem.stride[0], rows=rows, columns=columns)
         launch = Launch.of(source, "depthwise_tiled", threads["count"], conv, threads)
     else:
         source = source_for("depthwise.cu", problem)
         launch = Launch.of(source, "depthwise_generic", threads["count"], conv, threads, problem.filters)
-    return GpuConv(launch, (1, 2, 3, 0) if problem.layout == "channels_last" else (0, 1, 2, 3))
+    weight_axes = (1, 2, 3, 0) if problem.layout == "channels_last" else (0, 1, 2, 3)
+    return on_dense_arrays(problem, gpu, launch, launch, axes={1: weight_axes})
 
 
 KERNELS = tuple(
-    Kernel(name, summary, partial(_rejects, size), partial(_work, size), partial(_build, size), "cuda")
+    Kernel(
+        name,
+        summary,
+        partial(_work, size),
+        partial(_build, size),
+        partial(_rejects, size),
+        partial(_parameters, size),
+        device="cuda",
+    )
     for name, summary, size in (
         ("cuda_depthwise_generic", "a thread for each output, any filter", None),
         ("cuda_depthwise_3x3", "a tile of outputs to a thread, 3x3 unrolled", 3),

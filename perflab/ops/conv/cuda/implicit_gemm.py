@@ -8,12 +8,13 @@ import numpy as np
 
 from perflab.backends.cuda import arrays
 from perflab.backends.cuda.device import DeviceArray
+from perflab.backends.cuda.executable import on_dense_arrays
 from perflab.backends.cuda.launch import THREADS, Launch
 from perflab.backends.cuda.work import grid_work
-from perflab.core.kernel import Kernel, Work
+from perflab.core.kernel import Executable, Kernel, Parameter, Work
 from perflab.core.layout import ceil_divide, compute_type, round_up
 from perflab.core.target import Gpu
-from perflab.ops.conv.cuda.setting import GpuConv, conv_of, filter_by_filter, source_for, terms_of
+from perflab.ops.conv.cuda.arguments import conv_of, filter_by_filter, source_for, terms_of
 from perflab.ops.conv.problem import ConvProblem
 
 # The terms copied in one step, by tile. Either way a thread copies four inputs and four weights.
@@ -34,12 +35,12 @@ class Tiling(NamedTuple):
     blocks: int
 
     @staticmethod
-    def of(tile: int, problem: ConvProblem, gpu: Gpu) -> "Tiling":
+    def of(tile: int, problem: ConvProblem, gpu: Gpu, splits: int = 0) -> "Tiling":
         pixels = math.prod(problem.output_shape) // problem.output_shape[1]
         pixel_tiles, filter_tiles = ceil_divide(pixels, tile), ceil_divide(problem.filters, tile)
         tiles = pixel_tiles * filter_tiles * problem.groups
         wanted = max(min(2 * gpu.multiprocessors // max(tiles, 1), problem.depth // _SHALLOWEST_SPLIT), 1)
-        depth_per_split = round_up(ceil_divide(problem.depth, wanted), STEPS[tile])
+        depth_per_split = round_up(ceil_divide(problem.depth, splits or wanted), STEPS[tile])
         splits = ceil_divide(problem.depth, depth_per_split)
         return Tiling(pixels, pixel_tiles, filter_tiles, splits, depth_per_split, tiles * splits)
 
@@ -48,14 +49,14 @@ class Tiling(NamedTuple):
         return self.splits > 1 or (self.depth_per_split > LONGEST_SUM and dtype == np.float16)
 
 
-def _rejects(tile: int, problem: ConvProblem, gpu: Gpu) -> str | None:
+def _rejects(tile: int, problem: ConvProblem, gpu: Gpu, splits: int = 0) -> str | None:
     if problem.is_depthwise:
         return "depthwise: a tile's filters share no input"
     return "a float64 tile does not fit the registers" if tile > 64 and problem.dtype == np.float64 else None
 
 
-def _work(tile: int, problem: ConvProblem, gpu: Gpu) -> Work:
-    tiling, step, owned = Tiling.of(tile, problem, gpu), STEPS[tile], tile // 16
+def _work(tile: int, problem: ConvProblem, gpu: Gpu, splits: int = 0) -> Work:
+    tiling, step, owned = Tiling.of(tile, problem, gpu, splits), STEPS[tile], tile // 16
     steps, passes = tiling.depth_per_split // step, tiling.needs_workspace(problem.dtype)
     partial_bytes = math.prod(problem.output_shape) * compute_type(problem.dtype).itemsize * tiling.splits * passes
     return grid_work(
@@ -70,8 +71,8 @@ def _work(tile: int, problem: ConvProblem, gpu: Gpu) -> Work:
     )
 
 
-def _build(tile: int, problem: ConvProblem, gpu: Gpu, strides: None) -> GpuConv:
-    tiling, outputs = Tiling.of(tile, problem, gpu), math.prod(problem.output_shape)
+def _build(tile: int, problem: ConvProblem, gpu: Gpu, strides: object, splits: int = 0) -> Executable:
+    tiling, outputs = Tiling.of(tile, problem, gpu, splits), math.prod(problem.output_shape)
     in_workspace, workspace = tiling.needs_workspace(problem.dtype), tiling.splits * outputs
     result = "sum_t" if in_workspace else "real_t"
     source = source_for("implicit_gemm.cu", problem, workspace, tile=tile, step=STEPS[tile], result=result)
@@ -94,17 +95,25 @@ def _build(tile: int, problem: ConvProblem, gpu: Gpu, strides: None) -> GpuConv:
         multiply(x, weights, bias, sums)
         add_splits(sums, out)
 
-    return GpuConv(through_workspace if in_workspace else multiply, filter_by_filter(problem))
+    return on_dense_arrays(
+        problem, gpu, through_workspace if in_workspace else multiply, multiply, axes=filter_by_filter(problem)
+    )
+
+
+def _parameters(tile: int, problem: ConvProblem, gpu: Gpu) -> dict[str, Parameter]:
+    splits = Tiling.of(tile, problem, gpu).splits
+    return {"splits": Parameter(splits, (1, 2, 4, 8), "split-K: the most blocks that share one tile's sum")}
 
 
 KERNELS = tuple(
     Kernel(
         f"cuda_implicit_gemm_{tile}",
         f"a matrix product on {tile}x{tile} tiles in shared memory, with windows read in place",
-        partial(_rejects, tile),
         partial(_work, tile),
         partial(_build, tile),
-        "cuda",
+        partial(_rejects, tile),
+        partial(_parameters, tile),
+        device="cuda",
     )
     for tile in STEPS
 )

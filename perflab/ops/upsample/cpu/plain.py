@@ -5,13 +5,13 @@ volume shrinks a lot. Backward gathers each input's share of the gradient, so no
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from perflab.backends.cpu.compiler import inlined
-from perflab.backends.cpu.job import Job
 from perflab.backends.cpu.traffic import threads_for, traffic
 from perflab.backends.cpu.types import Pointer
-from perflab.core.kernel import Kernel, Work
+from perflab.core.kernel import Executable, Kernel, Work
 from perflab.core.layout import Shape
 from perflab.core.target import Target
 from perflab.ops.upsample.cpu.setting import Setting, Strides
@@ -97,14 +97,14 @@ def _work(problem: UpsampleProblem, target: Target) -> Work:
     return traffic(problem.least_bytes, threads, target) | {term: n / threads for term, n in _counts(problem).items()}
 
 
-def _build(problem: UpsampleProblem, target: Target, strides: Strides) -> Job:
-    setting, shape = Setting(problem, target, strides), problem.output_shape
+def _build(problem: UpsampleProblem, target: Target, strides: Sequence[Shape]) -> Executable:
+    setting, shape = Setting(problem, target, Strides(*strides)), problem.output_shape
     rows = min(max(4096 // shape[4], 1), shape[3])
     depth, height, width = setting.tables()
-    parameters = Parameters(depth, height, width, shape, strides.source, strides.out, rows)
+    parameters = Parameters(depth, height, width, shape, *setting.strides, rows)
     tasks = math.prod(shape[:3]) * -(-shape[3] // rows)
     return setting.job(gather_taps if problem.backward else eight_tap, parameters, tasks, _threads(problem, target), 0)
 
 
-FORWARD = Kernel("eight_tap", "eight neighbours for each output", lambda problem, target: None, _work, _build)
-BACKWARD = Kernel("gather_taps", "each input gathers its own taps", lambda problem, target: None, _work, _build)
+FORWARD = Kernel("eight_tap", "eight neighbours for each output", _work, _build)
+BACKWARD = Kernel("gather_taps", "each input gathers its own taps", _work, _build)

@@ -12,9 +12,8 @@ import math
 from typing import Literal
 
 from perflab.backends.cpu.boxes import NO_COPY, Box
-from perflab.backends.cpu.job import Job
 from perflab.backends.cpu.traffic import summed, threads_for, traffic
-from perflab.core.kernel import Kernel, Work
+from perflab.core.kernel import Executable, Kernel, Work
 from perflab.core.layout import ceil_divide, round_up
 from perflab.core.target import Target
 from perflab.ops.upsample.coordinates import Axis
@@ -138,7 +137,7 @@ class Separable:
             self.staging.work(lanes, planes * (depth if problem.backward else 1)) if self.staging else {},
         )
 
-    def build(self) -> Job:
+    def build(self) -> Executable:
         setting, problem = self.setting, self.setting.problem
         stored, computed = setting.stored, setting.computed
         if problem.backward:
@@ -160,7 +159,7 @@ class Separable:
         return setting.job(task, parameters, self.tasks, self.threads, self.scratch)
 
 
-def _kernel(name: str, summary: str, method: Method) -> Kernel[UpsampleProblem]:
+def _kernel(name: str, summary: str, method: Method) -> Kernel:
     def rejects(problem: UpsampleProblem, target: Target) -> str | None:
         if method == "doubled" and not problem.axes[2].doubles:
             return "needs the width exactly doubled, without align_corners"
@@ -175,9 +174,9 @@ def _kernel(name: str, summary: str, method: Method) -> Kernel[UpsampleProblem]:
     return Kernel(
         name,
         summary,
-        rejects,
         lambda problem, target: Separable(method, Setting(problem, target, Strides.dense(problem))).work(),
-        lambda problem, target, strides: Separable(method, Setting(problem, target, strides)).build(),
+        lambda problem, target, strides: Separable(method, Setting(problem, target, Strides(*strides))).build(),
+        rejects,
     )
 
 

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from perflab.backends.cpu.job import Job
+from perflab.backends.cpu.job import UNUSED, Job
 from perflab.backends.cpu.precision import Precision
+from perflab.core.kernel import Executable
 from perflab.core.layout import Shape, dense_strides
 from perflab.core.target import Target
 from perflab.ops.upsample.coordinates import Contributors, Neighbours
@@ -39,7 +40,10 @@ class Setting(Precision):
             axis.contributors(self.dtype) if backward else axis.neighbours(self.dtype) for axis in self.problem.axes
         ]
 
-    def job(self, task: Callable[..., int], parameters: tuple[Any, ...], count: int, threads: int, scratch: int) -> Job:
+    def job(
+        self, task: Callable[..., int], parameters: tuple[Any, ...], count: int, threads: int, scratch: int
+    ) -> Executable:
         """A job that reads its first array and writes its last."""
         pointers = self.stored, self.computed, self.computed, self.stored, self.computed
-        return Job(task, pointers, parameters, count, threads, scratch * self.dtype.itemsize)
+        job = Job(task, pointers, parameters, count, threads, scratch * self.dtype.itemsize)
+        return Executable(lambda source, out: job.run(source, UNUSED, UNUSED, out))

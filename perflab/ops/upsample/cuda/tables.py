@@ -1,16 +1,11 @@
 """The coordinates of the three axes, joined into tables on the GPU."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from perflab.backends.cuda import arrays
 from perflab.backends.cuda.device import DeviceArray
 from perflab.core.layout import compute_type
 from perflab.ops.upsample.problem import UpsampleProblem
-
-# Takes the array to read and the array to write, both with no gaps.
-GpuResampling = Callable[[DeviceArray, DeviceArray], None]
 
 
 def neighbour_tables(problem: UpsampleProblem, index_type: np.dtype) -> list[DeviceArray]:

@@ -1,1 +1,0 @@
-"""Measurement: checking answers, taking times, finding the limits, and storing the results."""

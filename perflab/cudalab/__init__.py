@@ -1,0 +1,1 @@
+"""Launch bounds and resource reports, for anyone's CUDA."""

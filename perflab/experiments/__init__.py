@@ -1,0 +1,1 @@
+"""The experiments behind the notebooks and `make gpu-check`. They draw nothing."""

@@ -1,0 +1,73 @@
+"""Volumes to look at, and a ladder of sizes to time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from perflab.backends.cpu.job import UNUSED, Job
+from perflab.backends.cpu.memory import aligned_empty
+from perflab.backends.cpu.pool import current_target
+from perflab.backends.cpu.traffic import threads_for
+from perflab.backends.cpu.types import Pointer, PointerType
+from perflab.backends.cpu.vectors import lanes_of, splat, store
+from perflab.core.layout import Layout, Shape, ceil_divide
+from perflab.core.problem import Spec
+from perflab.measure.limits import FLOAT32, Span
+from perflab.measure.timing import Effort, best, time_calls
+from perflab.ops.upsample.problem import UpsampleProblem
+from perflab.workloads.workload import Layer, Workload
+
+# Shares of each side. Each step is about three times the volume of the last.
+LADDER = 0.25, 0.35, 0.5, 0.7, 1.0
+
+
+def phantom(size: Shape) -> np.ndarray:
+    """A ball inside a shell, on a slope: edges show the smoothing, and the slope shows a shift."""
+    z, y, x = np.meshgrid(*(np.linspace(-1, 1, length) for length in size), indexing="ij", sparse=True)
+    radius = np.sqrt(z**2 + y**2 + x**2)
+    ball = np.sqrt(z**2 + (y + 0.2) ** 2 + (x - 0.2) ** 2) < 0.3
+    return (0.6 * (abs(radius - 0.8) < 0.13) + 0.8 * ball + 0.1 * (x + 1)).astype(np.float32)[None, None]
+
+
+def size_ladder(shape: Shape, scale: Sequence[float], align_corners: bool, layout: Layout) -> Workload:
+    """Forward and backward, on volumes of (C, D, H, W) `shape` and smaller."""
+    layers = {}
+    for share in LADDER:
+        sides = [
+            max(round(length * share), math.ceil(1 / factor), 1)
+            for length, factor in zip(shape[1:], scale, strict=True)
+        ]
+        forward = UpsampleProblem.forward_of(
+            Spec.dense((1, shape[0], *sides), FLOAT32, layout), None, tuple(scale), align_corners, False
+        )
+        for direction, problem in (("forward", forward), ("backward", replace(forward, backward=True))):
+            name = f"{'x'.join(map(str, sides))} {direction}"
+            layers[name] = Layer(name, 1, problem)
+    return Workload("volumes", tuple(layers.values()))
+
+
+def fill_share(p: Span, out: Pointer, _b: Pointer, _c: Pointer, _d: Pointer, _: Pointer, index: int) -> int:
+    for at in range(index * p.length, (index + 1) * p.length, lanes_of(out)):
+        store(out, at, splat(out, 1.0))
+    return 0
+
+
+def fill_seconds(element_counts: Sequence[int], effort: Effort) -> list[float]:
+    """The time to allocate a float32 array and fill it on all threads, page faults included, as a kernel must."""
+    target = current_target()
+    lanes = target.lanes(FLOAT32)
+
+    def fill(job: Job, elements: int) -> None:
+        job.run(aligned_empty((elements,), FLOAT32), UNUSED, UNUSED, UNUSED)
+
+    calls = {}
+    for elements in element_counts:
+        threads = threads_for(0, elements * FLOAT32.itemsize, target)
+        length = ceil_divide(elements, threads * lanes) * lanes
+        job = Job(fill_share, [PointerType(FLOAT32, lanes)] * 5, Span(length), threads, threads, 0)
+        calls[elements] = partial(fill, job, length * threads)
+    samples = time_calls(calls, effort)
+    return [best(samples[elements]) for elements in element_counts]

@@ -1,0 +1,1 @@
+"""Checking, timing, calibrating, recording and comparing, for any operation on either device."""

@@ -1,0 +1,129 @@
+"""Times every kernel on generated problems and fits this machine's cost model."""
+
+from __future__ import annotations
+
+import statistics
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+
+import numpy as np
+
+from perflab.backends.cpu.host import host_target
+from perflab.backends.cuda import device as cuda
+from perflab.backends.cuda.work import HOST
+from perflab.core.errors import CalibrationWarning
+from perflab.core.kernel import Kernel
+from perflab.core.operation import OPERATIONS
+from perflab.core.problem import Problem
+from perflab.core.target import Gpu, fingerprint
+from perflab.dispatch.fit import Sample, fit_kernels
+from perflab.dispatch.rates import Calibration, GpuCalibration, Rates, calibration_path, code_key
+from perflab.measure.devices import Device, device_named
+from perflab.measure.gpu import caller_seconds, copy_rates
+from perflab.measure.limits import share_of_cores, warn_if_busy
+from perflab.measure.progress import progress_bar
+from perflab.measure.timing import Effort, best, in_batches, take_samples, time_calls
+from perflab.runtime import state
+from perflab.runtime.planner import check_device
+
+# Compiling is not counted. On a slow machine the fit makes do with the problems timed so far.
+MAX_SECONDS = {"cpu": 75.0, "cuda": 25.0}
+PROBLEMS_PER_BATCH = 20
+EFFORTS = {"cpu": Effort(rounds=4, seconds=0.0008), "cuda": Effort(rounds=1, seconds=0.0002)}
+
+
+def calibrate(*, device: str | None = None, progress: bool = True) -> None:
+    """Measure this machine at the current thread count, store its cost model, and plan with it from now on.
+
+    It covers the GPU too if there is one; `device` limits it to "cpu" or "cuda". It takes under two minutes once
+    the kernels are compiled. What is not measured again keeps its rates.
+    """
+    calibration = extended(state.own_calibration(), device, progress)
+    state.use_calibration(calibration)
+    try:
+        calibration.write(calibration_path())
+    except OSError as error:
+        message = f"The calibration holds only for this process, because it could not be stored: {error}"
+        warnings.warn(message, CalibrationWarning, stacklevel=2)
+
+
+def ensure_calibrated(progress: bool) -> None:
+    own = state.own_calibration()
+    if own is None or state.get_num_threads() not in own.rates:
+        calibrate(device="cpu", progress=progress)
+
+
+def extended(earlier: Calibration | None, device: str | None, progress: bool) -> Calibration:
+    """With fresh rates for the current thread count, for the GPU, or for both."""
+    check_device(device)
+    result = earlier or Calibration(fingerprint(host_target()), {})
+    for each in map(device_named, [device] if device else ["cpu"] if cuda.why_unavailable() else ["cuda", "cpu"]):
+        rates, busy = measure_rates(each, progress)
+        part: int | str = "cuda"
+        if isinstance(each.target, Gpu):
+            result = replace(result, gpu=GpuCalibration(each.target, {**rates, HOST: copy_rates() | _call_rate(each)}))
+        else:
+            part = each.target.threads
+            result = replace(result, rates={**result.rates, part: {**result.rates.get(part, {}), **rates}})
+        code = {code_key(k): k.digest for k in state.all_kernels() if k.device == each.name and k.name in rates}
+        result = replace(result, code={**result.code, **code}, busy=(*{*result.busy} - {part}, *[part] * busy))
+    return result
+
+
+def calibration_problems(device: str) -> list[Problem]:
+    """The same on every machine, and shuffled so that any prefix holds every operation."""
+    rng = np.random.default_rng(2025)
+    problems = [problem for operation in OPERATIONS.values() for problem in operation.samples(rng, device)]
+    return [problems[i] for i in rng.permutation(len(problems))]
+
+
+def measure_rates(device: Device, progress: bool) -> tuple[Rates, bool]:
+    """And whether the host was busy."""
+    problems, samples, shares, spent = calibration_problems(device.name), defaultdict(list), [], 0.0
+    kernels = {name: [k for k in op.kernels_on(device.name) if k.rates is None] for name, op in OPERATIONS.items()}
+    device.warm_up()
+    title = f"Calibrating the {device.target.name} at {state.get_num_threads()} thread(s)"
+    with progress_bar(title, len(problems), progress) as advance:
+        for batch in in_batches(problems, PROBLEMS_PER_BATCH, lambda problem: problem.least_bytes):
+            timed, seconds = time_kernels(batch, kernels, device)
+            for name, sample in timed:
+                samples[name].append(sample)
+            shares.append(share_of_cores(host_target(state.get_num_threads()), 0.05))
+            for _ in batch:
+                advance()
+            if (spent := spent + seconds) > MAX_SECONDS[device.name]:
+                break
+    return fit_kernels(samples), warn_if_busy(shares, "the calibration")
+
+
+def time_kernels(
+    problems: Sequence[Problem], kernels: Mapping[str, Sequence[Kernel]], device: Device
+) -> tuple[list[tuple[str, Sample]], float]:
+    """A sample of each operation's `kernels` on each problem that it takes, and the seconds spent after compiling."""
+    calls = {}
+    for problem in problems:
+        call = OPERATIONS[problem.operation].call(problem, device.blank_inputs(problem))
+        for kernel in kernels[problem.operation]:
+            if not kernel.rejects(problem, device.target):
+                calls[problem, kernel] = partial(call, kernel=kernel.name)
+                calls[problem, kernel]()
+    start = time.perf_counter()
+    times = {key: best(rounds) for key, rounds in time_calls(calls, EFFORTS[device.name], device.timer).items()}
+    fastest = {problem: seconds for (problem, _), seconds in sorted(times.items(), key=lambda item: -item[1])}
+    samples = [(k.name, Sample(k.work(p, device.target), seconds, fastest[p])) for (p, k), seconds in times.items()]
+    return samples, time.perf_counter() - start
+
+
+def _call_rate(gpu: Device) -> dict[str, float]:
+    """What the host adds to the GPU's own time, for a small call of each operation."""
+    overheads = []
+    for operation in OPERATIONS.values():
+        for problem in islice(operation.awkward(), bool(operation.kernels_on("cuda"))):
+            call = operation.call(problem, gpu.inputs(problem))
+            overheads.append(min(take_samples(call, 0.01, caller_seconds)) - min(take_samples(call, 0.01, gpu.timer)))
+    return {"call": max(statistics.median(overheads), 0.0)}

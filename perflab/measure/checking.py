@@ -1,0 +1,74 @@
+"""No contender is timed before its answer is checked."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from perflab.backends.cpu.host import host_target
+from perflab.backends.cuda import device
+from perflab.core.errors import WrongAnswerError
+from perflab.core.operation import OPERATIONS, Operation
+from perflab.core.problem import Problem
+from perflab.runtime.arrays import is_on_gpu, on_host
+
+# In relative norm. For float16 it is the rounding of the result.
+TOLERANCES = {"float16": 1e-3, "float32": 2e-5, "float64": 1e-12}
+# One element may be off by this many tolerances, of its own size plus the typical one.
+ELEMENT_SLACK = 10
+
+
+def check_answer(who: str, answer: Any, expected: np.ndarray, tolerance: float) -> float:
+    """The error in relative norm. A norm hides one wrong element among millions, so each is looked at too."""
+    got = np.asarray(on_host("the answer", answer) if is_on_gpu(answer) else answer, np.float64)
+    if got.shape != expected.shape:
+        raise WrongAnswerError(f"{who} gave shape {got.shape}, and the reference {expected.shape}")
+    with np.errstate(invalid="ignore", over="ignore"):
+        difference = np.where((got == expected) | (np.isnan(got) & np.isnan(expected)), 0.0, np.abs(got - expected))
+        sizes = np.nan_to_num(np.abs(expected), posinf=0.0)
+        scale = _norm(sizes) or 1.0
+        error, each = _norm(difference) / scale, difference / (sizes + scale / np.sqrt(max(got.size, 1)))
+    if not (error <= tolerance and np.all(each <= ELEMENT_SLACK * tolerance)):
+        worst = tuple(map(int, np.unravel_index(np.argmax(each), got.shape)))
+        overall = f"by {error:.2g} in relative norm, and {tolerance:g} is allowed"
+        raise WrongAnswerError(
+            f"{who} is off {'in single elements' if error <= tolerance else overall}. "
+            f"The worst element is {worst}: {got[worst]:.8g}, where the reference has {expected[worst]:.8g}"
+        )
+    return error
+
+
+def check_kernel(kernel: str, problem: Problem) -> float:
+    operation, inputs = OPERATIONS[problem.operation], problem.random_inputs()
+    try:
+        answer = operation.call(problem, inputs)(kernel=kernel)
+    except Exception as error:
+        error.add_note(f"while perflab checked {kernel} on {problem}")
+        raise
+    expected = operation.reference(problem, *problem.random_inputs())
+    return check_answer(f"{kernel} on {problem}", answer, expected, TOLERANCES[problem.dtype.name])
+
+
+class Check(NamedTuple):
+    operation: str
+    kernel: str
+    passed: bool
+    detail: str
+
+
+def check_kernels(operation: Operation) -> Iterator[Check]:
+    """Each kernel that this machine can run, on the first awkward problem that it takes."""
+    for kernel in operation.kernels_on("cpu") if device.why_unavailable() else operation.kernels:
+        target = host_target() if kernel.device == "cpu" else device.current().gpu
+        if problem := next((each for each in operation.awkward() if not kernel.rejects(each, target)), None):
+            try:
+                error = check_kernel(kernel.name, problem)
+            except Exception as failure:
+                yield Check(operation.name, kernel.name, False, f"{type(failure).__name__}: {failure}")
+            else:
+                yield Check(operation.name, kernel.name, True, f"relative error {error:.1e}")
+
+
+def _norm(array: np.ndarray) -> float:
+    # Not BLAS, whose threads would still be spinning when the timing starts.
+    return float(np.sqrt(np.square(array).sum()))

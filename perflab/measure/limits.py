@@ -1,0 +1,142 @@
+"""Measures what this machine can do at best: multiply-adds per second, and bytes per second by size."""
+
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from perflab.backends.cpu.host import usable_cores
+from perflab.backends.cpu.job import UNUSED, Job
+from perflab.backends.cpu.memory import aligned_empty
+from perflab.backends.cpu.types import Pointer, PointerType
+from perflab.backends.cpu.vectors import fma, lanes_of, load, splat, store
+from perflab.core.errors import BusyHostWarning
+from perflab.core.target import Target
+from perflab.measure.timing import Call, Effort, best, time_calls
+
+SUMS = 12
+STEPS = 100_000
+FLOAT32 = np.dtype(np.float32)
+# One rival thread leaves two of ours about three quarters.
+MIN_SHARE_OF_CORES = 0.85
+_measured: dict[Target, "Limits"] = {}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """`flops` is the float32 peak. `bandwidth` maps a working set in bytes to bytes per second.
+
+    `busy` says that other work had a share of the cores, so that both are too low.
+    """
+
+    flops: float
+    bandwidth: Mapping[int, float]
+    busy: bool = False
+
+    def bandwidth_at(self, size_bytes: int) -> float:
+        """That of the next smaller working set measured, which errs towards a limit that nothing beats."""
+        return self.bandwidth[max((size for size in self.bandwidth if size <= size_bytes), default=min(self.bandwidth))]
+
+    def summary(self) -> dict[str, float]:
+        bandwidths = {
+            "cache_bandwidth": max(self.bandwidth.values()),
+            "memory_bandwidth": self.bandwidth[max(self.bandwidth)],
+        }
+        return {"flops": self.flops, **bandwidths}
+
+    def seconds(self, flops: int, size_bytes: int, dtype: np.dtype) -> float:
+        """The roofline: the longer of the arithmetic at peak and the traffic at full speed."""
+        peak = self.flops / (2 if dtype == np.float64 else 1)
+        return max(flops / peak, size_bytes / self.bandwidth_at(size_bytes))
+
+
+class Span(NamedTuple):
+    length: int
+
+
+def multiply_add(p: Span, data: Pointer, _b: Pointer, _c: Pointer, _d: Pointer, out: Pointer, index: int) -> int:
+    """Twelve chains that start from different loads, so that the compiler cannot merge them."""
+    x = load(data, 0)
+    a, b, c, d, e, f = (load(data, 1), load(data, 2), load(data, 3), load(data, 4), load(data, 5), load(data, 6))
+    g, h, i, j, k, m = (load(data, 7), load(data, 8), load(data, 9), load(data, 10), load(data, 11), load(data, 12))
+    for _ in range(p.length):
+        a, b, c, d, e, f = fma(x, x, a), fma(x, x, b), fma(x, x, c), fma(x, x, d), fma(x, x, e), fma(x, x, f)
+        g, h, i, j, k, m = fma(x, x, g), fma(x, x, h), fma(x, x, i), fma(x, x, j), fma(x, x, k), fma(x, x, m)
+    store(out, 0, a + b + c + d + e + f + g + h + i + j + k + m)
+    return 0
+
+
+def read_all(p: Span, data: Pointer, _b: Pointer, _c: Pointer, _d: Pointer, out: Pointer, index: int) -> int:
+    lanes, data = lanes_of(data), data + index * p.length
+    a = b = c = d = splat(data, 0.0)
+    for at in range(0, p.length, 4 * lanes):
+        a, b = a + load(data, at), b + load(data, at + lanes)
+        c, d = c + load(data, at + 2 * lanes), d + load(data, at + 3 * lanes)
+    store(out, 0, a + b + c + d)
+    return 0
+
+
+def copy_half(p: Span, data: Pointer, _b: Pointer, _c: Pointer, _d: Pointer, _: Pointer, index: int) -> int:
+    data, half = data + index * p.length, p.length // 2
+    for at in range(0, half, lanes_of(data)):
+        store(data, half + at, load(data, at) + 0.0)  # the addition keeps this from becoming a library call
+    return 0
+
+
+def _on_each_thread(task: Callable[..., int], length: int, data: np.ndarray, target: Target) -> Call:
+    pointers = [PointerType(FLOAT32, target.lanes(FLOAT32))] * 5
+    job = Job(task, pointers, Span(length), target.threads, target.threads, target.vector_bytes)
+    return partial(job.run, data, UNUSED, UNUSED, UNUSED)
+
+
+@cache
+def control(target: Target) -> Call:
+    """Fixed arithmetic on every thread, for about 0.1 ms. Its time says how fast the host is just now."""
+    return _on_each_thread(multiply_add, STEPS // 2, np.full(64, 1e-3, FLOAT32), target)
+
+
+def share_of_cores(target: Target, seconds: float) -> float:
+    """How much of the cores' time this process gets when it asks for all of it."""
+    steady, start, used = control(target), time.perf_counter(), time.process_time()
+    while (elapsed := time.perf_counter() - start) < seconds:
+        steady()
+    return (time.process_time() - used) / elapsed / min(target.threads, usable_cores())
+
+
+def warn_if_busy(shares: Sequence[float], what: str) -> bool:
+    if busy := (share := statistics.mean(shares)) < MIN_SHARE_OF_CORES:
+        message = f"The host was busy while {what} was measured: perflab got {share:.0%} of its cores' time."
+        warnings.warn(f"{message} Measure again with nothing else running.", BusyHostWarning, stacklevel=2)
+    return busy
+
+
+def measure_limits(target: Target) -> Limits:
+    """Once for a process, unless the host was busy."""
+    if target not in _measured or _measured[target].busy:
+        before, limits, after = share_of_cores(target, 0.1), _limits(target), share_of_cores(target, 0.1)
+        _measured[target] = replace(limits, busy=warn_if_busy([before, after], "its peak"))
+    return _measured[target]
+
+
+def _limits(target: Target) -> Limits:
+    """Bandwidth is the better of a read and a copy, with every byte read or written counted once."""
+    threads, lanes = target.threads, target.lanes(FLOAT32)
+    sizes = [256 << 10 << power for power in range(12) if 256 << 10 << power <= max(8 * target.l3_bytes, 64 << 20)]
+    data = aligned_empty((sizes[-1] // 4,), FLOAT32)
+    data[:] = 1e-3
+
+    job = partial(_on_each_thread, data=data, target=target)
+    lengths = {size: size // 4 // threads // (8 * lanes) * (8 * lanes) for size in sizes}
+    calls = {(size, task): job(task, length) for size, length in lengths.items() for task in (read_all, copy_half)}
+    calls[0, multiply_add] = job(multiply_add, STEPS)
+    seconds = {key: best(rounds) for key, rounds in time_calls(calls, Effort(12, 0.003)).items()}
+    bandwidth = {
+        size: 4 * length * threads / min(seconds[size, read_all], seconds[size, copy_half])
+        for size, length in lengths.items()
+    }
+    return Limits(2 * SUMS * STEPS * lanes * threads / seconds[0, multiply_add], bandwidth)

@@ -1,0 +1,102 @@
+"""Benchmarks a whole workload, here or on a cluster, into a results file that survives being killed."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from perflab.backends.cpu.host import host_target
+from perflab.backends.cuda import device as cuda
+from perflab.core.errors import InputError
+from perflab.measure.cluster import on_cluster, usual_malloc
+from perflab.measure.journal import Journal
+from perflab.measure.layers import Benchmark, check_memory, measure_layers
+from perflab.measure.progress import progress_bar
+from perflab.measure.records import (
+    Measurement,
+    append_measurements,
+    as_table,
+    library_versions,
+    read_measurements,
+    whole_layers,
+)
+from perflab.measure.timing import EFFORTS, in_batches
+from perflab.runtime.planner import check_device
+from perflab.runtime.state import all_kernels, get_num_threads, thread_count
+from perflab.workloads.workload import Layer, Workload, load_workload
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+LAYERS_PER_BATCH = 12
+
+
+def benchmark(
+    workload: Workload | str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    effort: str = "standard",
+    threads: int | None = None,
+    device: str | None = None,
+    peers: bool = True,
+    client: Any = None,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """Check, then time, every candidate on each layer. The table is as `load_results` gives it.
+
+    Results are added to the file `out`, and a sweep that was stopped resumes there. With a Dask `client` the
+    layers are shared among its hosts. `device="cuda"` times the GPU's kernels, on arrays that are there.
+    """
+    check_device(device)
+    machine = None if client else (host_target(), device == "cuda" and cuda.current().gpu)
+    if effort not in EFFORTS:
+        raise InputError(f"effort must be one of {', '.join(EFFORTS)}, got {effort!r}")
+    loaded = workload if isinstance(workload, Workload) else load_workload(workload)
+    path = None if out is None else Path(out)
+    earlier = read_measurements(path) if path and path.exists() else []
+    if not client:
+        check_memory(loaded.layers)
+    how = Benchmark(loaded.name, len(loaded.layers), EFFORTS[effort], device or "cpu", peers)
+    code = [(kernel.name, kernel.digest) for kernel in all_kernels()], library_versions()
+    settings = loaded, how, threads or get_num_threads(), machine, code
+    journal = Journal(path, hashlib.sha256(repr(settings).encode()).hexdigest())
+    taken = {(m.layer, m.contender): m for m in earlier if m.run == journal.run}
+    complete = whole_layers(list(taken.values()))
+    waiting = [layer for layer in loaded.layers if layer.name not in complete]
+    if journal.resumed and progress:
+        print(f"Resuming the run of {journal.run}: {len(waiting)} layer(s) to go", file=sys.stderr)
+
+    if client:
+        results = on_cluster(client, waiting, _measure_one, how, threads, journal.run)
+    else:
+        batches = in_batches(waiting, LAYERS_PER_BATCH, lambda layer: layer.problem.least_bytes)
+        results = (_measure(layers, how, threads, journal) for layers in batches)
+    with progress_bar(f"Timing {loaded.name}", len(waiting), progress) as advance:
+        for measurements in results:
+            fresh = {(m.layer, m.contender): m for m in measurements if (m.layer, m.contender) not in taken}
+            if path:
+                append_measurements(path, fresh.values())
+            taken |= fresh
+            for _ in {m.layer for m in measurements}:
+                advance()
+    journal.close()
+    order = {layer.name: number for number, layer in enumerate(loaded.layers)}
+    return as_table(sorted(taken.values(), key=lambda m: order[m.layer]))
+
+
+def _measure(layers: Sequence[Layer], how: Benchmark, threads: int | None, journal: Journal) -> list[Measurement]:
+    with thread_count(threads):
+        return measure_layers(layers, how, journal)
+
+
+def _measure_one(layer: Layer, how: Benchmark, threads: int | None, run: str) -> list[Measurement]:
+    """What a cluster's worker runs."""
+    check_memory([layer])
+    journal = Journal()
+    journal.run = run
+    with usual_malloc():
+        return _measure([layer], how, threads, journal)

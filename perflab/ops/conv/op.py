@@ -1,0 +1,126 @@
+"""conv2d and Conv2d."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from perflab.api.activation import Activation
+from perflab.core.arguments import frozen
+from perflab.core.layout import compute_type
+from perflab.core.operation import Operation
+from perflab.core.problem import Spec
+from perflab.dispatch.plan import Plan
+from perflab.ops.conv import cpu, cuda
+from perflab.ops.conv.peers import peers
+from perflab.ops.conv.problem import ConvOptions, ConvProblem
+from perflab.ops.conv.reference import reference
+from perflab.ops.conv.samples import awkward, samples
+from perflab.runtime.arrays import is_on_gpu, on_host
+from perflab.runtime.call import Constants, call
+from perflab.runtime.explain import plan_of_call
+
+
+def conv2d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    *,
+    out: Any = None,
+    kernel: str | None = None,
+    device: str | None = None,
+) -> Any:
+    """Cross-correlate `x` (N, C, H, W) or (C, H, W) with `weight` (O, C / groups, KH, KW), as PyTorch does.
+
+    `padding` is an int, a pair, "same", "valid" or ((top, bottom), (left, right)). The result has the type
+    and memory order of `x`. `kernel` forces a candidate; see `explain`. Weights are read afresh on every
+    call: use `Conv2d` to pack them once.
+    """
+    return call(CONV2D, (x, weight, bias), frozen(stride, padding, dilation, groups), out, kernel, device)
+
+
+class Conv2d:
+    """A convolution with fixed weights. It copies them, and keeps their packed forms between calls.
+
+    The arguments are those of `conv2d`. `activation` is an elementwise NumPy function, traced as by `fuse` and
+    applied to each block of the output before it leaves the cache.
+    """
+
+    def __init__(
+        self,
+        weight: Any,
+        bias: Any = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+        *,
+        activation: Callable[..., Any] | None = None,
+    ) -> None:
+        weight = on_host("weight", weight)
+        weight = weight.astype(weight.dtype.newbyteorder("="))
+        bias = np.zeros(weight.shape[:1], weight.dtype) if bias is None else on_host("bias", bias)
+        ConvOptions.check_bias(Spec.of(weight), Spec.of(bias))
+        self._options = ConvOptions.checked(weight.shape, stride, padding, dilation, groups).options
+        self._without_epilogue = frozen(*self._options, None)
+        self._constants = Constants(weight, bias.astype(weight.dtype))
+        self._activation = None if activation is None else Activation(activation, compute_type(weight.dtype))
+
+    def __call__(self, x: Any, *, out: Any = None, kernel: str | None = None, device: str | None = None) -> Any:
+        activation = self._activation
+        if activation and not is_on_gpu(x) and (epilogue := activation.epilogue()):
+            return call(CONV2D, (x,), ((*self._options, epilogue), ""), out, kernel, device, self._constants)
+        result = call(CONV2D, (x,), self._without_epilogue, out, kernel, device, self._constants)
+        if activation and is_on_gpu(x):
+            activation.function(result, out=result)
+        elif activation:
+            activation.apply(on_host("the result", result))
+        return result
+
+    def __perflab_plan__(self, x: Any, **keywords: Any) -> Plan:
+        return plan_of_call(CONV2D, (x,), (*self._options, None), self._constants, **keywords)
+
+    @property
+    def activation(self) -> Any:
+        """As a fused function, whose `stats` say whether it ran inside the kernel. None if there is none."""
+        return self._activation.function if self._activation else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Packed forms suit one machine, so a pickle leaves them behind."""
+        names = "weight", "bias", "stride", "padding", "dilation", "groups", "activation"
+        return dict(zip(names, (*self._constants.arrays, *self._options, self.activation), strict=True))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Conv2d.__init__(self, **state)
+
+    def __repr__(self) -> str:
+        weight, (stride, padding, dilation, groups) = self._constants.arrays[0], self._options
+        return (
+            f"Conv2d(weight_shape={weight.shape}, {stride=}, {padding=}, {dilation=}, {groups=}, dtype={weight.dtype})"
+        )
+
+
+def _call(problem: ConvProblem, inputs: Sequence[Any]) -> Callable[..., Any]:
+    if problem.prepared:
+        return partial(Conv2d(*inputs[1:], *problem.options), inputs[0])
+    return partial(conv2d, *inputs, *problem.options)
+
+
+CONV2D = Operation(
+    function=conv2d,
+    arrays=("x", "weight", "bias"),
+    problem=ConvProblem.of_arguments,
+    kernels=cpu.KERNELS + cuda.KERNELS,
+    reference=reference,
+    samples=samples,
+    awkward=awkward,
+    call=_call,
+    peers=peers,
+)

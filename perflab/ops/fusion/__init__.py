@@ -1,0 +1,1 @@
+"""Elementwise NumPy functions, traced into graphs that each run as one loop."""

@@ -1,0 +1,1 @@
+"""The one call path: from arrays to a problem, a plan, an executable and a result."""

@@ -1,0 +1,79 @@
+"""This process's dispatch state: the thread count, the calibration, and the one cache of all that follows from them."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
+
+from perflab.backends.cpu import pool
+from perflab.backends.cpu.host import host_target
+from perflab.core.kernel import Kernel
+from perflab.core.operation import OPERATIONS
+from perflab.dispatch.rates import Calibration, stored_calibration
+
+MAX_CACHED = 2048
+T = TypeVar("T")
+
+
+class Cache(dict[Hashable, Any]):
+    """Plans, executables and repeated calls. When it is full the older half goes."""
+
+    def keep(self, key: Hashable, value: T) -> T:
+        if len(self) >= MAX_CACHED:
+            for old in list(self)[: MAX_CACHED // 2]:
+                self.pop(old, None)
+        self[key] = value
+        return value
+
+    def found(self, key: Hashable, make: Callable[[], T]) -> T:
+        return self.get(key) or self.keep(key, make())
+
+
+class State:
+    cache = Cache()
+    calibration: Calibration | None = None
+    loaded = False
+
+
+def forget_plans() -> None:
+    """A new cache, not an emptied one: a call in progress on another thread then cannot leave a stale plan in it."""
+    State.cache = Cache()
+
+
+def set_num_threads(n: int) -> None:
+    """Use at most `n` threads in each call, the calling thread among them."""
+    pool.POOL.resize(pool.checked_thread_count(n, "n"))
+    forget_plans()
+
+
+def get_num_threads() -> int:
+    """The most threads that a call uses: at first `PERFLAB_NUM_THREADS`, or else the usable cores."""
+    return pool.thread_count()
+
+
+@contextlib.contextmanager
+def thread_count(threads: int | None) -> Iterator[None]:
+    """Use so many threads for a while. None leaves the count alone."""
+    before = get_num_threads()
+    set_num_threads(before if threads is None else threads)
+    try:
+        yield
+    finally:
+        set_num_threads(before)
+
+
+def all_kernels() -> list[Kernel]:
+    return [kernel for operation in OPERATIONS.values() for kernel in operation.kernels]
+
+
+def own_calibration() -> Calibration | None:
+    """Less the rates of kernels that have changed since."""
+    if not State.loaded:
+        State.loaded = True
+        State.calibration = stored_calibration(host_target(), all_kernels())
+    own = State.calibration
+    return own and State.cache.found("calibration", lambda: own.without(own.lapsed(all_kernels())))
+
+
+def use_calibration(calibration: Calibration | None) -> None:
+    State.calibration, State.loaded = calibration, True
+    forget_plans()

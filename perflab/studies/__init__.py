@@ -1,1 +1,0 @@
-"""Experiments that use the operations: calibration, benchmarks and their tables."""
