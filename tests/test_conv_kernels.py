@@ -1,6 +1,7 @@
 """Every conv kernel against the float64 reference, and that against SciPy."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from scipy.signal import correlate
 
 import perflab
 from perflab.backends.cpu import traffic
+from perflab.bench.checking import TOLERANCES
 from perflab.core.layout import LAYOUTS, arranged
 from perflab.ops.conv import CONV2D
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
@@ -198,3 +200,68 @@ def test_huge_dilation_falls_to_a_kernel_without_a_window():
     plan = perflab.explain(perflab.conv2d, x, weight, padding=50_000, dilation=50_000)
     assert "scratch" in next(c.rejected for c in plan.candidates if c.name == "direct_channels")
     np.testing.assert_array_equal(perflab.conv2d(x, weight, padding=50_000, dilation=50_000), 2 * x)
+
+
+WINOGRAD_FORMS = [
+    ("winograd_f2", (3, 3), {}),
+    ("winograd_f4", (3, 3), {}),
+    ("winograd_f4", (7, 2), {"dilation": 2}),
+    ("winograd_stride_2", (3, 3), {"stride": 2}),
+]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale", "outlier"),
+    [
+        *[("float32", 1, outlier) for outlier in (1e5, 1e6, -1e9, 9.97e36)],
+        ("float32", 1e-20, 1e-14),
+        ("float32", 1e20, 1e26),
+        ("float64", 1, 1e9),
+        ("float16", 0.5, 65504),
+    ],
+)
+def test_an_outlier_reaches_only_its_windows(dtype, scale, outlier):
+    places = np.s_[0, 5, 9, 6], np.s_[0, :, 0, 0], np.s_[0, 18, -1, -1], np.s_[0, :, 4:, :11]
+    for (kernel, size, options), place in product(WINOGRAD_FORMS if scale == 1 else WINOGRAD_FORMS[1:2], places):
+        x, weight = randn(1, 19, 17, 18, dtype=dtype) * scale, randn(19, 19, *size, dtype=dtype) / 100
+        x[place] = outlier
+        problem = ConvProblem.of(
+            ConvOptions.checked(weight.shape, options.get("stride", 1), 1, options.get("dilation", 1), 1),
+            x.shape, dtype, "channels_first", False,
+        )  # fmt: skip
+        error = perflab.conv2d(x, weight, padding=1, kernel=kernel, **options) - reference(problem, x, weight, None)
+        assert (abs(error) <= TOLERANCES[dtype] * reference(problem, abs(x), abs(weight), None)).all(), (kernel, place)
+
+
+def winograd_gives_up(x, weight, kernel="winograd_f4", **options):
+    """The direct sum rounds in its own way, so equal bits show that it has redone the output."""
+    verdicts = set()
+    for threads in (1, 3):
+        perflab.set_num_threads(threads)
+        answers = (perflab.conv2d(x, weight, kernel=k, **options) for k in (kernel, "gemm_im2col"))
+        verdicts.add(np.array_equal(*answers))
+    (verdict,) = verdicts
+    return verdict
+
+
+def test_an_outlier_is_weighed_as_the_filters_weigh_it():
+    scales = np.float32(10) ** np.arange(-9, 10, dtype=np.float32)[:, None, None]
+    x, weight = np.maximum(randn(1, 19, 17, 18), 0) * scales, randn(19, 19, 3, 3) / scales
+    assert not winograd_gives_up(x, weight)
+    x[0, 0, 8, 8] = 1e-3
+    assert winograd_gives_up(x, weight)
+
+
+def test_a_fill_value_among_zeros_is_an_outlier():
+    x = np.zeros((1, 19, 17, 18), np.float32)
+    x[0, 3, 8, 8] = -1e9
+    assert winograd_gives_up(x, randn(19, 19, 3, 3))
+
+
+@pytest.mark.parametrize(("kernel", "size", "options"), WINOGRAD_FORMS)
+def test_ordinary_input_stays_with_winograd(kernel, size, options):
+    for channels in (1, 19):
+        x, weight = randn(2, channels, 17, 18), randn(19, channels, *size)
+        inputs = [x, x * 1e-20, x * 1e20, x + 1000, x * (x > 2), x * (np.arange(18) > 8), np.maximum(x, 0)]
+        for number, image in enumerate(inputs):
+            assert not winograd_gives_up(image, weight, kernel, padding=2, **options), (channels, number)

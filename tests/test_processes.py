@@ -1,6 +1,7 @@
 """Threads, forks and the compile cache may change speed, never answers."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import pytest
 
 import perflab
 from perflab.backends.cpu.pool import POOL
+from perflab.core.files import PACKAGE, bundled
 from tests.helpers import python, randn
 
 # Small enough to compile in a few seconds, and large enough for two threads.
@@ -153,3 +155,38 @@ def test_ctrl_c_inside_the_compiler_is_neither_lost_nor_wasted(tmp_path):
             print(len(list(compiler.code_folder().iterdir())))
     """
     assert python(code, env=os.environ | {"PERFLAB_CACHE_DIR": str(tmp_path)}) == "1"
+
+
+def test_numbas_settings_do_not_reach_the_code(tmp_path):
+    settings = "CPU_NAME=generic DISABLE_JIT=1 OPT=0 ENABLE_AVX=0 BOUNDSCHECK=1 DEBUGINFO=1 LOOP_VECTORIZE=0"
+    python(CONV, env=with_cache(tmp_path / "plain"))
+    python(CONV, env=with_cache(tmp_path / "set") | dict(f"NUMBA_{pair}".split("=") for pair in settings.split()))
+    plain, with_settings = ({f.name: f.read_bytes() for f in tmp_path.glob(f"{n}/code/*")} for n in ("plain", "set"))
+    assert plain
+    assert plain == with_settings
+
+
+def test_the_code_that_runs_is_the_code_that_is_loaded(tmp_path):
+    """An edit counts once its module is reloaded, and until then nothing is stored under it."""
+    shutil.copytree(PACKAGE, tmp_path / "perflab")
+    shutil.copytree(bundled("data"), tmp_path / "data")
+    start = """
+        import importlib, pathlib, numpy as np, perflab
+        from perflab.ops.upsample.cpu import plain
+        def resized(width):
+            return perflab.upsample_trilinear(np.ones((1, 1, 1, 1, 1), "f4"), (1, 1, width), kernel="eight_tap").max()
+        def edit(old, new):
+            path = pathlib.Path(plain.__file__)
+            path.write_text(path.read_text().replace(old, new))
+    """
+    session = """
+        edit("[w] * right", "[w] * right + 1")
+        print(resized(2))
+        edit("right + 1", "right + 20")
+        importlib.reload(plain)
+        print(resized(3))
+        edit("right + 20", "right + 1")
+    """
+    options = {"cwd": tmp_path, "env": with_cache(tmp_path / "cache") | {"PYTHONPATH": str(tmp_path)}}
+    assert python(start + session, **options).split() == ["1.0", "21.0"]
+    assert python(start + "    print(resized(2))", **options) == "2.0"

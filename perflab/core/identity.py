@@ -5,8 +5,8 @@ import inspect
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping, Set
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Set
+from functools import cached_property, partial
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -18,11 +18,28 @@ from perflab.core.files import PACKAGE
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _KERNEL_PACKAGES = "perflab.ops.", "perflab.backends.", "perflab.loops."
 _PROSE = re.compile(r'^\s*""".*?"""|(?:^|\s)(?:#|//) [^\n]*', re.MULTILINE | re.DOTALL)
+_loaded: dict[Any, tuple[str, list[FunctionType], list[Any]]] = {}
 
 
 def code_digest(*roots: Any) -> str:
     """Of functions as they are loaded, with the helpers and values that they name. A library counts by name."""
     return _digest(_described(roots, {}))
+
+
+def loaded_digest(function: Callable[..., Any]) -> str:
+    """`code_digest`, worked out again only after code that it covers has been reloaded or replaced."""
+    digest, functions, versions = _loaded.get(function, ("", [], None))
+    if versions != _versions(functions):
+        seen: dict[int, Any] = {}
+        digest = _digest(_described(function, seen))
+        functions = [value for _, value in seen.values() if isinstance(value, FunctionType)]
+        _loaded[function] = digest, functions, _versions(functions)
+    return digest
+
+
+def _versions(functions: list[FunctionType]) -> list[Any]:
+    """Reloading gives a module a new spec, which is equal to the old one. Holding it keeps its id from reuse."""
+    return [(f.__code__, spec := f.__globals__.get("__spec__"), id(spec)) for f in functions]
 
 
 def source_digest(module: str) -> str:
@@ -50,8 +67,12 @@ def _described(value: Any, seen: dict[int, Any]) -> Iterator[str]:
         yield f"{value.dtype}{value.shape}{hashlib.sha256(value.tobytes()).hexdigest()}"
     elif isinstance(value, Set):
         yield from sorted(map(code_digest, value))
-    elif isinstance(value, tuple) or id(value) not in seen:
-        seen[id(value)] = value
+    elif id(value) in seen:
+        yield f"as {seen[id(value)][0]}"
+    else:
+        # Whether two equal tuples are one object is an accident of how their module was loaded.
+        if not isinstance(value, tuple):
+            seen[id(value)] = len(seen), value
         yield getattr(value, "__name__", type(value).__name__)
         for part in _parts(value):
             yield from _described(part, seen)
@@ -59,7 +80,7 @@ def _described(value: Any, seen: dict[int, Any]) -> Iterator[str]:
 
 def _parts(value: Any) -> list[Any]:
     if isinstance(value, tuple | list):
-        return list(value)
+        return [*value, type(value)]
     if isinstance(value, Mapping):
         return list(value.items())
     if isinstance(value, CodeType):
@@ -77,6 +98,8 @@ def _parts(value: Any) -> list[Any]:
         read += [module[name] for module in modules for name in names if name in module]
         cells = list(inspect.getclosurevars(value).nonlocals.values()) if value.__closure__ else []
         return [value.__code__, value.__defaults__, value.__kwdefaults__, *cells, *read]
+    if isinstance(value, cached_property):
+        return [value.func]
     if isinstance(value, ModuleType):
         return []
     # Numba's dispatchers, and other decorators, keep the function that they wrap.

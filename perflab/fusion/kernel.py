@@ -1,14 +1,13 @@
 """From a graph to machine code, through the same lowering as the conv tiles."""
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from perflab.backends.cpu import compiler
 from perflab.backends.cpu.printer import Signature, definition, print_program
+from perflab.core.identity import loaded_digest
 from perflab.core.target import Target
 from perflab.fusion.graph import Graph, Step
 from perflab.loops.index import Index, size, stride
@@ -18,7 +17,6 @@ from perflab.loops.program import Program
 from perflab.loops.schedule import MOST_LANES, Schedule
 
 Motion = Literal["contiguous", "broadcast", "strided"]
-_MATHS = Path(compiler.__file__).parent / "maths"
 _INTEGER_FORMS = "floor_divide", "remainder", "fmod", "power"
 
 
@@ -68,14 +66,8 @@ def buffers_of(graph: Graph) -> dict[str, np.dtype]:
     return {f"{stem}{number}": dtype for stem, types in groups for number, dtype in enumerate(types)}
 
 
-@lru_cache(256)
 def _identity(variant: Variant) -> str:
-    sources = (
-        compiler.source_digest(_identity.__wrapped__),
-        compiler.source_digest(lower),
-        compiler.folder_digest(_MATHS),
-    )
-    return f"{variant} {sources}"
+    return f"{variant} {loaded_digest(_program)} {loaded_digest(_signature)}"
 
 
 def _signature(variant: Variant) -> Signature:

@@ -14,19 +14,17 @@ import numpy as np
 from numba import int64
 
 from perflab.backends.cpu.compiler import routine
+from perflab.backends.cpu.internals import DTYPE, ITEMS, LENGTH, NDIM, SHAPE, STRIDES, TYPE
 from perflab.backends.cpu.machine import call, integers_at
-from perflab.backends.cpu.scheduler import DATA_WORD, ITEMS_BYTE, data_of
+from perflab.backends.cpu.scheduler import data_of
 from perflab.fusion.walk import TASK_ELEMENTS, Walk
 
-# Words of a Python object, of a tuple, and of NumPy's array structure, as their C interfaces fix them.
-TYPE, LENGTH = DATA_WORD - 1, DATA_WORD
-NDIM, SHAPE, STRIDES, DTYPE = DATA_WORD + 1, DATA_WORD + 2, DATA_WORD + 3, DATA_WORD + 5
 NOT_AN_ARRAY = -1
 
 
 def run_if_alike(record: int, arguments: int, result: int) -> int:
     """Returns 0, having done nothing, unless the arguments match the record that `Shortcut` made."""
-    at, items = integers_at(data_of(record)), integers_at(arguments + ITEMS_BYTE)
+    at, items = integers_at(data_of(record)), integers_at(arguments + 8 * ITEMS)
     loop, rows, length, count, arrays, array_type = at[0], at[1], at[2], at[3], at[4], at[5]
     if integers_at(arguments)[LENGTH] != count:
         return 0

@@ -1,12 +1,11 @@
 """Copies a three-axis box between any two sets of strides: how kernels pad, pack and change layout."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import NamedTuple
 
 from numba import int64
 
-from perflab.backends.cpu.compiler import inlined, routine
+from perflab.backends.cpu.compiler import routine
 from perflab.backends.cpu.machine import call
 from perflab.backends.cpu.types import Pointer, PointerType
 from perflab.backends.cpu.vectors import lanes_of, load, load_even, splat, store, transpose
@@ -71,7 +70,6 @@ def copy_strided(
     return 0
 
 
-@inlined
 def clear(target: Pointer, length: int) -> None:
     """Zero `length` elements, rounded up to whole vectors."""
     for i in range(0, length, lanes_of(target)):
@@ -87,12 +85,10 @@ class Copy(NamedTuple):
     target_strides: tuple[int, ...]
 
 
-@inlined
 def pick(extents: tuple[int, int, int], axis: int) -> int:
     return extents[0] if axis == 0 else extents[1] if axis == 1 else extents[2]
 
 
-@inlined
 def copy_box(copy: Copy, source: Pointer, target: Pointer, extents: tuple[int, int, int]) -> None:
     axes, read, write = copy.axes, copy.source_strides, copy.target_strides
     call(
@@ -114,7 +110,7 @@ class Box(NamedTuple):
     def compile(self, source: PointerType, target: PointerType) -> Copy:
         function, axes = self._method()
         strides = (tuple(side[axis] for axis in axes) for side in (self.source_strides, self.target_strides))
-        return Copy(_compiled(function, source, target), axes, *strides)
+        return Copy(routine(function, [source, target, *[int64] * 9]), axes, *strides)
 
     def work(self, lanes: int, times: float) -> dict[str, float]:
         function, axes = self._method()
@@ -147,8 +143,3 @@ class Box(NamedTuple):
         others = sorted({0, 1, 2} - {write}, key=lambda axis: -abs(self.target_strides[axis]))
         runs = self.source_strides[write] == self.target_strides[write] == 1
         return copy_runs if runs else copy_strided, (*others, write)
-
-
-@cache
-def _compiled(function: Callable[..., int], source: PointerType, target: PointerType) -> int:
-    return routine(function, [source, target, *[int64] * 9])

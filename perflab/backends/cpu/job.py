@@ -7,16 +7,15 @@ tuples. Tasks run in any order, on any thread, and must not write the same eleme
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import int64, types
+from numba import int64
 
 from perflab.backends.cpu.compiler import routine
 from perflab.backends.cpu.memory import CACHE_LINE, aligned_empty
 from perflab.backends.cpu.pool import POOL, launcher
-from perflab.backends.cpu.types import PointerType
+from perflab.backends.cpu.types import PointerType, type_of
 from perflab.core.layout import round_up
 
 UNUSED = np.zeros(1)
@@ -47,7 +46,7 @@ class Job:
         stride = round_up(scratch_bytes, CACHE_LINE)
         self.scratch_bytes = stride * self._threads
         self._parameters = parameters  # keeps the tables alive
-        address = _entry_point(task, _type_of(parameters), tuple(pointers))
+        address = routine(task, [type_of(parameters), *pointers, int64])
         self._words = np.array([address, count, self._threads, stride, *_words_of(parameters)], np.int64)
         self._launch = launcher(on_tuple)
 
@@ -61,20 +60,9 @@ class Job:
         return self._launch(POOL.board, self._words, scratch, *operands)
 
 
-def _type_of(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return types.BaseTuple.from_types([_type_of(field) for field in value], type(value))
-    return PointerType(value.dtype) if isinstance(value, np.ndarray) else int64
-
-
 def _words_of(value: Any) -> Iterator[int]:
     if isinstance(value, tuple):
         for field in value:
             yield from _words_of(field)
     else:
         yield value.ctypes.data if isinstance(value, np.ndarray) else int(value)
-
-
-@cache
-def _entry_point(task: Callable[..., int], record: Any, pointers: tuple[PointerType, ...]) -> int:
-    return routine(task, [record, *pointers, int64])

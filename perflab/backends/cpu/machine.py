@@ -3,13 +3,23 @@
 from llvmlite import ir
 from numba import types
 
+from perflab.backends.cpu import operators  # noqa: F401  (defines min and max)
 from perflab.backends.cpu.host import is_arm
 from perflab.backends.cpu.types import I32, I64, INTEGERS, Emitter, primitive
 
 
+def _spilled(e: Emitter, value: ir.Value) -> ir.Value:
+    with e.builder.goto_entry_block():
+        e.builder.position_at_start(e.builder.block)
+        slot = e.builder.alloca(value.type)
+    e.builder.store(value, slot)
+    return slot
+
+
 @primitive(lambda address, *arguments: types.int64)
 def call(e: Emitter, address: ir.Value, *arguments: ir.Value) -> ir.Value:
-    """Call a separately compiled routine. Every argument is a pointer or a 64-bit integer."""
+    """Call a separately compiled routine. An argument is a pointer, a 64-bit integer, a record or a tuple."""
+    arguments = tuple(_spilled(e, a) if isinstance(a.type, ir.Aggregate) else a for a in arguments)
     function = ir.FunctionType(I64, [argument.type for argument in arguments])
     return e.builder.call(e.builder.inttoptr(address, function.as_pointer()), arguments)
 

@@ -5,12 +5,14 @@ Integers wrap, floats round once per operator, and a comparison gives a vector o
 
 import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 
-from perflab.backends.cpu.types import Emitter, VectorType, define, suffix
+from perflab.backends.cpu.internals import STAND_INS
+from perflab.backends.cpu.types import I32, Emitter, VectorType, define, primitive, suffix
 
 # LLVM's instruction for floats, for signed integers, and for unsigned integers and booleans.
 _INSTRUCTIONS = {
@@ -69,6 +71,27 @@ def _absolute(e: Emitter, a: ir.Value) -> ir.Value:
     return e.call(f"llvm.abs.{suffix(a.type)}", a.type, a, ir.IntType(1)(0)) if e.result.kind == "i" else a
 
 
+def _extreme(symbol: str) -> Any:
+    """`min` or `max` of integers, of float vectors lane by lane, or of one vector's lanes. A NaN may be lost."""
+
+    def emit(e: Emitter, *values: ir.Value) -> ir.Value:
+        compare = e.builder.icmp_signed if e.result == types.int64 else e.builder.fcmp_ordered
+
+        def better(a: ir.Value, b: ir.Value) -> ir.Value:
+            return e.builder.select(compare(symbol, a, b), a, b)
+
+        best = reduce(better, values)
+        if len(values) > 1:
+            return best
+        lanes = best.type.count
+        for power in range(1, lanes.bit_length()):
+            best = better(best, e.shuffle(best, best, [lane ^ lanes >> power for lane in range(lanes)]))
+        return e.builder.extract_element(best, I32(0))
+
+    return primitive(lambda first, *others: types.unliteral(first) if others else first.scalar)(emit)
+
+
+STAND_INS.update({min: _extreme("<"), max: _extreme(">")})
 for _operators, _names in _INSTRUCTIONS.items():
     for _operator in _operators:
         define(_operator, _PAIRS, common_vector, _arithmetic(_names))

@@ -9,9 +9,10 @@ import numpy as np
 from numba import int64
 
 from perflab.backends.cpu import vectors
-from perflab.backends.cpu.compiler import Definition, cached_routine, source_digest
+from perflab.backends.cpu.compiler import Definition, cached_routine
 from perflab.backends.cpu.machine import pointer_at
 from perflab.backends.cpu.types import INTEGERS, PointerType
+from perflab.core.identity import loaded_digest
 from perflab.loops import program as ir
 from perflab.loops.index import Index
 from perflab.loops.lowering import lower
@@ -55,7 +56,7 @@ def compile_program(program: ir.Program, signature: Signature) -> int:
 
 def compile_generated(schedule: Callable[[Spec], Schedule], spec: Spec, signature: Signature) -> int:
     """As `compile_program` on `schedule(spec)`, but code found on disk is not even lowered."""
-    identity = f"{spec} {signature} {source_digest(schedule)} {source_digest(lower)}"
+    identity = f"{spec} {signature} {loaded_digest(schedule)}"
     return cached_routine(signature.name, identity, lambda: definition(lower(schedule(spec)), signature))
 
 

@@ -4,9 +4,7 @@ Each thread starts on its own run of tasks, so repeated calls find their data in
 and then takes what is left of the others'. The caller works too, so a sleeping worker delays nothing.
 """
 
-from functools import partial
-
-from perflab.backends.cpu.compiler import inlined
+from perflab.backends.cpu.internals import DATA, ITEMS
 from perflab.backends.cpu.machine import atomic_add, atomic_read, atomic_swap, call, integers_at, pause
 from perflab.backends.cpu.memory import CACHE_LINE
 from perflab.backends.cpu.types import Pointer
@@ -24,17 +22,11 @@ CLAIMED = 3 * LINE  # then one counter per thread
 # About half a millisecond: longer than the gap between two layers, and short enough to leave the core idle.
 SPINS_BEFORE_SLEEP = 25_000
 
-# NumPy's C interface puts the data pointer right after the object header.
-DATA_WORD = object.__basicsize__ // 8
-ITEMS_BYTE = tuple.__basicsize__
 
-
-@inlined
 def data_of(array: int) -> int:
-    return integers_at(array)[DATA_WORD]
+    return integers_at(array)[DATA]
 
 
-@inlined
 def take_tasks(board: Pointer, me: int) -> None:
     job, operands = integers_at(board[JOB]), board + OPERANDS
     count, threads = job[TASK_COUNT], job[THREADS]
@@ -57,10 +49,9 @@ def launch(board: int, job: int, scratch: int, a: int, b: int, c: int, d: int) -
 
 def launch_on_tuple(board: int, job: int, scratch: int, arrays: int) -> int:
     """The task's first pointer leads to the tuple's items, each of which it can pass to `data_of`."""
-    return run_job(board, job, scratch, arrays + ITEMS_BYTE, 0, 0, 0)
+    return run_job(board, job, scratch, arrays + 8 * ITEMS, 0, 0, 0)
 
 
-@partial(inlined, at_numba_level=True)
 def run_job(board_array: int, job_array: int, scratch_array: int, a: int, b: int, c: int, d: int) -> int:
     board, job, scratch = integers_at(data_of(board_array)), integers_at(data_of(job_array)), data_of(scratch_array)
     if job[THREADS] == 1 or atomic_swap(board, TAKEN, 1):

@@ -1,7 +1,8 @@
-"""Two Numba types: a pointer that knows its vector width, and a vector that lives in a register."""
+"""Three Numba types: a vector that lives in a register, a pointer that knows its vector width, and a record."""
 
 from __future__ import annotations
 
+import hashlib
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -9,8 +10,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from llvmlite import ir
 from numba import from_dtype, types
-from numba.core.typing.templates import AbstractTemplate, infer_global
-from numba.extending import lower_builtin, models, register_model
+
+from perflab.backends.cpu import internals
+from perflab.backends.cpu.internals import ValueType
 
 # Inside compiled code these are the Numba types below. To a type checker they are opaque.
 Pointer: TypeAlias = Any
@@ -24,7 +26,7 @@ def _in_memory(element: str) -> ir.Type:
     return _FLOATS.get(element) or ir.IntType(8 * np.dtype(element).itemsize)
 
 
-class VectorType(types.Type):
+class VectorType(ValueType):
     def __init__(self, element: str, lanes: int) -> None:
         self.element, self.lanes = element, lanes
         self.kind = np.dtype(element).kind
@@ -33,12 +35,13 @@ class VectorType(types.Type):
         super().__init__(f"vector_{element}x{lanes}")
 
 
-class PointerType(types.Type):
+class PointerType(ValueType):
     """Float16 is a way to store numbers: through such a pointer they load and store as float32."""
 
     def __init__(self, element: str | np.dtype, lanes: int = 1) -> None:
         self.element, self.lanes = str(element), lanes
         self.stored = _in_memory(self.element)
+        self.llvm = self.stored.as_pointer()
         self.vector = VectorType("float32" if self.element == "float16" else self.element, lanes)
         super().__init__(f"pointer_{element}x{lanes}")
 
@@ -46,16 +49,41 @@ class PointerType(types.Type):
 INTEGERS = PointerType("int64")
 
 
-@register_model(VectorType)
-class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: VectorType) -> None:
-        super().__init__(manager, vector, vector.llvm)
+class RecordType(ValueType):
+    """The address of a NamedTuple's fields, laid out as 64-bit words. Each is loaded only where it is used."""
+
+    llvm = I64.as_pointer()
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self.fields = fields
+        super().__init__(f"record_{hashlib.sha256(str(fields).encode()).hexdigest()[:16]}")
 
 
-@register_model(PointerType)
-class _PointerModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, pointer: PointerType) -> None:
-        super().__init__(manager, pointer, pointer.stored.as_pointer())
+def type_of(value: Any) -> Any:
+    """Of a record or one of its fields: an integer, a tuple of them, a table, or another record."""
+    if hasattr(value, "_fields"):
+        return RecordType({name: type_of(getattr(value, name)) for name in value._fields})
+    if isinstance(value, tuple):
+        return types.UniTuple(types.int64, len(value))
+    return PointerType(value.dtype) if isinstance(value, np.ndarray) else types.int64
+
+
+def _words_in(kind: Any) -> int:
+    return sum(map(_words_in, kind.fields.values())) if isinstance(kind, RecordType) else getattr(kind, "count", 1)
+
+
+def _field(context: Any, builder: ir.IRBuilder, record: RecordType, words: ir.Value, name: str) -> ir.Value:
+    before = list(record.fields.values())[: list(record.fields).index(name)]
+    address, kind = builder.gep(words, [I64(sum(map(_words_in, before)))]), record.fields[name]
+    if isinstance(kind, RecordType):
+        return address
+    value = builder.load(builder.bitcast(address, context.get_value_type(kind).as_pointer()))
+    # No store changes a record, so LLVM may move this load out of any loop.
+    value.set_metadata("invariant.load", builder.module.add_metadata([]))
+    return value
+
+
+internals.define_fields(RecordType, lambda record, name: record.fields.get(name), _field)
 
 
 class Emitter:
@@ -124,20 +152,11 @@ def primitive(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]
 def define(function: Any, patterns: list[Any], result: Callable[..., Any], emit: Callable[..., Any]) -> None:
     """Give `function`, which may be an operator, a meaning for the arguments on which `result` is not None."""
 
-    class Template(AbstractTemplate):
-        key = function
-
-        def generic(self, arguments: Any, keywords: Any) -> Any:
-            returned = result(*arguments)
-            return None if returned is None else returned(*arguments)
-
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
         value = emit(Emitter(context, builder, signature), *values)
         return context.get_dummy_value() if signature.return_type == types.none else value
 
-    infer_global(function, types.Function(Template))
-    for pattern in patterns:
-        lower_builtin(function, *pattern)(lower)
+    internals.define(function, patterns, result, lower)
 
 
 def _at_index(result: Callable[[PointerType], Any]) -> Callable[[Any, Any], Any]:

@@ -11,6 +11,7 @@ from llvmlite import ir
 from numba import types
 
 from perflab.backends.cpu import operators  # noqa: F401  (gives vectors their operators)
+from perflab.backends.cpu.host import has_feature
 from perflab.backends.cpu.types import I32, I64, Emitter, PointerType, primitive, suffix
 
 _VOID = ir.VoidType()
@@ -51,7 +52,7 @@ def _write(e: Emitter, pointer: ir.Value, offset: ir.Value, value: ir.Value, cou
         name = f"llvm.masked.store.{suffix(value.type)}.p0"
         e.call(name, _VOID, value, address, I32(1), _mask(e, count, lanes))
 
-    if "+avx512f" in e.context.codegen().magic_tuple()[2]:
+    if has_feature("avx512f"):
         masked()
         return
     # Without mask registers a masked store is many times slower than a plain one.
@@ -93,9 +94,9 @@ def load_even(e: Emitter, pointer: ir.Value, offset: ir.Value, count: ir.Value) 
 
 
 def _lane_addresses(e: Emitter, pointer: ir.Value, offset: ir.Value, step: ir.Value) -> ir.Value:
-    lanes, element = e.types[0].lanes, e.types[0].stored
+    lanes = e.types[0].lanes
     first = e.splat(e.builder.ptrtoint(e.builder.gep(pointer, [offset]), I64), lanes)
-    size = e.context.get_abi_sizeof(element)
+    size = np.dtype(e.types[0].element).itemsize
     distances = e.builder.mul(e.splat(step, lanes), first.type([size * lane for lane in range(lanes)]))
     return e.builder.inttoptr(e.builder.add(first, distances), ir.VectorType(pointer.type, lanes))
 
@@ -144,11 +145,9 @@ def select(e: Emitter, flag: ir.Value, chosen: ir.Value, otherwise: ir.Value) ->
     return e.builder.select(e.builder.icmp_signed("!=", flag, flag.type(0)), chosen, otherwise)
 
 
-@primitive(lambda vector: types.boolean)
-def any_nan(e: Emitter, vector: ir.Value) -> ir.Value:
-    bits = ir.IntType(vector.type.count)
-    unordered = e.builder.bitcast(e.builder.fcmp_unordered("uno", vector, vector), bits)
-    return e.builder.icmp_unsigned("!=", unordered, bits(0))
+@primitive(lambda mask: types.boolean)
+def any_lane(e: Emitter, mask: ir.Value) -> ir.Value:
+    return e.call(f"llvm.vector.reduce.or.{suffix(mask.type)}", ir.IntType(1), mask)
 
 
 @primitive(lambda even, odd: types.UniTuple(even, 2))

@@ -3,10 +3,8 @@
 import math
 from operator import add, and_, eq, ge, gt, invert, le, lt, mul, ne, neg, or_, sub, truediv, xor
 
-from perflab.backends.cpu.compiler import inlined
 from perflab.backends.cpu.maths.primitives import (
     CASTS,
-    any_lane,
     bit_count_of,
     bits_of,
     cast_like,
@@ -17,6 +15,7 @@ from perflab.backends.cpu.maths.primitives import (
     where,
 )
 from perflab.backends.cpu.types import Vector
+from perflab.backends.cpu.vectors import any_lane
 
 subtract, multiply, divide, negative, absolute = sub, mul, truediv, neg, abs
 less, less_equal, greater, greater_equal, equal, not_equal = lt, le, gt, ge, eq, ne
@@ -32,27 +31,22 @@ __all__ = [
 ]  # fmt: skip
 
 
-@inlined
 def maximum(a: Vector, b: Vector) -> Vector:
     return where((a > b) | (a != a), a, b)
 
 
-@inlined
 def minimum(a: Vector, b: Vector) -> Vector:
     return where((a < b) | (a != a), a, b)
 
 
-@inlined
 def fmax(a: Vector, b: Vector) -> Vector:
     return where((a > b) | (b != b), a, b)
 
 
-@inlined
 def fmin(a: Vector, b: Vector) -> Vector:
     return where((a < b) | (b != b), a, b)
 
 
-@inlined
 def to_odd_float32(x: Vector) -> Vector:
     """Rounds to the neighbour whose last bit is set, so that rounding on to float16 cannot meet a false tie."""
     nearest = _to_float32(x)
@@ -60,75 +54,61 @@ def to_odd_float32(x: Vector) -> Vector:
     return from_bits(where((back < x) | (back > x), where(abs(back) > abs(x), bits - 1, bits) | 1, bits))
 
 
-@inlined
 def square(x: Vector) -> Vector:
     return x * x
 
 
-@inlined
 def reciprocal(x: Vector) -> Vector:
     return 1 / x
 
 
-@inlined
 def sign(x: Vector) -> Vector:
     return where(x > 0, 1, where(x < 0, -1, abs(x)))
 
 
-@inlined
 def heaviside(x: Vector, at_zero: Vector) -> Vector:
     return where(x == 0, at_zero, where(x < 0, 0, where(x > 0, 1, x)))
 
 
-@inlined
 def isnan(x: Vector) -> Vector:
     return x != x
 
 
-@inlined
 def isinf(x: Vector) -> Vector:
     return abs(x) == math.inf
 
 
-@inlined
 def isfinite(x: Vector) -> Vector:
     return abs(x) < math.inf
 
 
-@inlined
 def signbit(x: Vector) -> Vector:
     return bits_of(x) < 0
 
 
-@inlined
 def left_shift(a: Vector, count: Vector) -> Vector:
     return where((count < 0) | (count >= bit_count_of(a)), 0, a << count)
 
 
-@inlined
 def right_shift(a: Vector, count: Vector) -> Vector:
     sign_fill = where(a < 0, -1, filled(a, 0))
     return where((count < 0) | (count >= bit_count_of(a)), sign_fill, a >> count)
 
 
-@inlined
 def fmod(a: Vector, b: Vector) -> Vector:
     return a % b
 
 
-@inlined
 def _crosses_zero(left_over: Vector, b: Vector) -> Vector:
     """Where a remainder with the dividend's sign must be moved to the divisor's."""
     return (left_over != 0) & ((left_over < 0) != (b < 0))
 
 
-@inlined
 def remainder(a: Vector, b: Vector) -> Vector:
     left_over = a % b
     return where(left_over == 0, copysign(0.0, b), where(_crosses_zero(left_over, b), left_over + b, left_over))
 
 
-@inlined
 def floor_divide(a: Vector, b: Vector) -> Vector:
     """Agrees with `remainder`, which `floor(a / b)` would not: 1 // 0.1 is 9."""
     left_over = a % b
@@ -139,24 +119,20 @@ def floor_divide(a: Vector, b: Vector) -> Vector:
     return where(b == 0, a / b, where(quotient == 0, copysign(0.0, a / b), whole))
 
 
-@inlined
 def _safe_divisor(b: Vector) -> Vector:
     """The processor traps on 0, and on -1 with the least integer."""
     return where((b == 0) | ((b < 0) & (b == -1)), 1, b)
 
 
-@inlined
 def fmod_integer(a: Vector, b: Vector) -> Vector:
     return a % _safe_divisor(b)
 
 
-@inlined
 def remainder_integer(a: Vector, b: Vector) -> Vector:
     left_over = fmod_integer(a, b)
     return where(_crosses_zero(left_over, b), left_over + b, left_over)
 
 
-@inlined
 def floor_divide_integer(a: Vector, b: Vector) -> Vector:
     divisor = _safe_divisor(b)
     quotient = a / divisor
@@ -164,7 +140,6 @@ def floor_divide_integer(a: Vector, b: Vector) -> Vector:
     return where(divisor != b, a * b, quotient)
 
 
-@inlined
 def power_integer(base: Vector, exponent: Vector) -> Vector:
     """By repeated squaring, for exponents that are not negative."""
     result = filled(base, 1)

@@ -6,7 +6,6 @@ polynomial covers it. Special values take the same path and are put right at the
 
 import math
 
-from perflab.backends.cpu.compiler import inlined
 from perflab.backends.cpu.maths.constants import (
     ERF_CENTRE,
     ERF_FAR,
@@ -21,7 +20,6 @@ from perflab.backends.cpu.maths.constants import (
 )
 from perflab.backends.cpu.maths.primitives import (
     CASTS,
-    any_lane,
     bits_of,
     by_type,
     cast_like,
@@ -36,6 +34,7 @@ from perflab.backends.cpu.maths.primitives import (
     where,
 )
 from perflab.backends.cpu.types import Vector
+from perflab.backends.cpu.vectors import any_lane
 
 __all__ = [
     "arccosh", "arcsinh", "arctanh", "cbrt", "cosh", "erf", "exp", "exp2", "expit", "expm1", "hypot", "log", "log1p",
@@ -50,32 +49,27 @@ LARGE = 2.0**28
 _to_float64, _library_power = CASTS["to_float64"], from_c_library("pow")
 
 
-@inlined
 def _clamped(x: Vector, low: float, high: float) -> Vector:
     """NaN passes through."""
     raised = where(x < low, low, x)
     return where(raised > high, high, raised)
 
 
-@inlined
 def _nearest_integer(x: Vector) -> tuple[Vector, Vector]:
     """As floats and as integers."""
     shifted = x + by_type(x, ROUNDER)
     return shifted - by_type(x, ROUNDER), bits_of(shifted) - bits_of(filled(x, by_type(x, ROUNDER)))
 
 
-@inlined
 def _two_to(n: Vector, like: Vector) -> Vector:
     return from_bits((n + by_type(like, EXPONENT_BIAS)) << by_type(like, MANTISSA_BITS))
 
 
-@inlined
 def _scaled(x: Vector, n: Vector) -> Vector:
     """x * 2^n, in two steps because the power alone may overflow or be subnormal."""
     return x * _two_to(n >> 1, x) * _two_to(n - (n >> 1), x)
 
 
-@inlined
 def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
     """q and n, with exp(x) = (1 + q) * 2^n."""
     whole, n = _nearest_integer(x * LOG2_E)
@@ -84,13 +78,11 @@ def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
     return fused(r * r, polynomial(r, EXP), r), n
 
 
-@inlined
 def exp(x: Vector) -> Vector:
     q, n = _exp_parts(_clamped(x, -by_type(x, EXP_RANGE), by_type(x, EXP_RANGE)))
     return _scaled(1 + q, n)
 
 
-@inlined
 def exp2(x: Vector) -> Vector:
     limit = by_type(x, EXP_RANGE) * LOG2_E
     x = _clamped(x, -limit, limit)
@@ -99,56 +91,47 @@ def exp2(x: Vector) -> Vector:
     return _scaled(1 + fused(r * r, polynomial(r, EXP), r), n)
 
 
-@inlined
 def _expm1_moderate(x: Vector) -> Vector:
     q, n = _exp_parts(x)
     scale = _two_to(n, x)
     return fused(scale, q, scale - 1)
 
 
-@inlined
 def expm1(x: Vector) -> Vector:
     return where(x > 40, exp(x), where(x == 0, x, _expm1_moderate(_clamped(x, -40.0, 40.0))))
 
 
-@inlined
 def expit(x: Vector) -> Vector:
     return 1 / (1 + exp(-x))
 
 
-@inlined
 def tanh(x: Vector) -> Vector:
     grown = _expm1_moderate(where(abs(x) > 20, 40.0, 2 * abs(x)))
     return copysign(grown / (grown + 2), x)
 
 
-@inlined
 def _half_exp(magnitude: Vector) -> Vector:
     """Finite a little further than exp is."""
     q, n = _exp_parts(_clamped(magnitude, 0.0, by_type(magnitude, EXP_RANGE)))
     return _scaled(1 + q, n - 1)
 
 
-@inlined
 def cosh(x: Vector) -> Vector:
     half = _half_exp(abs(x))
     return half + 0.25 / half
 
 
-@inlined
 def sinh(x: Vector) -> Vector:
     grown = _expm1_moderate(_clamped(abs(x), 0.0, 40.0))
     return copysign(where(abs(x) > 40, _half_exp(abs(x)), 0.5 * (grown + grown / (grown + 1))), x)
 
 
-@inlined
 def erf(x: Vector) -> Vector:
     far = _clamped(abs(x), 1.0, 6.0)
     tail = exp(-(far * far)) * polynomial(1 / far - ERF_CENTRE, ERF_FAR)
     return copysign(where(abs(x) < 1, fused(x, polynomial(x * x, ERF_NEAR), x), 1 - tail), x)
 
 
-@inlined
 def _log_parts(x: Vector) -> tuple[Vector, Vector]:
     """log(m) and n, with x = m * 2^n and m within a factor sqrt(2) of 1. Special values land in log(m)."""
     mantissa, tiny = by_type(x, MANTISSA_BITS), x < by_type(x, LEAST_NORMAL)
@@ -161,25 +144,21 @@ def _log_parts(x: Vector) -> tuple[Vector, Vector]:
     return where((x > 0) & (x < math.inf), log_m, special), cast_like(where(tiny, n - 60, n), x)
 
 
-@inlined
 def log(x: Vector) -> Vector:
     log_m, n = _log_parts(x)
     return fused(n, by_type(x, LN2)[0], fused(n, by_type(x, LN2)[1], log_m))
 
 
-@inlined
 def log2(x: Vector) -> Vector:
     log_m, n = _log_parts(x)
     return fused(log_m, LOG2_E, n)
 
 
-@inlined
 def log10(x: Vector) -> Vector:
     log_m, n = _log_parts(x)
     return fused(n, LOG10_2, log_m * LOG10_E)
 
 
-@inlined
 def log1p(x: Vector) -> Vector:
     """The logarithm of the rounded sum, plus a first-order term for what the rounding lost."""
     total = 1 + x
@@ -187,34 +166,29 @@ def log1p(x: Vector) -> Vector:
     return where(total == 1, x, log(total) + lost)
 
 
-@inlined
 def logaddexp(x: Vector, y: Vector) -> Vector:
     """The two terms can cancel, so float32 is worked out in float64."""
     a, b = _to_float64(x), _to_float64(y)
     return cast_like(where(a > b, a, b) + log1p(exp(where(a == b, 0.0, -abs(a - b)))), x)
 
 
-@inlined
 def arcsinh(x: Vector) -> Vector:
     a = abs(x)
     result = log1p(where(a > LARGE, a - 1, a + a * a / (1 + sqrt(fused(a, a, 1)))))
     return copysign(where(a > LARGE, result + by_type(x, LN2)[0], result), x)
 
 
-@inlined
 def arccosh(x: Vector) -> Vector:
     t = x - 1
     result = log1p(where(x > LARGE, t, t + sqrt(fused(t, t, 2 * t))))
     return where(x < 1, math.nan, where(x > LARGE, result + by_type(x, LN2)[0], result))
 
 
-@inlined
 def arctanh(x: Vector) -> Vector:
     a = abs(x)
     return copysign(0.5 * log1p(where(a < 0.5, 2 * a + 2 * a * a / (1 - a), 2 * a / (1 - a))), x)
 
 
-@inlined
 def cbrt(x: Vector) -> Vector:
     """A rough root, and one step of Newton's method."""
     a = abs(x)
@@ -222,7 +196,6 @@ def cbrt(x: Vector) -> Vector:
     return where((a > 0) & (a < math.inf), copysign(fused(a / (rough * rough) - rough, 1 / 3, rough), x), x)
 
 
-@inlined
 def hypot(x: Vector, y: Vector) -> Vector:
     a, b = abs(x), abs(y)
     larger = where(a > b, a, b)
@@ -230,7 +203,6 @@ def hypot(x: Vector, y: Vector) -> Vector:
     return where((a == math.inf) | (b == math.inf), math.inf, larger * sqrt(fused(ratio, ratio, 1)))
 
 
-@inlined
 def power(x: Vector, y: Vector) -> Vector:
     """The logarithm needs more digits than the result has. Float32 borrows them from float64, which cannot."""
     if by_type(x, (False, True)):
@@ -242,7 +214,6 @@ def power(x: Vector, y: Vector) -> Vector:
     return where((y == 0) | (x == 1) | ((x == -1) & (abs(y) == math.inf)), 1.0, result)
 
 
-@inlined
 def power_by_scalar(x: Vector, y: Vector) -> Vector:
     """The exponent is a run-time number, the same in every lane, so these branches are always predicted."""
     if any_lane(y == 2):

@@ -51,11 +51,6 @@ def filled(e: Emitter, like: ir.Value, number: ir.Value) -> ir.Value:
     return e.as_vector(1, number, e.result)
 
 
-@primitive(lambda mask: types.boolean)
-def any_lane(e: Emitter, mask: ir.Value) -> ir.Value:
-    return e.call(f"llvm.vector.reduce.or.{suffix(mask.type)}", ir.IntType(1), mask)
-
-
 @primitive(lambda vector, pair: pair[vector.element == "float64"])
 def by_type(e: Emitter, vector: ir.Value, pair: ir.Value) -> ir.Value:
     """The first of a pair if `vector` is float32, and the second if it is float64."""

@@ -2,10 +2,8 @@
 
 import math
 
-from perflab.backends.cpu.compiler import inlined
 from perflab.backends.cpu.maths.constants import ARCSIN, ARCTAN, COS, HALF_PI, ROUNDER, SIN
 from perflab.backends.cpu.maths.primitives import (
-    any_lane,
     bits_of,
     by_type,
     copysign,
@@ -17,6 +15,7 @@ from perflab.backends.cpu.maths.primitives import (
     where,
 )
 from perflab.backends.cpu.types import Vector
+from perflab.backends.cpu.vectors import any_lane
 
 __all__ = ["arccos", "arcsin", "arctan", "arctan2", "cos", "sin", "tan"]
 
@@ -25,7 +24,6 @@ REDUCIBLE = 1e5, 1e11
 _library_sin, _library_cos, _library_tan = map(from_c_library, ("sin", "cos", "tan"))
 
 
-@inlined
 def _quarter_turns(x: Vector) -> tuple[Vector, Vector, Vector]:
     """sin(r), cos(r) and the low bits of n, with x = r + n * pi / 2."""
     shifted, half_pi = fused(x, 2 / math.pi, by_type(x, ROUNDER)), by_type(x, HALF_PI)
@@ -35,27 +33,23 @@ def _quarter_turns(x: Vector) -> tuple[Vector, Vector, Vector]:
     return sine, fused(r * r, polynomial(r * r, COS), 1), bits_of(shifted)
 
 
-@inlined
 def _turned(sine: Vector, cosine: Vector, n: Vector) -> Vector:
     value = where((n & 1) == 0, sine, cosine)
     return where((n & 2) == 0, value, -value)
 
 
-@inlined
 def sin(x: Vector) -> Vector:
     sine, cosine, n = _quarter_turns(x)
     result, huge = _turned(sine, cosine, n), abs(x) > by_type(x, REDUCIBLE)
     return where(huge, _library_sin(x), result) if any_lane(huge) else result
 
 
-@inlined
 def cos(x: Vector) -> Vector:
     sine, cosine, n = _quarter_turns(x)
     result, huge = _turned(sine, cosine, n + 1), abs(x) > by_type(x, REDUCIBLE)
     return where(huge, _library_cos(x), result) if any_lane(huge) else result
 
 
-@inlined
 def tan(x: Vector) -> Vector:
     sine, cosine, n = _quarter_turns(x)
     even, huge = (n & 1) == 0, abs(x) > by_type(x, REDUCIBLE)
@@ -63,7 +57,6 @@ def tan(x: Vector) -> Vector:
     return where(huge, _library_tan(x), result) if any_lane(huge) else result
 
 
-@inlined
 def arctan(x: Vector) -> Vector:
     """Turning back by a quarter or an eighth of a circle brings the tangent within 1/2."""
     a, half_pi = abs(x), by_type(x, HALF_PI)
@@ -73,14 +66,12 @@ def arctan(x: Vector) -> Vector:
     return copysign(fused(turns, half_pi[0], small), x)
 
 
-@inlined
 def arctan2(y: Vector, x: Vector) -> Vector:
     a, b, half_pi = abs(y), abs(x), by_type(x, HALF_PI)
     angle = arctan(where(a == b, where(a == 0, a, 1.0), a / b))
     return copysign(where(bits_of(x) < 0, 2 * half_pi[0] - (angle - 2 * half_pi[1]), angle), y)
 
 
-@inlined
 def _arcsin_folded(a: Vector) -> Vector:
     """arcsin(a) up to 1/2. Above that, where the slope grows without bound, half of arccos(a)."""
     square = where(a > 0.5, (1 - a) * 0.5, a * a)
@@ -88,13 +79,11 @@ def _arcsin_folded(a: Vector) -> Vector:
     return fused(t * square, polynomial(square, ARCSIN), t)
 
 
-@inlined
 def arcsin(x: Vector) -> Vector:
     angle, half_pi = _arcsin_folded(abs(x)), by_type(x, HALF_PI)
     return copysign(where(abs(x) > 0.5, fused(-2, angle, half_pi[0]) + half_pi[1], angle), x)
 
 
-@inlined
 def arccos(x: Vector) -> Vector:
     angle, half_pi = _arcsin_folded(abs(x)), by_type(x, HALF_PI)
     outer = 2 * where(x > 0, angle, half_pi[0] - (angle - half_pi[1]))

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from perflab.backends.cpu.boxes import clear
-from perflab.backends.cpu.compiler import starts
+from perflab.backends.cpu.internals import starts
 from perflab.backends.cpu.machine import call, retyped
 from perflab.backends.cpu.types import Pointer
 from perflab.ops.conv.cpu.frame import Frame, Window, finish, locate, meets_padding, read_window

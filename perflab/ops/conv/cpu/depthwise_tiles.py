@@ -10,7 +10,6 @@ group's members, each spread across its group's lanes by one shuffle.
 """
 
 from dataclasses import replace
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -97,6 +96,5 @@ def depthwise_schedule(tile: DepthwiseTile) -> Schedule:
     return schedule.unroll(along) if tile.fixed else schedule
 
 
-@cache
 def compile_depthwise_tile(tile: DepthwiseTile, dtype: np.dtype) -> int:
     return compile_generated(depthwise_schedule, tile, Signature(f"depthwise_{tile.along}", PARAMETERS.split(), dtype))

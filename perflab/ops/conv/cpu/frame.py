@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from perflab.backends.cpu.boxes import NO_COPY, Box, Copy, copy_box, pick
-from perflab.backends.cpu.compiler import inlined
 from perflab.backends.cpu.job import Job
 from perflab.backends.cpu.machine import call
 from perflab.backends.cpu.types import Pointer
@@ -68,7 +67,6 @@ class Block(NamedTuple):
     out: int
 
 
-@inlined
 def locate(frame: Frame, index: int) -> Block:
     """Neighbouring tasks share their weights, so a thread's run of tasks keeps them in its cache."""
     rest, column = index // frame.counts[1], index % frame.counts[1] * frame.block[1]
@@ -88,7 +86,6 @@ def locate(frame: Frame, index: int) -> Block:
     )
 
 
-@inlined
 def meets_padding(frame: Frame, top: int, left: int, rows: int, columns: int) -> bool:
     return (top < 0) | (left < 0) | (top + rows > frame.input_size[0]) | (left + columns > frame.input_size[1])
 
@@ -101,7 +98,6 @@ class Window(NamedTuple):
     column: int
 
 
-@inlined
 def read_window(
     frame: Frame, window: Window, x: Pointer, scratch: Pointer, top: int, left: int, extents: tuple[int, int, int]
 ) -> None:
@@ -115,7 +111,6 @@ def read_window(
         copy_box(frame.read, source, scratch + (row * window.row + column * window.column), (rows, columns, extents[2]))
 
 
-@inlined
 def finish(frame: Frame, results: Pointer, out: Pointer, block: Block) -> None:
     """Apply the activation while the block is still in the core's cache, and copy it out if it is in scratch."""
     extents, sweep = (block.rows, block.columns, block.filters), frame.sweep

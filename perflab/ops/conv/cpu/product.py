@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perflab.backends.cpu.compiler import inlined, starts
+from perflab.backends.cpu.internals import starts
 from perflab.backends.cpu.machine import call
 from perflab.backends.cpu.types import Pointer
 from perflab.backends.cpu.vectors import lanes_of
@@ -43,10 +43,6 @@ def slot(rows: int, columns: int, lanes: int) -> int:
     return (rows - 1) * 2 * MOST_VECTORS + (columns - 1) // lanes + columns // lanes
 
 
-_slot = inlined(slot, at_numba_level=True)
-
-
-@inlined
 def multiply_channels(
     product: Product, image: Pointer, weights: Pointer, bias: Pointer, out: Pointer,
     lines: int, pixels: int, filters: int, image_line: int, image_step: int, out_line: int, out_step: int,
@@ -57,8 +53,8 @@ def multiply_channels(
     done = tiles * height
     for first in starts(filters, product.panel):
         width = min(product.panel, filters - first)
-        tall = product.tiles[_slot(height, width, lanes)]
-        short = product.tiles[_slot(max(pixels - done, 1), width, lanes)]
+        tall = product.tiles[slot(height, width, lanes)]
+        short = product.tiles[slot(max(pixels - done, 1), width, lanes)]
         last_lanes = width % lanes
         for k in starts(product.depth, product.chunk):
             depth, offsets = min(product.chunk, product.depth - k), product.offsets + k
@@ -73,7 +69,6 @@ def multiply_channels(
                     call(short, a, offsets, panel, start, c, 1, depth, last_lanes, image_step, step, out_step)
 
 
-@inlined
 def multiply_pixels(
     product: Product, image: Pointer, weights: Pointer, bias: Pointer, out: Pointer,
     filters: int, pixels: int, out_step: int,
@@ -84,11 +79,11 @@ def multiply_pixels(
     done = tiles * height
     for first in starts(pixels, product.panel):
         width = min(product.panel, pixels - first)
-        tall = product.tiles[_slot(height, width, lanes)]
-        short = product.tiles[_slot(max(filters - done, 1), width, lanes)]
+        tall = product.tiles[slot(height, width, lanes)]
+        short = product.tiles[slot(max(filters - done, 1), width, lanes)]
         last_lanes = width % lanes
         for k in starts(product.depth, product.chunk):
-            depth, offsets, fresh = min(product.chunk, product.depth - k), product.offsets + k, int(k == 0)
+            depth, offsets, fresh = min(product.chunk, product.depth - k), product.offsets + k, 0 if k else 1
             b, a, c = image + first, weights + k, out + first
             if tiles:
                 call(tall, b, offsets, a, bias, c, tiles, depth, last_lanes, step, fresh, out_step)

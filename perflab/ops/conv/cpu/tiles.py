@@ -8,7 +8,6 @@ One call runs `tiles` tiles, each `rows` rows below the last. Sums start at zero
 sums so far, at the end: short partial sums round less than one long one.
 """
 
-from functools import cache
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -82,7 +81,6 @@ def tile_schedule(tile: Tile) -> Schedule:
     )
 
 
-@cache
 def compile_tile(tile: Tile, dtype: np.dtype) -> int:
     name = f"tile_{tile.along}_{tile.rows}x{tile.vectors}"
     return compile_generated(tile_schedule, tile, Signature(name, PARAMETERS[tile.along].split(), dtype))

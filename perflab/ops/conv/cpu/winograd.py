@@ -3,27 +3,29 @@
 A square of 4x4 outputs takes 36 products per channel and filter in place of 144 (2x2: 16 in place of 36).
 A task transforms its block's squares, runs one matrix product per point, and transforms the products back,
 all within the core's cache. The price is weights four times as large (2x2: 16/9), which a small image
-cannot repay, so small images of a batch share a block. winograd_axes.py extends this to other filters.
+cannot repay, so small images of a batch share a block.
 
-The transforms smear a NaN over its square and can overflow where the direct sum does not. Both show as a
-non-finite output, on which the task returns 1 and the whole call is redone by the direct sum.
+An outlier, a NaN or an overflow spoils a whole square. On seeing one the task returns 1, and the whole call is
+redone by the direct sum.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterable
 from functools import cache, partial
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import NamedTuple
 
 import numpy as np
+from numba import int64
 
 from perflab.backends.cpu.boxes import clear
-from perflab.backends.cpu.compiler import starts
-from perflab.backends.cpu.machine import retyped
+from perflab.backends.cpu.compiler import routine
+from perflab.backends.cpu.internals import starts
+from perflab.backends.cpu.machine import call, retyped
 from perflab.backends.cpu.memory import odd_lines
 from perflab.backends.cpu.traffic import summed
-from perflab.backends.cpu.types import Pointer
-from perflab.backends.cpu.vectors import any_nan, fma, lanes_of, load, splat, store
+from perflab.backends.cpu.types import Pointer, type_of
+from perflab.backends.cpu.vectors import lanes_of, load, store
 from perflab.core.kernel import Work
 from perflab.core.layout import ceil_divide, round_up
 from perflab.ops.conv.cpu.blocks import block_output
@@ -43,9 +45,19 @@ from perflab.ops.conv.cpu.packing import packing_work
 from perflab.ops.conv.cpu.product import Product, Tiling, multiply_channels
 from perflab.ops.conv.cpu.results import Results
 from perflab.ops.conv.cpu.setting import Program, Setting, conv_kernel
-from perflab.ops.conv.cpu.winograd_axes import Axis, count_squares, find_origin, squares_in
+from perflab.ops.conv.cpu.winograd_stages import (
+    Axis,
+    Grid,
+    Inputs,
+    Offsets,
+    Squares,
+    input_stage,
+    output_stage,
+    squares_in,
+    window_of,
+)
 from perflab.ops.conv.cpu.winograd_transforms import F2, F4, PLAIN, STRIDED, Transforms
-from perflab.ops.conv.cpu.winograd_weights import transformed, transformed_elements
+from perflab.ops.conv.cpu.winograd_weights import group_elements, transformed, transformed_elements
 from perflab.ops.conv.problem import ConvProblem
 
 # Each block reads all the transformed weights, so it takes this many squares even if they overflow the cache.
@@ -61,8 +73,13 @@ class Parameters(NamedTuple):
     frame: Frame
     window: Window
     product: Product
+    input_transform: int
+    inputs: Inputs
+    output_transform: int
+    outputs: Grid
     down: Axis
     across: Axis
+    points: int
     channels: int
     batch: int
     images: int
@@ -72,95 +89,61 @@ class Parameters(NamedTuple):
     products_at: int
     halfway_at: int
     zeros_at: int
+    gains_at: int
     results_at: int
-    input_square: int
-    input_point: int
-    product_point: int
     group_weights: int
+    gain_rows: int
     result_image: int
-    result_row: int
-    result_column: int
 
 
-@cache
-def task_for(down: Transforms, across: Transforms) -> Callable[..., int]:
-    tall, wide, points = down.points, across.points, down.points * across.points
-    inputs_down, inputs_across, outputs_down, outputs_across = down.inputs, across.inputs, down.outputs, across.outputs
-    rows_in_square, taps_down, taps_across, stride = down.side, down.taps, across.taps, down.stride
+def winograd(
+    p: Parameters, x: Pointer, weights: Pointer, bias: Pointer, out: Pointer, scratch: Pointer, index: int
+) -> int:
+    frame, lanes, depth, panel = p.frame, lanes_of(scratch), p.product.depth, p.product.panel
+    inputs, products, halfway = scratch + p.inputs_at, scratch + p.products_at, scratch + p.halfway_at
+    block = locate(frame, index)
+    first_image = index // (frame.counts[0] * frame.counts[1] * frame.counts[2] * frame.groups) * p.images
+    images = min(p.images, p.batch - first_image)
+    squares = Squares(squares_in(p.down, block.rows), squares_in(p.across, block.columns), block.rows, block.columns)
+    count = squares.down * squares.across
+    rows, columns = window_of(p.down, block.rows, frame.stride[0]), window_of(p.across, block.columns, frame.stride[1])
+    if meets_padding(frame, block.top, block.left, rows, columns) or p.channels < p.window.column:
+        clear(scratch, p.inputs_at)
 
-    def winograd(
-        p: Parameters, x: Pointer, weights: Pointer, bias: Pointer, out: Pointer, scratch: Pointer, index: int
-    ) -> int:
-        frame, window, lanes, depth, panel = p.frame, p.window, lanes_of(scratch), p.product.depth, p.product.panel
-        inputs, products, halfway = scratch + p.inputs_at, scratch + p.products_at, scratch + p.halfway_at
-        block = locate(frame, index)
-        first_image = index // (frame.counts[0] * frame.counts[1] * frame.counts[2] * frame.groups) * p.images
-        images = min(p.images, p.batch - first_image)
-        high, broad = count_squares(p.down, block.rows), count_squares(p.across, block.columns)
-        rows = find_origin(p.down, high - 1) * stride + p.down.reach
-        columns = find_origin(p.across, broad - 1) * stride + p.across.reach
-        if meets_padding(frame, block.top, block.left, rows, columns) or p.channels < window.column:
-            clear(scratch, p.inputs_at)
+    weights += block.group * p.group_weights
+    zeros, gains = scratch + p.zeros_at, scratch + p.gains_at
+    clear(zeros, p.results_at - p.zeros_at)
+    for row in range(p.gain_rows):
+        for c in starts(p.channels, lanes):
+            store(gains, c, max(load(gains, c), load(weights, row * p.channels + c, p.channels - c)))
+    for image in range(images):
+        source = x + (block.x + image * p.x_image)
+        read_window(frame, p.window, source, scratch, block.top, block.left, (rows, columns, p.channels))
+        if call(
+            p.input_transform, p.inputs, squares, scratch, gains, inputs + image * count * p.inputs.grid.square, halfway
+        ):
+            return 1
 
-        step_down, step_across, target = p.down.dilation * window.row, p.across.dilation * window.column, inputs
+    results = scratch + p.results_at if frame.write.address else retyped(out + block.out, scratch)
+    weights += ((p.gain_rows * p.channels + 15) & -16) + block.filter * depth * p.points
+    bias += block.group * frame.whole[2] + block.filter
+    for first in starts(block.filters, panel):
+        filters = min(panel, block.filters - first)
+        if filters % lanes:
+            clear(products, p.points * p.outputs.point)
+        for point in range(p.points):
+            multiply_channels(
+                p.product, inputs + point * p.inputs.grid.point, weights, zeros, products + point * p.outputs.point,
+                1, images * count, filters, 0, p.inputs.grid.square, 0, panel,
+            )  # fmt: skip
+            weights += depth * ((filters + lanes - 1) & -lanes)
         for image in range(images):
-            source = x + (block.x + image * p.x_image)
-            read_window(frame, window, source, scratch, block.top, block.left, (rows, columns, p.channels))
-            for square in range(high * broad):
-                top, left = (
-                    find_origin(p.down, square // broad) * stride,
-                    find_origin(p.across, square % broad) * stride,
-                )
-                for piece in range(p.down.pieces * p.across.pieces):
-                    corner = scratch + (top * window.row + piece // p.across.pieces * taps_down * step_down)
-                    corner += left * window.column + piece % p.across.pieces * taps_across * step_across
-                    for c in range(0, p.channels, lanes):
-                        for j in range(wide):
-                            inputs_down(corner + (j * step_across + c), step_down, halfway + j * lanes, wide * lanes)
-                        for i in range(tall):
-                            line = target + (i * wide * p.input_point + c)
-                            inputs_across(halfway + i * wide * lanes, lanes, line, p.input_point)
-                    target += window.column
-
-        results = scratch + p.results_at if frame.write.address else retyped(out + block.out, scratch)
-        weights += block.group * p.group_weights + block.filter * depth * points
-        bias += block.group * frame.whole[2] + block.filter
-        zeros, poison = scratch + p.zeros_at, splat(scratch, 0.0)
-        clear(zeros, panel)
-        for first in starts(block.filters, panel):
-            filters = min(panel, block.filters - first)
-            if filters % lanes:
-                clear(products, points * p.product_point)
-            for point in range(points):
-                multiply_channels(
-                    p.product, inputs + point * p.input_point, weights, zeros, products + point * p.product_point,
-                    1, images * high * broad, filters, 0, p.input_square, 0, panel,
-                )  # fmt: skip
-                weights += depth * ((filters + lanes - 1) & -lanes)
-
-            for square in range(images * high * broad):
-                top, left = find_origin(p.down, square // broad % high), find_origin(p.across, square % broad)
-                corner = results + (square // (high * broad) * p.result_image + left * p.result_column + first)
-                for f in range(0, filters, lanes):
-                    for j in range(wide):
-                        sums = products + (j * p.product_point + square * panel + f)
-                        for i, value in enumerate(outputs_down(sums, wide * p.product_point)):
-                            store(halfway, (i * wide + j) * lanes, value)
-                    shift = load(bias, first + f, filters - f)
-                    for i in range(rows_in_square):
-                        row = top + i * p.down.dilation
-                        if row >= block.rows:
-                            break
-                        line = corner + (row * p.result_row + f)
-                        for j, value in enumerate(outputs_across(halfway + i * wide * lanes, lanes)):
-                            if left + j * p.across.dilation < block.columns:
-                                poison = fma(value, 0.0, poison)
-                                store(line, j * p.across.dilation * p.result_column, value + shift, filters - f)
-        for image in range(images):
-            finish(frame, results + image * p.result_image, out + image * p.out_image, block)
-        return int(any_nan(poison))
-
-    return winograd
+            sums, target = products + image * count * panel, results + (image * p.result_image + first)
+            if call(p.output_transform, p.outputs, squares, sums, bias + first, target, halfway, filters):
+                return 1
+    for image in range(images):
+        finish(frame, results + image * p.result_image, out + image * p.out_image, block)
+    return 0
 
 
 class Winograd:
@@ -187,7 +170,7 @@ class Winograd:
         self.tiling = Tiling.choose("channels", squares, problem.filters, setting.target, setting.dtype)
         self.blocking = cut(self.tiling.panel)
         squares = self.blocking.images * self.squares(*self.blocking.block[:2])
-        rows, columns = map(Axis.window, self.axes, self.blocking.block[:2], problem.stride)
+        rows, columns = map(window_of, self.axes, self.blocking.block[:2], problem.stride)
         self.window = Window((1, 1), columns * channels, channels)
         self.read = read_box(setting, self.window, (rows, columns, problem.channels), 1)
         self.results = Results.of(setting, self.blocking.block)
@@ -195,7 +178,7 @@ class Winograd:
         self.product_point = odd_lines(squares * self.tiling.panel, lanes)
         areas = [self.points * size for size in (self.input_point, self.product_point, lanes)]
         *self.starts, self.scratch = accumulate(
-            [rows * self.window.row, *areas, self.tiling.panel, self.blocking.images * self.results.scratch]
+            [rows * self.window.row, *areas, self.tiling.panel, channels, self.blocking.images * self.results.scratch]
         )
 
     def squares(self, rows: int, columns: int) -> int:
@@ -229,13 +212,37 @@ class Winograd:
     def build(self) -> Program:
         setting, problem, images = self.setting, self.setting.problem, self.blocking.images
         offsets = np.arange(self.pieces)[:, None] * self.window.column + np.arange(problem.channels)
-        inputs_at, products_at, halfway_at, zeros_at, results_at = self.starts
+        window, dilation = self.window, tuple(axis.dilation for axis in self.axes)
+        tops, lefts = map(Axis.origins, self.axes, self.blocking.block)
+
+        def pixels(*steps: Iterable[int]) -> Offsets:
+            at = [i * dilation[0] * window.row + j * dilation[1] * window.column for i, j in product(*steps)]
+            return Offsets(np.array(at, np.int64), len(at))
+
+        forms = list(zip((self.down, self.across), problem.filter_size, strict=True))
+        inputs = Inputs(
+            Grid(tops, lefts, dilation, window.row, window.column, self.pieces * window.column, self.input_point),
+            window.column,
+            pixels(*(range(0, taps, form.taps) for form, taps in forms)),
+            pixels(*map(range, problem.filter_size)),
+            pixels(*(form.probes(taps) for form, taps in forms)),
+        )
+        outputs = Grid(
+            tops, lefts, dilation, self.results.row, self.results.column, self.tiling.panel, self.product_point
+        )
+        inputs_at, products_at, halfway_at, zeros_at, gains_at, results_at = self.starts
+        squares, pointers = type_of(Squares(0, 0, 0, 0)), [setting.computed] * 4
         parameters = Parameters(
             make_frame(setting, self.blocking, self.read, self.results.box),
-            self.window,
+            window,
             self.tiling.compile([block[:2] for block in self.blocks()], offsets, setting.dtype),
+            routine(input_stage(self.down, self.across), [type_of(inputs), squares, *pointers]),
+            inputs,
+            routine(output_stage(self.down, self.across), [type_of(outputs), squares, *pointers, int64]),
+            outputs,
             self.axes[0],
             self.axes[1],
+            self.points,
             problem.channels,
             problem.output_shape[0],
             images,
@@ -245,16 +252,13 @@ class Winograd:
             products_at,
             halfway_at,
             zeros_at,
+            gains_at,
             results_at,
-            self.pieces * self.window.column,
-            self.input_point,
-            self.product_point,
-            transformed_elements(setting, self.down, self.across) // problem.groups,
+            group_elements(setting, self.down, self.across, self.tiling.panel),
+            self.pieces * ceil_divide(problem.filters, self.tiling.panel),
             self.results.scratch or setting.strides.out[0],
-            self.results.row,
-            self.results.column,
         )
-        job = make_job(setting, task_for(self.down, self.across), parameters, self.blocking, self.scratch)
+        job = make_job(setting, winograd, parameters, self.blocking, self.scratch)
         packing = transformed(setting, self.down, self.across, self.tiling.panel)
         return Program(job, packing, cache(lambda: Im2col(setting).build()))
 

@@ -11,7 +11,6 @@ first brings two outputs down from six products to five.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from perflab.backends.cpu.compiler import inlined
 from perflab.backends.cpu.types import Pointer, Vector
 from perflab.backends.cpu.vectors import fma, load, store
 
@@ -21,7 +20,6 @@ A2, B2 = A * A, B * B
 AT_0, AT_A, AT_B = 1 / (A2 * B2), 1 / (2 * A2 * (A2 - B2)), 1 / (2 * B2 * (B2 - A2))
 
 
-@inlined
 def inputs_f2(d: Pointer, step: int, out: Pointer, out_step: int) -> None:
     d0, d1, d2, d3 = load(d, 0), load(d, step), load(d, 2 * step), load(d, 3 * step)
     store(out, 0, d0 - d2)
@@ -30,7 +28,6 @@ def inputs_f2(d: Pointer, step: int, out: Pointer, out_step: int) -> None:
     store(out, 3 * out_step, d3 - d1)
 
 
-@inlined
 def weights_f2(g: Pointer, step: int, out: Pointer, out_step: int) -> None:
     g0, g1, g2 = load(g, 0), load(g, step), load(g, 2 * step)
     store(out, 0, g0)
@@ -39,13 +36,11 @@ def weights_f2(g: Pointer, step: int, out: Pointer, out_step: int) -> None:
     store(out, 3 * out_step, g2)
 
 
-@inlined
 def outputs_f2(m: Pointer, step: int) -> tuple[Vector, ...]:
     m1, m2 = load(m, step), load(m, 2 * step)
     return load(m, 0) + (m1 + m2), (m1 - m2) + load(m, 3 * step)
 
 
-@inlined
 def inputs_f4(d: Pointer, step: int, out: Pointer, out_step: int) -> None:
     d0, d1, d2 = load(d, 0), load(d, step), load(d, 2 * step)
     d3, d4, d5 = load(d, 3 * step), load(d, 4 * step), load(d, 5 * step)
@@ -59,7 +54,6 @@ def inputs_f4(d: Pointer, step: int, out: Pointer, out_step: int) -> None:
     store(out, 5 * out_step, fma(-B2, odd_b, fma(-A2, d3, d5)))
 
 
-@inlined
 def weights_f4(g: Pointer, step: int, out: Pointer, out_step: int) -> None:
     g0, g1, g2 = load(g, 0), load(g, step), load(g, 2 * step)
     even_a, even_b = fma(A2, g2, g0), fma(B2, g2, g0)
@@ -71,7 +65,6 @@ def weights_f4(g: Pointer, step: int, out: Pointer, out_step: int) -> None:
     store(out, 5 * out_step, g2)
 
 
-@inlined
 def outputs_f4(m: Pointer, step: int) -> tuple[Vector, ...]:
     m1, m2, m3, m4 = load(m, step), load(m, 2 * step), load(m, 3 * step), load(m, 4 * step)
     even_a, odd_a, even_b, odd_b = m1 + m2, m1 - m2, m3 + m4, m3 - m4
@@ -83,7 +76,6 @@ def outputs_f4(m: Pointer, step: int) -> tuple[Vector, ...]:
     )
 
 
-@inlined
 def inputs_strided(d: Pointer, step: int, out: Pointer, out_step: int) -> None:
     shared = load(d, 2 * step)
     store(out, 0, load(d, 0) - shared)
@@ -93,7 +85,6 @@ def inputs_strided(d: Pointer, step: int, out: Pointer, out_step: int) -> None:
     store(out, 4 * out_step, load(d, 4 * step) - shared)
 
 
-@inlined
 def weights_strided(g: Pointer, step: int, out: Pointer, out_step: int) -> None:
     g0, g1, g2 = load(g, 0), load(g, step), load(g, 2 * step)
     store(out, 0, g0)
@@ -103,18 +94,15 @@ def weights_strided(g: Pointer, step: int, out: Pointer, out_step: int) -> None:
     store(out, 4 * out_step, g2)
 
 
-@inlined
 def outputs_strided(m: Pointer, step: int) -> tuple[Vector, ...]:
     shared = load(m, 2 * step)
     return load(m, 0) + shared + load(m, step), load(m, 4 * step) + shared + load(m, 3 * step)
 
 
-@inlined
 def unchanged(d: Pointer, step: int, out: Pointer, out_step: int) -> None:
     store(out, 0, load(d, 0))
 
 
-@inlined
 def only_output(m: Pointer, step: int) -> tuple[Vector, ...]:
     return (load(m, 0),)
 
@@ -132,6 +120,10 @@ class Transforms(NamedTuple):
     @property
     def points(self) -> int:
         return (self.side - 1) * self.stride + self.taps
+
+    def probes(self, taps: int) -> list[int]:
+        """The fewest of a square's inputs such that each output's window of so many taps holds one."""
+        return [min(first + taps - 1, self.side - 1) * self.stride for first in range(0, self.side, taps)]
 
 
 F2 = Transforms(2, 3, inputs_f2, weights_f2, outputs_f2)

@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from perflab.backends.cpu.compiler import inlined
 from perflab.backends.cpu.types import Pointer
 from perflab.backends.cpu.vectors import fma, interleave, lanes_of, load, load_even, splat, store
 
 
-@inlined
 def blend(low: Pointer, high: Pointer, table: Any, i: int, out: Pointer, length: int) -> None:
     """Output line i from its two neighbours."""
     lanes, low_weight, high_weight = lanes_of(low), table.low_weight[i], table.high_weight[i]
@@ -19,7 +17,6 @@ def blend(low: Pointer, high: Pointer, table: Any, i: int, out: Pointer, length:
         store(out, whole, fma(low_weight, load(low, whole, count), load(high, whole, count) * high_weight), count)
 
 
-@inlined
 def collect(lines: Pointer, step: int, table: Any, i: int, out: Pointer, length: int) -> None:
     """Input line i from its contributors, which start at `lines` and lie `step` apart."""
     lanes, weights, taps = lanes_of(out), table.weight + table.start[i], table.start[i + 1] - table.start[i]
@@ -43,13 +40,11 @@ def collect(lines: Pointer, step: int, table: Any, i: int, out: Pointer, length:
 # The passes along the width. Each takes `inputs` lines of `length`, `step` apart, to `outputs` such lines.
 
 
-@inlined
 def blend_across(source: Pointer, out: Pointer, table: Any, inputs: int, outputs: int, step: int, length: int) -> None:
     for i in range(outputs):
         blend(source + table.low[i] * step, source + table.high[i] * step, table, i, out + i * step, length)
 
 
-@inlined
 def collect_across(
     source: Pointer, out: Pointer, table: Any, inputs: int, outputs: int, step: int, length: int
 ) -> None:
@@ -61,7 +56,6 @@ def collect_across(
 # take single elements for lines, and use one spare element on each side of the source to repeat its ends.
 
 
-@inlined
 def double_across(source: Pointer, out: Pointer, table: Any, inputs: int, outputs: int, step: int, length: int) -> None:
     source[-1], source[inputs] = source[0], source[inputs - 1]
     lanes = lanes_of(source)
@@ -75,7 +69,6 @@ def double_across(source: Pointer, out: Pointer, table: Any, inputs: int, output
         store(out, 2 * at + lanes, second, 2 * count - lanes)
 
 
-@inlined
 def halve_across(source: Pointer, out: Pointer, table: Any, inputs: int, outputs: int, step: int, length: int) -> None:
     source[-1], source[inputs] = source[0], source[inputs - 1]
     for at in range(0, outputs, lanes_of(source)):

@@ -7,7 +7,6 @@ volume shrinks a lot. Backward gathers each input's share of the gradient, so no
 import math
 from typing import Any, NamedTuple
 
-from perflab.backends.cpu.compiler import inlined
 from perflab.backends.cpu.job import Job
 from perflab.backends.cpu.traffic import threads_for, traffic
 from perflab.backends.cpu.types import Pointer
@@ -30,7 +29,6 @@ class Parameters(NamedTuple):
     rows: int
 
 
-@inlined
 def _locate(p: Parameters, index: int) -> tuple[int, int, int, range]:
     """The offsets of the source volume and of the output plane, the plane's number, and the task's rows."""
     strips = -(-p.shape[3] // p.rows)

@@ -9,7 +9,6 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from perflab.backends.cpu.boxes import Copy, clear, copy_box
-from perflab.backends.cpu.compiler import inlined
 from perflab.backends.cpu.types import Pointer
 from perflab.backends.cpu.vectors import fma, lanes_of, load, store
 from perflab.core.layout import Shape
@@ -62,7 +61,6 @@ class Strip(NamedTuple):
     rows: int
 
 
-@inlined
 def _locate(p: Parameters, index: int) -> Strip:
     strips, runs, volumes = (-(-p.shape[3] // p.block[1]), -(-p.shape[2] // p.block[0]), p.shape[1] // p.channels)
     rest, top = index // strips, index % strips * p.block[1]
@@ -78,7 +76,6 @@ def _locate(p: Parameters, index: int) -> Strip:
 
 
 def _width_pass(resize: Callable[..., None]) -> Callable[..., None]:
-    @inlined
     def along_width(p: Parameters, source: Pointer, target: Pointer, scratch: Pointer, rows: int) -> None:
         across, inputs, outputs = p.across, p.source_shape[4], p.shape[4]
         entered, resized = scratch + across.entered_at, scratch + across.resized_at
@@ -130,7 +127,6 @@ def forward_task(resize: Callable[..., None]) -> Callable[..., int]:
                 blend(low, high, p.depth, d, target, strip.rows * p.row)
         return 0
 
-    separable.__qualname__ += resize.__name__
     return separable
 
 
@@ -164,5 +160,4 @@ def backward_task(resize: Callable[..., None]) -> Callable[..., int]:
             along_width(p, shortened, out + (strip.out + d * p.out[2]), scratch, strip.rows)
         return 0
 
-    gather.__qualname__ += resize.__name__
     return gather
