@@ -8,7 +8,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from perflab.backends.cpu.compiler import inlined
 from perflab.backends.cpu.traffic import threads_for, traffic
 from perflab.backends.cpu.types import Pointer
 from perflab.core.kernel import Executable, Kernel, Work
@@ -30,7 +29,6 @@ class Parameters(NamedTuple):
     rows: int
 
 
-@inlined
 def _locate(p: Parameters, index: int) -> tuple[int, int, int, range]:
     """The offsets of the source volume and of the output plane, the plane's number, and the task's rows."""
     strips = -(-p.shape[3] // p.rows)
