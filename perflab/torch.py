@@ -1,27 +1,16 @@
-"""Trilinear upsample for training in PyTorch, with a backward pass that gives the same bits on every run."""
+"""Trilinear upsample for training in PyTorch, with a backward pass that gives the same bits on every run.
 
-from collections.abc import Callable
-from functools import partial
+Importing this defines perflab's operators, which a saved graph needs before it is loaded.
+"""
+
 from typing import Any
 
 import torch
 
-from perflab.ops.upsample import op as upsample
+import perflab.ops.conv.torch_operator  # noqa: F401
+from perflab.ops.upsample.torch_operator import FORWARD, resampled
 
 __all__ = ["upsample_trilinear"]
-
-
-class _Linear(torch.autograd.Function):
-    """A linear map's gradient is its transpose, which is linear too, so this can be differentiated again."""
-
-    @staticmethod
-    def forward(context: Any, x: Any, apply: Callable[..., Any], transpose: Callable[..., Any]) -> Any:
-        context.maps = transpose, apply
-        return apply(x)
-
-    @staticmethod
-    def backward(context: Any, grad: Any) -> tuple[Any, None, None]:
-        return _Linear.apply(grad, *context.maps), None, None
 
 
 def upsample_trilinear(
@@ -35,12 +24,4 @@ def upsample_trilinear(
     """A differentiable `torch.nn.functional.interpolate(x, ..., mode="trilinear")` for CPU and CUDA tensors."""
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"x must be a torch tensor, got {type(x).__name__}")
-    options = {
-        "scale_factor": scale_factor,
-        "align_corners": align_corners,
-        "recompute_scale_factor": recompute_scale_factor,
-    }
-    forward = partial(upsample.upsample_trilinear, size=size, **options)
-    return _Linear.apply(
-        x, forward, partial(upsample.upsample_trilinear_backward, input_shape=tuple(x.shape), **options)
-    )
+    return resampled(FORWARD, x, (size, scale_factor, align_corners, recompute_scale_factor), None, None, None)

@@ -12,6 +12,7 @@ from perflab.fusion.graph import Graph
 from perflab.fusion.kernel import Motion, Variant, span_of
 from perflab.fusion.trace import Refusal, trace
 from perflab.ops.conv.cpu.setting import Epilogue
+from perflab.runtime.arrays import is_on_gpu, on_host
 
 
 class Activation:
@@ -38,8 +39,12 @@ class Activation:
         self.function.stats.fused_calls += 1
         return found
 
-    def apply(self, result: np.ndarray) -> None:
-        result[...] = self.function.__wrapped__(result)
+    def apply(self, result: Any) -> None:
+        if is_on_gpu(result):
+            self.function(result, out=result)
+        else:
+            array = on_host("the result", result)
+            array[...] = self.function.__wrapped__(array)
 
     def _traced(self) -> Epilogue | Refusal:
         def in_own_type(x: np.ndarray) -> np.ndarray:

@@ -30,7 +30,7 @@ def code_digest(*roots: Any) -> str:
 
 
 def loaded_digest(function: Callable[..., Any]) -> str:
-    """Like `code_digest`, for our own code. It is worked out again only after code that it covers has been reloaded or replaced."""
+    """Like `code_digest`, for our own code. It is worked out again only after some of that is reloaded or replaced."""
     digest, functions, versions = _loaded.get(function, ("", [], None))
     if versions != _versions(functions):
         seen: dict[int, Any] = {}

@@ -9,6 +9,8 @@ from perflab.core.errors import InputError
 
 # Not np.sctypeDict, to which other libraries add bfloat16.
 _NUMPY_TYPES = frozenset(np.dtype(code).name for code in np.typecodes["All"])
+# Until this module is loaded nothing watches a NumPy array, so a quick call need ask no further.
+DYNAMO = "torch._dynamo"
 
 
 def is_tensor(value: Any) -> bool:
@@ -16,9 +18,9 @@ def is_tensor(value: Any) -> bool:
 
 
 def is_watched(value: Any) -> bool:
-    """Whether torch is compiling, tracing or transforming this tensor, and would not see work done on its memory."""
+    """Whether torch is compiling, tracing or transforming this array, and would not see work done on its memory."""
     if not is_tensor(value):
-        return False
+        return DYNAMO in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
     torch = sys.modules["torch"]
     return (
         torch.compiler.is_compiling()
@@ -32,6 +34,8 @@ def is_watched(value: Any) -> bool:
 
 def tensor_view(name: str, tensor: Any) -> Any:
     """A NumPy or CuPy array on the same memory."""
+    if sys.modules["torch"].jit.is_tracing():
+        raise InputError(f"{name} is being traced by torch, which would keep this call's result as a constant")
     if tensor.device.type not in ("cpu", "cuda"):
         raise InputError(f"{name} is on device {tensor.device}, and perflab runs on the CPU and on CUDA")
     if str(tensor.dtype).removeprefix("torch.") not in _NUMPY_TYPES:

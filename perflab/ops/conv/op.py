@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import sys
+import uuid
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -22,6 +25,10 @@ from perflab.ops.conv.samples import awkward, samples
 from perflab.runtime.arrays import is_on_gpu, on_host
 from perflab.runtime.call import Constants, call
 from perflab.runtime.explain import plan_of_call
+from perflab.runtime.tensors import DYNAMO, is_watched
+
+# A graph of torch's can hold only the name of a layer.
+LAYERS: WeakValueDictionary[str, Conv2d] = WeakValueDictionary()
 
 
 def conv2d(
@@ -43,6 +50,12 @@ def conv2d(
     and memory order of `x`. `kernel` forces a candidate; see `explain`. Weights are read afresh on every
     call: use `Conv2d` to pack them once.
     """
+    if (type(x) is not np.ndarray or DYNAMO in sys.modules) and (
+        is_watched(x) or is_watched(weight) or is_watched(bias)
+    ):
+        from perflab.ops.conv.torch_operator import convolved
+
+        return convolved((x, weight, bias), (stride, padding, dilation, groups), out, kernel, device)
     return call(CONV2D, (x, weight, bias), frozen(stride, padding, dilation, groups), out, kernel, device)
 
 
@@ -72,16 +85,23 @@ class Conv2d:
         self._without_epilogue = frozen(*self._options, None)
         self._constants = Constants(weight, bias.astype(weight.dtype))
         self._activation = None if activation is None else Activation(activation, compute_type(weight.dtype))
+        self._name = uuid.uuid4().hex
+        LAYERS[self._name] = self
 
     def __call__(self, x: Any, *, out: Any = None, kernel: str | None = None, device: str | None = None) -> Any:
+        if (type(x) is not np.ndarray or DYNAMO in sys.modules) and is_watched(x):
+            from perflab.ops.conv.torch_operator import through_layer
+
+            return through_layer(self, x, out, kernel, device)
+        return self._run(x, out, kernel, device)
+
+    def _run(self, x: Any, out: Any, kernel: str | None, device: str | None) -> Any:
         activation = self._activation
         if activation and not is_on_gpu(x) and (epilogue := activation.epilogue()):
             return call(CONV2D, (x,), ((*self._options, epilogue), ""), out, kernel, device, self._constants)
         result = call(CONV2D, (x,), self._without_epilogue, out, kernel, device, self._constants)
-        if activation and is_on_gpu(x):
-            activation.function(result, out=result)
-        elif activation:
-            activation.apply(on_host("the result", result))
+        if activation:
+            activation.apply(result)
         return result
 
     def __perflab_plan__(self, x: Any, **keywords: Any) -> Plan:

@@ -1,9 +1,12 @@
 """upsample_trilinear and its backward pass."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from perflab.core.arguments import frozen
 from perflab.core.operation import Operation, Peer
@@ -13,6 +16,7 @@ from perflab.ops.upsample.problem import UpsampleProblem
 from perflab.ops.upsample.reference import reference
 from perflab.ops.upsample.samples import awkward, samples
 from perflab.runtime.call import call
+from perflab.runtime.tensors import DYNAMO, is_watched
 
 
 def upsample_trilinear(
@@ -30,8 +34,8 @@ def upsample_trilinear(
 
     Each takes one number or three, and may grow or shrink. The result has the type and memory order of `x`.
     """
-    options = frozen(size, scale_factor, align_corners, recompute_scale_factor)
-    return call(UPSAMPLE, (x,), options, out, kernel, device)
+    options = size, scale_factor, align_corners, recompute_scale_factor
+    return _resampled(UPSAMPLE, x, options, out, kernel, device)
 
 
 def upsample_trilinear_backward(
@@ -49,8 +53,16 @@ def upsample_trilinear_backward(
 
     Pass the options that the forward call had. The result has the same bits at every thread count.
     """
-    options = frozen(input_shape, scale_factor, align_corners, recompute_scale_factor)
-    return call(UPSAMPLE_BACKWARD, (grad,), options, out, kernel, device)
+    options = input_shape, scale_factor, align_corners, recompute_scale_factor
+    return _resampled(UPSAMPLE_BACKWARD, grad, options, out, kernel, device)
+
+
+def _resampled(operation: Operation, source: Any, options: tuple[Any, ...], out: Any, kernel: Any, device: Any) -> Any:
+    if (type(source) is not np.ndarray or DYNAMO in sys.modules) and is_watched(source):
+        from perflab.ops.upsample.torch_operator import resampled
+
+        return resampled(operation.name, source, options, out, kernel, device)
+    return call(operation, (source,), frozen(*options), out, kernel, device)
 
 
 def _call(problem: UpsampleProblem, inputs: Sequence[Any]) -> Callable[..., Any]:
