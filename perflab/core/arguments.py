@@ -59,6 +59,12 @@ def check_floats(**specs: Spec | None) -> None:
             raise TypeError(f"{name} has dtype {spec.dtype} but {first[0]} has {first[1]}; convert one of them")
 
 
+class Settled(tuple[Any, Any]):
+    """Frozen options that many calls pass. They equal no others, and so are quick to look up."""
+
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
 def frozen(*options: Any) -> Frozen:
     """Options as a cache key. Their spelling is part of it, or 2.0 and True would pass where 2 and 1 have."""
     for option in options:

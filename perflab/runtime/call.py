@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
 from perflab.backends.cpu.memory import check_fits, output_allocator
 from perflab.backends.cuda import arrays as gpu_arrays
@@ -24,15 +25,27 @@ from perflab.runtime.planner import plan_for
 from perflab.runtime.state import State
 from perflab.runtime.tensors import like, mark_written
 
+_MISS: Any = None, (), None
+
 
 class Constants:
     """The last inputs of a call, when they are on the host and never change. Their packed forms are kept."""
 
     def __init__(self, *arrays: np.ndarray) -> None:
         self.arrays = arrays
-        # As text, because a string remembers its hash.
-        self.key = repr([Spec.of(array) for array in arrays])
-        self.packed: dict[Hashable, Any] = {}
+        self.last: tuple[Executable | None, list[Any]] = None, []
+        self._forms: dict[Hashable, Any] = {}
+
+    def packed(self, executable: Executable, first: int, gpu: object) -> list[Any]:
+        """`first` is their place among the inputs."""
+        forms = []
+        for place, array in enumerate(self.arrays, first):
+            key, pack = executable.packings.get(place, (None, np.asarray))
+            if (place, key, gpu) not in self._forms:
+                self._forms[place, key, gpu] = pack(array)
+            forms.append(self._forms[place, key, gpu])
+        self.last = executable, forms
+        return forms
 
 
 class Call(NamedTuple):
@@ -50,19 +63,33 @@ def call(
     operation: Operation, values: tuple[Any, ...], options: Frozen,
     out: Any, kernel: str | None, device: str | None, constants: Constants | None = None,
 ) -> Any:  # fmt: skip
-    """`values` are the array arguments, less any `constants`."""
-    key: tuple[Any, ...] = operation, options, kernel, device, constants and constants.key
+    """`values` are the array arguments, less any `constants`. Calls with other constants have other `options`."""
+    key = [operation, options, kernel, device]
     for value in values:
-        key += (value.shape, value.strides, value.dtype) if type(value) is np.ndarray else (value is None,)
+        key += (value.shape, value.strides, value.dtype) if type(value) is ndarray else (value is None,)
     try:
-        repeated = State.cache.get(key)
-    except TypeError:
-        repeated = None
-    if repeated and out is None:
-        executable, allocate = repeated
-        execute(executable, [*values], constants, result := allocate())
-        return result
+        executable, packings, allocate = State.cache[tuple(key)] if out is None else _MISS
+    except (KeyError, TypeError):
+        executable = None
+    if executable is None:
+        return _whole_path(operation, values, options, out, kernel, device, constants, tuple(key))
 
+    arrays = [*values]
+    for place, pack in packings:
+        arrays[place] = pack(arrays[place])
+    if constants:
+        last, forms = constants.last
+        arrays += forms if last is executable else constants.packed(executable, len(values), None)
+    arrays.append(result := allocate())
+    if executable.run(*arrays) and executable.fallback:
+        _execute(executable.fallback(), values, constants, [result], None)
+    return result
+
+
+def _whole_path(
+    operation: Operation, values: tuple[Any, ...], options: Frozen,
+    out: Any, kernel: str | None, device: str | None, constants: Constants | None, key: Hashable,
+) -> Any:  # fmt: skip
     cache = State.cache
     first = next(filter(is_on_gpu, values), values[0]) if operation.elementwise else values[0]
     with beside(first):
@@ -80,9 +107,9 @@ def call(
         if any(array.size for array in outputs):
             candidate, strides = plan[plan.chosen], _strides(problem, [*given, *outputs])
             executable = cache.found((problem, plan.chosen, gpu, *strides), partial(candidate.build, strides))
-            execute(executable, given[: len(values)], constants, *outputs, gpu=gpu)
+            _execute(executable, given[: len(values)], constants, outputs, gpu)
             if not (gpu or outs or outputs[1:]) and all(map(operator.is_, values, given)):
-                cache.keep(key, (executable, *_allocators(results, False)))
+                cache.keep(key, (executable, _packings(executable, len(values)), *_allocators(results, False)))
 
         if not in_place and (outs or resident != bool(gpu)):
             outs = outs or [allocate() for allocate in _allocators(results, resident)]
@@ -125,20 +152,18 @@ def planned(
     return Call(inputs, outs, results, problem, plan, resident)
 
 
-def execute(
-    executable: Executable, inputs: list[Any], constants: Constants | None, *outputs: Any, gpu: object = None
+def _execute(
+    executable: Executable, inputs: Sequence[Any], constants: Constants | None, outputs: Sequence[Any], gpu: object
 ) -> None:
-    run, _, packings, fallback = executable
-    arrays = [*inputs, *constants.arrays] if constants else inputs[:]
-    for place, (key, pack) in packings.items():
-        if constants and place >= len(inputs):
-            if (packed := constants.packed.get((place, key, gpu))) is None:
-                packed = constants.packed[place, key, gpu] = pack(arrays[place])
-            arrays[place] = packed
-        else:
-            arrays[place] = pack(arrays[place])
-    if run(*arrays, *outputs) and fallback:
-        execute(fallback(), inputs, constants, *outputs, gpu=gpu)
+    arrays = [*inputs, *(constants.packed(executable, len(inputs), gpu) if constants else ())]
+    for place, pack in _packings(executable, len(inputs)):
+        arrays[place] = pack(arrays[place])
+    if executable.run(*arrays, *outputs) and executable.fallback:
+        _execute(executable.fallback(), inputs, constants, outputs, gpu)
+
+
+def _packings(executable: Executable, count: int) -> list[tuple[int, Callable[[Any], Any]]]:
+    return [(place, packing.pack) for place, packing in executable.packings.items() if place < count]
 
 
 def _strides(problem: Problem, arrays: Sequence[Any]) -> list[Any]:

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from perflab.api.activation import Activation
-from perflab.core.arguments import frozen
+from perflab.core.arguments import Settled, frozen
 from perflab.core.layout import compute_type
 from perflab.core.operation import Operation
 from perflab.core.problem import Spec
@@ -82,7 +82,7 @@ class Conv2d:
         bias = np.zeros(weight.shape[:1], weight.dtype) if bias is None else on_host("bias", bias)
         ConvOptions.check_bias(Spec.of(weight), Spec.of(bias))
         self._options = ConvOptions.checked(weight.shape, stride, padding, dilation, groups).options
-        self._without_epilogue = frozen(*self._options, None)
+        self._settled = Settled(frozen(*self._options, None))
         self._constants = Constants(weight, bias.astype(weight.dtype))
         self._activation = None if activation is None else Activation(activation, compute_type(weight.dtype))
         self._name = uuid.uuid4().hex
@@ -93,13 +93,15 @@ class Conv2d:
             from perflab.ops.conv.torch_operator import through_layer
 
             return through_layer(self, x, out, kernel, device)
+        if self._activation is None:
+            return call(CONV2D, (x,), self._settled, out, kernel, device, self._constants)
         return self._run(x, out, kernel, device)
 
     def _run(self, x: Any, out: Any, kernel: str | None, device: str | None) -> Any:
         activation = self._activation
         if activation and not is_on_gpu(x) and (epilogue := activation.epilogue()):
-            return call(CONV2D, (x,), ((*self._options, epilogue), ""), out, kernel, device, self._constants)
-        result = call(CONV2D, (x,), self._without_epilogue, out, kernel, device, self._constants)
+            return call(CONV2D, (x,), ((*self._options, epilogue), self._name), out, kernel, device, self._constants)
+        result = call(CONV2D, (x,), self._settled, out, kernel, device, self._constants)
         if activation:
             activation.apply(result)
         return result

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from perflab.core.arguments import frozen
 from perflab.core.errors import InputError
@@ -11,7 +12,6 @@ from perflab.ops.conv.problem import ConvOptions
 from perflab.ops.torch_operators import as_tensor, delivered, empty_result, folded_batch
 from perflab.runtime.call import call
 
-Tensor = torch.Tensor
 # Exported and traced graphs may outlive the module that they came from.
 _held: set[Conv2d] = set()
 

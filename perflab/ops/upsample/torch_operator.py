@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from perflab.core.arguments import frozen, is_sequence
 from perflab.core.operation import OPERATIONS
@@ -12,7 +13,6 @@ from perflab.core.problem import Spec
 from perflab.ops.torch_operators import as_tensor, delivered, empty_result, folded_batch
 from perflab.runtime.call import call
 
-Tensor = torch.Tensor
 FORWARD, BACKWARD = "upsample_trilinear", "upsample_trilinear_backward"
 # The shape of `size` is (0, D, H, W). `torch.jit.trace` would keep integers as constants, but it follows a shape.
 _SCHEMA = (
