@@ -5,6 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from perflab.cli import commands
+from perflab.cli.bounds import add_bounds_arguments, bounds
+from perflab.cli.values import count
 from perflab.core.layout import FLOAT_TYPES, LAYOUTS
 from perflab.core.version import VERSION
 from perflab.measure.timing import EFFORTS
@@ -61,6 +63,9 @@ def parser() -> argparse.ArgumentParser:
     explain.add_argument(
         "--gpu", metavar="NAME", help="plan as if this GPU were here, such as H100; times are modelled"
     )
+    explain.add_argument("--layer", metavar="NAME", help="only this layer")
+    explain.add_argument("--kernel", metavar="NAME", help="choose this one, such as 'gemm_im2col[mr=4]'")
+    explain.add_argument("--show", action="store_true", help="add the chosen kernel's parameters and code")
     explain.add_argument("--json", action="store_true", help="print a JSON list of plans")
     bench.add_argument(
         "--out", type=Path, metavar="FILE", help="add the results to this file (default: WORKLOAD.jsonl)"
@@ -75,34 +80,6 @@ def parser() -> argparse.ArgumentParser:
         compare.add_argument(name, type=Path, metavar=name.upper(), help="a results file; its last run is used")
     compare.add_argument("--threshold", type=float, default=0.1, help="the least slowdown that counts (default: 0.1)")
 
-    _add_bounds_arguments(command(commands.bounds))
+    add_bounds_arguments(command(bounds))
     command(commands.doctor)
     return root
-
-
-def _add_bounds_arguments(bounds: argparse.ArgumentParser) -> None:
-    add = bounds.add_argument
-    add("source", type=Path, metavar="FILE.cu", help="it is read, and never changed")
-    add("--kernel", metavar="NAME", help="as in C++, such as 'ns::scale<float>' (default: every kernel)")
-    add("--arch", type=names, default=["sm_80"], metavar="A,B", help="architectures (default: sm_80)")
-    add("--bounds", type=counts, default=[1024, 512, 256], metavar="N,M", help="default: 1024,512,256")
-    add("--min-blocks", type=counts, metavar="N,M", help="the bound's second argument: blocks per multiprocessor")
-    add("-D", dest="defines", action="append", default=[], metavar="NAME=VALUE", help="repeat a name to sweep it")
-    add("-I", dest="include", action="append", default=[], metavar="DIR", help="a folder of headers")
-    add("--dynamic-shared-bytes", type=int, default=0, metavar="N", help="what the launch asks for")
-    add("--out", type=Path, metavar="FILE", help="record the sweep here")
-    add("--json", action="store_true", help="print a JSON list of rows")
-
-
-def names(text: str) -> list[str]:
-    return [part.strip() for part in text.split(",")]
-
-
-def counts(text: str) -> list[int]:
-    return [count(part) for part in names(text)]
-
-
-def count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
-    return int(text)

@@ -4,15 +4,14 @@ import contextlib
 import json
 import sys
 from argparse import Namespace
-from functools import partial
 from itertools import chain
 from pathlib import Path
 
 from perflab.backends.cuda.specs import published_gpu
 from perflab.cli import printing
+from perflab.core.arguments import did_you_mean
+from perflab.core.errors import InputError
 from perflab.core.operation import OPERATIONS
-from perflab.cudalab.records import bounds_rows, write_bound_records
-from perflab.cudalab.sweep import sweep
 from perflab.dispatch.rates import calibration_path
 from perflab.measure import calibration, comparison
 from perflab.measure.checking import check_kernels
@@ -58,17 +57,18 @@ def calibrate(options: Namespace) -> int:
 
 def explain(options: Namespace) -> int:
     """Show the plan for each layer of a workload. Runs no kernel."""
-    plan_for = partial(planner.plan_for, device=options.device, gpu=options.gpu and published_gpu(options.gpu))
+    layers, gpu = _workload(options).layers, options.gpu and published_gpu(options.gpu)
+    if options.layer not in (None, *(names := [layer.name for layer in layers])):
+        raise InputError(f"--layer {options.layer!r} is not in the workload.{did_you_mean(options.layer, names)}")
+    layers = tuple(layer for layer in layers if options.layer in (None, layer.name))
     with state.thread_count(options.threads):
-        plans = [(layer, plan_for(layer.problem)) for layer in _workload(options).layers]
+        plans = [(layer, planner.plan_for(layer.problem, options.kernel, options.device, gpu=gpu)) for layer in layers]
     if options.json:
-        print(
-            json.dumps(
-                [{"layer": layer.name, "count": layer.count, **plan.to_dict()} for layer, plan in plans], indent=1
-            )
-        )
+        rows = [{"layer": layer.name, "count": layer.count, **plan.to_dict(options.show)} for layer, plan in plans]
+        print(json.dumps(rows, indent=1))
     else:
-        print("\n\n".join(f"{printing.plain(layer.name)}: {plan}" for layer, plan in plans))
+        shown = (f"{plan}\n\n{plan[plan.chosen].listing()}" if options.show else plan for _, plan in plans)
+        print("\n\n".join(f"{printing.plain(layer.name)}: {text}" for layer, text in zip(layers, shown, strict=True)))
     return 0
 
 
@@ -97,22 +97,6 @@ def compare(options: Namespace) -> int:
     result = comparison.compare(options.old, options.new, options.threshold)
     print(result.markdown(), end="")
     return {"no regression": 0, "regression": 1, "could not compare": 2}[result.verdict]
-
-
-def bounds(options: Namespace) -> int:
-    """Show what launch bounds do to a CUDA kernel's registers, spills and occupancy. Needs no GPU."""
-    defines: dict[str, list[str | None]] = {}
-    for name, equals, value in (setting.partition("=") for setting in options.defines):
-        defines.setdefault(name, []).append(value if equals else None)
-    choices = options.arch, options.bounds, options.min_blocks
-    records = sweep(options.source, options.kernel, *choices, defines, options.include, options.dynamic_shared_bytes)
-    if options.out:
-        write_bound_records(options.out, records)
-    if options.json:
-        print(json.dumps(bounds_rows(records), indent=1))
-    else:
-        printing.print_bounds(bounds_rows(records))
-    return 0
 
 
 def doctor(options: Namespace) -> int:

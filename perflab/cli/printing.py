@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from perflab.backends.cpu.compiler import code_folder
 from perflab.backends.cpu.host import usable_cores
@@ -12,7 +12,6 @@ from perflab.backends.cpu.pool import current_target
 from perflab.backends.cuda import device
 from perflab.backends.cuda.rtc import nvrtc
 from perflab.core.errors import CompileError
-from perflab.cudalab.records import advice, bounds_cells
 from perflab.dispatch.rates import Calibration, calibration_path
 from perflab.measure.records import library_versions
 from perflab.runtime import state
@@ -98,24 +97,6 @@ def _nvrtc_state() -> str:
         return nvrtc().version
     except CompileError as error:
         return str(error)
-
-
-def print_bounds(rows: list[dict[str, Any]]) -> None:
-    from rich.console import Console
-    from rich.table import Table
-
-    console = Console(width=None if os.isatty(1) else 200, markup=False, highlight=False)
-    for group in dict.fromkeys((row["kernel"], row["arch"], row["defines"]) for row in rows):
-        rivals = [row for row in rows if (row["kernel"], row["arch"], row["defines"]) == group]
-        cells = [bounds_cells(row) for row in rivals]
-        table = Table(box=None)
-        for heading in cells[0]:
-            table.add_column(heading, justify="left" if heading == "limited by" else "right")
-        for each in cells:
-            table.add_row(*each.values())
-        print(plain(f"{group[0]} on {group[1]} {group[2]}".strip()) + f", by {rivals[0]['compiler']}")
-        console.print(table)
-        print(advice(rivals) + "\n")
 
 
 def _code_cache_state() -> str:

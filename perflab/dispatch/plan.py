@@ -80,6 +80,12 @@ class Candidate:
         """Assembly for the CPU. For a GPU it is SASS, or PTX if no disassembler here reads that."""
         return "\n\n".join(routine.machine_code().strip() for routine in self.build().routines)
 
+    def listing(self) -> str:
+        """Its parameters, its source and its machine code, as one text."""
+        parameters = (f"{name}={p.value}: {p.meaning}; try {list(p.values)}" for name, p in self.parameters.items())
+        parts = {"Parameters": "\n".join(parameters), "Source": self.source(), "Machine code": self.machine_code()}
+        return "\n\n".join(f"== {title} of {self.name}\n{text or 'none'}" for title, text in parts.items())
+
 
 @dataclass(frozen=True, repr=False)
 class Plan:
@@ -99,8 +105,8 @@ class Plan:
         """Where the chosen kernel runs: "cpu" or "cuda"."""
         return self[self.chosen].device
 
-    def to_dict(self) -> dict[str, Any]:
-        """Plain data for JSON, in which an infinite time is None."""
+    def to_dict(self, code: bool = False) -> dict[str, Any]:
+        """Plain data for JSON, in which an infinite time is None. `code` adds that of the chosen kernel."""
         candidates = [
             {
                 "name": c.name,
@@ -114,6 +120,8 @@ class Plan:
             for c in self.candidates
         ]
         heading = {"problem": str(self.problem), "threads": self.threads, "rates": self.rates}
+        if code:
+            heading |= {"source": self[self.chosen].source(), "machine_code": self[self.chosen].machine_code()}
         return heading | {"chosen": self.chosen, "candidates": candidates}
 
     def _caption(self) -> list[str]:
