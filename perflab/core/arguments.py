@@ -1,8 +1,9 @@
 """Checks for the small arguments that operations share."""
 
 import difflib
+import math
 from collections.abc import Hashable, Iterable
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,12 @@ def integer(name: str, value: Any, least: int, whole: object = None) -> int:
     if not least <= int(value) < 1 << 31:
         raise InputError(f"{name} must be at least {least} and below 2**31, got {shown!r}")
     return int(value)
+
+
+def positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise InputError(f"{name} must be a positive number, got {value!r}")
+    return float(value)
 
 
 def per_axis(name: str, value: Any, axes: int) -> tuple[Any, ...]:

@@ -43,3 +43,7 @@ class SkippedLayerWarning(UserWarning):
 
 class CalibrationWarning(UserWarning):
     """A stored calibration was set aside in whole or in part, or a new one could not be stored."""
+
+
+class TuningWarning(UserWarning):
+    """A tuning does not cover a call or a candidate, or could not be read or stored."""

@@ -1,5 +1,7 @@
 """Digests of code, so that machine code, rates and samples are kept under the code that they came from."""
 
+import builtins
+import dis
 import hashlib
 import inspect
 import re
@@ -8,7 +10,7 @@ import sysconfig
 from collections.abc import Callable, Iterator, Mapping, Set
 from functools import cache, cached_property, partial
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,44 @@ def code_digest(*roots: Any) -> str:
     A library counts by name, and so does perflab.
     """
     return _digest(_described(roots, {}, False))
+
+
+class Snapshot:
+    """`code_digest` of some functions as it is now, kept until a name that they read is bound to something else.
+
+    So what they write into a list or a workspace as they run is no edit, and running a helper's cell again is one.
+    """
+
+    def __init__(self, *roots: Any) -> None:
+        self._roots = roots
+        self._take()
+
+    def is_stale(self) -> bool:
+        for read, value in self._bindings:  # noqa: SIM110 (a generator would cost a quick call half a microsecond)
+            if read() is not value:
+                return True
+        return False
+
+    @property
+    def digest(self) -> str:
+        if self.is_stale():
+            self._take()
+        return self._digest
+
+    def _take(self) -> None:
+        seen: dict[int, Any] = {}
+        self._digest = _digest(_described(self._roots, seen, False))
+        functions = [f for _, f in seen.values() if isinstance(f, FunctionType) and _is_users(f)]
+        places = {(id(space), name): (space, name) for f in functions for space, name in _places_read(f)}
+        readers: list[Callable[[], Any]] = [partial(getattr, f, "__code__") for f in functions]
+        readers += [
+            partial(space.get, name)
+            for space, name in places.values()
+            if (name in space or not hasattr(builtins, name)) and not isinstance(space.get(name), ModuleType)
+        ]
+        cells = [cell for f in functions for cell in f.__closure__ or ()]
+        readers += [partial(_content, cell) for cell in cells if _content(cell) is None or callable(_content(cell))]
+        self._bindings = [(read, read()) for read in readers]
 
 
 def loaded_digest(function: Callable[..., Any]) -> str:
@@ -102,19 +142,17 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, property):
         return [value.fget]
     if isinstance(value, FunctionType) and not _is_library(value.__code__.co_filename):
-        names = list(_names_in(value.__code__))
-        read = [value.__globals__[name] for name in names if name in value.__globals__]
-        modules = [vars(m) for m in read if isinstance(m, ModuleType) and not _is_library(getattr(m, "__file__", None))]
-        read += [module[name] for module in modules for name in names if name in module]
-        cells = list(inspect.getclosurevars(value).nonlocals.values()) if value.__closure__ else []
-        return [value.__code__, value.__defaults__, value.__kwdefaults__, *cells, *read]
+        read = [space[name] for space, name in _places_read(value) if name in space]
+        cells = map(_content, value.__closure__ or ())
+        imported = _imported_inside(value.__code__) if _is_users(value) else []
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, *cells, *read, *imported]
     if isinstance(value, cached_property):
         return [value.func]
     if isinstance(value, ModuleType):
         return []
     # Numba's dispatchers, and other decorators, keep the function that they wrap.
     if wrapped := getattr(value, "__wrapped__", None):
-        return [wrapped]
+        return [wrapped, getattr(value, "targetoptions", None)]
     kind = value if isinstance(value, type) else type(value)
     if kind.__module__ != "__main__" and _is_library(getattr(sys.modules.get(kind.__module__), "__file__", None)):
         return []
@@ -124,11 +162,56 @@ def _parts(value: Any) -> list[Any]:
     return [members, kind.__bases__ if value is kind else kind]
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def globals_read(function: FunctionType) -> list[str]:
+    """A notebook's `shape` is not the one in `x.shape`, and a count that the function keeps is no setting."""
+    written = _operands(function.__code__, "STORE_GLOBAL")
+    return [name for name in _operands(function.__code__, "LOAD_GLOBAL") if name not in written]
+
+
+def _places_read(function: FunctionType) -> list[tuple[dict[str, Any], str]]:
+    """The globals that it names, and what it may take from those that are modules, each with its namespace."""
+    space, names = function.__globals__, [name for code in _codes_in(function.__code__) for name in code.co_names]
+    own = globals_read(function) if _is_users(function) else names
+    places = [(space, name) for name in own]
+    holders = [*(space.get(name) for name in own), *map(_content, function.__closure__ or ())]
+    for module in holders:
+        if isinstance(module, ModuleType) and not _is_library(getattr(module, "__file__", None)):
+            found = [name for name in names if name in vars(module)]
+            places += [(vars(module), name) for name in found]
+            inner = [vars(module)[name] for name in found if isinstance(vars(module)[name], ModuleType)]
+            holders += [each for each in inner if not any(each is known for known in holders)]
+    return places
+
+
+def _imported_inside(code: CodeType) -> list[bytes]:
+    """The text of the user's modules that it imports as it runs, which may not be loaded yet."""
+    paths = [name.replace(".", "/") for name in _operands(code, "IMPORT_NAME") if name]
+    files = [Path(folder, path + end) for folder in sys.path for path in paths for end in (".py", "/__init__.py")]
+    return [f.read_bytes() for f in files if f.is_file() and not (_is_library(str(f)) or f.is_relative_to(PACKAGE))]
+
+
+def _codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from _codes_in(constant)
+
+
+def _operands(code: CodeType, instruction: str) -> list[str]:
+    return [
+        each.argval for part in _codes_in(code) for each in dis.get_instructions(part) if each.opname == instruction
+    ]
+
+
+def _content(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
+def _is_users(function: FunctionType) -> bool:
+    return not (_is_library(function.__code__.co_filename) or str(function.__module__).startswith("perflab."))
 
 
 def _is_library(file: str | None) -> bool:
