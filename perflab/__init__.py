@@ -20,7 +20,8 @@ from perflab.cudalab.sweep import launch_bounds
 from perflab.dispatch.plan import Candidate, Plan
 from perflab.measure.calibration import calibrate
 from perflab.measure.comparison import compare
-from perflab.measure.records import load_results
+from perflab.measure.gate import gate
+from perflab.measure.loading import load_results
 from perflab.measure.registration import register, unregister
 from perflab.measure.sweeps import benchmark
 from perflab.ops.conv.op import Conv2d, conv2d
@@ -52,6 +53,7 @@ __all__ = [
     "explain",
     "fuse",
     "fusion_disabled",
+    "gate",
     "get_num_threads",
     "launch_bounds",
     "load_bounds",

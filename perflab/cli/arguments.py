@@ -78,7 +78,22 @@ def parser() -> argparse.ArgumentParser:
     compare = command(commands.compare)
     for name in ("old", "new"):
         compare.add_argument(name, type=Path, metavar=name.upper(), help="a results file; its last run is used")
-    compare.add_argument("--threshold", type=float, default=0.1, help="the least slowdown that counts (default: 0.1)")
+
+    gate = command(commands.gate)
+    gate.add_argument("target", metavar="TARGET", help="a Python file of bench_* functions, or a workload")
+    for name in ("old", "new"):
+        gate.add_argument(f"--{name}", required=True, metavar="DIR", help=f"the tree that the {name} side imports from")
+    for shared in (compare, gate):
+        shared.add_argument(
+            "--threshold", type=float, default=0.1, help="the least slowdown that counts (default: 0.1)"
+        )
+    gate.add_argument("--seconds", type=float, default=50, metavar="S", help="give up after this long (default: 50)")
+    gate.add_argument(
+        "--timeout", type=float, default=60, metavar="S", help="the most that a set-up or a call may take (default: 60)"
+    )
+    gate.add_argument(
+        "--out", type=Path, default=Path("reports/gate"), metavar="DIR", help="where to write (default: reports/gate)"
+    )
 
     add_bounds_arguments(command(bounds))
     command(commands.doctor)

@@ -16,6 +16,7 @@ from perflab.dispatch.rates import calibration_path
 from perflab.measure import calibration, comparison
 from perflab.measure.checking import check_kernels
 from perflab.measure.cluster import connect
+from perflab.measure.gate import gate as run_gate
 from perflab.measure.sweeps import benchmark
 from perflab.runtime import planner, state
 from perflab.workloads.workload import Workload, load_workload
@@ -94,7 +95,18 @@ def bench(options: Namespace) -> int:
 
 def compare(options: Namespace) -> int:
     """Say in Markdown whether a new run is slower. Exit 0: no regression. 1: regression. 2: could not compare."""
-    result = comparison.compare(options.old, options.new, options.threshold)
+    return _reported(comparison.compare(options.old, options.new, options.threshold))
+
+
+def gate(options: Namespace) -> int:
+    """Time two trees side by side, and say in Markdown whether the new one is slower. Exits as compare does."""
+    settings = {name: getattr(options, name) for name in ("old", "new", "threshold", "seconds", "timeout", "out")}
+    result = run_gate(options.target, **settings)
+    print(f"Wrote old.jsonl, new.jsonl and summary.md in {options.out}", file=sys.stderr)
+    return _reported(result)
+
+
+def _reported(result: comparison.Comparison) -> int:
     print(result.markdown(), end="")
     return {"no regression": 0, "regression": 1, "could not compare": 2}[result.verdict]
 

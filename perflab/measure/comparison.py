@@ -1,7 +1,8 @@
 """Decides whether a new run is slower than an old one, without crying wolf.
 
 A layer regresses only if its chosen kernel took longer, its time relative to the control grew by more than the
-threshold, and the interval of that change excludes zero. The same holds for all layers together.
+threshold, and the interval of that change excludes zero. The same holds for all layers together. The two sides of a
+gate were timed in turns, so they need no control, and are compared round by round.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Literal
@@ -20,6 +21,7 @@ import numpy as np
 
 from perflab.backends.cpu.traffic import missed_share
 from perflab.core.errors import InputError
+from perflab.measure.paired import paired_change
 from perflab.measure.records import Measurement, latest_run, read_measurements, why_unfinished
 
 if TYPE_CHECKING:
@@ -31,84 +33,95 @@ FALSE_ALARM_RATE = 0.05
 # An underscore inside a word is no markup.
 _MARKUP = re.compile(r"[<>&|\[\]`*\\!~$^#@]|(?<![^\W_])_|_(?![^\W_])|(?<=\S):(?=\S)|(?<=www)\.")
 _COLUMNS = "layer threads old_kernel new_kernel old_seconds new_seconds host_drift change low high verdict"
+Pair = tuple[Measurement, Measurement]
 
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
-    """In `table`, `change`, `low` and `high` are net of `host_drift`, and relative: 0.25 is 25% slower."""
+    """In `table`, `change`, `low` and `high` are net of `host_drift`, and relative: 0.25 is 25% slower.
+
+    `unchosen` has the same columns, for kernels that slowed but that no caller gets. They do not sway the verdict.
+    """
 
     verdict: Literal["no regression", "regression", "could not compare"]
     notes: tuple[str, ...]
     threshold: float
     table: pd.DataFrame
+    unchosen: pd.DataFrame = field(default_factory=lambda: _table([]))
+    paired: bool = False
 
     def markdown(self) -> str:
         lines = [f"### perflab: {self.verdict}", "", *(_escaped(note) + "\n" for note in self.notes)]
-        if len(self.table):
-            lines += [
-                "| layer | kernel | old µs | new µs | host drift | change | interval | verdict |",
-                "|---|---|--:|--:|--:|--:|--:|---|",
-            ]
-        for row in self.table.itertuples():
-            kernel = row.new_kernel if row.old_kernel == row.new_kernel else f"{row.old_kernel} → {row.new_kernel}"
-            lines.append(
-                f"| {_escaped(row.layer)} | {_escaped(kernel)} | "
-                f"{row.old_seconds * 1e6:,.1f} | {row.new_seconds * 1e6:,.1f} | "
-                f"{row.host_drift:+.0%} | {row.change:+.0%} | {row.low:+.0%} to {row.high:+.0%} | {row.verdict} |"
-            )
+        lines += self._lines(self.table)
+        if len(self.unchosen):
+            lines += ["", "Slower, but not chosen:", "", *self._lines(self.unchosen)]
         return "\n".join(lines) + "\n"
 
     _repr_markdown_ = markdown
 
+    def _lines(self, table: pd.DataFrame) -> list[str]:
+        rows = [
+            [
+                "benchmark" if self.paired else "layer",
+                "kernel",
+                "old µs",
+                "new µs",
+                "host drift",
+                "change",
+                "interval",
+                "verdict",
+            ]
+        ]
+        rows.append(["---", "---", "--:", "--:", "--:", "--:", "--:", "---"])
+        for row in table.itertuples():
+            kernel = row.new_kernel if row.old_kernel == row.new_kernel else f"{row.old_kernel} → {row.new_kernel}"
+            times = (
+                f"{seconds * 1e6:,.{1 if seconds > 1e-5 else 3}f}" for seconds in (row.old_seconds, row.new_seconds)
+            )
+            changes = f"{row.host_drift:+.0%}", f"{row.change:+.0%}", f"{row.low:+.0%} to {row.high:+.0%}"
+            rows.append([_escaped(row.layer), _escaped(kernel), *times, *changes, row.verdict])
+        shown = [place for place, name in enumerate(rows[0]) if not (self.paired and name in ("kernel", "host drift"))]
+        return [f"| {' | '.join(row[place] for place in shown)} |" for row in rows] if len(table) else []
+
 
 def compare(old: str | os.PathLike[str], new: str | os.PathLike[str], threshold: float = 0.1) -> Comparison:
     """Compare the last run in each of two results files. `threshold` is the least slowdown that counts."""
-    if isinstance(threshold, bool) or not isinstance(threshold, int | float) or not 0 <= threshold < math.inf:
-        raise InputError(f"threshold must be a share, such as 0.1 for 10%, got {threshold!r}")
+    check_threshold(threshold)
     runs = [latest_run(read_measurements(Path(path))) for path in (old, new)]
     for side, path, run in zip(("old", "new"), (old, new), runs, strict=True):
         if reason := why_unfinished(Path(path), run):
-            return _no_comparison(f"The {side} file is not whole: {reason}.", threshold)
+            return no_comparison(threshold, f"The {side} file is not whole: {reason}.")
     return compare_measurements(*runs, threshold=threshold)
 
 
-def _no_comparison(reason: str, threshold: float) -> Comparison:
-    import pandas as pd
+def check_threshold(threshold: object) -> None:
+    if isinstance(threshold, bool) or not isinstance(threshold, int | float) or not 0 <= threshold < math.inf:
+        raise InputError(f"threshold must be a share, such as 0.1 for 10%, got {threshold!r}")
 
-    return Comparison("could not compare", (reason,), threshold, pd.DataFrame(columns=_COLUMNS.split()))
+
+def no_comparison(threshold: float, *reasons: str) -> Comparison:
+    return Comparison("could not compare", reasons, threshold, _table([]))
 
 
 def compare_measurements(old: Sequence[Measurement], new: Sequence[Measurement], *, threshold: float) -> Comparison:
-    import pandas as pd
-
     before, after = ({_key(m): m for m in run if m.chosen} for run in (old, new))
     pairs = [(before[key], after[key]) for key in after if key in before]
     if not pairs:
-        return _no_comparison(_why_not(old, new), threshold)
+        return no_comparison(threshold, _why_not(old, new))
+    if all(a.restarts and (a.run, a.restarts) == (b.run, b.restarts) for a, b in pairs):
+        return _in_turns(pairs, threshold)
 
-    # All of these are logarithms of ratios.
-    measured = np.log([_typical(b) / _typical(a) for a, b in pairs])
-    drift = np.array([_fast_mean(np.log(b.control)) - _fast_mean(np.log(a.control)) for a, b in pairs])
-    changes = measured - drift
     # Separate processes differ by more than their rounds show. How much shows in the scatter among the layers.
-    errors = np.array([math.hypot(_noise(a), _noise(b), _spread(changes), _exposure(a)) for a, b in pairs])
-    z = NormalDist().inv_cdf(1 - FALSE_ALARM_RATE / (len(pairs) + 1))
-
-    def judged(measured: float, drift: float, error: float) -> tuple[object, ...]:
-        change = measured - drift
-        clear = abs(change) > max(math.log1p(threshold), z * error) and change * measured > 0
-        verdict = ("slower" if change > 0 else "faster") if clear else "no clear change"
-        return (*np.expm1([drift, change, change - z * error, change + z * error]), verdict)
-
-    rows = [
-        (b.layer, b.threads, a.contender, b.contender, _typical(a), _typical(b), *judged(*figures))
-        for (a, b), *figures in zip(pairs, measured, drift, errors, strict=True)
-    ]
+    scatter = _spread(np.array([measured - drift for measured, drift, _ in (_figures(*pair, 0) for pair in pairs)]))
+    figures = np.array([_figures(*pair, scatter) for pair in pairs])
+    rows = [_row(*pair, *_judged(*each, threshold, len(pairs) + 1)) for pair, each in zip(pairs, figures, strict=True)]
     if len(pairs) > 1:
         totals = [sum(m.count * _typical(m) for m in run) for run in zip(*pairs, strict=True)]
-        overall = judged(measured.mean(), drift.mean(), math.hypot(*errors) / len(pairs))
+        measured, drift, errors = figures.T
+        overall = _judged(measured.mean(), drift.mean(), math.hypot(*errors) / len(pairs), threshold, len(pairs) + 1)
         rows.append((ALL_LAYERS, pairs[0][1].threads, "", "", *totals, *overall))
-    table = pd.DataFrame(rows, columns=_COLUMNS.split())
+    table, unchosen = _table(rows), _slower_unchosen(old, new, scatter, threshold)
+
     notes = [f"{len(pairs)} layer(s) compared, with a threshold of {threshold:.0%}."]
     notes += [
         f"The host was busy during the {side} run."
@@ -119,9 +132,59 @@ def compare_measurements(old: Sequence[Measurement], new: Sequence[Measurement],
         {m.layer for run, other in ((before, after), (after, before)) for key, m in run.items() if key not in other}
     ):
         notes.append(f"Not in both runs on the same kind of machine: {', '.join(unmatched)}.")
-    return Comparison(
-        "regression" if (table.verdict == "slower").any() else "no regression", tuple(notes), threshold, table
+    if len(unchosen):
+        notes.append(f"Kernels that slowed where they are not chosen: {', '.join(unchosen.new_kernel.unique())}.")
+    is_slower = (table.verdict == "slower").any()
+    return Comparison("regression" if is_slower else "no regression", tuple(notes), threshold, table, unchosen)
+
+
+def _in_turns(pairs: Sequence[Pair], threshold: float) -> Comparison:
+    changes = [paired_change(a.rounds, b.rounds, a.restarts or [], len(pairs)) for a, b in pairs]
+    table = _table(
+        [_row(*pair, 0.0, *each, each.verdict(threshold)) for pair, each in zip(pairs, changes, strict=True)]
     )
+    restarts, doubts = max(len(set(m.restarts or ())) for m, _ in pairs), list(pairs[0][1].failures or ())
+    if noisy := list(table[table.verdict == "too noisy"].layer):
+        doubts.append(f"Too noisy to decide: {', '.join(noisy)}. Allow more seconds, or use a quieter machine.")
+    heading = f"{len(pairs)} benchmark(s) timed in {restarts} pairs of processes, with a threshold of {threshold:.0%}."
+    comparison = Comparison(
+        "could not compare" if doubts else "no regression", (heading, *doubts), threshold, table, paired=True
+    )
+    return replace(comparison, verdict="regression") if (table.verdict == "slower").any() else comparison
+
+
+def _slower_unchosen(
+    old: Sequence[Measurement], new: Sequence[Measurement], scatter: float, threshold: float
+) -> pd.DataFrame:
+    """A kernel that slows may lose its place in the plan by doing so, and then no chosen kernel need show it."""
+    before = {(_key(m), m.contender): m for m in old if not m.peer}
+    pairs = [(a, b) for b in new if (a := before.get((_key(b), b.contender))) and not b.chosen]
+    table = _table([_row(*pair, *_judged(*_figures(*pair, scatter), threshold, len(pairs))) for pair in pairs])
+    return table[table.verdict == "slower"].reset_index(drop=True)
+
+
+def _figures(old: Measurement, new: Measurement, scatter: float) -> tuple[float, float, float]:
+    """The change as measured, the host's drift, and the standard error. All are logarithms of ratios."""
+    drift = _fast_mean(np.log(new.control)) - _fast_mean(np.log(old.control)) if old.control and new.control else 0
+    error = math.hypot(_noise(old), _noise(new), scatter, _exposure(old))
+    return math.log(_typical(new) / _typical(old)), float(drift), error
+
+
+def _judged(measured: float, drift: float, error: float, threshold: float, rows: int) -> tuple[object, ...]:
+    change, reach = measured - drift, error * NormalDist().inv_cdf(1 - FALSE_ALARM_RATE / rows)
+    clear = abs(change) > max(math.log1p(threshold), reach) and change * measured > 0
+    verdict = ("slower" if change > 0 else "faster") if clear else "no clear change"
+    return (*np.expm1([drift, change, change - reach, change + reach]), verdict)
+
+
+def _row(old: Measurement, new: Measurement, *judgement: object) -> tuple[object, ...]:
+    return new.layer, new.threads, old.contender, new.contender, _typical(old), _typical(new), *judgement
+
+
+def _table(rows: Sequence[tuple[object, ...]]) -> pd.DataFrame:
+    import pandas as pd
+
+    return pd.DataFrame(rows, columns=_COLUMNS.split())
 
 
 def _key(m: Measurement) -> tuple[object, ...]:
@@ -144,7 +207,7 @@ def _spread(values: np.ndarray) -> float:
 
 def _noise(m: Measurement) -> float:
     """Slow spells outlast rounds, so a run counts as four independent looks however many rounds it has."""
-    return _spread(np.log([min(samples) for samples in m.rounds]) - np.log(m.control)) / math.sqrt(4)
+    return _spread(np.log([min(samples) for samples in m.rounds]) - np.log(m.control or 1)) / math.sqrt(4)
 
 
 def _exposure(m: Measurement) -> float:
@@ -152,6 +215,8 @@ def _exposure(m: Measurement) -> float:
 
     This is half of what reading them all from main memory would add, for arrays too large for the cores' own caches.
     """
+    if not (m.limits and m.least_bytes):
+        return 0.0
     beyond = missed_share(m.least_bytes / m.threads, m.machine["l2_bytes"])
     return 0.5 * beyond * m.least_bytes / m.limits["memory_bandwidth"] / _typical(m)
 

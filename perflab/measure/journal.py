@@ -3,11 +3,10 @@
 import contextlib
 import json
 from collections import defaultdict
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from perflab.measure.records import append_lines, journal_path
+from perflab.measure.records import append_lines, as_lines, journal_path, new_run
 
 # One contender's times in one round, by kind.
 Round = dict[str, list[float]]
@@ -22,7 +21,7 @@ class Journal:
         heading, *entries = self._read() or [{}]
         self.resumed = heading.get("settings") == settings
         if not self.resumed:
-            heading, entries = {"settings": settings, "run": datetime.now(UTC).isoformat(timespec="milliseconds")}, []
+            heading, entries = {"settings": settings, "run": new_run()}, []
             self.close()
             self._write(heading)
         self.run: str = heading["run"]
@@ -39,7 +38,7 @@ class Journal:
 
     def _write(self, entry: dict[str, Any]) -> None:
         if self._path:
-            append_lines(self._path, [entry])
+            append_lines(self._path, as_lines([entry]))
 
     def _read(self) -> list[dict[str, Any]]:
         entries = []

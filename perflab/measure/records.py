@@ -6,9 +6,10 @@ import json
 import math
 import platform
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -26,41 +27,52 @@ if TYPE_CHECKING:
 FORMAT = 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Measurement:
     """One contender on one problem. docs/file-formats.md describes each field."""
 
     run: str
     workload: str
     layer: str
-    count: int
+    count: int = 1
     operation: str
     problem: str
-    flops: int
-    least_bytes: int
-    limit_seconds: float
-    limits: Mapping[str, float]
+    flops: int | None = None
+    least_bytes: int | None = None
+    limit_seconds: float | None = None
+    limits: Mapping[str, float] | None = None
     contender: str
-    peer: bool
+    peer: bool = False
     chosen: bool
-    predicted_seconds: float | None
-    largest_costs: str | None
-    relative_error: float
-    compile_seconds: float
+    predicted_seconds: float | None = None
+    largest_costs: str | None = None
+    relative_error: float | None = None
+    compile_seconds: float | None = None
     rounds: list[list[float]]
-    control: list[float]
+    control: list[float] = field(default_factory=list)
     threads: int
     host: str
     machine: Mapping[str, Any]
     versions: Mapping[str, str]
-    source_hash: str | None
+    source_hash: str | None = None
     gpu: Mapping[str, list[float]] | None = None
     # Format 1 has none of these.
     problem_fields: Mapping[str, Any] | None = None
-    parameters: Mapping[str, int] | None = None
+    parameters: Mapping[str, Any] | None = None
     layers: int | None = None
     contenders: int | None = None
     busy: bool | None = None
+    labels: Mapping[str, Any] | None = None
+    # Of a tuning.
+    held_out: bool | None = None
+    # Of a gate.
+    side: str | None = None
+    restarts: list[int] | None = None
+    failures: list[str] | None = None
+
+
+def new_run() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
 def describe_machine(target: Target) -> dict[str, Any]:
@@ -79,18 +91,22 @@ def library_versions(*peers: str) -> dict[str, str]:
 
 
 def append_measurements(path: Path, measurements: Iterable[Measurement]) -> None:
-    append_lines(path, ({"format": FORMAT, **asdict(measurement)} for measurement in measurements))
+    append_lines(path, as_lines(measurements))
 
 
-def append_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+def as_lines(records: Iterable[Measurement | Mapping[str, Any]]) -> bytes:
+    plain = ({"format": FORMAT, **asdict(each)} if isinstance(each, Measurement) else each for each in records)
+    return "".join(json.dumps(record, allow_nan=False) + "\n" for record in plain).encode()
+
+
+def append_lines(path: Path, lines: bytes) -> None:
     """In one write, and on a fresh line even if a killed run left half of one."""
-    lines = "".join(json.dumps(record, allow_nan=False) + "\n" for record in records)
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab+") as file:
         if size := file.seek(0, 2):
             file.seek(size - 1)
-            lines = lines if file.read(1) == b"\n" else "\n" + lines
-        file.write(lines.encode())
+            lines = lines if file.read(1) == b"\n" else b"\n" + lines
+        file.write(lines)
 
 
 def _checked(m: Measurement) -> Measurement:
@@ -98,9 +114,10 @@ def _checked(m: Measurement) -> Measurement:
     if m.gpu is not None and not (isinstance(m.gpu, dict) and all(m.gpu.values())):
         raise InputError("gpu must map each kind of time to its samples")
     times += [seconds for samples in (m.gpu or {}).values() for seconds in samples]
-    if not all(isinstance(part, dict | None) for part in (m.problem_fields, m.parameters)):
-        raise InputError("problem_fields and parameters must be JSON objects")
-    if not (m.rounds and all(m.rounds) and len(m.control) == len(m.rounds) and all(0 < t < math.inf for t in times)):
+    if not all(isinstance(part, dict | None) for part in (m.problem_fields, m.parameters, m.labels)):
+        raise InputError("problem_fields, parameters and labels must be JSON objects")
+    in_step = all(len(each) == len(m.rounds) for each in (m.control, m.restarts) if each)
+    if not (m.rounds and all(m.rounds) and in_step and all(0 < t < math.inf for t in times)):
         raise InputError("rounds and control must hold positive times, round for round")
     return m
 
@@ -162,20 +179,35 @@ def journal_path(results: Path) -> Path:
 
 
 def as_table(measurements: Sequence[Measurement]) -> pd.DataFrame:
-    """Each field of a problem gets a column, in which sequences are tuples, so that rows can be grouped by it."""
+    """A problem's fields, a kernel's parameters and a run's labels get columns, in which sequences are tuples."""
     import pandas as pd
 
-    finished = {run: not shortfall([m for m in measurements if m.run == run]) for run in {m.run for m in measurements}}
+    runs = defaultdict(list)
+    for m in measurements:
+        runs[m.run].append(m)
+    finished = {run: not shortfall(members) for run, members in runs.items()}
     rows = []
     for m in measurements:
         seconds, median = best(m.rounds), statistics.median(map(min, m.rounds))
-        derived = {"seconds": seconds, "median_seconds": median, "share_of_limit": m.limit_seconds / seconds}
-        row = vars(m) | derived | {"finished": m.layers and finished[m.run]}
-        fields = {name: hashable(value) for name, value in (m.problem_fields or {}).items() if name not in row}
-        rows.append(row | fields)
-    return pd.DataFrame(rows).astype({"predicted_seconds": float} if rows else {})
+        row = vars(m) | {"seconds": seconds, "median_seconds": median}
+        row |= {
+            "share_of_limit": m.limit_seconds and m.limit_seconds / seconds,
+            "finished": m.layers and finished[m.run],
+        }
+        fields = {
+            name: hashable(value) for part in (m.parameters, m.problem_fields) for name, value in (part or {}).items()
+        }
+        if m.held_out is None:
+            row = row | fields | row
+        else:
+            # A user named these, and may well have a size `count` or a parameter `threads`.
+            row |= {f"perflab_{name}": row[name] for name in fields if name in row} | fields
+        rows.append(row)
+    taken = {name for row in rows for name in row}
+    rows = [row | label_columns(m.labels or {}, taken) for m, row in zip(measurements, rows, strict=True)]
+    return pd.DataFrame(rows).astype({"predicted_seconds": float, "share_of_limit": float} if rows else {})
 
 
-def load_results(path: str | Path) -> pd.DataFrame:
-    """A results file as a table: a row for each measurement, with its best time in `seconds`."""
-    return as_table(read_measurements(Path(path)))
+def label_columns(labels: Mapping[str, Any], taken: Iterable[str]) -> dict[str, Any]:
+    """A label never hides what was measured."""
+    return {f"given_{name}" if name in taken else name: hashable(value) for name, value in labels.items()}

@@ -1,0 +1,49 @@
+"""Results files, and folders of them, as one table."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from perflab.core.errors import InputError
+from perflab.measure.records import Measurement, as_table, read_measurements
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+PathLike = str | os.PathLike[str]
+
+
+def load_results(path: PathLike | Iterable[PathLike], *more: PathLike) -> pd.DataFrame:
+    """Results files as a table: a row for each measurement, with its best time in `seconds`.
+
+    A folder stands for the results files in it and below it. Unless one file is given, `file` says where a row is from.
+    """
+    paths = [Path(each) for each in ([path] if isinstance(path, str | os.PathLike) else path)] + list(map(Path, more))
+    if not paths:
+        raise InputError("path must name at least one results file or folder")
+    files: dict[Path, list[Measurement]] = {}
+    for each in paths:
+        files |= _results_in(each) if each.is_dir() else {each: read_measurements(each)}
+    table = as_table([m for measurements in files.values() for m in measurements])
+    if isinstance(path, str | os.PathLike) and list(files) == [Path(path)] and not more:
+        return table
+    return table.assign(file=[str(file) for file, measurements in files.items() for _ in measurements])
+
+
+def _results_in(folder: Path) -> dict[Path, list[Measurement]]:
+    files = {}
+    for file in sorted(folder.rglob("*.jsonl")):
+        # JupyterLab keeps copies in hidden folders.
+        if any(part.startswith(".") for part in file.relative_to(folder).parts):
+            continue
+        try:
+            files[file] = read_measurements(file)
+        except InputError as error:
+            warnings.warn(f"Left out: {error}", stacklevel=3)
+    if not files:
+        raise InputError(f"the folder {folder} has no results files, whose names end in .jsonl")
+    return files
