@@ -11,6 +11,7 @@ from perflab.core.errors import (
     InputError,
     ScheduleError,
     SkippedLayerWarning,
+    TuningWarning,
     WorkloadError,
     WrongAnswerError,
 )
@@ -28,6 +29,8 @@ from perflab.ops.conv.op import Conv2d, conv2d
 from perflab.ops.upsample.op import upsample_trilinear, upsample_trilinear_backward
 from perflab.runtime.explain import explain
 from perflab.runtime.state import get_num_threads, set_num_threads
+from perflab.tuning.operation import operation
+from perflab.tuning.report import Tuning
 from perflab.workloads.workload import load_workload
 
 __all__ = [
@@ -43,6 +46,8 @@ __all__ = [
     "Plan",
     "ScheduleError",
     "SkippedLayerWarning",
+    "Tuning",
+    "TuningWarning",
     "WorkloadError",
     "WrongAnswerError",
     "__version__",
@@ -59,6 +64,7 @@ __all__ = [
     "load_bounds",
     "load_results",
     "load_workload",
+    "operation",
     "register",
     "set_num_threads",
     "unregister",

@@ -141,7 +141,7 @@ def _parts(value: Any) -> list[Any]:
         return [value.__func__, value.__self__]
     if isinstance(value, property):
         return [value.fget]
-    if isinstance(value, FunctionType) and not _is_library(value.__code__.co_filename):
+    if isinstance(value, FunctionType) and not is_library(value.__code__.co_filename):
         read = [space[name] for space, name in _places_read(value) if name in space]
         cells = map(_content, value.__closure__ or ())
         imported = _imported_inside(value.__code__) if _is_users(value) else []
@@ -154,7 +154,7 @@ def _parts(value: Any) -> list[Any]:
     if wrapped := getattr(value, "__wrapped__", None):
         return [wrapped, getattr(value, "targetoptions", None)]
     kind = value if isinstance(value, type) else type(value)
-    if kind.__module__ != "__main__" and _is_library(getattr(sys.modules.get(kind.__module__), "__file__", None)):
+    if kind.__module__ != "__main__" and is_library(getattr(sys.modules.get(kind.__module__), "__file__", None)):
         return []
     members = {
         name: part for name, part in getattr(value, "__dict__", {}).items() if name[:2] != "__" or callable(part)
@@ -175,7 +175,7 @@ def _places_read(function: FunctionType) -> list[tuple[dict[str, Any], str]]:
     places = [(space, name) for name in own]
     holders = [*(space.get(name) for name in own), *map(_content, function.__closure__ or ())]
     for module in holders:
-        if isinstance(module, ModuleType) and not _is_library(getattr(module, "__file__", None)):
+        if isinstance(module, ModuleType) and not is_library(getattr(module, "__file__", None)):
             found = [name for name in names if name in vars(module)]
             places += [(vars(module), name) for name in found]
             inner = [vars(module)[name] for name in found if isinstance(vars(module)[name], ModuleType)]
@@ -187,7 +187,7 @@ def _imported_inside(code: CodeType) -> list[bytes]:
     """The text of the user's modules that it imports as it runs, which may not be loaded yet."""
     paths = [name.replace(".", "/") for name in _operands(code, "IMPORT_NAME") if name]
     files = [Path(folder, path + end) for folder in sys.path for path in paths for end in (".py", "/__init__.py")]
-    return [f.read_bytes() for f in files if f.is_file() and not (_is_library(str(f)) or f.is_relative_to(PACKAGE))]
+    return [f.read_bytes() for f in files if f.is_file() and not (is_library(str(f)) or f.is_relative_to(PACKAGE))]
 
 
 def _codes_in(code: CodeType) -> Iterator[CodeType]:
@@ -211,8 +211,8 @@ def _content(cell: CellType) -> Any:
 
 
 def _is_users(function: FunctionType) -> bool:
-    return not (_is_library(function.__code__.co_filename) or str(function.__module__).startswith("perflab."))
+    return not (is_library(function.__code__.co_filename) or str(function.__module__).startswith("perflab."))
 
 
-def _is_library(file: str | None) -> bool:
+def is_library(file: str | None) -> bool:
     return file is None or (file.startswith((*_LIBRARIES, "<frozen")) and not file.startswith(str(PACKAGE)))

@@ -37,9 +37,9 @@ class Operation:
     problem: Callable[..., Problem]
     kernels: tuple[Kernel, ...]
     reference: Callable[..., np.ndarray]
-    samples: Callable[[np.random.Generator, str], Iterable[Problem]]
-    awkward: Callable[[], Iterable[Problem]]
     call: Callable[[Any, Sequence[Any]], Callable[..., Any]]
+    samples: Callable[[np.random.Generator, str], Iterable[Problem]] = lambda rng, device: ()
+    awkward: Callable[[], Iterable[Problem]] = lambda: ()
     peers: Callable[[Any, Sequence[Any], ExitStack], Mapping[str, Peer]] = lambda problem, inputs, cleanup: {}
     elementwise: bool = False
 
@@ -51,5 +51,5 @@ class Operation:
         return [kernel for kernel in self.kernels if kernel.device == device]
 
 
-# Every operation that has been defined, under the name that its problems give.
+# Each of our operations, under the name that its problems give.
 OPERATIONS: dict[str, Operation] = {}

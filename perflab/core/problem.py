@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, NamedTuple
 
@@ -74,6 +75,11 @@ class Problem:
     def options(self) -> tuple[Any, ...]:
         """What a user's kernel is given after the arrays."""
         return ()
+
+    @property
+    def arguments(self) -> Mapping[str, Any]:
+        """What a user's `rejects` and `work` are given."""
+        return {"problem": self}
 
     @property
     def constants(self) -> int:

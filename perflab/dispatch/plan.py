@@ -56,6 +56,8 @@ class Candidate:
             return self.rejected
         if unknown := [term for term, cost in self.terms.items() if cost == math.inf]:
             return f"not priced: no rate for {', '.join(unknown)}"
+        if self.seconds == math.inf:
+            return f"not priced: {self.summary}"
         largest = sorted(self.terms.items(), key=lambda term: -term[1])[:3]
         shares = ", ".join(f"{name} {cost / self.seconds:.0%}" for name, cost in largest if cost > self.seconds / 50)
         return shares if self.repeatable else f"{shares}; not repeatable, so it runs only when named"
@@ -89,13 +91,14 @@ class Candidate:
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """`candidates` come cheapest first. `rates` says where the cost model was measured."""
+    """`candidates` come cheapest first. `rates` says where the cost model was measured, and `notes` what it lacks."""
 
     problem: Problem | str
     threads: int
     rates: str
     chosen: str
     candidates: tuple[Candidate, ...]
+    notes: tuple[str, ...] = ()
 
     def __getitem__(self, name: str) -> Candidate:
         return {candidate.name: candidate for candidate in self.candidates}[name]
@@ -122,10 +125,10 @@ class Plan:
         heading = {"problem": str(self.problem), "threads": self.threads, "rates": self.rates}
         if code:
             heading |= {"source": self[self.chosen].source(), "machine_code": self[self.chosen].machine_code()}
-        return heading | {"chosen": self.chosen, "candidates": candidates}
+        return heading | {"chosen": self.chosen, "candidates": candidates, "notes": list(self.notes)}
 
     def _caption(self) -> list[str]:
-        return [str(self.problem), f"{self.threads} thread(s); times are modelled, from {self.rates}"]
+        return [str(self.problem), f"{self.threads} thread(s); times are modelled, from {self.rates}", *self.notes]
 
     def _rows(self) -> list[tuple[str, str, str, str]]:
         rows = [

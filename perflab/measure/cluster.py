@@ -7,11 +7,12 @@ import platform
 import socket
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 from perflab.core.errors import InputError
-from perflab.workloads.workload import Layer
 
 MAX_ATTEMPTS = 3
 PATIENCE_SECONDS = 60.0
@@ -21,7 +22,7 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 class _Running(NamedTuple):
-    layer: Layer
+    part: Any
     worker: str
     future: Any
 
@@ -34,40 +35,47 @@ def connect(address: str) -> Any:
     return Client(address)
 
 
-def on_cluster(client: Any, layers: Sequence[Layer], job: Callable[..., Any], *arguments: Any) -> Iterator[Any]:
-    """The result of `job(layer, *arguments)` for each layer, as each ends. A dead worker's layer is run again."""
-    waiting, attempts = deque(layers), Counter[str]()
+def on_cluster(client: Any, parts: Iterable[Any], job: Callable[..., Any], *arguments: Any) -> Iterator[Any]:
+    """The result of `job(part, *arguments)` for each part, such as a layer, as each ends. Each part has a `name`.
+
+    The next part is drawn only when a host is free for it. A dead worker's part is run again.
+    """
+    fresh, waiting, attempts, has_more = iter(parts), deque[Any](), Counter[str](), True
     running: dict[str, _Running] = {}
     hosts: dict[str, str] = {}
     last_busy = time.monotonic()
     try:
-        while waiting or running:
+        while has_more or waiting or running:
             alive = set(client.nthreads())
             if strangers := alive - set(hosts):
                 answers = client.run(socket.gethostname, workers=list(strangers), on_error="ignore")
                 hosts |= {worker: name for worker, name in answers.items() if isinstance(name, str)}
-            for host, (layer, worker, future) in list(running.items()):
+            for host, (part, worker, future) in list(running.items()):
                 if worker not in alive:
                     running.pop(host).future.cancel()
-                    if attempts[layer.name] == MAX_ATTEMPTS:
-                        raise ChildProcessError(f"{MAX_ATTEMPTS} workers died while timing {layer.name!r}")
-                    waiting.appendleft(layer)
+                    if attempts[part.name] == MAX_ATTEMPTS:
+                        raise ChildProcessError(f"{MAX_ATTEMPTS} workers died while timing {part.name!r}")
+                    waiting.appendleft(part)
                 elif future.done():
                     result = _result(future)
                     del running[host]
                     if result is None:
-                        waiting.appendleft(layer)
+                        waiting.appendleft(part)
                     else:
+                        del attempts[part.name]
                         yield result
             for worker in sorted(alive & set(hosts)):
+                if has_more and not waiting and hosts[worker] not in running:
+                    waiting.extend(islice(fresh, 1))
+                    has_more = bool(waiting)
                 if waiting and hosts[worker] not in running:
-                    layer = waiting.popleft()
-                    attempts[layer.name] += 1
-                    future = client.submit(job, layer, *arguments, workers=[worker], pure=False)
-                    running[hosts[worker]] = _Running(layer, worker, future)
+                    part = waiting.popleft()
+                    attempts[part.name] += 1
+                    future = client.submit(partial(job, part, *arguments), workers=[worker], pure=False)
+                    running[hosts[worker]] = _Running(part, worker, future)
             if running:
                 last_busy = time.monotonic()
-            elif waiting and time.monotonic() - last_busy > PATIENCE_SECONDS:
+            elif time.monotonic() - last_busy > PATIENCE_SECONDS:
                 raise TimeoutError(f"the cluster has had no worker for {PATIENCE_SECONDS:.0f} s")
             time.sleep(POLL_SECONDS)
     finally:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ class Journal:
     def __init__(self, results: Path | None = None, settings: str = "") -> None:
         self._path = results and journal_path(results)
         self.rounds: dict[tuple[str, str], list[Round]] = defaultdict(list)
+        self.notes: list[Mapping[str, Any]] = []
         heading, *entries = self._read() or [{}]
         self.resumed = heading.get("settings") == settings
         if not self.resumed:
@@ -26,17 +28,25 @@ class Journal:
             self._write(heading)
         self.run: str = heading["run"]
         for entry in entries:
-            self.rounds[entry["layer"], entry["contender"]].append(entry["round"])
+            if "round" in entry:
+                self.rounds[entry["layer"], entry["contender"]].append(entry["round"])
+            else:
+                self.notes.append(entry)
 
     def add(self, layer: str, contender: str, times: Round) -> None:
         self.rounds[layer, contender].append(times)
         self._write({"layer": layer, "contender": contender, "round": times})
 
+    def note(self, entry: Mapping[str, Any]) -> None:
+        """Anything else that should not have to be found out twice."""
+        self.notes.append(entry)
+        self._write(entry)
+
     def close(self) -> None:
         if self._path:
             self._path.unlink(missing_ok=True)
 
-    def _write(self, entry: dict[str, Any]) -> None:
+    def _write(self, entry: Mapping[str, Any]) -> None:
         if self._path:
             append_lines(self._path, as_lines([entry]))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -13,7 +13,7 @@ import numpy as np
 
 from perflab.backends.cuda.work import HOST
 from perflab.core.errors import InputError
-from perflab.core.kernel import Kernel
+from perflab.core.kernel import Kernel, plain_name
 from perflab.core.layout import FLOAT_TYPES
 from perflab.core.operation import OPERATIONS, Operation
 from perflab.core.problem import Problem
@@ -23,7 +23,7 @@ from perflab.measure.checking import check_kernel
 from perflab.measure.devices import Device, device_named
 from perflab.ops.conv.op import conv2d
 from perflab.runtime.explain import operation_of
-from perflab.runtime.foreign import REGISTERED, foreign_kernel
+from perflab.runtime.foreign import REGISTERED, foreign_kernel, variants
 from perflab.runtime.state import all_kernels, forget_plans
 
 _RESERVED = "torch", "onnxruntime", "chosen", "perflab", HOST
@@ -35,55 +35,56 @@ SLOW_CALL_SECONDS, MAX_SECONDS = 0.1, 15.0
 def register(
     kernel: Callable[..., Any] | None = None,
     *,
-    operation: Callable[..., Any] = conv2d,
+    operation: Any = conv2d,
     name: str | None = None,
-    rejects: Callable[[Any], str | None] | None = None,
+    params: Mapping[str, Sequence[Any]] | None = None,
+    rejects: Callable[..., str | None] | None = None,
+    work: Callable[..., Any] | None = None,
     dtypes: Sequence[str] = ("float32",),
     device: str = "cpu",
 ) -> Any:
     """Add `kernel` to this process's candidates for `operation`, and return it. Also works as a decorator.
 
-    `rejects(problem)` gives the reason that it cannot run a problem, or None. With `device="cuda"` it gets
-    CuPy arrays. A wrong answer raises `WrongAnswerError`. See docs/your-own-work.md for the signatures.
+    For a user's operation this is its `.kernel`. For one of ours, the function is checked and timed at once, and a
+    wrong answer raises `WrongAnswerError`. See docs/your-own-work.md for the signatures.
     """
+    options: dict[str, Any] = {"name": name, "params": params, "rejects": rejects, "work": work, "device": device}
     if kernel is None:
-        return partial(register, operation=operation, name=name, rejects=rejects, dtypes=dtypes, device=device)
-    name = name or getattr(kernel, "__name__", "")
-    if not callable(kernel):
-        raise TypeError(f"register takes a function, got {kernel!r}")
-    known, taken = operation_of(operation), [k.name for k in all_kernels() if k.summary != REGISTERED]
-    if not (isinstance(name, str) and name.isidentifier()) or name in (*taken, *_RESERVED):
-        raise InputError(f"name={name!r} must be an identifier that perflab does not use itself")
-    if not dtypes or not set(dtypes) <= set(FLOAT_TYPES) or device not in ("cpu", "cuda"):
-        raise InputError(
-            f"dtypes must be among {FLOAT_TYPES} and device 'cpu' or 'cuda', got {dtypes!r} and {device!r}"
-        )
+        return partial(register, operation=operation, dtypes=dtypes, **options)
+    if isinstance(operation, Operation):
+        return operation.kernel(kernel, **options)  # type: ignore[attr-defined]
+    candidates = [foreign_kernel(variant, tuple(dtypes)) for variant in variants(kernel, **options)]
+    known, name = operation_of(operation), plain_name(candidates[0].name)
+    if name in (*(k.name for k in all_kernels() if k.summary != REGISTERED), *_RESERVED):
+        raise InputError(f"name={name!r} must be one that perflab does not use itself")
+    if not dtypes or not set(dtypes) <= set(FLOAT_TYPES):
+        raise InputError(f"dtypes must be among {FLOAT_TYPES}, got {dtypes!r}")
 
-    measured_on, before = device_named(device), known.kernels
-    candidate = foreign_kernel(name, kernel, rejects, tuple(dtypes), device)
+    measured_on, before, priced = device_named(device), known.kernels, []
     try:
-        # With no rates it can be named, but is never chosen.
-        _set_kernels(known, [*(k for k in before if k.name != name), candidate])
-        for problem in _accepted(candidate, known.awkward(), dtypes, measured_on):
-            check_kernel(name, problem)
-        rates = _fit(candidate, known, dtypes[0], measured_on)
+        # With no rates they can be named, but are never chosen.
+        _set_kernels(known, [*(k for k in before if plain_name(k.name) != name), *candidates])
+        for candidate in candidates:
+            for problem in _accepted(candidate, known.awkward(), dtypes, measured_on):
+                check_kernel(candidate.name, problem)
+            priced.append(replace(candidate, rates=_fit(candidate, known, dtypes[0], measured_on)))
     finally:
         _set_kernels(known, before)
     _remove(name)
-    _set_kernels(known, [*known.kernels, replace(candidate, rates=rates)])
+    _set_kernels(known, [*known.kernels, *priced])
     return kernel
 
 
 def unregister(name: str) -> None:
-    """Take a registered kernel out of the plans."""
-    if name not in (registered := sorted(k.name for k in all_kernels() if k.summary == REGISTERED)):
+    """Take a kernel that was registered for an operation of ours out of the plans, with all its settings."""
+    if name not in (registered := sorted({plain_name(k.name) for k in all_kernels() if k.summary == REGISTERED})):
         raise InputError(f"name={name!r} is not a registered kernel; those are {registered}")
     _remove(name)
 
 
 def _remove(name: str) -> None:
     for operation in OPERATIONS.values():
-        _set_kernels(operation, [kernel for kernel in operation.kernels if kernel.name != name])
+        _set_kernels(operation, [kernel for kernel in operation.kernels if plain_name(kernel.name) != name])
 
 
 def _set_kernels(operation: Operation, kernels: Sequence[Kernel]) -> None:

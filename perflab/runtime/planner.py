@@ -32,7 +32,9 @@ def plan_for(
     """`resident` says that the arrays are on the GPU. `gpu` plans for that one, in place of this machine's."""
     check_device(device)
     if device is None and kernel is not None:
-        device = next((k.device for k in OPERATIONS[problem.operation].kernels if k.name == plain_name(kernel)), None)
+        device = next(
+            (k.device for k in OPERATIONS[problem.operation].kernels if plain_name(k.name) == plain_name(kernel)), None
+        )
     if device == "cuda" or (resident and device is None):
         return _plan(problem, kernel, [gpu or cuda.current().gpu], resident)
     if problem.dtype.name == "float16" and not (is_arm() or has_feature("f16c")):

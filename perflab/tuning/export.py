@@ -1,0 +1,182 @@
+"""Writes a tuning as a Python module: the text of dispatch/choice.py, the fitted numbers, and `choose`."""
+
+import ast
+import inspect
+import json
+import sys
+import textwrap
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from perflab.core.errors import InputError, TuningWarning
+from perflab.core.files import write_atomically
+from perflab.core.identity import globals_read, is_library
+from perflab.dispatch import choice
+from perflab.runtime.foreign import Variant, label, signature_of
+from perflab.tuning.store import Tuned
+
+_MODULE = '''"""`choose` names the fastest candidate for a call. perflab wrote this module from a tuning."""
+
+import functools
+import json
+{choice}
+
+OPERATION = {name!r}
+MEASURED_ON = {measured_on!r}
+
+
+def choose{signature}:
+    """The name of a candidate. Beyond the tuned range it is that of the range's end; for other types, "reference"."""
+    return _choose({arguments})
+
+
+def _choose(arguments):
+    kind, found = describe(arguments)
+    if kind not in _MODELS:
+        return "reference"
+    work = tuple(
+        (name, tuple(as_counts(ask(work, arguments, parameters)).items()) if work else ())
+        for name, (parameters, rejects, work) in CANDIDATES.items()
+        if not (rejects and ask(rejects, arguments, parameters))
+    )
+    return _fastest(kind, tuple(item for item in found.items() if item[0] in _MODELS[kind]["axes"]), work)
+
+
+@functools.lru_cache(4096)
+def _fastest(kind, found, work):
+    priced = prices(_MODELS[kind], dict(found), {{name: dict(counts) for name, counts in work}})
+    return min(priced, key=lambda name: sum(priced[name].values()))
+
+{definitions}
+# Each candidate's parameters, `rejects` and `work`.
+CANDIDATES = {{
+{candidates}}}
+_MODELS = json.loads(
+{models}
+)
+'''
+
+
+def export_choice(path: Path, name: str, variants: Sequence[Variant], tuned: Tuned) -> None:
+    """`variants` are those that may be chosen, with the reference first."""
+    copier, entries = _Copier(), {}
+    for variant in variants:
+        try:
+            helpers = [copier.spelled(helper) for helper in (variant.rejects, variant.work)]
+            spell = copier.spelled if variant.rejects or variant.work else lambda value: repr(label(value))
+            parameters = ", ".join(f"{key!r}: {spell(value)}" for key, value in variant.parameters.items())
+            entries[variant.name] = f"    {variant.name!r}: ({{{parameters}}}, {', '.join(helpers)}),\n"
+        except InputError as error:
+            warnings.warn(f"{variant.name} is left out of {path}: {error}", TuningWarning, stacklevel=3)
+    models = {
+        kind: {**model, "candidates": {key: fitted for key, fitted in model["candidates"].items() if key in entries}}
+        for kind, model in tuned.models.items()
+    }
+    parameters_of_call = signature_of(variants[0].function).parameters
+    data = json.dumps(models, separators=(",", ":"))
+    text = _MODULE.format(
+        choice=inspect.getsource(choice).split('"""', 2)[2].strip(),
+        name=name,
+        measured_on=tuned.measured_on,
+        signature=inspect.Signature([copier.plain(parameter) for parameter in parameters_of_call.values()]),
+        arguments=f"{{{', '.join(f'{key!r}: {key}' for key in parameters_of_call)}}}",
+        definitions="".join(f"\n{definition}\n\n" for definition in copier.definitions),
+        candidates="".join(entries.values()),
+        models="\n".join(f"    {data[start : start + 108]!r}" for start in range(0, len(data), 108)),
+    )
+    write_atomically(path, text.encode())
+
+
+class _Code(str):
+    __repr__ = str.__str__
+
+
+class _Copier:
+    """Turns values into code. A user's function is copied, with the constants, libraries and functions that it names."""
+
+    def __init__(self) -> None:
+        self.definitions: list[str] = []
+        self._copied: dict[FunctionType, str] = {}
+
+    def plain(self, parameter: inspect.Parameter) -> inspect.Parameter:
+        default = parameter.default if parameter.default is parameter.empty else _Code(self.spelled(parameter.default))
+        return parameter.replace(annotation=parameter.empty, default=default)
+
+    def spelled(self, value: Any) -> str:
+        if isinstance(value, np.generic | np.dtype):
+            return (
+                self.spelled(value.item())
+                if isinstance(value, np.generic)
+                else f"{self.spelled(np)}.dtype({value.str!r})"
+            )
+        if type(value) is float:
+            return repr(value) if np.isfinite(value) else f"float('{value}')"
+        if isinstance(value, int | str | bytes | complex | range | None) and type(value).__module__ == "builtins":
+            return repr(value)
+        if type(value) is dict:
+            return repr({_Code(self.spelled(key)): _Code(self.spelled(item)) for key, item in value.items()})
+        if type(value) in (tuple, list, set, frozenset):
+            return repr(type(value)(_Code(self.spelled(item)) for item in value))
+        if isinstance(value, ModuleType) and is_library(getattr(value, "__file__", None)):
+            return f"__import__({value.__name__!r}, fromlist=['_'])"
+        if isinstance(value, FunctionType) and not is_library(value.__code__.co_filename):
+            return f"{self._copy(value)}()"
+        home = sys.modules.get(getattr(value, "__module__", None) or "")
+        if home and getattr(home, getattr(value, "__name__", ""), None) is value:
+            return f"{self.spelled(home)}.{value.__name__}"
+        raise InputError(f"{value!r:.80} cannot be written into a module")
+
+    def _copy(self, function: FunctionType) -> str:
+        """The name of a function that returns it."""
+        if function not in self._copied:
+            node, self._copied[function] = self._tree(function), ""
+            named = {
+                name: function.__globals__[name] for name in globals_read(function) if name in function.__globals__
+            }
+            named |= inspect.getclosurevars(function).nonlocals
+            try:
+                lines = [f"{name} = {self.spelled(value)}" for name, value in named.items() if value is not function]
+            finally:
+                del self._copied[function]
+            own = ast.unparse(node)
+            lines += [f"return {own}"] if isinstance(node, ast.Lambda) else [own, f"return {node.name}"]
+            self._copied[function] = f"_copy_{len(self.definitions)}"
+            self.definitions.append(f"def {self._copied[function]}():\n" + textwrap.indent("\n".join(lines), "    "))
+        if not self._copied[function]:
+            raise InputError(f"{function.__name__} is called by a function that it calls")
+        return self._copied[function]
+
+    def _tree(self, function: FunctionType) -> ast.Lambda | ast.FunctionDef:
+        """Without its annotations and decorators, and with its defaults as values."""
+        try:
+            tree = ast.parse("".join(inspect.findsource(function)[0]))
+        except (OSError, SyntaxError):
+            raise InputError(f"the source of {function.__name__} is not in a file or a notebook's cell") from None
+        code = function.__code__
+        spans = [((line, start), (end_line, end)) for line, end_line, start, end in code.co_positions() if end]
+
+        def is_it(node: Any) -> bool:
+            if isinstance(node, ast.FunctionDef):
+                return node.name == code.co_name and code.co_firstlineno in (
+                    node.lineno,
+                    *(d.lineno for d in node.decorator_list),
+                )
+            if not (isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno):
+                return False
+            first, last = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
+            return all(first <= start and end <= last for start, end in spans)  # type: ignore[operator]
+
+        if not (found := [node for node in ast.walk(tree) if is_it(node)]):
+            raise InputError(f"the file of {function.__name__} has changed since it was loaded")
+        node: Any = found[0]
+        signature = inspect.Signature(
+            list(map(self.plain, inspect.signature(function, follow_wrapped=False).parameters.values()))
+        )
+        node.args = ast.parse(f"def f{signature}: pass").body[0].args  # type: ignore[attr-defined]
+        node.decorator_list, node.returns = [], None
+        return node

@@ -1,0 +1,146 @@
+"""Spends a tuning's time: first on the awkward sizes, and then on sizes scattered over the ranges."""
+
+import contextlib
+import pickle
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import asdict
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from perflab.core.errors import InputError
+from perflab.measure.cluster import on_cluster
+from perflab.measure.journal import Journal
+from perflab.tuning.findings import Findings
+from perflab.tuning.rig import Subject
+from perflab.tuning.sizes import Point, Sizes, spelled
+from perflab.tuning.trials import Pace, Runner, pickled
+
+# More would make the model slow to fit and to ask, and hardly better.
+MAX_SIZES = 700
+# Where there are few sizes, each is tried so many times.
+PASSES = 4
+# The share of the budget that is kept for the fit.
+FIT_SHARE = 0.06
+# The awkward sizes are what catches wrong answers, so they may overrun a short budget by this much.
+GRACE_SECONDS = 4.0
+# A size that would take more than this share of the budget waits until cheaper ones have had as much.
+COSTLY_SHARE = 0.02
+SIZES_PER_JOB = 12
+# On a cluster's worker: the runner of each tuning, which outlives a job so that nothing compiles twice.
+_runners: dict[str, Runner] = {}
+
+
+class Search:
+    def __init__(self, findings: Findings, seconds: float, lost: Callable[[], float] = lambda: 0.0) -> None:
+        self.findings, self.seconds, self.lost, self.start = findings, seconds, lost, time.monotonic()
+
+    @property
+    def spent(self) -> float:
+        """Compiling and hanging count, but may take only half of the budget."""
+        return time.monotonic() - self.start - max(self.lost() - self.seconds / 2, 0)
+
+    def points(self) -> Iterator[Point]:
+        """Those that there is time for, and that an earlier run has not done."""
+        sizes, done = self.findings.sizes, Counter(spelled(trial.point) for trial in self.findings.trials)
+        end, awkward, costly = self.seconds * (1 - FIT_SHARE), {spelled(point) for point in sizes.awkward()}, 0.0
+        for point in _agenda(sizes):
+            name = spelled(point)
+            done[name] -= 1
+            if done[name] >= 0:
+                continue
+            is_essential = name in awkward
+            awkward.discard(name)
+            if not is_essential and self.spent > end:
+                return
+            cost = self.findings.likely_seconds(point)
+            if self.findings.trials and self.spent + cost > end + GRACE_SECONDS * is_essential:
+                continue
+            if not is_essential and cost > COSTLY_SHARE * self.seconds:
+                if costly + cost > self.spent / 3:
+                    continue
+                costly += cost
+            yield point
+
+
+def _agenda(sizes: Sizes) -> list[Point]:
+    scattered = sizes.scattered()
+    points: dict[str, Point] = {}
+    for point in chain(sizes.awkward(), islice(scattered, 16), sizes.ladders(), scattered):
+        points.setdefault(spelled(point), point)
+        if len(points) >= min(MAX_SIZES, sizes.count):
+            break
+    return list(points.values()) * min(MAX_SIZES // len(points), PASSES)
+
+
+def search_here(subject: Subject, pace: Pace, findings: Findings) -> Generator[float, None, None]:
+    """Yields the seconds spent, after each size."""
+    with contextlib.closing(Runner(subject, pace)) as runner:
+        search = Search(findings, pace.budget or 0, lambda: runner.lost)
+        for point in search.points():
+            runner.run(point, findings)
+            yield search.spent
+
+
+class _Job(NamedTuple):
+    name: str
+    points: list[Point]
+    known: list[Mapping[str, Any]]
+    seconds: float
+
+
+def search_on_cluster(client: Any, subject: Subject, pace: Pace, findings: Findings) -> Generator[float, None, None]:
+    try:
+        content, token = pickled(subject), uuid.uuid4().hex
+    except Exception as error:
+        raise InputError(f"{subject.name} cannot be sent to the cluster: {error}") from error
+    lost = 0.0
+    search = Search(findings, pace.budget or 0, lambda: lost)
+
+    def jobs() -> Iterator[_Job]:
+        points, batch, cost = search.points(), [], 0.0
+        for point in chain(points, [{}]):
+            batch += [point] * bool(point)
+            cost += findings.likely_seconds(point) if point else 0
+            # Early jobs are short, since what they find decides which larger sizes are safe to try.
+            is_full = len(batch) > min(len(findings.trials) // 4, SIZES_PER_JOB) or cost > search.seconds / 50
+            if batch and (is_full or not point):
+                known = [
+                    {"failures": findings.failures},
+                    *(
+                        {"trial": asdict(t) | {"rounds": {n: [[s]] for n, s in t.times.items()}}}
+                        for t in findings.trials
+                    ),
+                ]
+                yield _Job(spelled(batch[0]), batch, known, search.seconds - search.spent + GRACE_SECONDS)
+                batch, cost = [], 0.0
+
+    try:
+        for entries, lost_there in on_cluster(client, jobs(), _run_job, token, content, pace):
+            lost = max(lost, lost_there)
+            for entry in entries:
+                findings.add(entry)
+            yield search.spent
+    finally:
+        client.run(_close_runner, token, on_error="ignore")
+
+
+def _run_job(job: _Job, token: str, content: bytes, pace: Pace) -> tuple[list[Mapping[str, Any]], float]:
+    if token not in _runners:
+        _runners[token] = Runner(pickle.loads(content), pace)
+    runner = _runners[token]
+    findings, deadline = (
+        Findings(runner.subject.sizes, Journal(), job.known),
+        time.monotonic() + job.seconds - runner.lost,
+    )
+    for point in job.points:
+        if point is job.points[0] or time.monotonic() - runner.lost < deadline:
+            runner.run(point, findings)
+    return findings.journal.notes, runner.lost
+
+
+def _close_runner(token: str) -> None:
+    if runner := _runners.pop(token, None):
+        runner.close()
