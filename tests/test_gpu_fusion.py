@@ -135,6 +135,14 @@ def test_fallback_runs_the_function_on_the_device_arrays(gpu):
     assert sum(fused.stats.fallbacks.values()) == 1
 
 
+def test_results_and_arguments_keep_their_identities(gpu):
+    x, fused = arrays.upload(ar(5)), strictly(lambda a, b: (a * 2 if a is b else a + 2, a))
+    for other, expected in ((x, ar(5) * 2), (arrays.upload(ar(5)), ar(5) + 2)):
+        result, argument = fused(x, other)
+        assert_same(fetched(result), expected)
+        assert argument is x
+
+
 def test_explain_shows_the_cuda_source(gpu):
     plan = perflab.explain(perflab.fuse(lambda x: np.tanh(x) * 2), arrays.upload(ar(64)))
     assert (plan.chosen, plan.device) == ("fused", "cuda")

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from perflab.api import fused_on_gpu
 from perflab.api.fuse import FusedFunction, fuse
 from perflab.backends.cpu.pool import current_target
 from perflab.fusion.graph import Graph
@@ -25,27 +26,36 @@ class Activation:
 
     def epilogue(self) -> Epilogue | None:
         """None if the function must take a pass of its own, the reason being in its `stats`."""
-        reads = self.function.current_reads()
-        if self._known and self._known[0] is reads and (not reads.volatile or isinstance(self._known[1], Refusal)):
+        guards = self.function.current_guards()
+        if self._known and self._known[0] is guards and (not guards.volatile or isinstance(self._known[1], Refusal)):
             found = self._known[1]
         else:
             found = self._traced()
-            self._known = reads, found
+            self._known = guards, found
         found = self.function.switch_refusal() or found
         if isinstance(found, Refusal):
-            self.function.fall_back(found.reason)
+            self.function.fall_back(found)
             return None
         self.function.stats.fused_calls += 1
         return found
 
     def apply(self, result: np.ndarray) -> None:
-        result[...] = self.function.__wrapped__(result)
+        """A function that reaches more than its argument may keep that, and must not see it overwritten."""
+        result[...] = self.function.__wrapped__(result.copy("K") if self.function.current_guards().volatile else result)
+
+    def apply_on_gpu(self, result: Any) -> None:
+        if self.function.takes_out:
+            fused_on_gpu.as_written(self.function(result), result)
+        else:
+            self.function(result, out=result)
 
     def _traced(self) -> Epilogue | Refusal:
-        def in_own_type(x: np.ndarray) -> np.ndarray:
-            return self.function.__wrapped__(x).astype(x.dtype)
+        function = self.function.__wrapped__
 
-        traced = trace(in_own_type, [self._sample], (), shapeless=True)
+        def in_own_type(x: np.ndarray) -> np.ndarray:
+            return function(x).astype(x.dtype)
+
+        traced = trace(in_own_type, [self._sample], (), strict=self.function.executor.strict, shapeless=True)
         if isinstance(traced, Refusal):
             return traced
         (part,) = traced.parts

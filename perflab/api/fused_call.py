@@ -11,18 +11,25 @@ from perflab.backends.cpu.pool import current_target
 from perflab.fusion.costs import trace_seconds
 from perflab.fusion.loop import Loop, loop_for
 from perflab.fusion.shortcut import Shortcut
-from perflab.fusion.trace import Trace
+from perflab.fusion.trace import Trace, split
 
 MOST_PATIENCE = 1000
 
 
 def call_through(function: Callable[..., Any], values: Sequence[Any], keywords: Sequence[str], out: Any) -> Any:
     """The function as it is written, with its result copied to `out`."""
-    split = len(values) - len(keywords)
-    result = function(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
+    args, kwargs = split(values, keywords)
+    return delivered(function(*args, **kwargs), out)
+
+
+def items_of(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, tuple | list) else [value]
+
+
+def delivered(result: Any, out: Any) -> Any:
     if out is None:
         return result
-    results = [np.asanyarray(each) for each in (result if isinstance(result, tuple | list) else [result])]
+    results = [np.asanyarray(each) for each in items_of(result)]
     _copy_out(results, checked_outs(out, [(each.shape, each.dtype) for each in results]))
     return out
 
@@ -30,7 +37,7 @@ def call_through(function: Callable[..., Any], values: Sequence[Any], keywords: 
 def checked_outs(
     out: Any, results: Sequence[tuple[tuple[int, ...], np.dtype]], view: Callable[..., Any] = view_of_out
 ) -> list[Any]:
-    outs = list(out) if isinstance(out, tuple | list) else [out]
+    outs = items_of(out)
     if len(outs) != len(results):
         raise ValueError(f"out has {len(outs)} array(s), but the function returns {len(results)}")
     arrays = [view(each, shape) for each, (shape, _) in zip(outs, results, strict=True)]
@@ -84,21 +91,12 @@ class FusedCall:
             results = [loop.run(arrays, given) for loop, arrays in zip(loops, operands, strict=True)]
             if out is None and loops == self.loops and self.reusable and not self.direct:
                 self.direct = self._short_path(values)
-            return out if given else self._delivered(results, out)
+            if given:
+                return out
+            outputs = self.trace.in_order(results)
+            return self.trace.result(outputs, values) if out is None else delivered(outputs, out)
 
         return loops, run
-
-    def in_numpy(self, values: Sequence[Any], out: Any) -> Any:
-        """From the graph, because the function has run once already and may have side effects."""
-        results = []
-        for part in self.trace.parts:
-            operands = part.arrays(values)
-            arrays: list[np.ndarray] = []
-            for result in part.graph.evaluate(operands):
-                fresh = result.shape == part.shape and not any(result is other for other in (*operands, *arrays))
-                arrays.append(np.asarray(result) if fresh else np.broadcast_to(result, part.shape).copy())
-            results.append(arrays)
-        return self._delivered(results, out)
 
     def _outs(self, out: Any) -> list[np.ndarray]:
         described = self.trace.described()
@@ -107,13 +105,6 @@ class FusedCall:
                 check_fits("the output", shape, dtype)
         return [] if out is None else checked_outs(out, described)
 
-    def _delivered(self, by_part: Sequence[Sequence[np.ndarray]], out: Any) -> Any:
-        results = self.trace.in_order(by_part)
-        if out is None:
-            return self.trace.result([result if result.ndim else result[()] for result in results])
-        _copy_out(results, self._outs(out))
-        return out
-
     def _short_path(self, values: Sequence[Any]) -> Callable[[tuple[Any, ...]], Any] | None:
         (part, *others), loop = self.trace.parts, self.loops[0]
         if others or loop.is_empty or not part.shape or any(native("", a) is not a for a in part.arrays(values)):
@@ -121,9 +112,9 @@ class FusedCall:
         constants = tuple(source for source in part.operands if not isinstance(source, int))
         spare = iter(range(len(values), len(values) + len(constants) + len(part.places)))
         places = [source if isinstance(source, int) else next(spare) for source in part.operands]
-        run, container, allocators = loop.job((*places, *spare)).run, self.trace.container, loop.allocators
-        allocate = allocators[0]
-        if not container and Shortcut.suits(loop.walk, values):
+        run, allocators = loop.job((*places, *spare)).run, loop.allocators
+        allocate, is_single = allocators[0], not self.trace.container and self.trace.picks == (0,)
+        if is_single and Shortcut.suits(loop.walk, values):
             self.shortcut = Shortcut(loop.variant.compile(), loop.walk, values, part.operands, allocate)
 
         def one_output(values: tuple[Any, ...]) -> np.ndarray:
@@ -134,6 +125,6 @@ class FusedCall:
         def several_outputs(values: tuple[Any, ...]) -> Any:
             results = [allocate() for allocate in allocators]
             run((*values, *constants, *results))
-            return self.trace.result(results)
+            return self.trace.result(results, values)
 
-        return several_outputs if container else one_output
+        return one_output if is_single else several_outputs

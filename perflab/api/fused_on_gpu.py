@@ -5,25 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from perflab.api.fused_call import checked_outs
-from perflab.api.gpu_arrays import any_gpu_view, gpu_view_of_out, is_on_gpu, like
+from perflab.api.fused_call import checked_outs, items_of
+from perflab.api.gpu_arrays import any_gpu_view, gpu_view_of_out, is_on_gpu
 from perflab.backends.cuda import arrays
 from perflab.backends.cuda.device import DeviceArray
 from perflab.fusion.gpu_loop import GpuLoop, gpu_loop_for
 from perflab.fusion.trace import Trace
 
 
-def gpu_views(values: Sequence[Any]) -> list[Any]:
+def gpu_view(value: Any) -> Any:
     """Numbers stay as they are. A host array is refused, as CuPy refuses it, so that no copy goes unseen."""
-    return [
-        any_gpu_view("an argument", value) if is_on_gpu(value) or getattr(value, "shape", ()) != () else value
-        for value in values
-    ]
+    return any_gpu_view("an argument", value) if is_on_gpu(value) or getattr(value, "shape", ()) != () else value
 
 
 def stand_ins(values: Sequence[Any]) -> list[Any]:
     """A trace reads only shapes and types, so these have no memory behind them."""
-    return [np.broadcast_to(np.zeros((), v.dtype), v.shape) if arrays.is_device_array(v) else v for v in values]
+    made = {id(v): np.broadcast_to(np.zeros((), v.dtype), v.shape) for v in values if arrays.is_device_array(v)}
+    return [made.get(id(value), value) for value in values]
 
 
 def prepared(trace: Trace, values: Sequence[Any], out: Any) -> tuple[list[GpuLoop], Callable[[], Any]]:
@@ -42,7 +40,7 @@ def prepared(trace: Trace, values: Sequence[Any], out: Any) -> tuple[list[GpuLoo
     def run() -> Any:
         by_part = [loop.run([*map(_passed, each)], given) for loop, each in zip(loops, operands, strict=True)]
         if out is None:
-            return trace.result(trace.in_order(by_part))
+            return trace.result(trace.in_order(by_part), values)
         if not given:
             copy_out(trace.in_order(by_part), outs)
         return out
@@ -54,8 +52,7 @@ def as_written(result: Any, out: Any) -> Any:
     """What the function itself returned, copied to `out`."""
     if out is None:
         return result
-    results = list(result) if isinstance(result, tuple | list) else [result]
-    results = [each if arrays.is_device_array(each) else arrays.upload(np.asarray(each)) for each in results]
+    results = [each if arrays.is_device_array(each) else arrays.upload(np.asarray(each)) for each in items_of(result)]
     copy_out(results, checked_outs(out, [(each.shape, each.dtype) for each in results], gpu_view_of_out))
     return out
 
@@ -65,12 +62,6 @@ def copy_out(results: Sequence[DeviceArray], outs: Sequence[DeviceArray]) -> Non
     apart = [arrays.duplicate(r) if any(arrays.may_overlap(r, out) for out in outs) else r for r in results]
     for result, out in zip(apart, outs, strict=True):
         arrays.copy(result, out)
-
-
-def results_like(value: Any, result: Any) -> Any:
-    if isinstance(result, tuple | list):
-        return getattr(result, "_make", type(result))(results_like(value, each) for each in result)
-    return like(value, result) if arrays.is_device_array(result) else result
 
 
 def _native(operand: Any) -> Any:

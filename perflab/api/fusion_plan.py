@@ -7,10 +7,9 @@ from types import MappingProxyType
 from typing import Any
 
 from perflab.api import fused_on_gpu
-from perflab.api.arrays import is_tensor, tensor_view
 from perflab.api.fuse import FusedFunction
 from perflab.api.fused_call import FusedCall
-from perflab.api.gpu_arrays import is_on_gpu
+from perflab.api.fused_on_tensors import viewed
 from perflab.api.planner import get_num_threads, own_calibration
 from perflab.backends.cpu.traffic import summed
 from perflab.backends.cuda import device
@@ -20,7 +19,7 @@ from perflab.dispatch.gpu_costs import gpu_model
 from perflab.dispatch.plan import Candidate, Plan
 from perflab.fusion.gpu_loop import NAME, GpuLoop
 from perflab.fusion.recorder import is_plain_array
-from perflab.fusion.trace import Refusal, trace
+from perflab.fusion.trace import Refusal, Trace
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,14 +47,19 @@ class FusionPlan(Plan):
         return f"{super()._repr_html_()}<pre><code>{html.escape(self._details())}</code></pre>"
 
 
-def plan_fused(function: FusedFunction, /, *args: Any, out: Any = None, **kwargs: Any) -> FusionPlan:
-    """Traces the function, so any side effects of its own do happen."""
-    if any(map(is_on_gpu, (*args, *kwargs.values()))):
-        return _plan_on_gpu(function, fused_on_gpu.gpu_views([*args, *kwargs.values()]), tuple(kwargs), out)
-    values = [tensor_view("an argument", v) if is_tensor(v) else v for v in (*args, *kwargs.values())]
+def plan_fused(function: FusedFunction, /, *args: Any, **kwargs: Any) -> FusionPlan:
+    """Traces the function, so with `strict=True` its side effects do happen."""
+    out = None if function.takes_out else kwargs.pop("out", None)
+    given, keywords = [*args, *kwargs.values()], tuple(kwargs)
+    library, views = viewed(given, out)
+    values = given if isinstance(views, Refusal) else fused_on_gpu.stand_ins(views)
+    reads = function.current_guards()
+    traced = (
+        views if isinstance(views, Refusal) else function.switch_refusal() or function.traced(values, keywords, library)
+    )
+    if library in ("cupy", "torch.cuda"):
+        return _plan_on_gpu(function, traced, values, views, out)
     heading: tuple[Any, int, str] = _described(function, values), get_num_threads(), "round figures"
-    reads = function.current_reads()
-    traced = function.switch_refusal() or trace(function.__wrapped__, values, tuple(kwargs))
     if isinstance(traced, Refusal):
         return FusionPlan(*heading, "numpy", _candidates({}, {}, traced.reason), f"Falls back: {traced.reason}.")
 
@@ -102,10 +106,10 @@ def fused_gpu_costs(loop: GpuLoop, gpu: Gpu, uploads: list[int], downloads: list
     return model.costs(NAME, loop.work(gpu)) | model.costs(HOST, host_work(uploads, downloads)), model.source
 
 
-def _plan_on_gpu(function: FusedFunction, views: list[Any], keywords: tuple[str, ...], out: Any) -> FusionPlan:
-    values = fused_on_gpu.stand_ins(views)
+def _plan_on_gpu(
+    function: FusedFunction, traced: Trace | Refusal, values: list[Any], views: Any, out: Any
+) -> FusionPlan:
     heading = _described(function, values), get_num_threads()
-    traced = function.switch_refusal() or trace(function.__wrapped__, values, keywords)
     if isinstance(traced, Refusal):
         candidates = _candidates({}, {}, traced.reason, "cuda")
         return FusionPlan(*heading, "no rates", "numpy", candidates, f"Falls back to CuPy: {traced.reason}.")

@@ -51,20 +51,6 @@ class Graph:
     def output_types(self) -> list[np.dtype]:
         return [self.steps[number].dtype for number in self.outputs]
 
-    def evaluate(self, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Step by step in NumPy, keeping each value only until its last use."""
-        last_use = {n: at for at, step in enumerate(self.steps) if step.function != "operand" for n in step.arguments}
-        values: dict[int, np.ndarray] = {}
-        for at, (function, arguments, dtype) in enumerate(self.steps):
-            if function == "operand":
-                values[at] = operands[arguments[0]]
-                continue
-            inputs = [values[number] for number in arguments]
-            values[at] = inputs[0].astype(dtype) if function == "cast" else _numpy_function(function)(*inputs)
-            for number in {n for n in arguments if last_use[n] == at and n not in self.outputs}:
-                del values[number]
-        return [values[number] for number in self.outputs]
-
     def __str__(self) -> str:
         lines = []
         for at, (function, arguments, dtype) in enumerate(self.steps):
@@ -73,11 +59,3 @@ class Graph:
                 f"v{at}: {dtype} = " + (f"in{arguments[0]}" if function == "operand" else f"{function}({names})")
             )
         return "\n".join([*lines, f"return {', '.join(f'v{number}' for number in self.outputs)}"])
-
-
-def _numpy_function(name: str) -> np.ufunc:
-    if name in ("erf", "expit"):
-        import scipy.special
-
-        return getattr(scipy.special, name)
-    return getattr(np, name.removesuffix("_by_scalar"))

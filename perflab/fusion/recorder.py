@@ -15,13 +15,14 @@ from perflab.fusion.graph import Step
 BOOL = np.dtype(bool)
 # Compiling takes about 10 ms a step, and more for the longest graphs.
 MOST_STEPS = 1000
+SCALAR_TYPES = frozenset({bool, int, float, complex, *(np.dtype(code).type for code in "?bhilqBHILQefdgFDG")})
 
 TRANSCENDENTAL = frozenset({
     "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "arcsin", "arccos", "arctan",
     "arctan2", "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "cbrt", "hypot", "power", "power_by_scalar",
     "logaddexp", "erf", "expit",
 })  # fmt: skip
-_COMPARISONS = frozenset(["less", "less_equal", "greater", "greater_equal", "equal", "not_equal"])
+COMPARISONS = frozenset(["less", "less_equal", "greater", "greater_equal", "equal", "not_equal"])
 _ROUNDING = frozenset(["floor", "ceil", "trunc", "rint"])
 _CLASSIFYING = frozenset(["isnan", "isinf", "isfinite"])
 _EXACT = frozenset({
@@ -29,7 +30,7 @@ _EXACT = frozenset({
     "sqrt", "square", "reciprocal", "maximum", "minimum", "fmax", "fmin", "copysign", "signbit", "heaviside",
     "bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift",
 })  # fmt: skip
-_SUPPORTED = TRANSCENDENTAL | _COMPARISONS | _ROUNDING | _CLASSIFYING | _EXACT | {"positive"}
+_SUPPORTED = TRANSCENDENTAL | COMPARISONS | _ROUNDING | _CLASSIFYING | _EXACT | {"positive"}
 _ALIASES = {"fabs": "absolute", "float_power": "power", "conjugate": "positive"}
 _LOGICAL = {
     "logical_and": "bitwise_and",
@@ -57,6 +58,12 @@ def is_plain_array(value: object) -> bool:
     return type(value) is np.ndarray or type(value) is np.memmap
 
 
+def scalar_key(value: Any) -> object:
+    """Tells 0.0 from -0.0 and 1 from 1.0, and finds NaN equal to itself."""
+    kind = type(value)
+    return kind, value if kind is int else repr(value) if kind in (float, bool, complex) else value.tobytes()
+
+
 @lru_cache(4096)
 def _loop_types(ufunc: np.ufunc, kinds: tuple[Any, ...]) -> tuple[np.dtype, ...]:
     return ufunc.resolve_dtypes((*kinds, None))
@@ -70,9 +77,14 @@ def _kind(value: Any) -> Any:
 
 
 class Recorder:
-    """`operands` holds an argument's position, or else an array: a constant or one that the function reached."""
+    """`operands` holds an argument's position, or else an array: a constant or one that the function reached.
 
-    def __init__(self, scalar_arguments: Sequence[object] = ()) -> None:
+    If the function `writes` in place, such an array is copied as it stands when it is read.
+    """
+
+    def __init__(self, scalar_arguments: Sequence[object], writes: bool) -> None:
+        self.writes = writes
+        self._copies: dict[Hashable, tuple[np.ndarray, Node]] = {}
         self.steps: list[Step] = []
         self.operands: list[int | np.ndarray] = []
         self.reaches_arrays = False
@@ -90,14 +102,20 @@ class Recorder:
 
     def plain(self, value: Any) -> Any:
         """A node, or a scalar as it is."""
-        if isinstance(value, Node | np.generic) or type(value) in (bool, int, float, complex):
+        if type(value) is Node or type(value) in SCALAR_TYPES:
             return value
         if type(value) in (list, tuple):
             value = np.asarray(value)
         if not is_plain_array(value):
             raise self.refuse(f"an operand of type {type(value).__name__}")
         self.reaches_arrays = True
-        return self.operand(np.asarray(value), value.shape, value.dtype)
+        if not self.writes:
+            return self.operand(np.asarray(value), value.shape, value.dtype)
+        key, bits = (id(value), value.dtype), f"u{self._checked(value.dtype).itemsize}"
+        if key not in self._copies or not np.array_equal(self._copies[key][0].view(bits), value.view(bits)):
+            copy = np.array(value)
+            self._copies[key] = copy, self.operand(copy, copy.shape, copy.dtype)
+        return self._copies[key][1]
 
     def cast(self, value: Any, dtype: np.dtype) -> Node:
         dtype = self._checked(dtype)
@@ -124,7 +142,7 @@ class Recorder:
             raise self.refuse(f"the unsupported function {ufunc.__name__}")
         if name in _LOGICAL:
             return self.apply(_LOGICAL[name], [_truth(value) for value in values], [BOOL] * len(values), BOOL)
-        if name in _COMPARISONS and (special := self._integer_comparison(ufunc, values)):
+        if name in COMPARISONS and (special := self._integer_comparison(ufunc, values)):
             return special
         *types, dtype = _loop_types(ufunc, tuple(map(_kind, values)))
         if name in _PER_UNIT:
@@ -167,7 +185,7 @@ class Recorder:
             return value.step
         if id(value) in self._scalar_arguments:
             return object() if isinstance(value, int) else ("argument", id(value))
-        return type(value), repr(value)
+        return scalar_key(value)
 
     def _append(self, step: Step, shape: tuple[int, ...]) -> Node:
         if len(self.steps) >= MOST_STEPS:

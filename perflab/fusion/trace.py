@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from perflab.core.layout import Shape
 from perflab.fusion.graph import Graph
-from perflab.fusion.recorder import Node, Untraceable, is_plain_array
+from perflab.fusion.reader import Reader
+from perflab.fusion.recorder import SCALAR_TYPES, Node, Untraceable, is_plain_array
+from perflab.fusion.torch_rules import TorchRecorder
 from perflab.fusion.tracer import Tracer, TracingRecorder
+
+# Whose arrays the function was given. The trace sees NumPy's in their place.
+Library = Literal["numpy", "cupy", "torch", "torch.cuda"]
 
 
 class Part(NamedTuple):
@@ -29,11 +34,18 @@ class Part(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """`container` makes the result from the outputs, or is None for a single one."""
+    """`container` makes the result from the outputs, or is None for a single one.
+
+    `picks` finds each item of the result in `(*outputs, *arguments)`, since it may be an argument or an earlier
+    item. `scalars` are the outputs that are NumPy scalars. `needs_numpy` says that tensors alone would not do.
+    """
 
     parts: tuple[Part, ...]
     container: Callable[[Sequence[Any]], Any] | None
+    picks: tuple[int, ...]
+    scalars: frozenset[int]
     reaches_arrays: bool
+    needs_numpy: bool = False
 
     def in_order(self, by_part: Sequence[Sequence[Any]]) -> list[Any]:
         """From an item for each output of each part, to their order in the result."""
@@ -48,59 +60,102 @@ class Trace(NamedTuple):
         """Each output's shape and type."""
         return self.in_order([[(part.shape, dtype) for dtype in part.graph.output_types] for part in self.parts])
 
-    def result(self, outputs: Sequence[Any]) -> Any:
-        return self.container(outputs) if self.container else outputs[0]
+    def result(self, outputs: Sequence[Any], values: Sequence[Any]) -> Any:
+        objects = [*outputs, *values]
+        for place in self.scalars:
+            objects[place] = objects[place][()]
+        items = [objects[pick] for pick in self.picks]
+        return self.container(items) if self.container else items[0]
 
 
 class Refusal(NamedTuple):
-    """`raised` says that the function raised an error, which may be its own fault and not the tracer's."""
+    """`raised` says that the function raised an error, which may be its own fault and not the tracer's.
+
+    One that is `excused` is no error, even with `strict=True`.
+    """
 
     reason: str
     raised: bool = False
+    excused: bool = False
+
+
+def split(values: Sequence[Any], keywords: Sequence[str]) -> tuple[Sequence[Any], dict[str, Any]]:
+    """The last of `values` are passed by `keywords`."""
+    count = len(values) - len(keywords)
+    return values[:count], dict(zip(keywords, values[count:], strict=True))
 
 
 def trace(
-    function: Callable[..., Any], values: Sequence[Any], keywords: Sequence[str], shapeless: bool = False
+    function: Callable[..., Any],
+    values: Sequence[Any],
+    keywords: Sequence[str],
+    library: Library = "numpy",
+    strict: bool = False,
+    shapeless: bool = False,
 ) -> Trace | Refusal:
-    """The last of `values` are passed by `keywords`. Only arrays are traced: other arguments keep their values."""
+    """Only arrays are traced: other arguments keep their values.
+
+    A function with side effects is traced only if `strict`, where a refusal does not lead to a second run.
+    """
     for value in values:
         if isinstance(value, np.ndarray) and not is_plain_array(value):
             return Refusal(f"an argument of the array subclass {type(value).__name__}")
     if not any(map(is_plain_array, values)):
         return Refusal("no array among the arguments")
+    reader, foreign = Reader(function, *split(values, keywords)), library != "numpy"
+    if reason := reader.obstacle or (reader.effect if foreign or not strict else None):
+        return Refusal(reason, excused=foreign)
+    if foreign and "isinstance" in reader.words:
+        return Refusal("a use of isinstance", excused=True)
+
+    tests_identity = "is" in reader.words
     # A new object for each float, so that the recorder can tell it from an equal literal.
-    given = [value * 1.0 if type(value) is float else value for value in values]
-    recorder = TracingRecorder([value for value in given if np.isscalar(value)])
-    recorder.shapeless = shapeless
+    given = [value * 1.0 if type(value) is float and not tests_identity else value for value in values]
+    scalars, writes = [v for v in given if type(v) in SCALAR_TYPES], reader.writes or bool(reader.effect)
+    recorder = (TorchRecorder if library.startswith("torch") else TracingRecorder)(scalars, writes)
+    recorder.shapeless, recorder.copies_arguments = shapeless, bool(reader.effect) and not shapeless
+    recorder.makes_scalars = not foreign
     try:
-        nodes, container = _run(function, given, keywords, recorder)
+        nodes, *form = _run(function, given, keywords, recorder, tests_identity)
     except Untraceable as refusal:
         return Refusal(recorder.refusal or str(refusal))
     except Exception as error:
         return Refusal(recorder.refusal or f"{type(error).__name__} while tracing", raised=True)
     if recorder.refusal or recorder.live_tracers:
         return Refusal(recorder.refusal or "an array that the function keeps after it returns")
+    if isinstance(recorder, TorchRecorder):
+        on_gpu = library == "torch.cuda"
+        if recorder.needs_numpy or (on_gpu and recorder.calls_numpy):
+            traced = trace(function, values, keywords, "cupy" if on_gpu else "numpy")
+            return traced._replace(needs_numpy=True) if isinstance(traced, Trace) else traced
+        if recorder.difference:
+            return Refusal(f"torch's rules for {recorder.difference}", excused=True)
 
     parts = []
     for shape in dict.fromkeys(node.shape for node in nodes):
         places = tuple(place for place, node in enumerate(nodes) if node.shape == shape)
         graph, kept = Graph.reaching(recorder.steps, [nodes[place].step for place in places])
         parts.append(Part(graph, tuple(recorder.operands[number] for number in kept), shape, places))
-    return Trace(tuple(parts), container, recorder.reaches_arrays)
+    container, picks, scalar_outputs = form
+    return Trace(tuple(parts), container, picks, scalar_outputs, recorder.reaches_arrays)
 
 
 def _run(
-    function: Callable[..., Any], values: list[Any], keywords: Sequence[str], recorder: TracingRecorder
-) -> tuple[list[Node], Any]:
-    """No tracer outlives this call, unless the function stored one."""
-    arguments = [
-        Tracer(recorder, recorder.operand(place, value.shape, value.dtype), borrowed=True)
-        if is_plain_array(value)
-        else value
-        for place, value in enumerate(values)
-    ]
-    split = len(arguments) - len(keywords)
-    result = function(*arguments[:split], **dict(zip(keywords, arguments[split:], strict=True)))
+    function: Callable[..., Any], values: list[Any], keywords: Sequence[str], recorder: TracingRecorder, shares: bool
+) -> tuple[list[Node], Any, Any, Any]:
+    """No tracer outlives this call, unless the function stored one.
+
+    Unless it `shares`, an array that is passed twice gets two tracers, so that the trace serves two arrays too.
+    """
+    arguments: list[Any] = []
+    for place, value in enumerate(values):
+        if shares and (first := [*map(id, values)].index(id(value))) < place:
+            value = arguments[first]
+        elif is_plain_array(value):
+            value = Tracer(recorder, recorder.operand(place, value.shape, value.dtype), source=value)
+        arguments.append(value)
+    args, kwargs = split(arguments, keywords)
+    result = function(*args, **kwargs)
     container: Any = None
     if type(result) in (tuple, list):
         container = type(result)
@@ -109,4 +164,6 @@ def _run(
     outputs = list(result) if container else [result]
     if not outputs or any(type(output) is not Tracer for output in outputs):
         raise recorder.refuse("a result that is not computed from the array arguments")
-    return [recorder.unwrap(output) for output in outputs], container
+    places = {id(output): place for place, output in enumerate((*outputs, *arguments))}
+    scalars = frozenset(place for place, output in enumerate(outputs) if output.is_scalar)
+    return [*map(recorder.unwrap, outputs)], container, tuple(places[id(output)] for output in outputs), scalars

@@ -1,0 +1,138 @@
+"""A fused function's tensors: their views on the way in and out, and how it runs as written on them."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from perflab.api import fused_call, fused_on_gpu
+from perflab.api.arrays import is_tensor, is_watched, tensor_view
+from perflab.api.fused_call import call_through, items_of
+from perflab.api.gpu_arrays import is_on_gpu
+from perflab.core.errors import FusionError
+from perflab.fusion.reader import Reader
+from perflab.fusion.trace import Library, Refusal, split
+
+
+def is_compiling() -> bool:
+    return "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling()
+
+
+def viewed(values: Sequence[Any], out: Any) -> tuple[Library, list[Any] | Refusal]:
+    """Whose arrays these are, and NumPy's or CuPy's views of them. A tensor that is passed twice has one view."""
+    on_gpu, tensors = any(map(is_on_gpu, values)), {id(value): value for value in values if is_tensor(value)}
+    library: Library = ("torch.cuda" if on_gpu else "torch") if tensors else "cupy" if on_gpu else "numpy"
+    for tensor in filter(is_tensor, (item for value in (*values, out) for item in _contents(value))):
+        # Within a dual level a tensor may carry a tangent.
+        if is_watched(tensor) or sys.modules["torch"].autograd.forward_ad._current_level >= 0:
+            return library, Refusal("a tensor that torch is watching", excused=True)
+    try:
+        views = {key: _view(tensor) for key, tensor in tensors.items()}
+        _view(out if tensors else None)
+    except (TypeError, ValueError, BufferError, RuntimeError):
+        return library, Refusal("a tensor that needs gradients, or that NumPy cannot view", excused=True)
+    arrays = [views.get(id(value), value) for value in values]
+    return library, [*map(fused_on_gpu.gpu_view, arrays)] if on_gpu else arrays
+
+
+def _contents(value: Any) -> list[Any]:
+    return items_of([*value.values()] if isinstance(value, dict) else value)
+
+
+def _view(value: Any) -> Any:
+    if type(value) in (tuple, list) and any(map(is_tensor, value)):
+        return type(value)(map(_view, value))
+    if not is_tensor(value):
+        return value
+    if is_watched(value):
+        value.detach().cpu().numpy()  # raises unless it has values of its own, which DLPack does not check
+    return fused_on_gpu.gpu_view(value) if is_on_gpu(value) else tensor_view("an argument", value)
+
+
+def as_tensors(result: Any, known: dict[int, Any]) -> Any:
+    """`known` has, by its id, each array that already stands for something."""
+    if isinstance(result, tuple | list):
+        items = [as_tensors(item, known) for item in result]
+        is_same = all(item is old for item, old in zip(items, result, strict=True))
+        return result if is_same else getattr(result, "_make", type(result))(items)
+    if is_tensor(result) or not (isinstance(result, np.ndarray | np.generic) or is_on_gpu(result)):
+        return result
+    torch = sys.modules["torch"]
+    if is_compiling():
+        return torch.as_tensor(result)
+    return known.setdefault(id(result), torch.from_dlpack(result) if is_on_gpu(result) else torch.as_tensor(result))
+
+
+def delivered(result: Any, out: Any) -> Any:
+    """Copied by torch, which then knows of it."""
+    results, outs = items_of(result), items_of(out)
+    if len(results) != len(outs) or not all(is_tensor(each) for each in (*results, *outs)):
+        return fused_call.delivered(result, out)
+    for each, target in zip(results, outs, strict=True):
+        if each.shape != target.shape:
+            raise ValueError(f"out has shape {tuple(target.shape)}, but the result has shape {tuple(each.shape)}")
+        if each.is_floating_point() and not target.is_floating_point():
+            raise TypeError(f"out has dtype {target.dtype}, which cannot hold a result of dtype {each.dtype}")
+    # A result may be an argument handed back, or a view of one, and that argument one of the outputs.
+    for each, target in zip([each.clone() for each in results], outs, strict=True):
+        target.copy_(each)
+    return out
+
+
+def numpy_forbidden_while_recording() -> contextlib.AbstractContextManager[Any]:
+    """What NumPy made of a tensor would be a constant in the recorded graph."""
+    torch: Any = sys.modules["torch"]
+    if not (torch.jit.is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)):
+        return contextlib.nullcontext()
+
+    class Forbidding(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if function in (torch.Tensor.__array__, torch.Tensor.__dlpack__, torch.Tensor.numpy):
+                raise FusionError("torch cannot record a function that hands a tensor to NumPy; use torch's functions")
+            return function(*args, **(kwargs or {}))
+
+    return Forbidding()
+
+
+class AsWritten:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        # The flags and modes for which a function with side effects failed on tensors, so that it tries them once.
+        self._needs_numpy: set[object] = set()
+
+    def wrapped(self, result: Any, known: dict[int, Any]) -> Any:
+        """Tensors in, tensors out, unless the function asks for arrays."""
+        if all(map(is_tensor, items_of(result))) or "numpy" in Reader(self._function).words:
+            return result
+        return as_tensors(result, known)
+
+    def in_compiler(self, values: Sequence[Any], keywords: Sequence[str], out: Any) -> Any:
+        """torch.compile reads this code, so it is kept plain."""
+        result = call_through(self._function, values, keywords, None)
+        return delivered(as_tensors(result, {}) if any(map(is_tensor, values)) else result, out)
+
+    def by_either_rules(
+        self, values: Sequence[Any], keywords: Sequence[str], out: Any, on_views: Callable[[Sequence[Any]], Any]
+    ) -> Any:
+        """By torch's rules if the function works on tensors, and otherwise by NumPy's."""
+        modes = tuple(value for value in values if type(value) in (bool, str))
+        if modes in self._needs_numpy:
+            return on_views([*map(_view, values)])
+        reader = Reader(self._function, *split([None if is_tensor(value) else value for value in values], keywords))
+        writes = reader.writes or any(word.endswith("_") for word in reader.words)
+        saved = [(value, value.detach().clone()) for value in values if writes and is_tensor(value)]
+        try:
+            result = call_through(self._function, values, keywords, None)
+        except Exception as error:
+            if reader.effect and not isinstance(error, TypeError | AttributeError):
+                raise
+            with contextlib.suppress(Exception):
+                for tensor, before in saved:
+                    _view(tensor)[...] = _view(before)
+                result = on_views([*map(_view, values)])
+                self._needs_numpy |= {modes} if reader.effect else set()
+                return result
+            raise
+        return result if out is None else delivered(as_tensors(result, {}), out)
