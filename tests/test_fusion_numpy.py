@@ -106,13 +106,15 @@ def random_function(rng, arrays):
         ]
         scalar = rng.choice([None, None, 3, -2, 300, 0.5, True, np.float32(1.5), np.int16(-3)]) if arity > 1 else None
 
-        def step(values, function=function, picks=picks, scalar=scalar):
+        def step(values, function=function, picks=(*picks,), scalar=scalar):
             return function(*(values[n] for n in picks[:-1]), values[picks[-1]] if scalar is None else scalar)
 
         if accepts(step, values):
             with np.errstate(all="ignore"):
                 values.append(step(values))
             steps.append(step)
+
+    steps = tuple(steps)  # with nothing mutable in reach, the arrays are read where they lie
 
     def function(*values):
         for step in steps:

@@ -143,6 +143,17 @@ def test_results_and_arguments_keep_their_identities(gpu):
         assert argument is x
 
 
+def test_an_argument_that_is_rewritten_by_another_name_is_read_where_it_was_used(gpu):
+    x, other = arrays.upload(ar(5)), arrays.upload(ar(5) + 10)
+
+    def function(a):
+        before = a * 2
+        arrays.copy(other, x)
+        return before + a
+
+    assert_same(fetched(strictly(function)(x)), ar(5) * 3 + 10)
+
+
 def test_explain_shows_the_cuda_source(gpu):
     plan = perflab.explain(perflab.fuse(lambda x: np.tanh(x) * 2), arrays.upload(ar(64)))
     assert (plan.chosen, plan.device) == ("fused", "cuda")

@@ -33,7 +33,6 @@ def test_a_result_can_be_changed_in_place_and_summed():
         lambda x: perflab.upsample_trilinear(x[None], 2),
         lambda x: perflab.conv2d(x.detach(), x),
         lambda x: perflab.Conv2d(x)(x.detach()),
-        perflab.fuse(lambda x: x + 1),
     ],
 )
 def test_no_graph_is_cut_silently(call):

@@ -20,6 +20,7 @@ from perflab.api.arrays import is_tensor
 from perflab.api.fused_call import FusedCall, call_through, items_of
 from perflab.api.gpu_arrays import beside, is_on_gpu
 from perflab.api.planner import State
+from perflab.backends.cuda.arrays import duplicate
 from perflab.core.errors import FusionError
 from perflab.fusion.executor import Executor, FusionStats
 from perflab.fusion.guards import NOT_YET_READ, Guards, is_immutable, key_of
@@ -88,8 +89,8 @@ class FusedFunction:
         self._guards, self.takes_out = NOT_YET_READ, _takes_out(function)
         self._on_tensors = fused_on_tensors.AsWritten(function)
         # torch.compile and torch.export want a module's `forward` to be a real function.
-        self._method: Any = functools.wraps(function, updated=())(lambda *args, **kwargs: self(*args, **kwargs))
-        self._method.stats = self.stats
+        self._method = functools.wraps(function, updated=())(lambda *args, **kwargs: self(*args, **kwargs))
+        vars(self._method)["stats"] = self.stats
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         out = kwargs.pop("out", None) if kwargs and not self.takes_out else None
@@ -184,7 +185,8 @@ class FusedFunction:
         traced = self.switch_refusal() or self._gpu_traces.get(key)
         if traced is None:
             values = fused_on_gpu.stand_ins(views)
-            traced = self.traced(values, keywords, library)
+            behind = dict(zip(map(id, values), views, strict=True))
+            traced = self.traced(values, keywords, library, lambda array: duplicate(behind[id(array)]))
             if isinstance(traced, Trace) and self.is_reusable(values) and not traced.reaches_arrays:
                 if len(self._gpu_traces) >= CALLS_KEPT:
                     self._gpu_traces.clear()
@@ -229,8 +231,10 @@ class FusedFunction:
             self._untraced[kind] = None
         return call
 
-    def traced(self, values: Sequence[Any], keywords: Sequence[str], library: Library) -> Trace | Refusal:
-        return trace(self.__wrapped__, values, keywords, library, self.executor.strict)
+    def traced(
+        self, values: Sequence[Any], keywords: Sequence[str], library: Library, copy: Any = None
+    ) -> Trace | Refusal:
+        return trace(self.__wrapped__, values, keywords, library, self.executor.strict, copy_behind=copy)
 
     def current_guards(self) -> Guards:
         """If something that the function reads has changed, every trace is forgotten."""

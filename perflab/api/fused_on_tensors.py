@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -102,11 +103,13 @@ class AsWritten:
         # The flags and modes for which a function with side effects failed on tensors, so that it tries them once.
         self._needs_numpy: set[object] = set()
 
+    @cached_property
+    def _asks_for_arrays(self) -> bool:
+        return "numpy" in Reader(self._function).words
+
     def wrapped(self, result: Any, known: dict[int, Any]) -> Any:
-        """Tensors in, tensors out, unless the function asks for arrays."""
-        if all(map(is_tensor, items_of(result))) or "numpy" in Reader(self._function).words:
-            return result
-        return as_tensors(result, known)
+        """Tensors in, tensors out, unless the function calls `.numpy()`."""
+        return result if self._asks_for_arrays else as_tensors(result, known)
 
     def in_compiler(self, values: Sequence[Any], keywords: Sequence[str], out: Any) -> Any:
         """torch.compile reads this code, so it is kept plain."""

@@ -141,7 +141,9 @@ class Reader:
         if (is_immutable(value) and kind is not tuple) or (key := (id(value), *map(id, args))) in self._seen:
             return
         self._seen[key] = value, args
-        is_library = value is not self._root and (library in _LIBRARIES or module.startswith("perflab.api"))
+        is_library = value is not self._root and (
+            library in _LIBRARIES or module.startswith(("perflab.api", "perflab.backends"))
+        )
         if kind is FunctionType and not is_library:
             return self._function(value, args, kwargs)
         self.volatile = self.volatile or (None if kind is tuple else label)
@@ -157,7 +159,7 @@ class Reader:
             parts += value.items() if kind is dict else value
         elif isinstance(value, Enum):
             parts += [value.value]
-        elif any(value is f for f in (type, id, hasattr, getattr, dir, vars, eval, exec, locals)):
+        elif any(value is f for f in (type, id, dir, vars, eval, exec, locals)):
             self.obstacle = f"a use of {name}"
         elif library in _IMPURE_PREFIXES and "random" not in module and not name.startswith(_IMPURE_PREFIXES[library]):
             pass

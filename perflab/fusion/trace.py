@@ -92,10 +92,12 @@ def trace(
     library: Library = "numpy",
     strict: bool = False,
     shapeless: bool = False,
+    copy_behind: Callable[[np.ndarray], Any] | None = None,
 ) -> Trace | Refusal:
     """Only arrays are traced: other arguments keep their values.
 
-    A function with side effects is traced only if `strict`, where a refusal does not lead to a second run.
+    A function with side effects is traced only if `strict`, where a refusal does not lead to a second run. It
+    may write to its arguments by another name, so they are copied: on a GPU, from `copy_behind` their stand-ins.
     """
     for value in values:
         if isinstance(value, np.ndarray) and not is_plain_array(value):
@@ -103,7 +105,8 @@ def trace(
     if not any(map(is_plain_array, values)):
         return Refusal("no array among the arguments")
     reader, foreign = Reader(function, *split(values, keywords)), library != "numpy"
-    if reason := reader.obstacle or (reader.effect if foreign or not strict else None):
+    on_tensors = library.startswith("torch")
+    if reason := reader.obstacle or (reader.effect if on_tensors or not strict else None):
         return Refusal(reason, excused=foreign)
     if foreign and "isinstance" in reader.words:
         return Refusal("a use of isinstance", excused=True)
@@ -112,9 +115,12 @@ def trace(
     # A new object for each float, so that the recorder can tell it from an equal literal.
     given = [value * 1.0 if type(value) is float and not tests_identity else value for value in values]
     scalars, writes = [v for v in given if type(v) in SCALAR_TYPES], reader.writes or bool(reader.effect)
-    recorder = (TorchRecorder if library.startswith("torch") else TracingRecorder)(scalars, writes)
-    recorder.shapeless, recorder.copies_arguments = shapeless, bool(reader.effect) and not shapeless
-    recorder.makes_scalars = not foreign
+    recorder = (TorchRecorder if on_tensors else TracingRecorder)(scalars, writes)
+    recorder.shapeless, recorder.is_numpy = shapeless, not foreign
+    if reader.effect and copy_behind:
+        recorder.read_argument = lambda array: recorder.operand(copy_behind(array), array.shape, array.dtype)
+    elif reader.effect and not shapeless:
+        recorder.read_argument = recorder.plain
     try:
         nodes, *form = _run(function, given, keywords, recorder, tests_identity)
     except Untraceable as refusal:

@@ -21,7 +21,7 @@ class Tracer(NDArrayOperatorsMixin):
 
     def __init__(self, recorder: TracingRecorder, node: Node, is_scalar: bool = False, source: Any = None) -> None:
         self.recorder, self.node, self.source = recorder, node, source
-        self.is_scalar = is_scalar and not node.shape and recorder.makes_scalars
+        self.is_scalar = is_scalar and not node.shape and recorder.is_numpy
         recorder.live_tracers += 1
 
     def __del__(self) -> None:
@@ -116,7 +116,7 @@ class Tracer(NDArrayOperatorsMixin):
             raise self.recorder.refuse(f"{function.__name__} with these arguments") from None
 
     def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_"):
+        if name.startswith("_") or (self.recorder.is_numpy and not hasattr(np.ndarray, name)):
             raise AttributeError(name)
         raise self.recorder.refuse(f"the unsupported attribute {name}")
 
@@ -151,11 +151,12 @@ for _method in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshif
 
 
 class TracingRecorder(Recorder):
-    """A `shapeless` one hides shapes. One that `copies_arguments` reads them as it does any other array."""
+    """A `shapeless` one hides shapes. `read_argument`, if set, records an argument as it stands at each use."""
 
     live_tracers = 0
-    shapeless = copies_arguments = False
-    makes_scalars = True
+    shapeless = False
+    read_argument: Callable[[np.ndarray], Node] | None = None
+    is_numpy = True
 
     def note(self, function: str, values: Sequence[Any] = (), dtype: np.dtype | None = None) -> None:
         """Told of each thing that the function asks of an array, for a library with other rules to check."""
@@ -168,7 +169,7 @@ class TracingRecorder(Recorder):
             return self.plain(value)
         if value.recorder is not self:
             raise self.refuse("an array kept from another call")
-        return self.plain(value.source) if self.copies_arguments and value.source is not None else value.node
+        return self.read_argument(value.source) if self.read_argument and value.source is not None else value.node
 
 
 def _sample(value: Any) -> Any:
