@@ -20,7 +20,7 @@ from perflab.api.arrays import is_tensor
 from perflab.api.fused_call import FusedCall, call_through, items_of
 from perflab.api.gpu_arrays import beside, is_on_gpu
 from perflab.api.planner import State
-from perflab.backends.cuda.arrays import duplicate
+from perflab.backends.cuda.arrays import duplicate, is_device_array
 from perflab.core.errors import FusionError
 from perflab.fusion.executor import Executor, FusionStats
 from perflab.fusion.guards import NOT_YET_READ, Guards, is_immutable, key_of
@@ -68,7 +68,7 @@ def _takes_out(function: Callable[..., Any]) -> bool:
 
 
 def _key_of_view(view: Any) -> object:
-    return (view.shape, view.dtype) if is_on_gpu(view) else key_of(view)
+    return (view.shape, view.dtype) if is_device_array(view) else key_of(view)
 
 
 class FusedFunction:
@@ -95,7 +95,8 @@ class FusedFunction:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         out = kwargs.pop("out", None) if kwargs and not self.takes_out else None
         # torch.compile reads this code, and cannot follow the rest. A NumPy call is spared the question.
-        if (not args or type(args[0]) is not ndarray) and fused_on_tensors.is_compiling():
+        is_numpy = args and (type(args[0]) is ndarray or type(args[-1]) is ndarray)
+        if not is_numpy and fused_on_tensors.is_compiling():
             return self._on_tensors.in_compiler((*args, *kwargs.values()), tuple(kwargs), out)
         usual = out is None and not _switched_off.get() and self._guards.unchanged()
         if usual and (shortcut := self._shortcut) and not kwargs:
@@ -126,7 +127,7 @@ class FusedFunction:
             return call_through(self.__wrapped__, values, keywords, out)  # this joins another function's graph
         first = next(filter(is_on_gpu, values), None)
         with contextlib.nullcontext() if first is None else beside(first):
-            library, views = fused_on_tensors.viewed(values, out)
+            library, views = fused_on_tensors.viewed(values, out, first is not None)
 
             def on_views(views: Sequence[Any]) -> Any:
                 if first is None:

@@ -21,16 +21,16 @@ def is_compiling() -> bool:
     return "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling()
 
 
-def viewed(values: Sequence[Any], out: Any) -> tuple[Library, list[Any] | Refusal]:
+def viewed(values: Sequence[Any], out: Any, on_gpu: bool) -> tuple[Library, list[Any] | Refusal]:
     """Whose arrays these are, and NumPy's or CuPy's views of them. A tensor that is passed twice has one view."""
-    on_gpu, tensors = any(map(is_on_gpu, values)), {id(value): value for value in values if is_tensor(value)}
+    tensors = {id(value): value for value in values if is_tensor(value)}
     library: Library = ("torch.cuda" if on_gpu else "torch") if tensors else "cupy" if on_gpu else "numpy"
     for tensor in filter(is_tensor, (item for value in (*values, out) for item in _contents(value))):
         # Within a dual level a tensor may carry a tangent.
         if is_watched(tensor) or sys.modules["torch"].autograd.forward_ad._current_level >= 0:
             return library, Refusal("a tensor that torch is watching", excused=True)
     try:
-        views = {key: _view(tensor) for key, tensor in tensors.items()}
+        views = {key: _view(tensor, checked=True) for key, tensor in tensors.items()}
         _view(out if tensors else None)
     except (TypeError, ValueError, BufferError, RuntimeError):
         return library, Refusal("a tensor that needs gradients, or that NumPy cannot view", excused=True)
@@ -42,12 +42,12 @@ def _contents(value: Any) -> list[Any]:
     return items_of([*value.values()] if isinstance(value, dict) else value)
 
 
-def _view(value: Any) -> Any:
+def _view(value: Any, checked: bool = False) -> Any:
     if type(value) in (tuple, list) and any(map(is_tensor, value)):
         return type(value)(map(_view, value))
     if not is_tensor(value):
         return value
-    if is_watched(value):
+    if not checked and is_watched(value):
         value.detach().cpu().numpy()  # raises unless it has values of its own, which DLPack does not check
     return fused_on_gpu.gpu_view(value) if is_on_gpu(value) else tensor_view("an argument", value)
 

@@ -10,6 +10,7 @@ from perflab.api import fused_on_gpu
 from perflab.api.fuse import FusedFunction
 from perflab.api.fused_call import FusedCall
 from perflab.api.fused_on_tensors import viewed
+from perflab.api.gpu_arrays import is_on_gpu
 from perflab.api.planner import get_num_threads, own_calibration
 from perflab.backends.cpu.traffic import summed
 from perflab.backends.cuda import device
@@ -51,7 +52,7 @@ def plan_fused(function: FusedFunction, /, *args: Any, **kwargs: Any) -> FusionP
     """Traces the function, so with `strict=True` its side effects do happen."""
     out = None if function.takes_out else kwargs.pop("out", None)
     given, keywords = [*args, *kwargs.values()], tuple(kwargs)
-    library, views = viewed(given, out)
+    library, views = viewed(given, out, any(map(is_on_gpu, given)))
     values = given if isinstance(views, Refusal) else fused_on_gpu.stand_ins(views)
     reads = function.current_guards()
     traced = (
