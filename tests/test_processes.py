@@ -1,5 +1,6 @@
 """Threads, forks and the compile cache may change speed, never answers."""
 
+import ctypes
 import os
 import shutil
 import signal
@@ -9,11 +10,18 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numba
 import numpy as np
 import pytest
+from numba import int64
 
 import perflab
+from perflab.backends.cpu import compiler, internals
+from perflab.backends.cpu.job import Job
+from perflab.backends.cpu.machine import data_of, integers_at
 from perflab.backends.cpu.pool import POOL
+from perflab.backends.cpu.records import Record, routine
+from perflab.backends.cpu.types import INTEGERS
 from perflab.core.files import PACKAGE, bundled
 from tests.helpers import python, randn
 
@@ -144,11 +152,11 @@ def test_ctrl_c_inside_the_compiler_is_neither_lost_nor_wasted(tmp_path):
         import signal, numpy as np, perflab
         from perflab.backends.cpu import compiler
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        def compile_through_an_interrupt(*arguments, compile=compiler._compile):
-            compiler._compile = compile
+        def compile_through_an_interrupt(*arguments, compile=compiler.Routine._compile):
+            compiler.Routine._compile = compile
             signal.raise_signal(signal.SIGINT)
             return compile(*arguments)
-        compiler._compile = compile_through_an_interrupt
+        compiler.Routine._compile = compile_through_an_interrupt
         try:
             perflab.fuse(np.negative, strict=True)(np.ones(3))
         except KeyboardInterrupt:
@@ -190,3 +198,57 @@ def test_the_code_that_runs_is_the_code_that_is_loaded(tmp_path):
     options = {"cwd": tmp_path, "env": with_cache(tmp_path / "cache") | {"PYTHONPATH": str(tmp_path)}}
     assert python(start + session, **options).split() == ["1.0", "21.0"]
     assert python(start + "    print(resized(2))", **options) == "2.0"
+
+
+def plus(number):
+    return lambda value: value + number
+
+
+def test_the_least_recently_used_code_goes_first(tmp_path, monkeypatch):
+    monkeypatch.setenv("PERFLAB_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiler, "MAX_CACHE_BYTES", 3 * 4096)
+    monkeypatch.setattr(compiler, "_COMPILES_BETWEEN_EVICTIONS", 1)
+    routines = [compiler.Routine("plus", str(n).__str__, lambda n=n: (plus(n), [int64])) for n in range(4)]
+    for step, number in enumerate([0, 1, 2, 0, 3]):
+        monkeypatch.setattr(compiler, "_addresses", {})
+        assert ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(int(routines[number]))(10) == 10 + number
+        for path in tmp_path.glob("code/*"):
+            os.utime(path, (path.stat().st_mtime - 10,) * 2)
+        assert len(list(tmp_path.glob("code/*"))) == min(step + 1, 3)
+    monkeypatch.setattr(compiler, "_addresses", {})
+    assert [each.is_compiled() for each in routines] == [True, False, True, True]
+
+
+def test_a_routine_that_could_raise_is_refused():
+    with pytest.raises(RuntimeError, match="must not raise"):
+        int(routine(step_through, 0))
+
+
+def step_through(step):
+    total = 0
+    for number in range(0, 10, step):
+        total += number
+    return total
+
+
+def test_libraries_that_differ_are_named(monkeypatch):
+    monkeypatch.setattr(internals, "DATA", internals.DATA + 1)
+    with pytest.raises(ImportError, match=f"differ in this set: Numba {numba.__version__}"):
+        internals.check_layouts()
+    monkeypatch.delattr(internals.typed_passes, "type_inference_stage")
+    with pytest.raises(RuntimeError, match="differ in this set"):
+        routine(plus(1), 0).machine_code()
+
+
+def add_up(p, first, arrays, last, scratch, index):
+    last[index] = first[index]
+    for place in range(1, p.count - 1):
+        last[index] += integers_at(data_of(arrays[place]))[index]
+    return 0
+
+
+@pytest.mark.parametrize("count", [2, 9])
+def test_a_job_takes_any_number_of_arrays(count):
+    arrays = [np.arange(50) * number for number in range(1, count + 1)]
+    Job(add_up, [INTEGERS, ..., INTEGERS, INTEGERS], Record(count=count), 50, 2, 0).run(*arrays)
+    np.testing.assert_array_equal(arrays[-1], sum(arrays[:-1]))

@@ -128,12 +128,12 @@ class FusedCall:
 
         def one_output(values: tuple[Any, ...]) -> np.ndarray:
             result = allocate()
-            run((*values, *constants, result))
+            run(*values, *constants, result)
             return result
 
         def several_outputs(values: tuple[Any, ...]) -> Any:
             results = [allocate() for allocate in allocators]
-            run((*values, *constants, *results))
+            run(*values, *constants, *results)
             return self.trace.result(results)
 
         return several_outputs if container else one_output

@@ -20,7 +20,7 @@ from perflab.api.arrays import (
 )
 from perflab.api.gpu_arrays import beside, checked_gpu_out, gpu_view, is_on_gpu, produce
 from perflab.api.planner import PLANS_KEPT, State, build, build_on_gpu, check_names, plan_for
-from perflab.backends.cpu.job import UNUSED, Job
+from perflab.backends.cpu.job import Job
 from perflab.backends.cpu.memory import check_fits, output_allocator
 from perflab.backends.cuda import arrays as cuda_arrays
 from perflab.backends.cuda import device as cuda
@@ -118,7 +118,7 @@ def _run(
         if target is None:
             target = allocate()
         if job:
-            job.run(volume, UNUSED, UNUSED, target)
+            job.run(volume, target)
         return target
 
     if out is None:

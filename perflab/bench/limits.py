@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perflab.backends.cpu.job import UNUSED, Job
+from perflab.backends.cpu.job import Job
 from perflab.backends.cpu.memory import aligned_empty
 from perflab.backends.cpu.types import Pointer, PointerType
 from perflab.backends.cpu.vectors import fma, lanes_of, load, splat, store
@@ -47,7 +47,7 @@ class Span(NamedTuple):
     length: int
 
 
-def multiply_add(p: Span, data: Pointer, _b: Pointer, _c: Pointer, _d: Pointer, out: Pointer, index: int) -> int:
+def multiply_add(p: Span, data: Pointer, out: Pointer, index: int) -> int:
     """Twelve chains that start from different loads, so that the compiler cannot merge them."""
     x = load(data, 0)
     a, b, c, d, e, f = (load(data, 1), load(data, 2), load(data, 3), load(data, 4), load(data, 5), load(data, 6))
@@ -59,7 +59,7 @@ def multiply_add(p: Span, data: Pointer, _b: Pointer, _c: Pointer, _d: Pointer, 
     return 0
 
 
-def read_all(p: Span, data: Pointer, _b: Pointer, _c: Pointer, _d: Pointer, out: Pointer, index: int) -> int:
+def read_all(p: Span, data: Pointer, out: Pointer, index: int) -> int:
     lanes, data = lanes_of(data), data + index * p.length
     a = b = c = d = splat(data, 0.0)
     for at in range(0, p.length, 4 * lanes):
@@ -69,7 +69,7 @@ def read_all(p: Span, data: Pointer, _b: Pointer, _c: Pointer, _d: Pointer, out:
     return 0
 
 
-def copy_half(p: Span, data: Pointer, _b: Pointer, _c: Pointer, _d: Pointer, _: Pointer, index: int) -> int:
+def copy_half(p: Span, data: Pointer, _: Pointer, index: int) -> int:
     data, half = data + index * p.length, p.length // 2
     for at in range(0, half, lanes_of(data)):
         store(data, half + at, load(data, at) + 0.0)  # the addition keeps this from becoming a library call
@@ -77,9 +77,9 @@ def copy_half(p: Span, data: Pointer, _b: Pointer, _c: Pointer, _d: Pointer, _: 
 
 
 def _on_each_thread(task: Callable[..., int], length: int, data: np.ndarray, target: Target) -> Call:
-    pointers = [PointerType(FLOAT32, target.lanes(FLOAT32))] * 5
+    pointers = [PointerType(FLOAT32, target.lanes(FLOAT32))] * 2
     job = Job(task, pointers, Span(length), target.threads, target.threads, target.vector_bytes)
-    return partial(job.run, data, UNUSED, UNUSED, UNUSED)
+    return partial(job.run, data)
 
 
 @cache

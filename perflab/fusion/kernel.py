@@ -47,15 +47,18 @@ class Variant(NamedTuple):
         return buffers_of(self.graph)
 
     def is_compiled(self) -> bool:
-        return compiler.is_compiled("fused", _identity(self))
+        return self.routine().is_compiled()
 
     def compile(self) -> int:
+        return int(self.routine())
+
+    def routine(self) -> compiler.Routine:
         def define() -> compiler.Definition:
             from perflab.backends.cpu.maths.library import FUNCTIONS
 
             return definition(_program(self), _signature(self), FUNCTIONS)
 
-        return compiler.cached_routine("fused", _identity(self), define)
+        return compiler.Routine("fused", lambda: _identity(self), define)
 
     def source(self) -> str:
         return print_program(_program(self), _signature(self))

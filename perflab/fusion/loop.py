@@ -44,7 +44,7 @@ class Loop:
     def run(self, operands: Sequence[np.ndarray], given: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         outputs = given or [allocate() for allocate in self.allocators]
         if not self.is_empty:
-            self.job(tuple(range(len(operands) + len(outputs)))).run((*operands, *outputs))
+            self.job(tuple(range(len(operands) + len(outputs)))).run(*operands, *outputs)
         return outputs
 
 

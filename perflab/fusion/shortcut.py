@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 from numba import int64
 
-from perflab.backends.cpu.compiler import routine
 from perflab.backends.cpu.internals import DTYPE, ITEMS, LENGTH, NDIM, SHAPE, STRIDES, TYPE
-from perflab.backends.cpu.machine import call, integers_at
-from perflab.backends.cpu.scheduler import data_of
+from perflab.backends.cpu.machine import call, data_of, integers_at
+from perflab.backends.cpu.records import routine
 from perflab.fusion.walk import TASK_ELEMENTS, Walk
 
 NOT_AN_ARRAY = -1
@@ -55,7 +54,7 @@ def run_if_alike(record: int, arguments: int, result: int) -> int:
 @cache
 def _runner() -> Callable[..., int]:
     """It keeps the GIL, which is what makes it safe to fill in one shared table."""
-    return ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * 3)(routine(run_if_alike, [int64] * 3))
+    return ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * 3)(int(routine(run_if_alike, *[int64] * 3)))
 
 
 class Shortcut:

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from perflab.backends.cpu.job import Job
-from perflab.backends.cpu.machine import call
-from perflab.backends.cpu.scheduler import data_of
+from perflab.backends.cpu.machine import call, data_of
 from perflab.backends.cpu.types import INTEGERS, Pointer
 from perflab.core.layout import Shape, ceil_divide
 from perflab.fusion.graph import Graph
@@ -91,7 +90,7 @@ class Walk(NamedTuple):
             (length, rows), tuple(self.lengths[:2]), blocks, per_task,
         )  # fmt: skip
         tasks = ceil_divide(blocks, per_task)
-        return Job(elementwise, [INTEGERS] * 5, parameters, tasks, threads, 24 * len(arrays), on_tuple=True)
+        return Job(elementwise, [..., INTEGERS], parameters, tasks, threads, 24 * len(arrays))
 
 
 def walk_through(
@@ -120,9 +119,7 @@ class Parameters(NamedTuple):
     per_task: int
 
 
-def elementwise(
-    p: Parameters, items: Pointer, _b: Pointer, _c: Pointer, _d: Pointer, table: Pointer, index: int
-) -> int:
+def elementwise(p: Parameters, items: Pointer, table: Pointer, index: int) -> int:
     for block in range(index * p.per_task, min((index + 1) * p.per_task, p.blocks)):
         width, rest = 3 + p.axes, block
         for i in range(p.array_count):

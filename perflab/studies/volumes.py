@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from perflab.backends.cpu.job import UNUSED, Job
+from perflab.backends.cpu.job import Job
 from perflab.backends.cpu.memory import aligned_empty
 from perflab.backends.cpu.pool import current_target
 from perflab.backends.cpu.traffic import threads_for
@@ -48,7 +48,7 @@ def size_ladder(shape: Shape, scale: Sequence[float], align_corners: bool, layou
     return Workload("volumes", tuple(layers.values()))
 
 
-def fill_share(p: Span, out: Pointer, _b: Pointer, _c: Pointer, _d: Pointer, _: Pointer, index: int) -> int:
+def fill_share(p: Span, out: Pointer, _: Pointer, index: int) -> int:
     for at in range(index * p.length, (index + 1) * p.length, lanes_of(out)):
         store(out, at, splat(out, 1.0))
     return 0
@@ -60,13 +60,13 @@ def fill_seconds(element_counts: Sequence[int], effort: Effort) -> list[float]:
     lanes = target.lanes(FLOAT32)
 
     def fill(job: Job, elements: int) -> None:
-        job.run(aligned_empty((elements,), FLOAT32), UNUSED, UNUSED, UNUSED)
+        job.run(aligned_empty((elements,), FLOAT32))
 
     calls = {}
     for elements in element_counts:
         threads = threads_for(0, elements * FLOAT32.itemsize, target)
         length = ceil_divide(elements, threads * lanes) * lanes
-        job = Job(fill_share, [PointerType(FLOAT32, lanes)] * 5, Span(length), threads, threads, 0)
+        job = Job(fill_share, [PointerType(FLOAT32, lanes)] * 2, Span(length), threads, threads, 0)
         calls[elements] = partial(fill, job, length * threads)
     samples = race(calls, effort)
     return [best(samples[elements]) for elements in element_counts]

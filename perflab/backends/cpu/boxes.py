@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from numba import int64
 
-from perflab.backends.cpu.compiler import routine
+from perflab.backends.cpu.compiler import Routine
 from perflab.backends.cpu.machine import call
+from perflab.backends.cpu.records import routine
 from perflab.backends.cpu.types import Pointer, PointerType
 from perflab.backends.cpu.vectors import lanes_of, load, load_even, splat, store, transpose
 from perflab.core.layout import ceil_divide
@@ -79,7 +80,7 @@ def clear(target: Pointer, length: int) -> None:
 class Copy(NamedTuple):
     """One of the routines above, with the caller's three axes in the order that it wants them."""
 
-    address: int
+    address: Routine | int
     axes: tuple[int, ...]
     source_strides: tuple[int, ...]
     target_strides: tuple[int, ...]
@@ -110,7 +111,7 @@ class Box(NamedTuple):
     def compile(self, source: PointerType, target: PointerType) -> Copy:
         function, axes = self._method()
         strides = (tuple(side[axis] for axis in axes) for side in (self.source_strides, self.target_strides))
-        return Copy(routine(function, [source, target, *[int64] * 9]), axes, *strides)
+        return Copy(routine(function, source, target, *[int64] * 9), axes, *strides)
 
     def work(self, lanes: int, times: float) -> dict[str, float]:
         function, axes = self._method()

@@ -8,12 +8,15 @@ import contextlib
 import ctypes
 import gc
 import hashlib
+import inspect
+import linecache
 import os
 import signal
+import textwrap
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +25,14 @@ import llvmlite.binding as llvm
 from perflab.backends.cpu.host import features
 from perflab.backends.cpu.internals import VERSIONS, translate
 from perflab.core.files import PACKAGE, cache_folder, write_atomically
-from perflab.core.identity import loaded_digest
 
 # A function and the types of its arguments.
 Definition = tuple[Callable[..., int], Sequence[Any]]
 
+# Room for some thousands of routines. The folder is checked at a process's first compile, and now and then after it.
+MAX_CACHE_BYTES = 32 << 20
+_COMPILES_BETWEEN_EVICTIONS = 32
+_DISK_BLOCK = 4096
 _DIGEST_BYTES = 32
 # All that a routine may call outside itself. The interpreter has already loaded these.
 MATHS_LIBRARY = frozenset(name + single for name in ("sin", "cos", "tan", "pow") for single in ("", "f"))
@@ -41,81 +47,109 @@ class CompileLog:
     seconds = 0.0
 
 
-def routine(function: Callable[..., int], argument_types: Sequence[Any]) -> int:
-    """The address of `function` compiled for these types, with the Python functions that it calls inlined."""
-    identity = f"{loaded_digest(function)} {argument_types}"
-    return cached_routine(function.__name__, identity, lambda: (function, argument_types))
+class Routine:
+    """A function as machine code. Nothing is loaded or compiled until `int` asks for its address.
+
+    `identity` gives a text that must change whenever what `define` returns does.
+    """
+
+    def __init__(self, name: str, identity: Callable[[], str], define: Callable[[], Definition]) -> None:
+        self.name, self._identity, self._define = name, identity, define
+
+    @cached_property
+    def symbol(self) -> str:
+        return f"{self.name}_{hashlib.sha256(f'{self._identity()} {_toolchain()}'.encode()).hexdigest()[:32]}"
+
+    def __index__(self) -> int:
+        if self.symbol not in _addresses:
+            with _lock, _interrupts_deferred():
+                if self.symbol not in _addresses:
+                    code = _read_checked(self._path()) or self._compile()
+                    _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+                    _engine().finalize_object()
+                    _addresses[self.symbol] = _engine().get_function_address(self.symbol)
+        return _addresses[self.symbol]
+
+    def is_compiled(self) -> bool:
+        return self.symbol in _addresses or os.path.exists(self._path())
+
+    def source(self) -> str:
+        """The function, and then each that is inlined into it."""
+        functions = dict.fromkeys(translate(*self._define(), self.symbol).values())
+        return "\n\n".join(textwrap.dedent(inspect.getsource(function)) for function in functions if function)
+
+    def machine_code(self) -> str:
+        """Compiling again gives the same instructions."""
+        with _lock, _interrupts_deferred():
+            return _target_machine().emit_assembly(self._optimised())
+
+    def _path(self) -> Path:
+        return code_folder() / f"{self.symbol}.bin"
+
+    def _compile(self) -> bytes:
+        started = time.perf_counter()
+        code = _target_machine().emit_object(self._optimised())
+        with contextlib.suppress(OSError):
+            # After an edit to the compiler itself, there is no telling which version of it has run.
+            if _compiler_digest() == _COMPILER:
+                write_atomically(self._path(), hashlib.sha256(code).digest() + code)
+            if CompileLog.routines % _COMPILES_BETWEEN_EVICTIONS == 0:
+                _evict()
+        CompileLog.routines += 1
+        CompileLog.seconds += time.perf_counter() - started
+        return code
+
+    def _optimised(self) -> llvm.ModuleRef:
+        with _collector_paused():
+            module, *callees = map(llvm.parse_assembly, translate(*self._define(), self.symbol))
+        for callee in callees:
+            module.link_in(callee)
+        machine = _target_machine()
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        # Only the entry point stays visible: every routine is loaded into one engine.
+        for value in (*module.functions, *module.global_variables):
+            if value.name != self.symbol and not value.is_declaration:
+                value.linkage = "internal"
+        passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
+        passes.getModulePassManager().run(module, passes)
+        needed = {f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")}
+        if needed := needed - MATHS_LIBRARY:
+            raise RuntimeError(f"{self.name} must not raise or allocate, yet it needs {needed}")
+        return module
+
+
+def from_source(source: str, name: str, scope: dict[str, Any]) -> Callable[..., int]:
+    """The function `name` in generated source, which `inspect` and tracebacks can then show."""
+    file, scope = f"<perflab {name} {hash(source):x}>", {"__name__": __name__, **scope}
+    linecache.cache[file] = len(source), None, source.splitlines(True), file
+    exec(compile(source, file, "exec"), scope)
+    return scope[name]
 
 
 def code_folder() -> Path:
     return cache_folder() / "code"
 
 
-def cached_routine(name: str, identity: str, define: Callable[[], Definition]) -> int:
-    """The address of a routine. `identity` must change whenever what `define` returns does."""
-    symbol = _symbol(name, identity)
-    if symbol in _addresses:
-        return _addresses[symbol]
-    with _lock, _interrupts_deferred():
-        if symbol not in _addresses:
-            path = code_folder() / f"{symbol}.bin"
-            code = _read_checked(path)
-            if code is None:
-                code = _compile(define, symbol)
-                with contextlib.suppress(OSError):
-                    # After an edit to the compiler itself, there is no telling which version of it has run.
-                    if _compiler_digest() == _COMPILER:
-                        write_atomically(path, hashlib.sha256(code).digest() + code)
-            _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
-            _engine().finalize_object()
-            _addresses[symbol] = _engine().get_function_address(symbol)
-        return _addresses[symbol]
+def _evict() -> None:
+    """The least recently used go first. A process that finds its file gone compiles the routine again."""
+    files = []
+    for path in code_folder().iterdir():
+        with contextlib.suppress(OSError):
+            files.append(((status := path.stat()).st_mtime, max(status.st_size, _DISK_BLOCK), path))
+    room = MAX_CACHE_BYTES
+    for _, size, path in sorted(files, reverse=True):
+        if (room := room - size) < 0:
+            path.unlink(missing_ok=True)
 
 
-def is_compiled(name: str, identity: str) -> bool:
-    """Whether `cached_routine` would find the code in this process or on disk."""
-    symbol = _symbol(name, identity)
-    return symbol in _addresses or os.path.exists(code_folder() / f"{symbol}.bin")
-
-
-def _symbol(name: str, identity: str) -> str:
-    return f"{name}_{hashlib.sha256(f'{identity} {_toolchain()}'.encode()).hexdigest()[:32]}"
-
-
-def _read_checked(path: Path) -> bytes | None:
-    try:
+def _read_checked(path: Path) -> bytes:
+    """Nothing, if the file is missing or damaged."""
+    content = b""
+    with contextlib.suppress(OSError):
         content = path.read_bytes()
-    except OSError:
-        return None
+        os.utime(path)
     digest, code = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
-    return code if hashlib.sha256(code).digest() == digest else None
-
-
-def _compile(define: Callable[[], Definition], symbol: str) -> bytes:
-    started = time.perf_counter()
-    code = _target_machine().emit_object(_optimised(define, symbol))
-    CompileLog.routines += 1
-    CompileLog.seconds += time.perf_counter() - started
-    return code
-
-
-def _optimised(define: Callable[[], Definition], symbol: str) -> llvm.ModuleRef:
-    with _collector_paused():
-        module, *callees = map(llvm.parse_assembly, translate(*define(), symbol))
-    for callee in callees:
-        module.link_in(callee)
-    machine = _target_machine()
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    # Only the entry point stays visible: every routine is loaded into one engine.
-    for value in (*module.functions, *module.global_variables):
-        if value.name != symbol and not value.is_declaration:
-            value.linkage = "internal"
-    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
-    passes.getModulePassManager().run(module, passes)
-    needed = [f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")]
-    if needed := [name for name in needed if name not in MATHS_LIBRARY]:
-        raise RuntimeError(f"{symbol} must not raise or allocate, yet it needs {needed}")
-    return module
+    return code if hashlib.sha256(code).digest() == digest else b""
 
 
 @contextlib.contextmanager

@@ -95,7 +95,7 @@ def define(function: Any, patterns: list[Any], result: Callable[..., Any], emit:
         _LOWERED.lower(function, *pattern)(emit)
 
 
-def define_fields(kind: type, result: Callable[[Any, str], Any], emit: Callable[..., Any]) -> None:
+def define_attributes(kind: type, result: Callable[[Any, str], Any], emit: Callable[..., Any]) -> None:
     """As `define` for attributes, with `emit(context, builder, type, value, name)`."""
 
     @_DECLARED.register_attr
@@ -166,10 +166,11 @@ def _target() -> _Target:
 
 
 class _Function:
-    """A function in LLVM IR. `modules` has its own text and that of each helper that it calls."""
+    """A function in LLVM IR. `modules` maps its text, and that of each helper that it calls, to the Python function."""
 
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        self.modules: dict[str, None] = {}
+        self.function = function
+        self.modules: dict[str, Any] = {}
         target, code = _target(), compiler.run_frontend(function)
         target.refresh()
         typed = typed_passes.type_inference_stage(target.typing_context, target, code, arguments, None)
@@ -192,12 +193,12 @@ class _Function:
     create_ir_module = ir.Module
 
     def add_ir_module(self, module: ir.Module) -> None:
-        self.modules[str(module)] = None
+        self.modules = {str(module): self.function} | self.modules
 
 
 @cache
-def _helper(function: Callable[..., Any], digest: str) -> object:
-    compiled = cache(lambda *arguments: _Function(function, tuple(map(types.unliteral, arguments))))
+def _helper(function: Callable[..., Any], digest: str) -> Callable[..., Any]:
+    compiled = cache(lambda *arguments: _Function(function, arguments))
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         callee = compiled(*map(types.unliteral, signature.args))
@@ -211,8 +212,22 @@ def _helper(function: Callable[..., Any], digest: str) -> object:
     return result
 
 
+@cache
+def bound(method: Callable[..., Any], receiver: ValueType) -> types.Type:
+    """The type of a method as an attribute of a value of the type `receiver`."""
+    result = _helper(method, loaded_digest(method))
+
+    class Template(templates.AbstractTemplate):
+        key = staticmethod(result)
+
+        def generic(self, arguments: Any, keywords: Any) -> Any:
+            return typing.signature(result(receiver, *arguments), *arguments, recvr=receiver)
+
+    return types.BoundFunction(Template, receiver)
+
+
 @global_compiler_lock
-def translate(function: Callable[..., int], arguments: Sequence[Any], symbol: str) -> list[str]:
+def translate(function: Callable[..., int], arguments: Sequence[Any], symbol: str) -> dict[str, Any]:
     """Modules of LLVM IR, the first with a C function `symbol`. That takes each tuple by its address."""
     try:
         callee = _Function(function, tuple(arguments))
@@ -228,7 +243,7 @@ def translate(function: Callable[..., int], arguments: Sequence[Any], symbol: st
         builder.load(value) if indirect else value for value, indirect in zip(entry.args, by_address, strict=True)
     ]
     builder.ret(_target().cast(builder, callee.call(builder, values), callee.descriptor.restype, types.int64))
-    return [str(entry.module), *callee.modules]
+    return {str(entry.module): None} | callee.modules
 
 
 def _check_front_end() -> None:

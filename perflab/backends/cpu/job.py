@@ -1,24 +1,25 @@
-"""A job: one compiled task, its parameters, and how many times to run it.
+"""A job: one compiled task, the record that it reads, and how many times to run it.
 
-A task is `task(parameters, a, b, c, d, scratch, index) -> int`, with a pointer to each of four arrays and
-to scratch memory of its own thread. `parameters` is a NamedTuple of integers, tables and other such
-tuples. Tasks run in any order, on any thread, and must not write the same element.
+A task is `task(record, *arrays, scratch, index) -> int`, with a pointer to each array and to scratch memory of its own
+thread. Tasks run in any order, on any thread, and must not write the same element.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numba import int64
 
-from perflab.backends.cpu.compiler import routine
+from perflab.backends.cpu.compiler import Definition, Routine, from_source
+from perflab.backends.cpu.internals import ITEMS, LENGTH
+from perflab.backends.cpu.machine import data_of, pointer_at
 from perflab.backends.cpu.memory import CACHE_LINE, aligned_empty
 from perflab.backends.cpu.pool import POOL, launcher
-from perflab.backends.cpu.types import PointerType, type_of
+from perflab.backends.cpu.records import type_of, words_of
+from perflab.backends.cpu.types import INTEGERS
+from perflab.core.identity import loaded_digest
 from perflab.core.layout import round_up
-
-UNUSED = np.zeros(1)
 
 
 class _Arena(threading.local):
@@ -34,35 +35,55 @@ class Job:
     def __init__(
         self,
         task: Callable[..., int],
-        pointers: Sequence[PointerType],
-        parameters: tuple[Any, ...],
+        pointers: Sequence[Any],
+        record: Any,
         count: int,
         threads: int,
         scratch_bytes: int,
-        on_tuple: bool = False,
     ) -> None:
-        """`pointers` are the types of the four arrays and of the scratch."""
+        """`pointers` are the types of the arrays and then of the scratch.
+
+        One of them may be `...`, for any number of arrays. The task then gets all of the job's arrays in that place,
+        as a pointer to words that it can pass to `data_of`.
+        """
         self._threads = max(min(threads, count), 1)
         stride = round_up(scratch_bytes, CACHE_LINE)
         self.scratch_bytes = stride * self._threads
-        self._parameters = parameters  # keeps the tables alive
-        address = routine(task, [type_of(parameters), *pointers, int64])
-        self._words = np.array([address, count, self._threads, stride, *_words_of(parameters)], np.int64)
-        self._launch = launcher(on_tuple)
+        kind = type_of(record)
+        entry = Routine(
+            task.__name__, lambda: f"{loaded_digest(task)} {kind} {pointers}", lambda: _entry(task, kind, pointers)
+        )
+        words: list[Any] = [entry, count, self._threads, stride, *words_of(record)]
+        parts = (part for word in words for part in (word if isinstance(word, list) else [word]))
+        self.routines = list({part.symbol: part for part in parts if isinstance(part, Routine)}.values())
+        # Kept, because the words hold the addresses of these tables.
+        self._kept = [np.fromiter(map(int, word), np.int64) if isinstance(word, list) else word for word in words]
+        self._words = np.array([w.ctypes.data if isinstance(w, np.ndarray) else int(w) for w in self._kept], np.int64)
+        self._launch = launcher()
 
-    def run(self, *operands: Any) -> int:
-        """On four arrays, or one tuple of them if made `on_tuple`. Returns 1 if any task did not return 0."""
+    def run(self, *arrays: Any) -> int:
+        """Returns 1 if any task did not return 0."""
         scratch = _arena.memory
         if len(scratch) < self.scratch_bytes:
             scratch = _arena.memory = aligned_empty((self.scratch_bytes,), scratch.dtype, what="scratch memory")
         if self._threads > 1 and (POOL.sleepers or POOL.workers < self._threads - 1):
             POOL.wake(self._threads)
-        return self._launch(POOL.board, self._words, scratch, *operands)
+        return self._launch(POOL.board, self._words, scratch, arrays)
 
 
-def _words_of(value: Any) -> Iterator[int]:
-    if isinstance(value, tuple):
-        for field in value:
-            yield from _words_of(field)
-    else:
-        yield value.ctypes.data if isinstance(value, np.ndarray) else int(value)
+def _entry(task: Callable[..., int], record: Any, pointers: Sequence[Any]) -> Definition:
+    """The scheduler hands every task the tuple of arrays. Those that come after a `...` count from its end."""
+    *arrays, scratch = pointers
+    places = [f"arrays[{LENGTH}] + {n - len(arrays)}" if ... in arrays[:n] else n for n in range(len(arrays))]
+    given = "".join(
+        f"arrays + {ITEMS}, " if kind is ... else f"pointer_at(data_of(arrays[{ITEMS} + {place}]), type_{n}), "
+        for n, (kind, place) in enumerate(zip(arrays, places, strict=True))
+    )
+    scope = {
+        "task": task,
+        "pointer_at": pointer_at,
+        "data_of": data_of,
+        **{f"type_{n}": a for n, a in enumerate(arrays)},
+    }
+    source = f"def entry(record, arrays, scratch, index):\n    return task(record, {given}scratch, index)\n"
+    return from_source(source, "entry", scope), [record, INTEGERS, scratch, int64]

@@ -5,6 +5,7 @@ from numba import types
 
 from perflab.backends.cpu import operators  # noqa: F401  (defines min and max)
 from perflab.backends.cpu.host import is_arm
+from perflab.backends.cpu.internals import DATA
 from perflab.backends.cpu.types import I32, I64, INTEGERS, Emitter, primitive
 
 
@@ -27,6 +28,11 @@ def call(e: Emitter, address: ir.Value, *arguments: ir.Value) -> ir.Value:
 @primitive(lambda address: INTEGERS)
 def integers_at(e: Emitter, address: ir.Value) -> ir.Value:
     return e.builder.inttoptr(address, I64.as_pointer())
+
+
+def data_of(array: int) -> int:
+    """The address of the first element of a NumPy array, from the address of the object."""
+    return integers_at(array)[DATA]
 
 
 @primitive(lambda address, kind: kind.instance_type)

@@ -16,19 +16,18 @@ import numpy as np
 from numba import int64
 
 from perflab.backends.cpu import scheduler
-from perflab.backends.cpu.compiler import routine
 from perflab.backends.cpu.host import host_target, usable_cores
 from perflab.backends.cpu.memory import aligned_empty
+from perflab.backends.cpu.records import routine
 from perflab.core.target import Target
 
 MOST_THREADS = 1024
 
 
 @cache
-def launcher(on_tuple: bool) -> Callable[..., int]:
+def launcher() -> Callable[..., int]:
     """Arrays go in as objects, which is quicker than asking NumPy for addresses. The GIL is released."""
-    function, count = (scheduler.launch_on_tuple, 4) if on_tuple else (scheduler.launch, 7)
-    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * count)(routine(function, [int64] * count))
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * 4)(int(routine(scheduler.launch, *[int64] * 4)))
 
 
 class Pool:
@@ -59,7 +58,7 @@ class Pool:
                 del self.sleepers[0]
             while self.workers < threads - 1:
                 signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int64)
-                serve = signature(routine(scheduler.serve, [int64] * 2))
+                serve = signature(int(routine(scheduler.serve, int64, int64)))
                 self.workers += 1
                 arguments = serve, self.board, self.sleepers, self.workers
                 threading.Thread(target=_work, args=arguments, name="perflab", daemon=True).start()

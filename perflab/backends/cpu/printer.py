@@ -9,7 +9,7 @@ import numpy as np
 from numba import int64
 
 from perflab.backends.cpu import vectors
-from perflab.backends.cpu.compiler import Definition, cached_routine
+from perflab.backends.cpu.compiler import Definition, Routine, from_source
 from perflab.backends.cpu.machine import pointer_at
 from perflab.backends.cpu.types import INTEGERS, PointerType
 from perflab.core.identity import loaded_digest
@@ -22,7 +22,7 @@ Spec = TypeVar("Spec")
 
 _PRIMITIVES = ("as_wide_as", "broadcast", "fma", "gather", "load", "load_even", "permute", "scatter", "select", "splat")
 # Underscores keep these clear of the names in a nest.
-_GLOBALS = {f"_{name}": getattr(vectors, name) for name in (*_PRIMITIVES, "store")} | {
+_GLOBALS: dict[str, Any] = {f"_{name}": getattr(vectors, name) for name in (*_PRIMITIVES, "store")} | {
     "_pointer_at": pointer_at,
     "_range": range,
     "_min": min,
@@ -35,29 +35,32 @@ _GLOBALS = {f"_{name}": getattr(vectors, name) for name in (*_PRIMITIVES, "store
 class Signature:
     """How a routine takes a nest's buffers, tables and sizes, by name.
 
-    Those in `packed` come through one more parameter, a table of addresses and integers. A nest with a
-    parallel loop also takes `_part` and `_parts`, and runs that share of the loop.
+    Those in `packed` come through one more parameter, a table of addresses and integers. Or the routine
+    first takes a record of the type `record`, whose fields are all the other names. A nest with a parallel loop
+    also takes `_part` and `_parts`, and runs that share of the loop.
     """
 
     name: str
     parameters: Sequence[str]
     dtype: np.dtype | Mapping[str, np.dtype]
     packed: Sequence[str] = ()
+    record: Any = None
+
+    @property
+    def all_parameters(self) -> list[str]:
+        return [*["_record"] * bool(self.record), *self.parameters, *["_table"] * bool(self.packed)]
 
     def dtype_of(self, buffer: str) -> np.dtype:
         return self.dtype[buffer] if isinstance(self.dtype, Mapping) else self.dtype
 
 
-def compile_program(program: ir.Program, signature: Signature) -> int:
-    """The address of the program's machine code."""
-    identity = f"{print_program(program, signature)} {signature} {_Printer(program).width}"
-    return cached_routine(signature.name, identity, lambda: definition(program, signature))
-
-
-def compile_generated(schedule: Callable[[Spec], Schedule], spec: Spec, signature: Signature) -> int:
-    """As `compile_program` on `schedule(spec)`, but code found on disk is not even lowered."""
-    identity = f"{spec} {signature} {loaded_digest(schedule)}"
-    return cached_routine(signature.name, identity, lambda: definition(lower(schedule(spec)), signature))
+def generated(schedule: Callable[[Spec], Schedule], spec: Spec, signature: Signature) -> Routine:
+    """The routine of `schedule(spec)`. Code that is found on disk is not even lowered."""
+    return Routine(
+        signature.name,
+        lambda: f"{spec} {signature} {loaded_digest(schedule)}",
+        lambda: definition(lower(schedule(spec)), signature),
+    )
 
 
 def print_program(program: ir.Program, signature: Signature) -> str:
@@ -68,12 +71,12 @@ def definition(program: ir.Program, signature: Signature, functions: Mapping[str
     """`functions` are those that the program applies, beyond arithmetic."""
     printer = _Printer(program)
     pointers = {name: PointerType(signature.dtype_of(name), printer.width) for name in printer.buffers}
-    scope: dict[str, Any] = {"__name__": __name__, **_GLOBALS, **{f"_{name}": f for name, f in functions.items()}}
+    scope = _GLOBALS | {f"_{name}": function for name, function in functions.items()}
     scope |= {f"_{pointer.element}": pointer for pointer in pointers.values()}
     scope |= {f"_lanes{width}": PointerType("int64", width) for width in printer.other_widths}
-    exec(compile(printer.function(signature), f"<perflab {signature.name}>", "exec"), scope)
-    types = [pointers.get(name, INTEGERS if name in program.nest.tables else int64) for name in signature.parameters]
-    return scope[signature.name], types + [INTEGERS] * bool(signature.packed)
+    known = pointers | dict.fromkeys([*program.nest.tables, "_table"], INTEGERS) | {"_record": signature.record}
+    types = [known.get(name, int64) for name in signature.all_parameters]
+    return from_source(printer.function(signature), signature.name, scope), types
 
 
 class _Printer:
@@ -90,16 +93,15 @@ class _Printer:
         self.named: dict[tuple[str, object], str] = {}
 
     def function(self, signature: Signature) -> str:
-        parameters = [*signature.parameters, *["_table"] * bool(signature.packed)]
-        self.block(f"def {signature.name}({', '.join(parameters)}):", self.program.body)
-        used = {*self.program.nest.sizes, *self.buffers}
+        self.block(f"def {signature.name}({', '.join(signature.all_parameters)}):", self.program.body)
+        used = {*self.program.nest.sizes, *self.program.nest.tables, *self.buffers}
         self.lines[1:1] = [
             f"    {name} = _pointer_at(_table[{i}], _{signature.dtype_of(name)})"
             if name in self.buffers
             else f"    {name} = _table[{i}]"
             for i, name in enumerate(signature.packed)
             if name in used
-        ]
+        ] or [f"    {name} = _record.{name}" for name in sorted(used - {*signature.parameters}) if signature.record]
         return "\n".join([*self.lines, "    return 0", ""])
 
     def block(self, heading: str, statements: Sequence[ir.Statement]) -> None:

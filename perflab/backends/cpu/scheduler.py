@@ -4,18 +4,17 @@ Each thread starts on its own run of tasks, so repeated calls find their data in
 and then takes what is left of the others'. The caller works too, so a sleeping worker delays nothing.
 """
 
-from perflab.backends.cpu.internals import DATA, ITEMS
-from perflab.backends.cpu.machine import atomic_add, atomic_read, atomic_swap, call, integers_at, pause
+from perflab.backends.cpu.machine import atomic_add, atomic_read, atomic_swap, call, data_of, integers_at, pause
 from perflab.backends.cpu.memory import CACHE_LINE
 from perflab.backends.cpu.types import Pointer
 
 LINE = CACHE_LINE // 8
 
-# A job, as 64-bit words. The task's own parameters follow.
-TASK, TASK_COUNT, THREADS, SCRATCH_BYTES, PARAMETERS = range(5)
+# A job, as 64-bit words. The task's record follows.
+TASK, TASK_COUNT, THREADS, SCRATCH_BYTES, RECORD = range(5)
 
 # The board that threads share. Words written by different threads lie on different cache lines.
-ROUND, JOB, SCRATCH, OPERANDS = range(4)  # ROUND is odd while a job is open
+ROUND, JOB, SCRATCH, ARRAYS = range(4)  # ROUND is odd while a job is open
 TAKEN, INSIDE, FLAGS, RETIRED = LINE, 2 * LINE, 2 * LINE + 1, LINE - 1
 CLAIMED = 3 * LINE  # then one counter per thread
 
@@ -23,12 +22,8 @@ CLAIMED = 3 * LINE  # then one counter per thread
 SPINS_BEFORE_SLEEP = 25_000
 
 
-def data_of(array: int) -> int:
-    return integers_at(array)[DATA]
-
-
 def take_tasks(board: Pointer, me: int) -> None:
-    job, operands = integers_at(board[JOB]), board + OPERANDS
+    job = integers_at(board[JOB])
     count, threads = job[TASK_COUNT], job[THREADS]
     scratch = board[SCRATCH] + me * job[SCRATCH_BYTES]
     for turn in range(threads if me < threads else 0):
@@ -38,32 +33,22 @@ def take_tasks(board: Pointer, me: int) -> None:
             index = first + atomic_add(board, CLAIMED + owner * LINE, 1)
             if index >= end:
                 break
-            if call(job[TASK], job + PARAMETERS, operands[0], operands[1], operands[2], operands[3], scratch, index):
+            if call(job[TASK], job + RECORD, board[ARRAYS], scratch, index):
                 atomic_swap(board, FLAGS, 1)
 
 
-def launch(board: int, job: int, scratch: int, a: int, b: int, c: int, d: int) -> int:
-    """Run a job on four arrays. Returns 1 if any task returned other than 0."""
-    return run_job(board, job, scratch, data_of(a), data_of(b), data_of(c), data_of(d))
-
-
-def launch_on_tuple(board: int, job: int, scratch: int, arrays: int) -> int:
-    """The task's first pointer leads to the tuple's items, each of which it can pass to `data_of`."""
-    return run_job(board, job, scratch, arrays + 8 * ITEMS, 0, 0, 0)
-
-
-def run_job(board_array: int, job_array: int, scratch_array: int, a: int, b: int, c: int, d: int) -> int:
+def launch(board_array: int, job_array: int, scratch_array: int, arrays: int) -> int:
+    """Run a job on a tuple of arrays. Returns 1 if any task returned other than 0."""
     board, job, scratch = integers_at(data_of(board_array)), integers_at(data_of(job_array)), data_of(scratch_array)
     if job[THREADS] == 1 or atomic_swap(board, TAKEN, 1):
         flags = 0
         for index in range(job[TASK_COUNT]):
-            flags |= call(job[TASK], job + PARAMETERS, a, b, c, d, scratch, index)
+            flags |= call(job[TASK], job + RECORD, arrays, scratch, index)
         return flags != 0
 
     for thread in range(job[THREADS]):
         board[CLAIMED + thread * LINE] = 0
-    board[FLAGS], board[JOB], board[SCRATCH] = 0, data_of(job_array), scratch
-    board[OPERANDS], board[OPERANDS + 1], board[OPERANDS + 2], board[OPERANDS + 3] = a, b, c, d
+    board[FLAGS], board[JOB], board[SCRATCH], board[ARRAYS] = 0, data_of(job_array), scratch, arrays
     atomic_add(board, ROUND, 1)
     take_tasks(board, 0)
     atomic_add(board, ROUND, 1)

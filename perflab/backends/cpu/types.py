@@ -1,8 +1,7 @@
-"""Three Numba types: a vector that lives in a register, a pointer that knows its vector width, and a record."""
+"""Two Numba types: a pointer that knows its vector width, and a vector that lives in a register."""
 
 from __future__ import annotations
 
-import hashlib
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -47,43 +46,6 @@ class PointerType(ValueType):
 
 
 INTEGERS = PointerType("int64")
-
-
-class RecordType(ValueType):
-    """The address of a NamedTuple's fields, laid out as 64-bit words. Each is loaded only where it is used."""
-
-    llvm = I64.as_pointer()
-
-    def __init__(self, fields: dict[str, Any]) -> None:
-        self.fields = fields
-        super().__init__(f"record_{hashlib.sha256(str(fields).encode()).hexdigest()[:16]}")
-
-
-def type_of(value: Any) -> Any:
-    """Of a record or one of its fields: an integer, a tuple of them, a table, or another record."""
-    if hasattr(value, "_fields"):
-        return RecordType({name: type_of(getattr(value, name)) for name in value._fields})
-    if isinstance(value, tuple):
-        return types.UniTuple(types.int64, len(value))
-    return PointerType(value.dtype) if isinstance(value, np.ndarray) else types.int64
-
-
-def _words_in(kind: Any) -> int:
-    return sum(map(_words_in, kind.fields.values())) if isinstance(kind, RecordType) else getattr(kind, "count", 1)
-
-
-def _field(context: Any, builder: ir.IRBuilder, record: RecordType, words: ir.Value, name: str) -> ir.Value:
-    before = list(record.fields.values())[: list(record.fields).index(name)]
-    address, kind = builder.gep(words, [I64(sum(map(_words_in, before)))]), record.fields[name]
-    if isinstance(kind, RecordType):
-        return address
-    value = builder.load(builder.bitcast(address, context.get_value_type(kind).as_pointer()))
-    # No store changes a record, so LLVM may move this load out of any loop.
-    value.set_metadata("invariant.load", builder.module.add_metadata([]))
-    return value
-
-
-internals.define_fields(RecordType, lambda record, name: record.fields.get(name), _field)
 
 
 class Emitter:

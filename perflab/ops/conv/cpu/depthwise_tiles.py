@@ -10,11 +10,11 @@ group's members, each spread across its group's lanes by one shuffle.
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from perflab.backends.cpu.printer import Signature, compile_generated
+from perflab.backends.cpu.printer import Signature, generated
 from perflab.loops.index import Index, size, stride
 from perflab.loops.nest import Buffer, Nest, Operation, axis
 from perflab.loops.schedule import Schedule
@@ -96,5 +96,5 @@ def depthwise_schedule(tile: DepthwiseTile) -> Schedule:
     return schedule.unroll(along) if tile.fixed else schedule
 
 
-def compile_depthwise_tile(tile: DepthwiseTile, dtype: np.dtype) -> int:
-    return compile_generated(depthwise_schedule, tile, Signature(f"depthwise_{tile.along}", PARAMETERS.split(), dtype))
+def compile_depthwise_tile(tile: DepthwiseTile, dtype: np.dtype) -> Any:
+    return generated(depthwise_schedule, tile, Signature(f"depthwise_{tile.along}", PARAMETERS.split(), dtype))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perflab.backends.cpu.job import UNUSED, Job
+from perflab.backends.cpu.job import Job
 from perflab.backends.cpu.memory import aligned_empty
 from perflab.backends.cpu.traffic import threads_for, traffic
 from perflab.backends.cpu.types import Pointer
@@ -35,7 +35,7 @@ class Panels(NamedTuple):
         return self.groups * round_up(self.filters, lanes) * self.depth
 
 
-def pack_panel(p: Panels, weight: Pointer, _b: Pointer, _c: Pointer, packed: Pointer, _: Pointer, index: int) -> int:
+def pack_panel(p: Panels, weight: Pointer, packed: Pointer, _: Pointer, index: int) -> int:
     lanes, panels = lanes_of(packed), -(-p.filters // p.panel)
     group, first = index // panels, index % panels * p.panel
     filters = min(p.panel, p.filters - first)
@@ -54,12 +54,12 @@ def packing_job(
 ) -> Callable[[np.ndarray], np.ndarray]:
     """A function that runs `task` from the weights into a new array of `elements`."""
     dtype = setting.dtype
-    pointers = setting.stored, *[setting.computed] * 4
+    pointers = setting.stored, *[setting.computed] * 2
     job = Job(task, pointers, parameters, tasks, _threads(setting, elements), scratch * dtype.itemsize)
 
     def pack(weight: np.ndarray) -> np.ndarray:
         packed = aligned_empty((elements,), dtype, what="the packed weight")
-        job.run(weight, UNUSED, UNUSED, packed)
+        job.run(weight, packed)
         return packed
 
     return pack

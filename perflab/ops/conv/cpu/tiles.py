@@ -8,11 +8,11 @@ One call runs `tiles` tiles, each `rows` rows below the last. Sums start at zero
 sums so far, at the end: short partial sums round less than one long one.
 """
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from perflab.backends.cpu.printer import Signature, compile_generated
+from perflab.backends.cpu.printer import Signature, generated
 from perflab.core.layout import ceil_divide
 from perflab.loops.index import Index, lookup, size, stride
 from perflab.loops.nest import Buffer, Choice, Nest, axis
@@ -81,6 +81,6 @@ def tile_schedule(tile: Tile) -> Schedule:
     )
 
 
-def compile_tile(tile: Tile, dtype: np.dtype) -> int:
+def compile_tile(tile: Tile, dtype: np.dtype) -> Any:
     name = f"tile_{tile.along}_{tile.rows}x{tile.vectors}"
-    return compile_generated(tile_schedule, tile, Signature(name, PARAMETERS[tile.along].split(), dtype))
+    return generated(tile_schedule, tile, Signature(name, PARAMETERS[tile.along].split(), dtype))

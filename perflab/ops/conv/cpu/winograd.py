@@ -19,12 +19,12 @@ import numpy as np
 from numba import int64
 
 from perflab.backends.cpu.boxes import clear
-from perflab.backends.cpu.compiler import routine
 from perflab.backends.cpu.internals import starts
 from perflab.backends.cpu.machine import call, retyped
 from perflab.backends.cpu.memory import odd_lines
+from perflab.backends.cpu.records import routine, type_of
 from perflab.backends.cpu.traffic import summed
-from perflab.backends.cpu.types import Pointer, type_of
+from perflab.backends.cpu.types import Pointer
 from perflab.backends.cpu.vectors import lanes_of, load, store
 from perflab.core.kernel import Work
 from perflab.core.layout import ceil_divide, round_up
@@ -236,9 +236,9 @@ class Winograd:
             make_frame(setting, self.blocking, self.read, self.results.box),
             window,
             self.tiling.compile([block[:2] for block in self.blocks()], offsets, setting.dtype),
-            routine(input_stage(self.down, self.across), [type_of(inputs), squares, *pointers]),
+            int(routine(input_stage(self.down, self.across), inputs, squares, *pointers)),
             inputs,
-            routine(output_stage(self.down, self.across), [type_of(outputs), squares, *pointers, int64]),
+            int(routine(output_stage(self.down, self.across), outputs, squares, *pointers, int64)),
             outputs,
             self.axes[0],
             self.axes[1],

@@ -38,9 +38,7 @@ def task_for(down: Transforms, across: Transforms) -> Callable[..., int]:
     tall, wide, taps_across, taps = down.points, across.points, across.taps, down.taps * across.taps
     transform_down, transform_across = down.weights, across.weights
 
-    def winograd_weights(
-        p: Parameters, weight: Pointer, _b: Pointer, _c: Pointer, packed: Pointer, scratch: Pointer, index: int
-    ) -> int:
+    def winograd_weights(p: Parameters, weight: Pointer, packed: Pointer, scratch: Pointer, index: int) -> int:
         lanes, panels = lanes_of(packed), -(-p.filters // p.panel)
         group, first = index // panels, index % panels * p.panel
         filters = min(p.panel, p.filters - first)

@@ -39,7 +39,7 @@ def _locate(p: Parameters, index: int) -> tuple[int, int, int, range]:
     return (source, image * p.out[0] + channel * p.out[1] + d * p.out[2], d, range(row, min(row + p.rows, p.shape[3])))
 
 
-def eight_tap(p: Parameters, x: Pointer, _b: Pointer, _c: Pointer, out: Pointer, _: Pointer, index: int) -> int:
+def eight_tap(p: Parameters, x: Pointer, out: Pointer, _: Pointer, index: int) -> int:
     volume, plane, d, rows = _locate(p, index)
     depth, height, width = p.depth, p.height, p.width
     near, far = x + (volume + depth.low[d] * p.source[2]), x + (volume + depth.high[d] * p.source[2])
@@ -55,7 +55,7 @@ def eight_tap(p: Parameters, x: Pointer, _b: Pointer, _c: Pointer, out: Pointer,
     return 0
 
 
-def gather_taps(p: Parameters, grad: Pointer, _b: Pointer, _c: Pointer, out: Pointer, _: Pointer, index: int) -> int:
+def gather_taps(p: Parameters, grad: Pointer, out: Pointer, _: Pointer, index: int) -> int:
     volume, plane, d, rows = _locate(p, index)
     depth, height, width = p.depth, p.height, p.width
     for h in rows:

@@ -93,9 +93,7 @@ def _width_pass(resize: Callable[..., None]) -> Callable[..., None]:
 def forward_task(resize: Callable[..., None]) -> Callable[..., int]:
     along_width = _width_pass(resize)
 
-    def separable(
-        p: Parameters, x: Pointer, _b: Pointer, _c: Pointer, out: Pointer, scratch: Pointer, index: int
-    ) -> int:
+    def separable(p: Parameters, x: Pointer, out: Pointer, scratch: Pointer, index: int) -> int:
         strip, height, widened = _locate(p, index), p.height, scratch + 2 * p.area
         first = height.low[strip.top]
         source_rows = height.high[strip.top + strip.rows - 1] + 1 - first
@@ -134,9 +132,7 @@ def forward_task(resize: Callable[..., None]) -> Callable[..., int]:
 def backward_task(resize: Callable[..., None]) -> Callable[..., int]:
     along_width = _width_pass(resize)
 
-    def gather(
-        p: Parameters, grad: Pointer, _b: Pointer, _c: Pointer, out: Pointer, scratch: Pointer, index: int
-    ) -> int:
+    def gather(p: Parameters, grad: Pointer, out: Pointer, scratch: Pointer, index: int) -> int:
         strip, depth, height = _locate(p, index), p.depth, p.height
         flattened, shortened, staged = scratch, scratch + p.area, scratch + 2 * p.area
         first, last = height.first[strip.top], strip.top + strip.rows - 1

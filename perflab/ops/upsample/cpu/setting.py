@@ -41,5 +41,5 @@ class Setting(Precision):
 
     def job(self, task: Callable[..., int], parameters: tuple[Any, ...], count: int, threads: int, scratch: int) -> Job:
         """A job that reads its first array and writes its last."""
-        pointers = self.stored, self.computed, self.computed, self.stored, self.computed
+        pointers = self.stored, self.stored, self.computed
         return Job(task, pointers, parameters, count, threads, scratch * self.dtype.itemsize)
