@@ -6,9 +6,11 @@ from importlib.util import find_spec
 import pytest
 
 import perflab
+from perflab import Plan
 from perflab.cli import main
+from perflab.core import errors
+from perflab.core.operation import OPERATIONS
 from perflab.lab import launch
-from perflab.ops import OPERATIONS
 
 LAYERS = "name,in_channels,height,width,out_channels,kernel_h,kernel_w,padding\n[red]a,19,11,13,19,3,3,1\n"
 VOLUMES = "channels,depth,height,width,out_depth,out_height,out_width\n3,4,5,6,8,9,12\n"
@@ -50,7 +52,7 @@ def test_bench_keeps_raw_samples_with_provenance(capsys, workload, layers):
 def test_doctor_checks_every_kernel(capsys):
     assert main(["doctor"]) == 0
     report = capsys.readouterr().out
-    assert report.count("\nok ") == sum(len(operation.kernels) for operation in OPERATIONS.values())
+    assert report.count("\nok ") == sum(len(operation.kernels_on("cpu")) for operation in OPERATIONS.values())
     assert all(f"\n{topic}:" in report for topic in ("CPU", "Threads", "Calibration", "GPU"))
 
 
@@ -78,6 +80,18 @@ def test_bad_input_exits_2_with_a_message(folder, capsys, arguments, message):
     assert message in capsys.readouterr().err
     assert sorted(path.name for path in folder.iterdir()) == ["layers.csv", "volumes.csv"]
     assert (folder / "volumes.csv").read_text() == VOLUMES
+
+
+def test_our_own_value_error_is_reported_as_a_bug(capsys, monkeypatch):
+    monkeypatch.setattr(Plan, "to_dict", lambda plan: int("planted"))
+    assert main(["explain", "layers.csv", "--json"]) == 70
+    report = capsys.readouterr().err
+    assert "Traceback" in report
+    assert "a bug in perflab" in report
+
+
+def test_every_error_type_is_exported():
+    assert {name for name, kind in vars(errors).items() if isinstance(kind, type)} <= set(perflab.__all__)
 
 
 def test_bad_usage_exits_2():

@@ -1,5 +1,6 @@
 """Trilinear resampling: every kernel against the reference, and that against SciPy and PyTorch."""
 
+import itertools
 import os
 from dataclasses import replace
 
@@ -14,10 +15,11 @@ from perflab import upsample_trilinear as forward
 from perflab import upsample_trilinear_backward as backward
 from perflab.backends.cpu import traffic
 from perflab.core.layout import LAYOUTS, arranged
-from perflab.ops.upsample import UPSAMPLE, UPSAMPLE_BACKWARD
+from perflab.core.problem import Spec
+from perflab.ops.upsample.coordinates import Axis
+from perflab.ops.upsample.op import UPSAMPLE, UPSAMPLE_BACKWARD
 from perflab.ops.upsample.problem import UpsampleProblem
 from perflab.ops.upsample.reference import reference
-from perflab.studies.contenders import public_call, random_inputs
 from tests.helpers import (
     TINY_CACHES,
     VECTOR_UNITS,
@@ -29,10 +31,11 @@ from tests.helpers import (
     on_every_kernel,
     ones,
     peak_bytes,
+    public_call,
     randn,
 )
 
-KERNELS = [kernel.name for kernel in UPSAMPLE.kernels + UPSAMPLE_BACKWARD.kernels]
+KERNELS = [kernel.name for kernel in UPSAMPLE.kernels_on("cpu") + UPSAMPLE_BACKWARD.kernels_on("cpu")]
 
 
 @st.composite
@@ -46,12 +49,14 @@ def problems(draw, kernel="", dtype="float32"):
     scales[1] = max(scales[1], 1.0) if along_channels and kernel.startswith("gather") else scales[1]
     shape = draw(st.integers(1, 2)), draw(st.sampled_from([1, 2, 5, 19])), *sides
     layout = "channels_last" if along_channels else draw(st.sampled_from(LAYOUTS))
-    problem = UpsampleProblem.forward_of(shape, dtype, layout, None, scales, align_corners, draw(st.booleans()))
+    problem = UpsampleProblem.forward_of(
+        Spec.dense(shape, np.dtype(dtype), layout), None, scales, align_corners, draw(st.booleans())
+    )
     return replace(problem, backward=kernel.startswith("gather"), layout=layout)
 
 
 def check(kernel, problem, at_end=True):
-    source = guarded(*random_inputs(problem), at_end)
+    source = guarded(*problem.random_inputs(), at_end)
     expected, answers = reference(problem, source), []
     for threads in (1, 2, 5):
         perflab.set_num_threads(threads)
@@ -84,13 +89,13 @@ def test_other_types_and_vector_widths(machine, variant, kernel, data):
     check(kernel, data.draw(problems(kernel, "float32" if variant in VECTOR_UNITS else variant)))
 
 
-@pytest.mark.parametrize("kernel", [kernel.name for kernel in UPSAMPLE_BACKWARD.kernels])
+@pytest.mark.parametrize("kernel", [kernel.name for kernel in UPSAMPLE_BACKWARD.kernels_on("cpu")])
 @settings(max_examples=25)
 @given(data=st.data())
 def test_backward_is_the_adjoint_of_forward(kernel, data):
     transposed = data.draw(problems(kernel, "float64"))
     problem = replace(transposed, backward=False)
-    (x,), (grad,) = random_inputs(problem, seed=1), random_inputs(transposed, seed=2)
+    (x,), (grad,) = problem.random_inputs(seed=1), transposed.random_inputs(seed=2)
     pulled_back = np.vdot(x, public_call(transposed, [grad])(kernel=kernel))
     call = public_call(problem, [x])
     for answer in on_every_kernel(call.func, *call.args, **call.keywords).values():
@@ -99,7 +104,7 @@ def test_backward_is_the_adjoint_of_forward(kernel, data):
 
 @given(problem=problems(dtype="float64"))
 def test_reference_matches_scipy(problem):
-    (x,) = random_inputs(problem)
+    (x,) = problem.random_inputs()
     lines = []
     for inputs, outputs, scale in zip(x.shape[2:], problem.size, problem.scale_factor or [0] * 3, strict=True):
         if problem.align_corners or inputs == outputs:
@@ -265,3 +270,23 @@ def test_output_too_large_for_memory():
         forward(X, scale_factor=1e5)
     with pytest.raises(MemoryError, match="the output of shape"):
         backward(X, (1, 2, 10**5, 10**5, 10**5))
+
+
+def test_a_whole_coordinate_reads_one_sample():
+    line = np.arange(21, dtype=np.float32).reshape(1, 1, 1, 1, 21)
+    line[..., [9, 11]] = np.nan
+    for kernel, answer in on_every_kernel(perflab.upsample_trilinear, line, (1, 1, 19)).items():
+        assert answer[0, 0, 0, 0, 9] == 10, kernel
+
+
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_coordinates_are_whole_just_where_the_exact_ones_are(align_corners):
+    for inputs, outputs in itertools.product(range(2, 70), repeat=2):
+        i = np.arange(outputs)
+        above, below = (
+            (i * (inputs - 1), outputs - 1) if align_corners else ((2 * i + 1) * inputs - outputs, 2 * outputs)
+        )
+        exact = np.clip(above, 0, (inputs - 1) * below)
+        for scale in (None, outputs / inputs):
+            positions = Axis.of(inputs, outputs, scale, align_corners).positions()
+            assert ((positions % 1 == 0) == (exact % below == 0)).all(), (inputs, outputs, scale)

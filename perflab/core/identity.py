@@ -6,7 +6,7 @@ import re
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping, Set
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -22,16 +22,19 @@ _loaded: dict[Any, tuple[str, list[FunctionType], list[Any]]] = {}
 
 
 def code_digest(*roots: Any) -> str:
-    """Of functions as they are loaded, with the helpers and values that they name. A library counts by name."""
-    return _digest(_described(roots, {}))
+    """Of a user's functions as they are loaded, with the helpers and values that they name.
+
+    A library counts by name, and so does perflab.
+    """
+    return _digest(_described(roots, {}, False))
 
 
 def loaded_digest(function: Callable[..., Any]) -> str:
-    """`code_digest`, worked out again only after code that it covers has been reloaded or replaced."""
+    """Like `code_digest`, for our own code. It is worked out again only after code that it covers has been reloaded or replaced."""
     digest, functions, versions = _loaded.get(function, ("", [], None))
     if versions != _versions(functions):
         seen: dict[int, Any] = {}
-        digest = _digest(_described(function, seen))
+        digest = _digest(_described(function, seen, True))
         functions = [value for _, value in seen.values() if isinstance(value, FunctionType)]
         _loaded[function] = digest, functions, _versions(functions)
     return digest
@@ -42,6 +45,7 @@ def _versions(functions: list[FunctionType]) -> list[Any]:
     return [(f.__code__, spec := f.__globals__.get("__spec__"), id(spec)) for f in functions]
 
 
+@cache
 def source_digest(module: str) -> str:
     """Of a kernel's file, the kernel code that it imports, and their CUDA files. Comments do not count.
 
@@ -53,20 +57,25 @@ def source_digest(module: str) -> str:
         files |= {path, *path.parent.glob("*.cu*")}
         homes = {getattr(inspect.getmodule(value), "__name__", "") for value in vars(sys.modules[name]).values()}
         names += [home for home in homes if home.startswith(_KERNEL_PACKAGES) and home not in names]
-    return _digest("".join(_PROSE.sub("", path.read_text("utf-8")).split()) for path in sorted(files))
+    return _digest(map(_code_in, sorted(files)))
+
+
+@cache
+def _code_in(path: Path) -> str:
+    return "".join(_PROSE.sub("", path.read_text("utf-8")).split())
 
 
 def _digest(parts: Iterator[str]) -> str:
     return hashlib.sha256("\0".join(parts).encode(errors="surrogatepass")).hexdigest()[:32]
 
 
-def _described(value: Any, seen: dict[int, Any]) -> Iterator[str]:
+def _described(value: Any, seen: dict[int, Any], into_perflab: bool) -> Iterator[str]:
     if isinstance(value, str | bytes | int | float | complex | range | np.generic | np.dtype | None):
         yield repr(value)
     elif isinstance(value, np.ndarray):
         yield f"{value.dtype}{value.shape}{hashlib.sha256(value.tobytes()).hexdigest()}"
     elif isinstance(value, Set):
-        yield from sorted(map(code_digest, value))
+        yield from sorted(_digest(_described(item, {}, into_perflab)) for item in value)
     elif id(value) in seen:
         yield f"as {seen[id(value)][0]}"
     else:
@@ -74,8 +83,9 @@ def _described(value: Any, seen: dict[int, Any]) -> Iterator[str]:
         if not isinstance(value, tuple):
             seen[id(value)] = len(seen), value
         yield getattr(value, "__name__", type(value).__name__)
-        for part in _parts(value):
-            yield from _described(part, seen)
+        is_ours = str(getattr(value, "__module__", "")).startswith("perflab.")
+        for part in _parts(value) if into_perflab or not is_ours else ():
+            yield from _described(part, seen, into_perflab)
 
 
 def _parts(value: Any) -> list[Any]:

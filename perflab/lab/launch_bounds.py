@@ -14,12 +14,15 @@ from plotly.subplots import make_subplots
 from perflab.backends.cuda.launch import MOST_THREADS
 from perflab.backends.cuda.occupancy import ARCHITECTURES
 from perflab.backends.cuda.rtc import has_nvrtc
-from perflab.bench.bound_records import BoundRecord, advice, bounds_cells, bounds_rows, bounds_table, read_bound_records
+from perflab.core.errors import InputError
 from perflab.core.layout import FLOAT_TYPES
+from perflab.cudalab.records import BoundRecord, advice, bounds_cells, bounds_rows, bounds_table, read_bound_records
+from perflab.cudalab.sweep import supported_architectures
+from perflab.cudalab.sweep import sweep as compile_sweep
+from perflab.experiments import voxel_bounds
+from perflab.experiments.voxel_bounds import BOUNDS, NARROW, ORIGINAL, TUNED, TUNED_BOUND, Subject
 from perflab.lab import parameters, style
 from perflab.lab.notebook import Notebook, explore
-from perflab.studies import bounds, voxel_bounds
-from perflab.studies.voxel_bounds import BOUNDS, NARROW, ORIGINAL, TUNED, TUNED_BOUND, Subject
 
 MEASURES = {
     "registers (per thread)": lambda record: record.registers,
@@ -49,7 +52,7 @@ class LaunchBounds(Notebook):
         self._before, self._afters = _bound("before", before), parameters.several("after", after, _bound, [1, 2])
         self._bounds = sorted({*BOUNDS, self._before, *self._afters}, reverse=True)
         if self._source and not self._source.is_file():
-            raise ValueError(f"parameter source: there is no file {self._source}")
+            raise InputError(f"parameter source: there is no file {self._source}")
         self._recorded: list[BoundRecord] = []
         if not parameters.is_unset(sweep):
             self._recorded = read_bound_records(Path(str(sweep)))
@@ -162,7 +165,7 @@ class LaunchBounds(Notebook):
         def controls(widgets: Any) -> dict[str, Any]:
             recorded = self._recorded
             choices = {
-                "architecture": list(dict.fromkeys(r.arch for r in recorded)) or bounds.supported_architectures(),
+                "architecture": list(dict.fromkeys(r.arch for r in recorded)) or supported_architectures(),
                 "dtype": FLOAT_TYPES if self._is_ours else [self._dtype],
                 "bound": sorted({r.bound for r in recorded} or {*range(64, MOST_THREADS + 1, 64), *self._bounds}),
             }
@@ -178,7 +181,7 @@ class LaunchBounds(Notebook):
         self, subject: Subject, architectures: Sequence[str], dtype: str, limits: Sequence[int]
     ) -> list[BoundRecord]:
         if self._source and not self._recorded:
-            return bounds.sweep(self._source, self._kernel, architectures, limits)
+            return compile_sweep(self._source, self._kernel, architectures, limits)
         if self._recorded:
             ours = [r for r in self._recorded if subject.holds(r, dtype)] if self._is_ours else self._recorded
             # A recording from a GPU has that GPU's architecture alone.
@@ -189,7 +192,7 @@ class LaunchBounds(Notebook):
         chosen = [r for r in records if self._kernel in (None, r.kernel) or subject != ORIGINAL]
         if not chosen and subject == ORIGINAL:
             names = ", ".join(dict.fromkeys(record.kernel for record in records)) or f"none in {dtype} at {limits}"
-            raise ValueError(
+            raise InputError(
                 f"parameter kernel: the sweep has no {self._kernel or 'such rows'}. Kernels found: {names}"
             )
         return sorted(chosen, key=lambda record: record.kernel.endswith("backward"))
@@ -216,7 +219,7 @@ class LaunchBounds(Notebook):
             (self._before, self._after(kernel)),
         )
         if not set(wanted) <= set(by_bound):
-            raise ValueError(f"parameters before and after ask for {wanted}, and the sweep has {sorted(by_bound)}")
+            raise InputError(f"parameters before and after ask for {wanted}, and the sweep has {sorted(by_bound)}")
         return [by_bound[bound] for bound in wanted]
 
     def _panels(self, rows: int = 0) -> go.Figure:

@@ -1,0 +1,161 @@
+"""A workload: named problems, each with how often a network has it."""
+
+from __future__ import annotations
+
+import math
+import os
+import reprlib
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from perflab.core.arguments import did_you_mean, integer
+from perflab.core.errors import InputError, SkippedLayerWarning, WorkloadError
+from perflab.core.files import bundled
+from perflab.core.layout import FLOAT_TYPES, LAYOUTS, Layout, Shape
+from perflab.core.problem import Problem
+from perflab.ops.conv.problem import ConvProblem
+from perflab.ops.upsample.problem import UpsampleProblem
+from perflab.workloads.layer_table import read_layers, write_layers
+from perflab.workloads.onnx_layers import layers_of_onnx
+from perflab.workloads.shapes import MAX_LAYERS, Conv, Entry, Found, Resize
+from perflab.workloads.torch_layers import layers_of_module
+
+# Beyond these, a size is far more likely a slip than a layer.
+MAX_ELEMENTS, MAX_FILTER_SIDE = 1 << 36, 4096
+# A source's name, its layers, the layers that are skipped, and what to warn of.
+_Reading = tuple[str, list[Entry], list[str], list[str]]
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    count: int
+    problem: Problem
+
+
+@dataclass(frozen=True, repr=False)
+class Workload:
+    """`skipped` names each layer of the model that perflab cannot represent, with the reason."""
+
+    name: str
+    layers: tuple[Layer, ...]
+    skipped: tuple[str, ...] = ()
+    _entries: tuple[Entry, ...] = field(default=(), compare=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As a CSV file that `load_workload`, the commands and the notebooks read."""
+        write_layers(Path(path), self._entries)
+
+    def __repr__(self) -> str:
+        lines = [f"  {layer.name!r} x{layer.count}: {layer.problem}" for layer in self.layers]
+        return "\n".join([f"Workload {self.name!r}", *lines, *(f"  skipped {note}" for note in self.skipped)])
+
+
+def bundled_workloads() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((bundled("data") / "workloads").glob("*.csv"))}
+
+
+def load_workload(
+    source: Any,
+    example: Any = None,
+    *,
+    batch: int | None = None,
+    layout: Layout = "channels_last",
+    dtype: str = "float32",
+) -> Workload:
+    """From a bundled name, a table, an ONNX file, another workload, or a torch module and an `example` input.
+
+    `example` is a tensor, a tuple of arguments or a mapping of keywords. `batch` replaces the source's own.
+    A source that cannot be read raises `WorkloadError`, and what is left out is named in a `SkippedLayerWarning`.
+    """
+    if layout not in LAYOUTS or not any(np.dtype(name) == dtype for name in FLOAT_TYPES):
+        raise InputError(f"layout must be in {LAYOUTS} and dtype in {FLOAT_TYPES}, got {layout!r} and {dtype!r}")
+    items = None if batch is None else integer("batch", batch, 1)
+    name, entries, skipped, notes = _read(source, example)
+    if not entries or len(entries) > MAX_LAYERS:
+        reasons = "".join(f"\n  skipped {note}" for note in skipped[:10])
+        raise WorkloadError(
+            f"{name} has {len(entries)} layers that perflab can run, and needs 1 to {MAX_LAYERS}{reasons}"
+        )
+    if notes:
+        warnings.warn("\n  ".join([f"{name} has parts that are left out:", *notes]), SkippedLayerWarning, stacklevel=2)
+    if items:
+        entries = [
+            e._replace(shapes=e.shapes._replace(input_shape=(items * e.frames, *e.shapes.input_shape[1:])))
+            for e in entries
+        ]
+
+    layers: dict[str, Layer] = {}
+    for number, (place, stem, count, shapes, _) in enumerate(entries, start=1):
+        try:
+            problems = dict(_problems(shapes, layout, np.dtype(dtype)))
+        except ValueError as error:
+            raise WorkloadError(f"{place}: {error}") from None
+        for suffix, problem in problems.items():
+            label = stem + suffix
+            while label in layers:
+                label += f" (row {number})"
+            layers[label] = Layer(label, count, problem)
+    return Workload(name, tuple(layers.values()), tuple(skipped), tuple(entries))
+
+
+def _read(source: Any, example: Any) -> _Reading:
+    if isinstance(source, Workload):
+        return source.name, list(source._entries), list(source.skipped), []
+    if (torch := sys.modules.get("torch")) and isinstance(source, torch.nn.Module | torch.export.ExportedProgram):
+        return _merged(type(source).__name__, *layers_of_module(source, example))
+    if not isinstance(source, str | os.PathLike):
+        raise WorkloadError(f"a workload is a name, a path or a torch module, got {reprlib.repr(source)}")
+    names, text = bundled_workloads(), os.fsdecode(source)
+    # Unlike pathlib's, these two do not raise on a name that no file can have.
+    path = names.get(text, Path(os.path.expanduser(text)))
+    if not os.path.exists(path):
+        hint = did_you_mean(text, names)
+        raise WorkloadError(f"workload {text!r} is neither a file nor one of {', '.join(names)}.{hint}")
+    if path.suffix.lower() == ".onnx":
+        return _merged(path.stem, *layers_of_onnx(path))
+    entries, notes = read_layers(path)
+    return path.stem, entries, [], notes
+
+
+def _merged(model: str, inputs: list[Shape], found: list[Found]) -> _Reading:
+    """Equal layers become one, under the name of the first. The batch leads the input that has the most axes."""
+    batch = max(inputs, key=len, default=())[:1]
+    counts = Counter(layer for _, layer in found if not isinstance(layer, str))
+    firsts = {layer: name for name, layer in reversed(found)}
+    entries = []
+    for layer, count in counts.items():
+        images = max(layer.input_shape[0], 1)
+        frames = images // math.gcd(images, *batch)
+        entries.append(Entry(f"{model}, layer {firsts[layer]!r}", firsts[layer], count, layer, frames))
+    skipped = [f"{name!r}: {layer}" for name, layer in found if isinstance(layer, str)]
+    return model, entries, skipped, skipped
+
+
+def _problems(shapes: Conv | Resize, layout: Layout, dtype: np.dtype) -> Iterator[tuple[str, Problem]]:
+    if isinstance(shapes, Conv):
+        conv = ConvProblem.of(shapes.options, shapes.input_shape, dtype, layout, prepared=True)
+        if max(conv.filter_size) > MAX_FILTER_SIDE:
+            raise ValueError(f"a filter of {conv.filter_size} is beyond the limit of {MAX_FILTER_SIDE} a side")
+        _check_sizes(conv.input_shape, conv.weight_shape, conv.output_shape)
+        yield "", conv
+        return
+    _check_sizes(shapes.input_shape, (*shapes.input_shape[:2], *shapes.size))
+    for suffix, backward in ((" forward", False), (" backward", True)):
+        yield (
+            suffix,
+            UpsampleProblem(backward, shapes.input_shape, shapes.size, None, shapes.align_corners, dtype, layout),
+        )
+
+
+def _check_sizes(*shapes: tuple[int, ...]) -> None:
+    for shape in shapes:
+        if math.prod(shape) > MAX_ELEMENTS:
+            raise ValueError(f"an array of shape {shape} is beyond the limit of 2**36 elements")
