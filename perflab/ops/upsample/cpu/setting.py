@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from perflab.backends.cpu.job import UNUSED, Job
+from perflab.backends.cpu.job import Job
 from perflab.backends.cpu.precision import Precision
 from perflab.core.kernel import Executable
 from perflab.core.layout import Shape, dense_strides
@@ -44,6 +44,5 @@ class Setting(Precision):
         self, task: Callable[..., int], parameters: tuple[Any, ...], count: int, threads: int, scratch: int
     ) -> Executable:
         """A job that reads its first array and writes its last."""
-        pointers = self.stored, self.computed, self.computed, self.stored, self.computed
-        job = Job(task, pointers, parameters, count, threads, scratch * self.dtype.itemsize)
-        return Executable(lambda source, out: job.run(source, UNUSED, UNUSED, out))
+        pointers = self.stored, self.stored, self.computed
+        return Executable(Job(task, pointers, parameters, count, threads, scratch * self.dtype.itemsize).run)
