@@ -1,6 +1,5 @@
 """perflab: readable kernels, chosen by predicted cost."""
 
-from perflab.api.fuse import fuse, fusion_disabled
 from perflab.core.errors import (
     ArgumentKindError,
     BusyHostWarning,
@@ -24,6 +23,7 @@ from perflab.measure.records import load_results
 from perflab.measure.registration import register, unregister
 from perflab.measure.sweeps import benchmark
 from perflab.ops.conv.op import Conv2d, conv2d
+from perflab.ops.fusion.fuse import fuse, fusion_disabled
 from perflab.ops.upsample.op import upsample_trilinear, upsample_trilinear_backward
 from perflab.runtime.explain import explain
 from perflab.runtime.state import get_num_threads, set_num_threads

@@ -13,13 +13,16 @@ from perflab.backends.cuda.device import OPTIONS
 from perflab.backends.cuda.resources import REPORTING_OPTIONS, resources_in
 from perflab.backends.cuda.rtc import RuntimeCompiler, has_nvrtc, nvrtc
 from perflab.backends.cuda.source import HEADERS, Source
+from perflab.backends.cuda.specs import published_gpu
 from perflab.core.files import PACKAGE
 from perflab.core.layout import LAYOUTS
 from perflab.core.operation import OPERATIONS
-from perflab.fusion.gpu_loop import GpuLoop
-from perflab.fusion.trace import trace
+from perflab.core.problem import Spec
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
+from perflab.ops.fusion.gpu_loop import GpuLoop
+from perflab.ops.fusion.problem import FusedProblem
 from perflab.ops.fusion.samples import FORMULAS
+from perflab.ops.fusion.tracing.trace import trace
 from perflab.ops.upsample.problem import UpsampleProblem
 from perflab.runtime.planner import plan_for
 from tests.test_gpu_fusion import exact_functions, transcendentals
@@ -35,10 +38,9 @@ def problems(dtype, layout):
 
 def generated(function, dtype):
     (part,) = trace(function, [np.ones((9, 8), dtype)] * 2, ()).parts
-    size = np.dtype(dtype).itemsize
-    geometries = {0: ((9, 8), (8 * size, size)), 1: ((9, 8), (size, 9 * size))}
-    operands = tuple(geometries[s] if isinstance(s, int) else None for s in part.operands)
-    return GpuLoop(part.graph, part.shape, operands, ()).launch.source
+    operands = part.arrays([np.ones((9, 8), dtype), np.ones((8, 9), dtype).T])
+    problem = FusedProblem(part.graph, part.shape, tuple(map(Spec.of, operands)))
+    return GpuLoop(problem, published_gpu("H100")).launch.source
 
 
 @pytest.fixture

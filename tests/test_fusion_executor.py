@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import perflab
-from perflab.fusion import executor
-from perflab.fusion.kernel import Variant
+from perflab.ops.fusion import executor
+from perflab.ops.fusion.variant import Variant
 from tests.helpers import assert_close, channels_last, eligible, python, randn
 
 K = 2
@@ -177,7 +177,7 @@ def test_a_compiler_failure_falls_back(monkeypatch):
 
 
 def test_variants_are_capped(monkeypatch):
-    monkeypatch.setattr(executor, "MOST_VARIANTS", 2)
+    monkeypatch.setattr(executor, "MAX_VARIANTS", 2)
     monkeypatch.setattr(Variant, "is_compiled", lambda self: True)
     fused = perflab.fuse(lambda x: x + 1)
     assert [fused(X.astype(dtype)).tolist() for dtype in ("f4", "f8", "i4")] == [[2, -1]] * 3

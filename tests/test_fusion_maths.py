@@ -7,7 +7,7 @@ import pytest
 import scipy.special
 
 import perflab
-from perflab.fusion.recorder import TRANSCENDENTAL
+from perflab.ops.fusion.tracing.recorder import TRANSCENDENTAL
 
 BINARY = ["arctan2", "hypot", "power"]
 UNARY = sorted(TRANSCENDENTAL - {*BINARY, "power_by_scalar", "logaddexp"})

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import perflab
-from perflab.api import fused_call
-from perflab.fusion.executor import Executor
+from perflab.ops.fusion import fused_call
+from perflab.ops.fusion.executor import Executor
 from tests.helpers import ar, assert_close, randn
 from tests.test_fusion_numpy import assert_same, check, f32, strictly
 

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import perflab
-from perflab.api import fused_call
 from perflab.backends.cpu.host import host_target
+from perflab.runtime import planner
+from perflab.runtime.state import Cache, State
 from tests.helpers import VECTOR_UNITS, ar, awkward_views, channels_last, guarded, randn
 
 DTYPES = ["bool", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)), "f2", "f4", "f8"]
@@ -128,9 +129,9 @@ def random_function(rng, arrays):
 def test_random_graphs_types_and_layouts(seed, monkeypatch):
     rng, numbers = random.Random(seed), np.random.default_rng(seed)
     vector_bytes, registers = rng.choice(list(VECTOR_UNITS.values()))
-    monkeypatch.setattr(
-        fused_call, "current_target", lambda: replace(host_target(2), vector_bytes=vector_bytes, registers=registers)
-    )
+    target = replace(host_target(2), vector_bytes=vector_bytes, registers=registers)
+    monkeypatch.setattr(planner, "host_target", lambda threads: target)
+    monkeypatch.setattr(State, "cache", Cache())
     full, arrays = [rng.choice([1, 2, 5, 67]) for _ in range(rng.randint(1, 3))], []
     for _ in range(3):
         shape = [rng.choice([length, length, length, 1]) for length in full][rng.choice([0, 0, len(full) - 1]) :]

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import perflab
-from perflab.api import fused_call
-from perflab.fusion.executor import Executor
+from perflab.ops.fusion import fused_call
+from perflab.ops.fusion.executor import Executor
 
 PROGRAMS = int(os.environ.get("PERFLAB_TEST_PROGRAMS", "40"))
 CALLS = 6

@@ -24,6 +24,10 @@ def is_sequence(value: object) -> bool:
     return isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
+def items_of(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, tuple | list) else [value]
+
+
 def integer(name: str, value: Any, least: int, whole: object = None) -> int:
     """`whole` is the argument as the caller gave it, when `value` is only a part of it."""
     shown = value if whole is None else whole

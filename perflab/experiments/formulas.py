@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from perflab.api.fuse import fuse
 from perflab.backends.cpu.compiler import CompileLog
 from perflab.measure.checking import TOLERANCES, check_answer
 from perflab.measure.timing import Call, Effort, best, time_calls
+from perflab.ops.fusion.fuse import fuse
 from perflab.ops.fusion.samples import Formula
 
 if TYPE_CHECKING:

@@ -7,10 +7,10 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from perflab.api.fuse import fuse
 from perflab.experiments.formulas import break_even, call_timeline, sizes_up_to, time_formula
 from perflab.lab import parameters, style
 from perflab.lab.notebook import Notebook, explore
+from perflab.ops.fusion.fuse import fuse
 from perflab.ops.fusion.samples import FORMULAS, Formula
 from perflab.runtime.explain import explain
 

@@ -10,6 +10,7 @@ import numpy as np
 from perflab.backends.cpu.memory import check_fits
 from perflab.backends.cuda import arrays, device
 from perflab.backends.cuda.arrays import is_device_array
+from perflab.core.arguments import items_of
 from perflab.core.errors import InputError
 from perflab.core.problem import Spec
 from perflab.runtime.tensors import is_tensor, tensor_view
@@ -76,7 +77,7 @@ def readable(array: Any, device: str) -> Any:
 
 def views_of_out(out: Any, results: Sequence[Spec], on_gpu: bool, casts: bool) -> list[Any]:
     """One for each result. If it `casts`, the rules are those of NumPy's ufuncs."""
-    outs = list(out) if casts and isinstance(out, tuple | list) else [out]
+    outs = items_of(out) if casts else [out]
     if len(outs) != len(results):
         raise InputError(f"out has {len(outs)} array(s), but the function returns {len(results)}")
     views = [view_of("out", each, on_gpu) for each in outs]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
@@ -13,9 +13,10 @@ from numpy import ndarray
 from perflab.backends.cpu.memory import check_fits, output_allocator
 from perflab.backends.cuda import arrays as gpu_arrays
 from perflab.backends.cuda import device as cuda
-from perflab.core.arguments import Frozen
+from perflab.core.arguments import Frozen, items_of
 from perflab.core.errors import ArgumentKindError
 from perflab.core.kernel import Executable
+from perflab.core.layout import Shape
 from perflab.core.operation import Operation
 from perflab.core.problem import Problem, Spec
 from perflab.core.target import Gpu
@@ -48,19 +49,73 @@ class Constants:
         return forms
 
 
-class Call(NamedTuple):
-    """Arguments that have passed the gate, and their plan. `results` are the outputs as the caller gets them."""
+class Call:
+    """Arguments that have passed the gate, and their plan. Making one finds every bad argument, and runs nothing.
 
-    inputs: list[Any]
-    outs: list[Any]
-    results: list[Spec]
-    problem: Problem
-    plan: Plan
-    resident: bool
+    `results` are the outputs as the caller gets them. They are on a GPU if the call is `resident`, as it is when
+    its arrays are. `gpu` plans for that one, in place of this machine's.
+    """
+
+    def __init__(
+        self, operation: Operation, values: Sequence[Any], options: Frozen, out: Any, kernel: Any, device: Any,
+        constants: Constants | None = None, gpu: Gpu | None = None, resident: bool = False,
+    ) -> None:  # fmt: skip
+        if not (isinstance(kernel, str | None) and isinstance(device, str | None)):
+            raise ArgumentKindError(f"kernel and device are names or None, got kernel={kernel!r} and device={device!r}")
+        self.resident = resident = resident or is_on_gpu(_leader(operation, values))
+        if not operation.elementwise:
+            named = zip(operation.arrays, values, strict=False)
+            values = [None if value is None else view_of(name, value, resident) for name, value in named]
+        self.values, self._constants, self._elementwise = values, constants, operation.elementwise
+        self._inputs = [*values, *(constants.arrays if constants else ())]
+        specs = [None if array is None else Spec.of(array) for array in self._inputs]
+
+        def decide() -> tuple[list[Spec], Problem, Plan]:
+            problem = operation.problem(*specs, *options[0])
+            lacking = len(problem.inputs[0].shape) - values[0].ndim
+            results = [Spec(shape[lacking:], strides[lacking:], dtype) for shape, strides, dtype in problem.outputs]
+            return results, problem, plan_for(problem, kernel, device, resident, gpu)
+
+        self.cache = State.cache
+        key = operation, options, kernel, device, gpu, resident and cuda.current(), *specs
+        self.results, self.problem, self.plan = self.cache.found(key, decide)
+        self.outs = [] if out is None else views_of_out(out, self.results, resident, operation.elementwise)
+
+    def bind(self) -> Call:
+        """Settles which arrays the kernel reads and writes, and so the `strides` that it is built for."""
+        self.on_gpu = self.plan.device == "cuda"
+        self.given = [readable(array, "cuda" if self.on_gpu else "cpu") for array in self._inputs]
+        self._in_place = self.outs and self.resident == self.on_gpu and all(
+            array.dtype == spec.dtype and writes_safely(array, [*self.given, *self.outs[:place]], self._elementwise)
+            for place, (array, spec) in enumerate(zip(self.outs, self.results, strict=True))
+        )  # fmt: skip
+        arrays = *self.given, *(self.outs if self._in_place else self.results)
+        self.strides = tuple(map(_steps, arrays, (*self.problem.inputs, *self.problem.outputs)))
+        self.is_empty = all(0 in spec.shape for spec in self.results)
+        return self
+
+    def executable(self) -> Executable:
+        key = self.problem, self.plan.chosen, self.on_gpu and cuda.current(), self.strides
+        return self.cache.found(key, lambda: self.plan[self.plan.chosen].build(self.strides))
+
+    def run(self) -> list[Any]:
+        """Gives the outputs, which are the views of `out` if there was one."""
+        outputs = self.outs if self._in_place else [allocate() for allocate in _allocators(self.results, self.on_gpu)]
+        if not self.is_empty:
+            gpu = cuda.current() if self.on_gpu else None
+            _execute(self.executable(), self.given[: len(self.values)], self._constants, outputs, gpu)
+        if not self._in_place and (self.outs or self.resident != self.on_gpu):
+            targets = self.outs or [allocate() for allocate in _allocators(self.results, self.resident)]
+            for output, target in zip(outputs, targets, strict=True):
+                gpu_arrays.transfer(output, target)
+            outputs = targets
+        if self.on_gpu and not self.resident:
+            self.problem.finish(outputs[0])
+        return outputs
 
 
 def call(
-    operation: Operation, values: tuple[Any, ...], options: Frozen,
+    operation: Operation, values: Sequence[Any], options: Frozen,
     out: Any, kernel: str | None, device: str | None, constants: Constants | None = None,
 ) -> Any:  # fmt: skip
     """`values` are the array arguments, less any `constants`. Calls with other constants have other `options`."""
@@ -80,76 +135,34 @@ def call(
     if constants:
         last, forms = constants.last
         arrays += forms if last is executable else constants.packed(executable, len(values), None)
-    arrays.append(result := allocate())
+    result = allocate()
+    arrays += result if type(result) is list else (result,)
     if executable.run(*arrays) and executable.fallback:
-        _execute(executable.fallback(), values, constants, [result], None)
+        _execute(executable.fallback(), values, constants, items_of(result), None)
     return result
 
 
 def _whole_path(
-    operation: Operation, values: tuple[Any, ...], options: Frozen,
+    operation: Operation, values: Sequence[Any], options: Frozen,
     out: Any, kernel: str | None, device: str | None, constants: Constants | None, key: Hashable,
 ) -> Any:  # fmt: skip
-    cache = State.cache
-    first = next(filter(is_on_gpu, values), values[0]) if operation.elementwise else values[0]
-    with beside(first):
-        inputs, outs, results, problem, plan, resident = planned(
-            operation, values, options, out, kernel, device, constants
-        )
-        gpu = cuda.current() if plan.device == "cuda" else None
-        given = [readable(array, plan.device) for array in inputs]
-        in_place = outs and resident == bool(gpu) and all(
-            array.dtype == spec.dtype and writes_safely(array, [*given, *outs[:place]], operation.elementwise)
-            for place, (array, spec) in enumerate(zip(outs, results, strict=True))
-        )  # fmt: skip
-        outputs = outs if in_place else [allocate() for allocate in _allocators(results, bool(gpu))]
-
-        if any(array.size for array in outputs):
-            candidate, strides = plan[plan.chosen], _strides(problem, [*given, *outputs])
-            executable = cache.found((problem, plan.chosen, gpu, *strides), partial(candidate.build, strides))
-            _execute(executable, given[: len(values)], constants, outputs, gpu)
-            if not (gpu or outs or outputs[1:]) and all(map(operator.is_, values, given)):
-                cache.keep(key, (executable, _packings(executable, len(values)), *_allocators(results, False)))
-
-        if not in_place and (outs or resident != bool(gpu)):
-            outs = outs or [allocate() for allocate in _allocators(results, resident)]
-            for output, target in zip(outputs, outs, strict=True):
-                gpu_arrays.transfer(output, target)
-            outputs = outs
-        if gpu and not resident:
-            problem.finish(outputs[0])
-        if out is None:
-            return like(first, outputs[0]) if len(outputs) == 1 else outputs
-        for each in out if isinstance(out, tuple | list) else [out]:
-            mark_written(each)
-        return out
+    leader = _leader(operation, values)
+    with beside(leader):
+        bound = Call(operation, values, options, out, kernel, device, constants).bind()
+        outputs = bound.run()
+        if out is not None:
+            mark_written(out)
+            return out
+        if not (bound.on_gpu or bound.is_empty) and all(map(operator.is_, values, bound.given)):
+            executable, allocators = bound.executable(), _allocators(bound.results, False)
+            allocate = (lambda: [each() for each in allocators]) if allocators[1:] else allocators[0]
+            bound.cache.keep(key, (executable, _packings(executable, len(values)), allocate))
+        return like(leader, outputs[0]) if len(outputs) == 1 else outputs
 
 
-def planned(
-    operation: Operation, values: Sequence[Any], options: Frozen, out: Any, kernel: Any, device: Any,
-    constants: Constants | None = None, gpu: Gpu | None = None,
-) -> Call:  # fmt: skip
-    """All of a call that compiles and runs nothing. Every bad argument is found here."""
-    if not (isinstance(kernel, str | None) and isinstance(device, str | None)):
-        raise ArgumentKindError(f"kernel and device are names or None, got kernel={kernel!r} and device={device!r}")
-    if operation.elementwise:
-        inputs, resident = list(values), any(map(is_on_gpu, values))
-    else:
-        resident, named = is_on_gpu(values[0]), zip(operation.arrays, values, strict=False)
-        inputs = [None if value is None else view_of(name, value, resident) for name, value in named]
-    inputs += constants.arrays if constants else ()
-    specs = [None if array is None else Spec.of(array) for array in inputs]
-
-    def decide() -> tuple[list[Spec], Problem, Plan]:
-        problem = operation.problem(*specs, *options[0])
-        lacking = len(problem.inputs[0].shape) - inputs[0].ndim
-        results = [Spec(shape[lacking:], strides[lacking:], dtype) for shape, strides, dtype in problem.outputs]
-        return results, problem, plan_for(problem, kernel, device, resident, gpu)
-
-    key = operation, options, kernel, device, gpu, resident and cuda.current(), *specs
-    results, problem, plan = State.cache.found(key, decide)
-    outs = [] if out is None else views_of_out(out, results, resident, operation.elementwise)
-    return Call(inputs, outs, results, problem, plan, resident)
+def _leader(operation: Operation, values: Sequence[Any]) -> Any:
+    """The argument whose library and device the results share."""
+    return next(filter(is_on_gpu, values), values[0]) if operation.elementwise else values[0]
 
 
 def _execute(
@@ -166,12 +179,12 @@ def _packings(executable: Executable, count: int) -> list[tuple[int, Callable[[A
     return [(place, packing.pack) for place, packing in executable.packings.items() if place < count]
 
 
-def _strides(problem: Problem, arrays: Sequence[Any]) -> list[Any]:
-    """In elements, with zeros for the axes that an array lacks."""
-    return [
-        None if array is None else (0,) * (len(spec.shape) - array.ndim) + Spec.of(array).steps
-        for array, spec in zip(arrays, (*problem.inputs, *problem.outputs), strict=True)
-    ]
+def _steps(array: Any, spec: Spec) -> Shape | None:
+    """Strides in elements, with zeros for the axes that the array lacks."""
+    if array is None:
+        return None
+    itemsize = array.dtype.itemsize
+    return (0,) * (len(spec.shape) - len(array.shape)) + tuple(stride // itemsize for stride in array.strides)
 
 
 def _allocators(results: Sequence[Spec], on_gpu: bool) -> list[Callable[[], Any]]:

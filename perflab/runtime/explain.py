@@ -9,7 +9,7 @@ from perflab.core.arguments import frozen
 from perflab.core.operation import OPERATIONS, Operation
 from perflab.dispatch.plan import Plan
 from perflab.runtime.arrays import beside, is_on_gpu
-from perflab.runtime.call import Constants, planned
+from perflab.runtime.call import Call, Constants
 
 
 def explain(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
@@ -40,4 +40,4 @@ def plan_of_call(
     out: Any = None, kernel: Any = None, device: Any = None, gpu: Any = None,
 ) -> Plan:  # fmt: skip
     named = None if gpu is None else published_gpu(gpu)
-    return planned(operation, values, frozen(*options), out, kernel, device, constants, named).plan
+    return Call(operation, values, frozen(*options), out, kernel, device, constants, named).plan

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from perflab.core.arguments import items_of
 from perflab.core.errors import InputError
 
 # Not np.sctypeDict, to which other libraries add bfloat16.
@@ -58,5 +59,5 @@ def like(value: Any, result: Any) -> Any:
 
 def mark_written(out: Any) -> None:
     """Autograd must learn that a tensor which it may have saved has changed."""
-    if is_tensor(out):
-        sys.modules["torch"].autograd.graph.increment_version(out)
+    for tensor in filter(is_tensor, items_of(out)):
+        sys.modules["torch"].autograd.graph.increment_version(tensor)

@@ -11,13 +11,13 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from perflab.api.activation import Activation
 from perflab.core.arguments import Settled, frozen
 from perflab.core.layout import compute_type
 from perflab.core.operation import Operation
 from perflab.core.problem import Spec
 from perflab.dispatch.plan import Plan
 from perflab.ops.conv import cpu, cuda
+from perflab.ops.conv.activation import Activation
 from perflab.ops.conv.peers import peers
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
 from perflab.ops.conv.reference import reference

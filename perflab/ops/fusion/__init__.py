@@ -1,1 +1,1 @@
-"""Elementwise NumPy functions, traced into graphs that each run as one loop."""
+"""Fusion: a NumPy function is traced to graphs, and each graph runs as one loop."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,9 +11,9 @@ import numpy as np
 
 from perflab.core.layout import Shape
 from perflab.core.problem import Problem, Spec
-from perflab.fusion.costs import Costs, costs_of
-from perflab.fusion.graph import Graph
-from perflab.fusion.walk import memory_order, spread, strides_in_order
+from perflab.ops.fusion.costs import Costs, costs_of
+from perflab.ops.fusion.graph import Graph
+from perflab.ops.fusion.walk import Walk, memory_order, spread, strides_in_order
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,19 @@ class FusedProblem(Problem):
         steps = strides_in_order(self.shape, order)
         return tuple(Spec(self.shape, tuple(step * t.itemsize for step in steps), t) for t in self.graph.output_types)
 
+    def walk(self, strides: Sequence[Shape]) -> Walk:
+        """Through the operands and the outputs, given their strides in elements."""
+        specs = (*self.operands, *self.outputs)
+        sizes = [spec.dtype.itemsize for spec in specs]
+        in_bytes = [
+            spread(self.shape, spec.shape, tuple(step * size for step in steps))
+            for spec, steps, size in zip(specs, strides, sizes, strict=True)
+        ]
+        return Walk.over(tuple(n or 1 for n in self.shape), memory_order(self.shape, in_bytes), in_bytes, sizes)
+
     @cached_property
     def costs(self) -> Costs:
-        return costs_of(self.graph, [spec.shape for spec in self.operands], self.shape)
+        return costs_of(self.graph, tuple(spec.shape for spec in self.operands), self.shape)
 
     @property
     def flops(self) -> int:

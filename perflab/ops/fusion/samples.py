@@ -15,8 +15,8 @@ from perflab.backends.cuda import device
 from perflab.core.operation import Peer
 from perflab.core.problem import Spec
 from perflab.core.sampling import GPU_BYTES
-from perflab.fusion.trace import Part, Trace, trace
 from perflab.ops.fusion.problem import FusedProblem
+from perflab.ops.fusion.tracing.trace import Part, Trace, trace
 from perflab.ops.peers import in_torch, installed
 from perflab.runtime.state import get_num_threads
 

@@ -5,14 +5,14 @@ moves that moment by a factor of two.
 """
 
 import math
-from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from perflab.core.layout import Shape
-from perflab.fusion.graph import Graph
-from perflab.fusion.recorder import TRANSCENDENTAL
+from perflab.ops.fusion.graph import Graph
+from perflab.ops.fusion.tracing.recorder import TRANSCENDENTAL
 
 SECONDS_PER_BYTE = 1 / 30e9
 NUMPY_STEP_SECONDS, FUSED_CALL_SECONDS = 0.5e-6, 1.5e-6
@@ -35,7 +35,8 @@ class Costs(NamedTuple):
         return sum(self.numpy.values()) - sum(self.fused.values())
 
 
-def costs_of(graph: Graph, operand_shapes: Sequence[Shape], shape: Shape) -> Costs:
+@lru_cache(256)
+def costs_of(graph: Graph, operand_shapes: tuple[Shape, ...], shape: Shape) -> Costs:
     shapes: list[Shape] = []
     sizes: list[int] = []
     unfused = fused = calls = transcendentals = 0

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from perflab.fusion.recorder import BOOL, COMPARISONS, Node
-from perflab.fusion.tracer import Tracer, TracingRecorder
+from perflab.ops.fusion.tracing.recorder import BOOL, COMPARISONS, Node
+from perflab.ops.fusion.tracing.tracer import Tracer, TracingRecorder
 
 _ALIKE_FOR_INTEGERS = COMPARISONS | {
     "add", "subtract", "multiply", "negative", "absolute", "bitwise_and", "bitwise_or", "bitwise_xor", "invert", "clip",

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perflab.fusion.graph import Step
+from perflab.ops.fusion.graph import Step
 
 BOOL = np.dtype(bool)
 # Compiling takes about 10 ms a step, and more for the longest graphs.
-MOST_STEPS = 1000
+MAX_STEPS = 1000
 SCALAR_TYPES = frozenset({bool, int, float, complex, *(np.dtype(code).type for code in "?bhilqBHILQefdgFDG")})
 
 TRANSCENDENTAL = frozenset({
@@ -188,8 +188,8 @@ class Recorder:
         return scalar_key(value)
 
     def _append(self, step: Step, shape: tuple[int, ...]) -> Node:
-        if len(self.steps) >= MOST_STEPS:
-            raise self.refuse(f"more than {MOST_STEPS} steps")
+        if len(self.steps) >= MAX_STEPS:
+            raise self.refuse(f"more than {MAX_STEPS} steps")
         self.steps.append(step)
         return Node(len(self.steps) - 1, shape, step.dtype)
 

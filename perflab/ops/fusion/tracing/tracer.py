@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from perflab.fusion.recorder import BOOL, Node, Recorder
+from perflab.ops.fusion.tracing.recorder import BOOL, Node, Recorder
 
 
 class Tracer(NDArrayOperatorsMixin):

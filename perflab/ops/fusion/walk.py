@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from perflab.backends.cpu.compiler import Routine
 from perflab.backends.cpu.job import Job
 from perflab.backends.cpu.machine import call, data_of
 from perflab.backends.cpu.types import INTEGERS, Pointer
 from perflab.core.layout import Shape, ceil_divide
-from perflab.fusion.graph import Graph
-from perflab.fusion.kernel import Motion
+from perflab.ops.fusion.variant import Motion
 
 # Some microseconds of work, so that threads share evenly. A multiple of every vector's lanes.
 TASK_ELEMENTS = 16384
@@ -75,15 +75,14 @@ class Walk(NamedTuple):
             motions.append("contiguous" if step == itemsize else "strided" if step else "broadcast")
         return tuple(motions)
 
-    def job(self, routine: int, places: Sequence[int], threads: int) -> Job:
-        """It runs on a tuple, in which `places` finds each array."""
+    def job(self, routine: Routine, threads: int) -> Job:
         length = min(self.lengths[0], TASK_ELEMENTS)
         rows = min(self.lengths[1], max(TASK_ELEMENTS // length, 1))
         pieces = ceil_divide(self.lengths[0], length), ceil_divide(self.lengths[1], rows), *self.lengths[2:]
         blocks, per_task = math.prod(pieces), max(TASK_ELEMENTS // (length * rows), 1)
         arrays = [
-            (place, steps[1] // itemsize, steps[0] // itemsize, steps[0] * length, steps[1] * rows, *steps[2:])
-            for place, steps, itemsize in zip(places, self.steps, self.itemsizes, strict=True)
+            (steps[1] // itemsize, steps[0] // itemsize, steps[0] * length, steps[1] * rows, *steps[2:])
+            for steps, itemsize in zip(self.steps, self.itemsizes, strict=True)
         ]
         parameters = Parameters(
             routine, np.array(arrays, np.int64), len(arrays), np.array(pieces, np.int64), len(pieces),
@@ -93,22 +92,10 @@ class Walk(NamedTuple):
         return Job(elementwise, [..., INTEGERS], parameters, tasks, threads, 24 * len(arrays))
 
 
-def walk_through(
-    graph: Graph, shape: Shape, operands: Sequence[tuple[Shape, Shape]], given: Sequence[Shape]
-) -> tuple[Walk, Shape]:
-    """Also new outputs' strides, in elements. `operands` are (shape, strides), and `given` those of `out=`."""
-    strides = [spread(shape, *operand) for operand in operands]
-    order = memory_order(shape, [*strides, *(spread(shape, shape, steps) for steps in given)])
-    dense = strides_in_order(shape, order)
-    strides += given or [tuple(step * dtype.itemsize for step in dense) for dtype in graph.output_types]
-    itemsizes = [dtype.itemsize for dtype in (*graph.operand_types, *graph.output_types)]
-    return Walk.over(tuple(length or 1 for length in shape), order, strides, itemsizes), dense
-
-
 class Parameters(NamedTuple):
-    """A row of `arrays` is a place in the tuple, the routine's two strides, then bytes per piece of each axis."""
+    """A row of `arrays` is the routine's two strides, then bytes per piece of each axis."""
 
-    routine: int
+    routine: Routine
     arrays: Pointer
     array_count: int
     pieces: Pointer
@@ -121,14 +108,14 @@ class Parameters(NamedTuple):
 
 def elementwise(p: Parameters, items: Pointer, table: Pointer, index: int) -> int:
     for block in range(index * p.per_task, min((index + 1) * p.per_task, p.blocks)):
-        width, rest = 3 + p.axes, block
+        width, rest = 2 + p.axes, block
         for i in range(p.array_count):
             array = p.arrays + i * width
-            table[3 * i], table[3 * i + 1], table[3 * i + 2] = data_of(items[array[0]]), array[1], array[2]
+            table[3 * i], table[3 * i + 1], table[3 * i + 2] = data_of(items[i]), array[0], array[1]
         for axis in range(p.axes):
             rest, piece = rest // p.pieces[axis], rest % p.pieces[axis]
             for i in range(p.array_count):
-                table[3 * i] += piece * p.arrays[i * width + 3 + axis]
+                table[3 * i] += piece * p.arrays[i * width + 2 + axis]
         length = min(p.block[0], p.whole[0] - block % p.pieces[0] * p.block[0])
         rows = min(p.block[1], p.whole[1] - block // p.pieces[0] % p.pieces[1] * p.block[1])
         call(p.routine, rows, length, table)

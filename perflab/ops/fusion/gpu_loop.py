@@ -7,31 +7,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perflab.backends.cuda import arrays
-from perflab.backends.cuda.device import DeviceArray
-from perflab.backends.cuda.launch import Launch
+from perflab.backends.cuda import arrays, device
+from perflab.backends.cuda.executable import CudaRoutine
+from perflab.backends.cuda.launch import Launch, loaded
 from perflab.backends.cuda.printer import Signature, loops_of, print_kernel
 from perflab.backends.cuda.source import Source, offset_type
 from perflab.backends.cuda.work import grid_work
-from perflab.core.kernel import Work
+from perflab.core.kernel import Executable, Packing, Work
 from perflab.core.layout import Shape, ceil_divide
 from perflab.core.target import Gpu
-from perflab.fusion.costs import costs_of
-from perflab.fusion.graph import Graph
-from perflab.fusion.kernel import Motion, buffers_of, nest_of
-from perflab.fusion.walk import walk_through
 from perflab.loops.index import Index, size, stride
 from perflab.loops.lowering import lower
 from perflab.loops.nest import Buffer, axis
 from perflab.loops.program import Program
 from perflab.loops.schedule import Schedule
+from perflab.ops.fusion.graph import Graph
+from perflab.ops.fusion.problem import FusedProblem
+from perflab.ops.fusion.variant import Motion, buffers_of, nest_of
 
 NAME = "fused"
 # NumPy rounds a product before it adds to it.
 _OPTIONS = ("--fmad=false",)
-_MOST_LANES = 8
-# The shape and strides of an array on the GPU, or None for a number that is passed by value.
-Geometry = tuple[Shape, Shape] | None
+_MAX_LANES = 8
 
 
 class GpuVariant(NamedTuple):
@@ -49,13 +46,20 @@ class GpuVariant(NamedTuple):
     @property
     def lanes(self) -> int:
         types = buffers_of(self.graph)
-        return min(arrays.ALIGNMENT // max(types[name].itemsize for name in self.arrays), _MOST_LANES)
+        return min(arrays.ALIGNMENT // max(types[name].itemsize for name in self.arrays), _MAX_LANES)
 
-    def source(self) -> Source:
-        return Source.of(f"{NAME}.cu", _printed(self)[2], _OPTIONS, offset=self.offset)
-
-    def text(self) -> str:
+    def source(self) -> str:
         return _printed(self)[2]
+
+    def file(self) -> Source:
+        return Source.of(f"{NAME}.cu", self.source(), _OPTIONS, offset=self.offset)
+
+    def compile(self) -> None:
+        loaded(device.current(), self.file(), NAME)
+
+    def is_compiled(self) -> bool:
+        """Waiting would save nothing: CuPy would compile a kernel for each step instead."""
+        return True
 
 
 @lru_cache(256)
@@ -79,13 +83,11 @@ def _printed(variant: GpuVariant) -> tuple[Program, Signature, str]:
 
 
 class GpuLoop:
-    """Making one compiles nothing, and needs no GPU. `given` has the strides of `out=` arrays."""
+    """Making one compiles nothing, and needs no GPU. Without `strides`, it is for the problem's own."""
 
-    def __init__(self, graph: Graph, shape: Shape, operands: tuple[Geometry, ...], given: tuple[Shape, ...]) -> None:
-        self.graph, self.shape = graph, shape
-        self.costs = costs_of(graph, [operand[0] if operand else () for operand in operands], shape)
-        walk, self._dense = walk_through(graph, shape, [operand or ((), ()) for operand in operands], given)
-
+    def __init__(self, problem: FusedProblem, gpu: Gpu, strides: Sequence[Shape] = ()) -> None:
+        self._problem, self._gpu, graph, shape = problem, gpu, problem.graph, problem.shape
+        walk = problem.walk(strides or [spec.steps for spec in (*problem.inputs, *problem.outputs)])
         lengths = walk.lengths[:1] if walk.lengths[1:] == [1] else walk.lengths
         values = {f"length{n}": length for n, length in enumerate(lengths)}
         reach = math.prod(shape)
@@ -93,9 +95,10 @@ class GpuLoop:
             values |= {f"{name}_step{n}": step // itemsize for n, step in enumerate(steps)}
             reach = max(
                 reach,
-                sum(abs(step) // itemsize * (n + _MOST_LANES) for step, n in zip(steps, walk.lengths, strict=True)),
+                sum(abs(step) // itemsize * (n + _MAX_LANES) for step, n in zip(steps, walk.lengths, strict=True)),
             )
-        on_gpu = [operand is not None for operand in operands] + [True] * len(graph.outputs)
+        on_gpu = [spec.shape != () or place in problem.on_gpu for place, spec in enumerate(problem.inputs)]
+        on_gpu += [True] * len(graph.outputs)
         motions = tuple(
             motion if is_array else None for motion, is_array in zip(walk.motions(on_gpu), on_gpu, strict=True)
         )
@@ -105,29 +108,25 @@ class GpuLoop:
         extents = [loop.extent.evaluate(values, lambda table, at: 0) for loop in loops_of(program)]
         self.threads = math.prod(extents) if 0 not in shape else 0
         integers = [values[name] for name in signature.integers]
-        self.launch = Launch.of(self.variant.source(), NAME, self.threads, *integers, *extents, self.threads)
+        self.launch = Launch.of(self.variant.file(), NAME, self.threads, *integers, *extents, self.threads)
 
-    def work(self, gpu: Gpu) -> Work:
+    def work(self) -> Work:
+        costs = self._problem.costs
         return grid_work(
-            gpu,
-            max((step.dtype for step in self.graph.steps), key=lambda dtype: dtype == np.float64),
+            self._gpu,
+            self._problem.dtype,
             self.threads,
-            multiply_adds=ceil_divide(int(self.costs.operations), max(self.threads, 1)),
+            multiply_adds=ceil_divide(int(costs.operations), max(self.threads, 1)),
             loads=len(self.variant.arrays),
             round_trips=1,
-            memory_bytes=self.costs.fused_bytes,
+            memory_bytes=costs.fused_bytes,
         )
 
-    def run(self, operands: Sequence[Any], given: Sequence[DeviceArray]) -> Sequence[DeviceArray]:
-        outputs = given or [arrays.empty(self.shape, dtype, self._dense) for dtype in self.graph.output_types]
-        if self.threads:
-            self.launch(*operands, *outputs)
-        return outputs
+    def build(self) -> Executable:
+        packings = dict.fromkeys(range(len(self._problem.inputs)), Packing("", _fetched))
+        return Executable(self.launch, [CudaRoutine(self.launch, self._gpu)], packings)
 
 
-_cached_loop = lru_cache(512)(GpuLoop)
-
-
-def gpu_loop_for(graph: Graph, shape: Shape, operands: Sequence[Any], given: Sequence[DeviceArray]) -> GpuLoop:
-    geometries = tuple((a.shape, a.strides) if a.ndim or arrays.is_device_array(a) else None for a in operands)
-    return _cached_loop(graph, shape, geometries, tuple(array.strides for array in given))
+def _fetched(operand: Any) -> Any:
+    """An array on the host may have changed, so it is copied for each call. It must have no gaps."""
+    return arrays.upload(operand) if isinstance(operand, np.ndarray) and operand.ndim else operand

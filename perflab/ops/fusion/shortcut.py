@@ -16,7 +16,7 @@ from numba import int64
 from perflab.backends.cpu.internals import DTYPE, ITEMS, LENGTH, NDIM, SHAPE, STRIDES, TYPE
 from perflab.backends.cpu.machine import call, data_of, integers_at
 from perflab.backends.cpu.records import routine
-from perflab.fusion.walk import TASK_ELEMENTS, Walk
+from perflab.ops.fusion.walk import TASK_ELEMENTS, Walk
 
 NOT_AN_ARRAY = -1
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from perflab.api import fused_call, fused_on_gpu
-from perflab.api.arrays import is_tensor, is_watched, tensor_view
-from perflab.api.fused_call import call_through, items_of
-from perflab.api.gpu_arrays import is_on_gpu
+from perflab.core.arguments import items_of
 from perflab.core.errors import FusionError
-from perflab.fusion.reader import Reader
-from perflab.fusion.trace import Library, Refusal, split
+from perflab.ops.fusion import fused_call
+from perflab.ops.fusion.fused_call import call_through
+from perflab.ops.fusion.tracing.reader import Reader
+from perflab.ops.fusion.tracing.trace import Library, Refusal, split
+from perflab.runtime.arrays import is_on_gpu, view_of
+from perflab.runtime.tensors import is_tensor, is_watched
 
 
 def is_compiling() -> bool:
@@ -35,7 +36,12 @@ def viewed(values: Sequence[Any], out: Any, on_gpu: bool) -> tuple[Library, list
     except (TypeError, ValueError, BufferError, RuntimeError):
         return library, Refusal("a tensor that needs gradients, or that NumPy cannot view", excused=True)
     arrays = [views.get(id(value), value) for value in values]
-    return library, [*map(fused_on_gpu.gpu_view, arrays)] if on_gpu else arrays
+    return library, [*map(_gpu_view, arrays)] if on_gpu else arrays
+
+
+def _gpu_view(value: Any) -> Any:
+    """Numbers stay as they are. A host array is refused, as CuPy refuses it, so that no copy goes unseen."""
+    return view_of("an argument", value, True) if is_on_gpu(value) or getattr(value, "shape", ()) != () else value
 
 
 def _contents(value: Any) -> list[Any]:
@@ -49,7 +55,7 @@ def _view(value: Any, checked: bool = False) -> Any:
         return value
     if not checked and is_watched(value):
         value.detach().cpu().numpy()  # raises unless it has values of its own, which DLPack does not check
-    return fused_on_gpu.gpu_view(value) if is_on_gpu(value) else tensor_view("an argument", value)
+    return view_of("an argument", value, is_on_gpu(value))
 
 
 def as_tensors(result: Any, known: dict[int, Any]) -> Any:

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perflab.fusion.guards import ABSENT, Guard, Guards, is_immutable
-from perflab.fusion.recorder import is_plain_array
-from perflab.fusion.tracer import FUNCTIONS
+from perflab.ops.fusion.tracing.guards import ABSENT, Guard, Guards, is_immutable
+from perflab.ops.fusion.tracing.recorder import is_plain_array
+from perflab.ops.fusion.tracing.tracer import FUNCTIONS
 
 # A longer list is not worth reading on every call.
 MAX_ITEMS = 1000

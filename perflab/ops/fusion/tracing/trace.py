@@ -8,14 +8,15 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from perflab.core.layout import Shape
-from perflab.fusion.graph import Graph
-from perflab.fusion.reader import Reader
-from perflab.fusion.recorder import SCALAR_TYPES, Node, Untraceable, is_plain_array
-from perflab.fusion.torch_rules import TorchRecorder
-from perflab.fusion.tracer import Tracer, TracingRecorder
+from perflab.ops.fusion.graph import Graph
+from perflab.ops.fusion.tracing.reader import Reader
+from perflab.ops.fusion.tracing.recorder import SCALAR_TYPES, Node, Untraceable, is_plain_array
+from perflab.ops.fusion.tracing.torch_rules import TorchRecorder
+from perflab.ops.fusion.tracing.tracer import Tracer, TracingRecorder
 
 # Whose arrays the function was given. The trace sees NumPy's in their place.
 Library = Literal["numpy", "cupy", "torch", "torch.cuda"]
+ON_GPU = "cupy", "torch.cuda"
 
 
 class Part(NamedTuple):
@@ -55,10 +56,6 @@ class Trace(NamedTuple):
             for place, item in zip(part.places, items, strict=True)
         }
         return [placed[place] for place in range(len(placed))]
-
-    def described(self) -> list[tuple[Shape, np.dtype]]:
-        """Each output's shape and type."""
-        return self.in_order([[(part.shape, dtype) for dtype in part.graph.output_types] for part in self.parts])
 
     def result(self, outputs: Sequence[Any], values: Sequence[Any]) -> Any:
         objects = [*outputs, *values]

@@ -9,12 +9,12 @@ from perflab.backends.cpu import compiler
 from perflab.backends.cpu.printer import Signature, definition, print_program
 from perflab.core.identity import loaded_digest
 from perflab.core.target import Target
-from perflab.fusion.graph import Graph, Step
 from perflab.loops.index import Index, size, stride
 from perflab.loops.lowering import lower
 from perflab.loops.nest import Buffer, Defined, Element, Nest, Operation, Value, axis, elementwise_nest
 from perflab.loops.program import Program
 from perflab.loops.schedule import MOST_LANES, Schedule
+from perflab.ops.fusion.graph import Graph, Step
 
 Motion = Literal["contiguous", "broadcast", "strided"]
 _INTEGER_FORMS = "floor_divide", "remainder", "fmod", "power"

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from perflab.api import fused_on_gpu
-from perflab.api.fuse import FusedFunction, fuse
 from perflab.backends.cpu.pool import current_target
-from perflab.fusion.graph import Graph
-from perflab.fusion.kernel import Motion, Variant, span_of
-from perflab.fusion.trace import Refusal, trace
 from perflab.ops.conv.cpu.setting import Epilogue
+from perflab.ops.fusion.fuse import FusedFunction, fuse
+from perflab.ops.fusion.fused_call import delivered
+from perflab.ops.fusion.graph import Graph
+from perflab.ops.fusion.tracing.trace import Refusal, trace
+from perflab.ops.fusion.variant import Motion, Variant, span_of
+from perflab.runtime.arrays import beside, is_on_gpu, on_host, view_of
 
 
 class Activation:
@@ -39,13 +40,17 @@ class Activation:
         self.function.stats.fused_calls += 1
         return found
 
-    def apply(self, result: np.ndarray) -> None:
-        """A function that reaches more than its argument may keep that, and must not see it overwritten."""
-        result[...] = self.function.__wrapped__(result.copy("K") if self.function.current_guards().volatile else result)
-
-    def apply_on_gpu(self, result: Any) -> None:
-        if self.function.takes_out:
-            fused_on_gpu.as_written(self.function(result), result)
+    def apply(self, result: Any) -> None:
+        """In a pass of its own."""
+        if not is_on_gpu(result):
+            # A function that reaches more than its argument may keep that, and must not see it overwritten.
+            array = on_host("the result", result)
+            array[...] = self.function.__wrapped__(
+                array.copy("K") if self.function.current_guards().volatile else array
+            )
+        elif self.function.takes_out:
+            with beside(result):
+                delivered(self.function(view_of("the result", result, True)), result, on_gpu=True)
         else:
             self.function(result, out=result)
 

@@ -1,0 +1,129 @@
+"""The plan of a call to a fused function."""
+
+from __future__ import annotations
+
+import html
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from perflab.backends.cpu.traffic import summed
+from perflab.core.kernel import Executable
+from perflab.dispatch.plan import Candidate, Plan
+from perflab.ops.fusion.fused_call import loop_of, stand_ins
+from perflab.ops.fusion.tensors import viewed
+from perflab.ops.fusion.tracing.recorder import is_plain_array
+from perflab.ops.fusion.tracing.trace import ON_GPU, Refusal
+from perflab.ops.fusion.variant import buffers_of
+from perflab.runtime.arrays import is_on_gpu
+from perflab.runtime.state import get_num_threads
+
+if TYPE_CHECKING:
+    from perflab.ops.fusion.fuse import FusedFunction
+
+
+@dataclass(frozen=True)
+class _Loops(Candidate):
+    """`parts` has the candidate and the strides of each loop."""
+
+    parts: Sequence[tuple[Candidate, Any]] = field(default=(), repr=False, compare=False)
+
+    def build(self, strides: Any = None) -> Executable:
+        """Only to be read: the function itself runs the parts."""
+        built = [part.build(own) for part, own in self.parts] or [super().build()]
+        return built[0]._replace(routines=[routine for each in built for routine in each.routines])
+
+
+@dataclass(frozen=True, repr=False)
+class FusionPlan(Plan):
+    """`chosen` is what the next call would run: "numpy" or "fused". `status` says why."""
+
+    status: str
+    graph: str = ""
+    source: str = ""
+    unfused_bytes: int = 0
+    fused_bytes: int = 0
+    guards: tuple[str, ...] = ()
+
+    def _details(self) -> str:
+        if not self.graph:
+            return self.status
+        moved = f"Bytes moved: {self.unfused_bytes:,} unfused, {self.fused_bytes:,} fused"
+        sections = {"Guards": "\n".join(self.guards), "Graph": self.graph, "Source": self.source}
+        return "\n\n".join([f"{self.status}\n{moved}", *(f"{name}:\n{text}" for name, text in sections.items())])
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()}\n\n{self._details()}"
+
+    def _repr_html_(self) -> str:
+        return f"{super()._repr_html_()}<pre><code>{html.escape(self._details())}</code></pre>"
+
+
+def plan_fused(function: FusedFunction, /, *args: Any, **kwargs: Any) -> FusionPlan:
+    """Traces the function, so with `strict=True` its side effects do happen."""
+    out = None if function.takes_out else kwargs.pop("out", None)
+    given, keywords = [*args, *kwargs.values()], tuple(kwargs)
+    library, views = viewed(given, out, any(map(is_on_gpu, given)))
+    guards, on_gpu = function.current_guards(), library in ON_GPU
+    call = (
+        views if isinstance(views, Refusal) else function.switch_refusal() or function.traced(views, keywords, library)
+    )
+    values = given if isinstance(views, Refusal) else stand_ins(views)
+    described = [f"{v.dtype}{list(v.shape)}" if is_plain_array(v) else type(v).__name__ for v in values]
+    heading = f"{function.name}({', '.join(described)})", get_num_threads()
+    device, falls_back = ("cuda", "Falls back to CuPy") if on_gpu else ("cpu", "Falls back")
+    if isinstance(call, Refusal):
+        candidates = _candidates({}, {}, call.reason, device)
+        return FusionPlan(*heading, "no rates", "numpy", candidates, f"{falls_back}: {call.reason}.")
+
+    executor, calls = function.executor, call.bound(views, out)
+    variants = [loop_of(bound).variant for bound in calls]
+    needed = [variant for variant, bound in zip(variants, calls, strict=True) if not bound.is_empty]
+    obstacle, debt = executor.obstacle(needed), executor.debt(needed)
+    chosen, status = "fused", "Compiles on the next call." if executor.missing(needed) else "Compiled."
+    if obstacle:
+        chosen, status = "numpy", f"{falls_back}: {obstacle}."
+    elif not (call.reusable or executor.strict or on_gpu) and call.saving <= 0:
+        chosen, status = "numpy", "Stays in NumPy: tracing each call would cost more than fusing saves."
+    elif debt > 0:
+        when = f"after about {debt / call.saving:,.0f} more calls" if call.saving > 0 else "only on larger arrays"
+        chosen, status = "numpy", f"Profiling: compiling will pay {when}."
+
+    parts = [(bound.plan[bound.plan.chosen], bound.strides) for bound in calls]
+    fused = summed(*(part.terms for part, _ in parts), {} if call.reusable else {"tracing": call.tracing})
+    numpy = {} if on_gpu else summed(*(costs.numpy for costs in call.costs))
+    conditions = [
+        f"{name}: {dtype}, {motion or 'by value'}"
+        for variant in variants
+        for (name, dtype), motion in zip(buffers_of(variant.graph).items(), variant.motions, strict=True)
+    ]
+    if call.reusable:
+        conditions += [f"unchanged: {guard.label}" for guard in guards.guards]
+    else:
+        conditions.append(f"traced on every call, because of {guards.volatile or 'a mutable argument or array'}")
+    return FusionPlan(
+        *heading,
+        calls[0].plan.rates if on_gpu else "round figures",
+        chosen,
+        _candidates(numpy, fused, obstacle, device, () if obstacle else parts),
+        status,
+        "\n".join(str(variant.graph) for variant in variants),
+        "\n".join(variant.source() for variant in variants),
+        sum(costs.unfused_bytes for costs in call.costs),
+        sum(costs.fused_bytes for costs in call.costs),
+        tuple(conditions),
+    )
+
+
+def _candidates(
+    numpy: Mapping[str, float], fused: Mapping[str, float], rejected: str | None, device: str, parts: Any = ()
+) -> tuple[Candidate, ...]:
+    """A function that cannot be traced has no predicted time in NumPy either."""
+    seconds = sum(numpy.values()) if numpy else math.nan, math.inf if rejected else sum(fused.values())
+    both = [
+        Candidate("numpy", "the function as written", seconds[0], MappingProxyType(numpy), None, device),
+        _Loops("fused", "one compiled loop", seconds[1], MappingProxyType(fused), rejected, device, parts=parts),
+    ]
+    return tuple(sorted(both, key=lambda candidate: candidate.seconds))

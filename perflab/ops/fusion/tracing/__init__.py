@@ -1,0 +1,1 @@
+"""From a function and its arguments to graphs, or to the reason that there are none."""
