@@ -182,3 +182,15 @@ def test_torch_in_torch_out():
     torch.testing.assert_close(out, expected)
     with pytest.raises(TypeError, match=r"x has dtype torch\.bfloat16"):
         conv2d(x.bfloat16(), *options)
+
+
+def test_out_is_checked_on_a_repeated_call_too():
+    x, weight = randn(1, 3, 6, 6), randn(3, 3, 3, 3)
+    expected, out = perflab.conv2d(x, weight, padding=1), np.empty_like(x)
+    for _ in range(2):
+        assert perflab.conv2d(x, weight, padding=1, out=out) is out
+        np.testing.assert_array_equal(out, expected)
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        perflab.conv2d(x, weight, padding=1, out=out)
+    np.testing.assert_array_equal(perflab.conv2d(x, weight, padding=1, out=x), expected)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from perflab.backends.cpu.memory import check_fits, output_allocator
+from perflab.backends.cpu.memory import output_allocator
 from perflab.backends.cuda import arrays as gpu_arrays
 from perflab.backends.cuda import device as cuda
 from perflab.core.arguments import Frozen, items_of
@@ -24,9 +24,7 @@ from perflab.dispatch.plan import Plan
 from perflab.runtime.arrays import beside, is_on_gpu, readable, view_of, views_of_out, writes_safely
 from perflab.runtime.planner import plan_for
 from perflab.runtime.state import State
-from perflab.runtime.tensors import like, mark_written
-
-_MISS: Any = None, (), None
+from perflab.runtime.tensors import is_tensor, like, mark_written
 
 
 class Constants:
@@ -64,8 +62,7 @@ class Call:
             raise ArgumentKindError(f"kernel and device are names or None, got kernel={kernel!r} and device={device!r}")
         self.resident = resident = resident or is_on_gpu(_leader(operation, values))
         if not operation.elementwise:
-            named = zip(operation.arrays, values, strict=False)
-            values = [None if value is None else view_of(name, value, resident) for name, value in named]
+            values = _views(operation, values, resident)
         self.values, self._constants, self._elementwise = values, constants, operation.elementwise
         self._inputs = [*values, *(constants.arrays if constants else ())]
         specs = [None if array is None else Spec.of(array) for array in self._inputs]
@@ -91,6 +88,7 @@ class Call:
         )  # fmt: skip
         arrays = *self.given, *(self.outs if self._in_place else self.results)
         self.strides = tuple(map(_steps, arrays, (*self.problem.inputs, *self.problem.outputs)))
+        self.is_dense = not self._in_place or [*map(Spec.of, self.outs)] == self.results
         self.is_empty = all(0 in spec.shape for spec in self.results)
         return self
 
@@ -116,18 +114,23 @@ class Call:
 
 def call(
     operation: Operation, values: Sequence[Any], options: Frozen,
-    out: Any, kernel: str | None, device: str | None, constants: Constants | None = None,
+    out: Any, kernel: str | None, device: str | None, constants: Constants | None = None, key: Any = None,
 ) -> Any:  # fmt: skip
-    """`values` are the array arguments, less any `constants`. Calls with other constants have other `options`."""
-    key = [operation, options, kernel, device]
-    for value in values:
-        key += (value.shape, value.strides, value.dtype) if type(value) is ndarray else (value is None,)
+    """`values` are the array arguments, less any `constants`. Calls with other constants have other `options`.
+
+    A caller who knows that this call is like the others with the same `key` saves having its arrays looked at.
+    """
+    if key is None:
+        key = [operation, options, kernel, device]
+        for value in values:
+            key += (value.shape, value.strides, value.dtype) if type(value) is ndarray else (value is None,)
+        key = tuple(key)
     try:
-        executable, packings, allocate = State.cache[tuple(key)] if out is None else _MISS
+        executable, packings, allocate, results = State.cache[key]
     except (KeyError, TypeError):
         executable = None
-    if executable is None:
-        return _whole_path(operation, values, options, out, kernel, device, constants, tuple(key))
+    if executable is None or not (out is None or _is_like_new(out, results, values)):
+        return _whole_path(operation, values, options, out, kernel, device, constants, key)
 
     arrays = [*values]
     for place, pack in packings:
@@ -135,7 +138,7 @@ def call(
     if constants:
         last, forms = constants.last
         arrays += forms if last is executable else constants.packed(executable, len(values), None)
-    result = allocate()
+    result = allocate() if out is None else out
     arrays += result if type(result) is list else (result,)
     if executable.run(*arrays) and executable.fallback:
         _execute(executable.fallback(), values, constants, items_of(result), None)
@@ -147,17 +150,30 @@ def _whole_path(
     out: Any, kernel: str | None, device: str | None, constants: Constants | None, key: Hashable,
 ) -> Any:  # fmt: skip
     leader = _leader(operation, values)
+    if is_tensor(leader) and not is_on_gpu(leader):
+        result = call(operation, _views(operation, values, False), options, out, kernel, device, constants)
+        return like(leader, result) if out is None else out
     with beside(leader):
         bound = Call(operation, values, options, out, kernel, device, constants).bind()
         outputs = bound.run()
-        if out is not None:
-            mark_written(out)
-            return out
-        if not (bound.on_gpu or bound.is_empty) and all(map(operator.is_, values, bound.given)):
+        if bound.is_dense and not (bound.on_gpu or bound.is_empty) and all(map(operator.is_, values, bound.given)):
             executable, allocators = bound.executable(), _allocators(bound.results, False)
             allocate = (lambda: [each() for each in allocators]) if allocators[1:] else allocators[0]
-            bound.cache.keep(key, (executable, _packings(executable, len(values)), allocate))
-        return like(leader, outputs[0]) if len(outputs) == 1 else outputs
+            bound.cache.keep(key, (executable, _packings(executable, len(values)), allocate, bound.results))
+        if out is None:
+            return like(leader, outputs[0]) if len(outputs) == 1 else outputs
+        mark_written(out)
+        return out
+
+
+def _is_like_new(out: Any, results: list[Spec], values: Sequence[Any]) -> bool:
+    alike = type(out) is ndarray and [(out.shape, out.strides, out.dtype)] == results and out.flags.writeable
+    return alike and not any(np.may_share_memory(out, value) for value in values if value is not None)
+
+
+def _views(operation: Operation, values: Sequence[Any], on_gpu: bool) -> list[Any]:
+    named = zip(operation.arrays, values, strict=False)
+    return [None if value is None else view_of(name, value, on_gpu) for name, value in named]
 
 
 def _leader(operation: Operation, values: Sequence[Any]) -> Any:
@@ -190,6 +206,4 @@ def _steps(array: Any, spec: Spec) -> Shape | None:
 def _allocators(results: Sequence[Spec], on_gpu: bool) -> list[Callable[[], Any]]:
     if on_gpu:
         return [partial(gpu_arrays.empty, spec.shape, spec.dtype, spec.steps) for spec in results]
-    for spec in results:
-        check_fits("the output", spec.shape, spec.dtype)
     return [output_allocator(spec.shape, spec.dtype, spec.steps) for spec in results]

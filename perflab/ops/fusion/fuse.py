@@ -97,8 +97,8 @@ class FusedFunction:
         is_numpy = args and (type(args[0]) is ndarray or type(args[-1]) is ndarray)
         if not is_numpy and tensors.is_compiling():
             return self._on_tensors.in_compiler((*args, *kwargs.values()), tuple(kwargs), out)
-        usual = out is None and not _switched_off.get() and self._guards.unchanged()
-        if usual and (shortcut := self._shortcut) and not kwargs:
+        usual = not _switched_off.get() and self._guards.unchanged()
+        if usual and (shortcut := self._shortcut) and out is None and not kwargs:
             if shortcut.run(args, result := shortcut.allocate()):
                 self.stats.fused_calls += 1
                 return result
@@ -109,11 +109,11 @@ class FusedFunction:
         for value in values:
             key += (value.shape, value.strides, value.dtype) if type(value) is ndarray else (key_of(value),)
         if usual and (call := self._calls.get(tuple(key))):
-            if call.direct:
+            if call.direct and (out is None or (type(out) is ndarray and out.strides == call.out_strides)):
                 self.stats.fused_calls += 1
                 self._shortcut = None if kwargs else call.shortcut
-                return call.direct(values)
-            if call.skipped < call.patience:
+                return call.direct(values, out)
+            if call.skipped < call.patience and out is None:
                 call.skipped += 1
                 self.stats.profiled_calls += 1
                 return self.__wrapped__(*args, **kwargs)
@@ -157,7 +157,7 @@ class FusedFunction:
             return original()
         if call.direct and out is None:
             self.stats.fused_calls += 1
-            return call.direct(values)
+            return call.direct(values, None)
 
         executor, calls = self.executor, call.bound(values, out)
         variants = [loop_of(bound).variant for bound in calls if not bound.is_empty]

@@ -7,7 +7,8 @@ import numpy as np
 
 from perflab.backends.cpu.memory import check_fits, output_allocator
 from perflab.backends.cuda import arrays
-from perflab.core.arguments import Settled, items_of
+from perflab.core.arguments import items_of
+from perflab.core.layout import Shape
 from perflab.core.problem import Spec
 from perflab.ops.fusion.costs import costs_of, trace_seconds
 from perflab.ops.fusion.op import FUSED, ON_CPU, ON_GPU, options_of
@@ -53,12 +54,16 @@ def loop_of(bound: Call) -> Any:
 
 
 class FusedCall:
-    """`direct` is the short path for later calls like this one, set once the loop has run on the CPU. A small call
-    also gets a `shortcut`. `saving` is the seconds that each fused call is predicted to save."""
+    """`direct` is the short path for later calls like this one, set once the loop has run on the CPU.
+
+    It takes an `out` that has `out_strides`. A small call also gets a `shortcut`. `saving` is the seconds that each
+    fused call is predicted to save.
+    """
 
     def __init__(self, trace: Trace, values: Sequence[Any], reusable: bool, on_gpu: bool) -> None:
         self.trace, self.reusable, self.on_gpu = trace, reusable and not trace.reaches_arrays, on_gpu
-        self.direct: Callable[[Sequence[Any]], Any] | None = None
+        self.direct: Callable[[Sequence[Any], Any], Any] | None = None
+        self.out_strides: Shape | None = None
         self.shortcut: Shortcut | None = None
         self.skipped, self.patience = 0, 0.0
         self.tracing = sum(trace_seconds(part.graph) for part in trace.parts)
@@ -86,10 +91,10 @@ class FusedCall:
 
     def run(self, calls: Sequence[Call], values: Sequence[Any], out: Any) -> Any:
         outputs = self.trace.in_order([bound.run() for bound in calls])
+        if self.reusable and calls[0].is_dense and not (self.on_gpu or self.direct or calls[1:] or calls[0].is_empty):
+            self._shorten(calls[0], values)
         if out is not None:
             return delivered(outputs, out, self.on_gpu) if calls[1:] else out
-        if self.reusable and not (self.on_gpu or self.direct or calls[1:] or calls[0].is_empty):
-            self._shorten(calls[0], values)
         return self.trace.result(outputs, values)
 
     def _operands(self, part: Part, values: Sequence[Any]) -> list[Any]:
@@ -103,15 +108,16 @@ class FusedCall:
         sources = part.operands
         if any(given is not values[at] for given, at in zip(bound.given, sources, strict=True) if isinstance(at, int)):
             return
-        options, name = Settled(options_of(part.graph, part.shape, bound.given)), ON_CPU.name
+        options, key = options_of(part.graph, part.shape, bound.given), object()
 
-        def outputs(values: Sequence[Any]) -> Any:
-            return call(FUSED, [values[at] if type(at) is int else at for at in sources], options, None, name, None)
+        def outputs(values: Sequence[Any], out: Any = None) -> Any:
+            operands = [values[at] if type(at) is int else at for at in sources]
+            return call(FUSED, operands, options, out, ON_CPU.name, None, None, key)
 
         if trace.container or trace.scalars or trace.picks != (0,):
-            self.direct = lambda values: trace.result(items_of(outputs(values)), values)
+            self.direct = lambda values, out: trace.result(items_of(outputs(values)), values)
             return
-        self.direct = outputs
+        self.direct, self.out_strides = outputs, result.strides
         if Shortcut.suits(loop.walk, values):
             allocate = output_allocator(result.shape, result.dtype, result.steps)
             self.shortcut = Shortcut(loop.variant.compile(), loop.walk, values, sources, allocate)
