@@ -1,0 +1,47 @@
+"""Programs written against a release keep working, and what they stored still opens."""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import perflab
+from tests import surface
+from tests.helpers import randn
+
+SAMPLES = Path(__file__).parent / "samples"
+RELEASED = json.loads((SAMPLES / "surface_0.1.json").read_text())
+
+
+def test_every_released_name_is_still_there():
+    now = surface.names()
+    lost = {group: set(names) - set(now.get(group, ())) for group, names in RELEASED["names"].items()}
+    assert {group: names for group, names in lost.items() if names} == {}
+
+
+def test_released_arguments_keep_their_places_and_defaults():
+    now = surface.callables()
+    for name, released in RELEASED["callables"].items():
+        positional = [argument for argument in released if argument.startswith("POSITIONAL")]
+        assert now[name][: len(positional)] == positional, name
+        assert set(released) <= set(now[name]), name
+        assert all("=" in added or added.startswith("VAR") for added in set(now[name]) - set(released)), name
+
+
+def test_released_pickles_open():
+    objects, x = pickle.loads((SAMPLES / "objects_0.1.pickle").read_bytes()), randn(1, 1, 5, 5)
+    weight, bias = np.arange(8, dtype=np.float32).reshape(2, 1, 2, 2) - 3, np.float32([1, -1])
+    expected = np.abs(perflab.conv2d(x, weight, bias, 2, ((1, 0), (0, 1))))
+    np.testing.assert_allclose(objects["layer"](x), expected, atol=1e-5)
+    np.testing.assert_allclose(objects["fused"](x), np.tanh(x), rtol=1e-6)
+
+
+@pytest.mark.parametrize("path", sorted(SAMPLES.glob("results_format_*.jsonl")), ids=lambda path: path.stem)
+def test_results_open_with_every_value_and_compare(path):
+    lines, table = [json.loads(line) for line in path.read_text().splitlines()], perflab.load_results(path)
+    for line, row in zip(lines, table.to_dict("records"), strict=True):
+        stored = {name: value for name, value in line.items() if name != "format" and value is not None}
+        assert {name: row[name] for name in stored} == stored
+    assert perflab.compare(path, path).verdict == "no regression"
