@@ -5,6 +5,8 @@ from typing import Any
 
 import plotly.graph_objects as go
 
+from perflab.core.kernel import plain_name
+
 # From the palettes of Okabe and Ito and of Paul Tol, which hold up under colour blindness.
 BLUE, SKY, GREEN, ORANGE, PINK, RED = "#0072B2", "#56B4E9", "#009E73", "#E69F00", "#CC79A7", "#D55E00"
 INDIGO, SAND, OLIVE, WINE, GREY, BLACK = "#332288", "#DDCC77", "#999933", "#882255", "#888888", "#000000"
@@ -41,7 +43,7 @@ _LOOKS = {
     **dict.fromkeys(("cublas_1x1", "cublas_im2col"), (OLIVE, "octagon")),
     "cuda_depthwise_generic": (SAND, "bowtie"),
     **dict.fromkeys(("cuda_depthwise_3x3", "cuda_depthwise_5x5"), (RED, "star-diamond")),
-    "perflab": (BLUE, "circle"),
+    **dict.fromkeys(("perflab", "fused", "cuda_fused"), (BLUE, "circle")),
     "numpy": (ORANGE, "square"),
     "numexpr": (GREY, "triangle-up"),
     "torch": (BLACK, "x"),
@@ -52,11 +54,12 @@ RING = {"symbol": "circle-open", "size": 17, "color": BLACK, "line": {"width": 1
 
 
 def colour(name: str) -> str:
-    return _LOOKS.get(name, _REGISTERED)[0]
+    return marker(name)["color"]
 
 
 def marker(name: str) -> dict[str, Any]:
-    return {"color": colour(name), "symbol": _LOOKS.get(name, _REGISTERED)[1], "size": 9}
+    colour, symbol = _LOOKS.get(plain_name(name), _REGISTERED)
+    return {"color": colour, "symbol": symbol, "size": 9}
 
 
 def in_legend_order(names: Any) -> list[str]:
