@@ -12,7 +12,7 @@ from perflab.backends.cpu import job
 from perflab.backends.cpu.host import host_target
 from perflab.backends.cuda import device
 from perflab.measure import gpu as gpu_timing
-from perflab.ops.conv.cpu import packing
+from perflab.backends.cpu.gemm import pack
 from perflab.runtime import planner, state
 from tests.emulator import Emulator
 from tests.helpers import guarded_scratch
@@ -57,7 +57,7 @@ def machine(monkeypatch):
 
     monkeypatch.setattr(job, "_arena", EmptyArena())
     monkeypatch.setattr(job, "aligned_empty", guarded_scratch)
-    monkeypatch.setattr(packing, "aligned_empty", guarded_scratch)
+    monkeypatch.setattr(pack, "aligned_empty", guarded_scratch)
     return describe
 
 

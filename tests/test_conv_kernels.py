@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from perflab.bench.checking import TOLERANCES
 from scipy.signal import correlate
 
 import perflab
 from perflab.backends.cpu import traffic
 from perflab.core.layout import LAYOUTS, arranged
+from perflab.measure.checking import TOLERANCES
 from perflab.ops.conv.op import CONV2D
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
 from perflab.ops.conv.reference import reference

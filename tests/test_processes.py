@@ -113,7 +113,7 @@ def test_one_cache_survives_races_a_kill_and_corruption(tmp_path):
     assert [process.wait(300) for process in others] == [0, 0]
     assert python(CONV + "print(CompileLog.routines)", env=environment) == "0"
 
-    (tile,), (launch,) = tmp_path.glob("code/tile*.bin"), tmp_path.glob("code/launch*.bin")
+    (tile,), (launch,) = tmp_path.glob("code/microkernel*.bin"), tmp_path.glob("code/launch*.bin")
     tile.write_bytes(tile.read_bytes()[:-100] + bytes(100))
     launch.write_bytes(b"")
     assert python(CONV + "print(CompileLog.routines)", env=environment) == "2"

@@ -9,9 +9,9 @@ import numpy as np
 from perflab.api.fuse import FusedFunction, fuse
 from perflab.backends.cpu.pool import current_target
 from perflab.fusion.graph import Graph
-from perflab.fusion.kernel import Motion, Variant, span_of
+from perflab.fusion.kernel import Variant, span_of
 from perflab.fusion.trace import Refusal, trace
-from perflab.ops.conv.cpu.setting import Epilogue
+from perflab.ops.conv.cpu.epilogue import CONSTANT, SUMS, Epilogue
 
 
 class Activation:
@@ -61,10 +61,10 @@ class Activation:
 @lru_cache(256)
 def _compiled(graph: Graph, constants: tuple[bytes | None, ...], span_bytes: int) -> Epilogue:
     """`constants` has each operand's bytes, and None for the argument."""
-    argument = f"in{constants.index(None)}"
-    motions: list[Motion] = ["contiguous" if constant is None else "broadcast" for constant in (*constants, None)]
-    variant = Variant(graph, tuple(motions), span_bytes, (argument, f"{argument}_row", "out0", "out0_row"))
     values = np.frombuffer(b"".join((constant or b"").ljust(8, b"\0") for constant in constants), np.int64)
-    table = np.zeros((len(motions), 3), np.int64)
-    table[:-1, 0] = values.ctypes.data + 8 * np.arange(len(constants))
-    return Epilogue(variant.compile(), table, values)
+    places = tuple(SUMS if constant is None else CONSTANT for constant in (*constants, None))
+    itemsizes = tuple(dtype.itemsize for dtype in (*graph.operand_types, *graph.output_types))
+    epilogue = Epilogue(lambda motions: Variant(graph, motions, span_bytes).routine(), places, itemsizes, values)
+    # Compiles the loop here, where a failure can still fall back.
+    epilogue.applied_to(values[:0], graph.output_types[0])
+    return epilogue

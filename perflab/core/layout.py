@@ -53,3 +53,9 @@ def ceil_divide(numerator: int, divisor: int) -> int:
 
 def round_up(value: int, multiple: int) -> int:
     return ceil_divide(value, multiple) * multiple
+
+
+def pieces(length: int, piece: int) -> list[tuple[int, int]]:
+    """(size, how many) for the whole pieces and for the remainder."""
+    whole, remainder = divmod(length, piece)
+    return [(piece, whole)] * (whole > 0) + [(remainder, 1)] * (remainder > 0)

@@ -14,7 +14,7 @@ from perflab.loops.index import Index, size, stride
 from perflab.loops.lowering import lower
 from perflab.loops.nest import Buffer, Defined, Element, Nest, Operation, Value, axis, elementwise_nest
 from perflab.loops.program import Program
-from perflab.loops.schedule import MOST_LANES, Schedule
+from perflab.loops.schedule import MAX_LANES, Schedule
 
 Motion = Literal["contiguous", "broadcast", "strided"]
 _INTEGER_FORMS = "floor_divide", "remainder", "fmod", "power"
@@ -40,7 +40,7 @@ class Variant(NamedTuple):
     @property
     def lanes(self) -> int:
         widest = max(4 if step.dtype == np.float16 else step.dtype.itemsize for step in self.graph.steps)
-        return min(self.span_bytes // widest, MOST_LANES)
+        return min(self.span_bytes // widest, MAX_LANES)
 
     @property
     def buffers(self) -> dict[str, np.dtype]:

@@ -13,11 +13,11 @@ from perflab.core.layout import round_up
 from perflab.experiments.splits import METHODS, filter_nest, time_splits, vectorized
 from perflab.lab import parameters, style
 from perflab.lab.notebook import Notebook, explore
-from perflab.loops.schedule import MOST_LANES
+from perflab.loops.schedule import MAX_LANES
 from perflab.schedules import Schedule, visits
 
 DRAWN_ROWS = 4
-MOST_WIDTH = 512
+MAX_WIDTH = 512
 FACTORS = 2, 4, 7, 8, 12, 16, 24, 32
 LOOKS = {"tail": (style.BLUE, "circle"), "mask": (style.ORANGE, "diamond")}
 
@@ -25,8 +25,8 @@ LOOKS = {"tail": (style.BLUE, "circle"), "mask": (style.ORANGE, "diamond")}
 class LoopSchedules(Notebook):
     def __init__(self, *, width: Any = 56, factor: Any = 16, effort: Any = "standard") -> None:
         super().__init__(1, effort)
-        self.width = parameters.count("width", width, MOST_WIDTH)
-        self.factor = parameters.count("factor", factor, MOST_LANES)
+        self.width = parameters.count("width", width, MAX_WIDTH)
+        self.factor = parameters.count("factor", factor, MAX_LANES)
 
     @cached_property
     def results(self) -> pd.DataFrame:

@@ -12,7 +12,7 @@ from IPython import get_ipython
 from IPython.display import HTML, display
 
 from perflab.backends.cpu.host import host_target
-from perflab.backends.cpu.pool import MOST_THREADS
+from perflab.backends.cpu.pool import MAX_THREADS
 from perflab.core.errors import InputError
 from perflab.lab import parameters
 from perflab.measure.calibration import ensure_calibrated
@@ -35,7 +35,7 @@ class Notebook:
     def __init__(self, threads: Any, effort: Any, results: Any = None, replay: Any = None, operation: str = "") -> None:
         """Of a `replay` file, the last run's measurements whose operation starts with `operation` are used."""
         unset = parameters.is_unset(threads)
-        self._threads = get_num_threads() if unset else parameters.count("threads", threads, MOST_THREADS)
+        self._threads = get_num_threads() if unset else parameters.count("threads", threads, MAX_THREADS)
         self._effort_name = parameters.choice("effort", effort, EFFORTS)
         self._effort = EFFORTS[self._effort_name]
         self._replayed: list[Measurement] = []

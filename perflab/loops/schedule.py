@@ -12,9 +12,9 @@ from perflab.loops.order import Loop, LoopOrder, Mark, Split, Uneven
 from perflab.loops.outline import outline
 from perflab.loops.tree import Node, Range, Step, grow_tree
 
-MOST_LANES = 64
+MAX_LANES = 64
 # Compile time grows with the statements, to tens of seconds at this many.
-MOST_STATEMENTS = 2048
+MAX_STATEMENTS = 2048
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -128,10 +128,10 @@ class Schedule:
             extent = node.extent.constant
             if node.mark in ("unrolled", "vector") and extent is None:
                 raise _refusal(verb, name, "its extent is known only at run time; split it first")
-            if node.mark == "vector" and (extent or 0) > MOST_LANES:
-                raise _refusal(verb, name, f"{extent} lanes are more than {MOST_LANES}; split it first")
-        if (count := _statements(tree)) > MOST_STATEMENTS:
-            raise _refusal(verb, name, f"that makes {count} statements, and the limit is {MOST_STATEMENTS}")
+            if node.mark == "vector" and (extent or 0) > MAX_LANES:
+                raise _refusal(verb, name, f"{extent} lanes are more than {MAX_LANES}; split it first")
+        if (count := _statements(tree)) > MAX_STATEMENTS:
+            raise _refusal(verb, name, f"that makes {count} statements, and the limit is {MAX_STATEMENTS}")
         return self
 
 

@@ -22,7 +22,7 @@ from perflab.backends.cpu.records import routine
 from perflab.core.errors import InputError
 from perflab.core.target import Target
 
-MOST_THREADS = 1024
+MAX_THREADS = 1024
 
 
 @cache
@@ -38,7 +38,7 @@ class Pool:
 
     def reset(self) -> None:
         """Start again with no workers. Any old ones keep their own board, and leave on seeing it retired."""
-        self.board = aligned_empty((scheduler.CLAIMED + MOST_THREADS * scheduler.LINE,), np.dtype(np.int64))
+        self.board = aligned_empty((scheduler.CLAIMED + MAX_THREADS * scheduler.LINE,), np.dtype(np.int64))
         self.board[:] = 0
         self.sleepers: list[SimpleQueue[None]] = []
         self.workers = 0
@@ -89,8 +89,8 @@ def thread_count() -> int:
 
 
 def checked_thread_count(count: object, name: str) -> int:
-    if not isinstance(count, Integral) or isinstance(count, bool) or not 1 <= int(count) <= MOST_THREADS:
-        raise InputError(f"{name} must be an integer from 1 to {MOST_THREADS}, got {count!r}")
+    if not isinstance(count, Integral) or isinstance(count, bool) or not 1 <= int(count) <= MAX_THREADS:
+        raise InputError(f"{name} must be an integer from 1 to {MAX_THREADS}, got {count!r}")
     return int(count)
 
 

@@ -1,8 +1,8 @@
 """Records: Python objects that compiled code reads in place, as a run of 64-bit words.
 
-A record is a NamedTuple or a `Record`. Its fields are the attributes that are integers, tuples of integers, arrays,
-routines, lists of routines, or other records. Compiled code does not see the rest. The integers of its class are
-compiled in as constants, and it can call the methods that are marked `@compiled`.
+A record is a NamedTuple or a `Record`. Its fields are the public attributes that are integers, tuples of integers,
+arrays, routines, lists of routines, or other records. Compiled code does not see the rest. The integers of its class
+are compiled in as constants, and the methods that are marked `@compiled` can be called.
 """
 
 import hashlib
@@ -79,7 +79,8 @@ def _fields(record: Any) -> Sequence[tuple[str, Any]]:
     return [
         (name, value)
         for name, value in (vars(record) if isinstance(record, Record) else record._asdict()).items()
-        if is_word(value) or _is_record(value) or (isinstance(value, tuple | list) and all(map(is_word, value)))
+        if name[0] != "_"
+        and (_is_record(value) or all(map(is_word, value if isinstance(value, tuple | list) else [value])))
     ]
 
 

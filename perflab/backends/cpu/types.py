@@ -16,6 +16,7 @@ from perflab.backends.cpu.internals import ValueType
 # Inside compiled code these are the Numba types below. To a type checker they are opaque.
 Pointer: TypeAlias = Any
 Vector: TypeAlias = Any
+Vectors: TypeAlias = tuple[Any, ...]
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 _FLOATS = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.DoubleType()}

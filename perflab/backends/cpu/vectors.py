@@ -77,6 +77,19 @@ def store(e: Emitter, pointer: ir.Value, offset: ir.Value, value: ir.Value, coun
     _write(e, pointer, offset, value, count)
 
 
+@primitive(lambda p, step, n: types.UniTuple(p.vector, n.literal_value) if isinstance(n, types.Literal) else None)
+def load_each(e: Emitter, pointer: ir.Value, step: ir.Value, number: ir.Value) -> ir.Value:
+    """A tuple of a constant `number` of vectors that lie `step` apart."""
+    offsets = (e.builder.mul(step, I64(i)) for i in range(len(e.result)))
+    return e.context.make_tuple(e.builder, e.result, [_read(e, pointer, at, e.types[0].lanes, None) for at in offsets])
+
+
+@primitive(lambda pointer, step, values: types.none)
+def store_each(e: Emitter, pointer: ir.Value, step: ir.Value, values: ir.Value) -> None:
+    for i in range(len(e.types[2])):
+        _write(e, pointer, e.builder.mul(step, I64(i)), e.builder.extract_value(values, i), None)
+
+
 @primitive(_loaded)
 def broadcast(e: Emitter, pointer: ir.Value, offset: ir.Value) -> ir.Value:
     """One element in every lane."""

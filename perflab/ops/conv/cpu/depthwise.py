@@ -1,205 +1,212 @@
 """Depthwise convolution: each output channel sees one input channel.
 
-With 9 to 49 multiply-adds per element there is little arithmetic to hide memory behind, and copying a
-window first can double the time. So tiles read the image where it lies whenever they can. Vectors go along
-channels, which suits channels-last and small images, or along pixels.
+An output costs 8 bytes of traffic in float32 and only 9 to 49 multiply-adds, so there is little arithmetic to hide
+memory behind, and packing a window first can double the time. So microkernels read the image where it lies whenever
+they can. Vectors go along channels, which suits channels-last and small images, or along pixels.
+
+A block's window fits L1 if it is packed, and L2 if it is read in place.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
 import numpy as np
 
-from perflab.backends.cpu.boxes import Box
-from perflab.backends.cpu.traffic import summed
-from perflab.core.kernel import Kernel, Work
-from perflab.core.layout import ceil_divide, compute_type, round_up
-from perflab.core.target import Target
-from perflab.ops.conv.cpu.blocks import Extents
+from perflab.backends.cpu.boxes import clear
+from perflab.backends.cpu.design import Rejected
+from perflab.backends.cpu.gemm.pack import Packer
+from perflab.backends.cpu.internals import starts
+from perflab.backends.cpu.machine import call, retyped
+from perflab.backends.cpu.printer import Signature, generated
+from perflab.backends.cpu.records import Record, compiled, type_of
+from perflab.backends.cpu.types import Pointer
+from perflab.core.kernel import Executable, Work
+from perflab.core.layout import Shape, ceil_divide, round_up
+from perflab.ops.conv.cpu.convolution import Convolution, offset
 from perflab.ops.conv.cpu.depthwise_blocks import block_depthwise
-from perflab.ops.conv.cpu.depthwise_task import Parameters, Walk, depthwise
-from perflab.ops.conv.cpu.depthwise_tiles import DepthwiseTile, compile_depthwise_tile
-from perflab.ops.conv.cpu.frame import Window, make_frame, make_job, read_box
-from perflab.ops.conv.cpu.packing import Panels, in_panels, in_place, packing_work
-from perflab.ops.conv.cpu.results import Results
-from perflab.ops.conv.cpu.setting import Program, Setting, conv_kernel
-from perflab.ops.conv.cpu.tiles import Along
-from perflab.ops.conv.problem import ConvProblem
+from perflab.ops.conv.cpu.depthwise_tiles import ARGUMENTS, Along, DepthwiseTile, depthwise_schedule
 
-FIXED_SIZES = (3, 5, 7)
-# Eight sums keep the multiply-add units busy. Seven divides the sizes that halving 224 gives.
+# Eight accumulators keep the multiply-add units busy. Seven divides the sizes that halving 224 gives.
 TILE_LENGTHS = (8, 7, 4, 1)
 
 
-class Depthwise:
-    def __init__(self, along: Along, fixed: bool, setting: Setting, members: int = 1) -> None:
-        """With several `members`, `setting` is that of a depthwise layer with as many channels as the grouped one."""
-        self.along, self.setting, problem, lanes = along, setting, setting.problem, setting.lanes
-        run_axis, self.members = int(along == "channels"), members
-        self.phases = problem.dilation[run_axis] if fixed else 1
-        outputs = max(problem.output_shape[2 + run_axis] // self.phases, 1)
-        longest = ceil_divide(problem.output_shape[2 + run_axis], self.phases)
-        length = min((n for n in TILE_LENGTHS if n <= outputs), key=lambda n: ceil_divide(longest, n) * (n + 2))
-        shape = (problem.filter_size[0], problem.stride[0]) if fixed else None
-        partial_vector = along == "pixels" or problem.groups % lanes > 0
-        self.tile = DepthwiseTile(along, shape, problem.filters, length, partial_vector, lanes, members > 1)
-        self.in_place = setting.strides.x[1 if along == "channels" else 3] == 1 and not setting.converts
+class Depthwise(Convolution):
+    def plan(self, along: Along, side: int, members: int = 1) -> None:
+        """`side` is the filter size to compile in, or 0 for any. Groups may have several `members`."""
+        problem, lanes = self.problem, self.lanes
+        if not problem.is_depthwise:
+            raise Rejected("needs several groups of one input channel")
+        if side and problem.filter_size != (side, side):
+            raise Rejected(f"needs a {side}x{side} filter")
+        if side and problem.stride != (1, 1) and (problem.stride, problem.dilation) != ((2, 2), (1, 1)):
+            raise Rejected("needs stride 1 on both axes, or stride 2 and no dilation")
+        if side and problem.filters > 1:
+            raise Rejected("needs one filter per channel")
+
+        # Under a dilation, the outputs that share inputs lie `phases` apart, and a tile takes those.
+        self.along_channels = run_axis = along == "channels"
+        self.members, self.filter_size, self.dilation = members, problem.filter_size, problem.dilation
+        self.phases, outputs = problem.dilation[run_axis] if side else 1, problem.output_shape[2 + run_axis]
+        shortest, longest = max(outputs // self.phases, 1), ceil_divide(outputs, self.phases)
+        length = min((n for n in TILE_LENGTHS if n <= shortest), key=lambda n: ceil_divide(longest, n) * (n + 2))
+        self.length = self.parameter("mr", length, range(1, 9), "outputs in a tile, each with a vector of accumulators")
+        if self.length > shortest:
+            raise Rejected(f"a run has only {shortest} outputs, fewer than mr")
+        fixed, ragged = (side, problem.stride[0]) if side else None, not run_axis or problem.groups % lanes > 0
+        self._tile = tile = DepthwiseTile(along, fixed, problem.filters, self.length, ragged, lanes, members > 1)
+        self.in_place = self.strides[0][1 if run_axis else 3] == 1 and not self.converts
         pads = zip(problem.padding, problem.dilation, strict=True)
-        self.clips = problem.is_padded and all(max(sides) <= self.tile.clips * dilation for sides, dilation in pads)
-        self.copies = not self.in_place or (problem.is_padded and not self.clips)
-        self.blocking = block_depthwise(setting, self.tile, self.copies, self.phases)
+        self.clips = problem.is_padded and all(max(sides) <= tile.clips * dilation for sides, dilation in pads)
+        packs = not self.in_place or (problem.is_padded and not self.clips)
+        self.cut(block_depthwise(self, tile, packs, self.phases), depthwise=True)
 
-        rows, columns = problem.window_of(self.blocking.block)
-        channels = self.blocking.block[2]
-        if along == "channels":
-            pixel = round_up(channels, lanes)
-            self.window, self.window_channel = Window((1, 1), columns * pixel, pixel), 1
-            window_size = rows * self.window.row
-            self.results = Results.of(setting, self.blocking.block, filter_step=problem.filters)
+        (rows, columns), (height, width, channels) = problem.window_of(self.blocking.block), self.blocking.block
+        if self.along_channels:
+            pixel, depth = round_up(channels, lanes), members * problem.taps
+            self.place_window((rows, columns, channels), (columns * pixel, pixel, 1), packs * rows * columns * pixel)
+            self.place_results_by_pixel()
+            self.weight_step = lanes if members > 1 else round_up(problem.groups, lanes)
+            packer = Packer(
+                self, problem.filters, problem.groups, depth, self.weight_step, (depth, problem.filters * depth)
+            )
+            self.pack_weights(packer, depth if members > 1 else 1)
         else:
-            self.window = Window((1, 1), round_up(columns, lanes), 1)
-            self.window_channel = rows * self.window.row
-            window_size = channels * self.window_channel
-            self.results = _planar_results(setting, self.blocking.block)
-        self.read = (
-            read_box(setting, self.window, (rows, columns, channels), self.window_channel) if self.copies else None
-        )
-        self.window_size = window_size if self.copies else 0
-        self.scratch = self.window_size + self.results.scratch
-        depth = members * problem.taps
-        self.panels = Panels(
-            problem.filters, problem.groups, depth, lanes if members > 1 else round_up(problem.groups, lanes),
-            depth, problem.filters * depth,
-        )  # fmt: skip
+            row, self.weight_step = round_up(columns, lanes), problem.taps
+            self.place_window((rows, columns, channels), (row, 1, rows * row), packs * channels * rows * row)
+            self.place_results((width, 1, height * width), height * width * channels, self.out_steps[3] == 1)
 
-    def work(self) -> Work:
-        setting, problem, lanes, length = (self.setting, self.setting.problem, self.setting.lanes, self.tile.length)
-        weights = self.panels.elements(lanes)
-        parts = [
-            self.blocking.work(setting, weights),
-            packing_work(setting, weights) if self.along == "channels" else {},
-        ]
-        for (rows, columns, channels), count in self.blocking.shapes():
-            lines, outputs, width = (rows, columns, channels) if self.along == "channels" else (channels, rows, columns)
+    def weight_elements(self) -> int:
+        return self.problem.filters * round_up(self.problem.groups, self.lanes) * self.members * self.problem.taps
+
+    def blocks_copied(self) -> float:
+        return sum(map(math.prod, self.blocking.shapes())) / math.prod(self.blocking.block)
+
+    def arithmetic(self) -> Iterator[Work]:
+        (filter_rows, filter_columns), length, taps, step = (
+            self.filter_size,
+            self.length,
+            self.problem.taps,
+            self.stride[1],
+        )
+        loads = filter_rows * ((length - 1) * step + filter_columns) * step if self._tile.fixed else length * taps
+        for rows, columns, channels, count in self.blocking.shapes():
+            lines, outputs, width = (rows, columns, channels) if self.along_channels else (channels, rows, columns)
             runs = min(self.phases, outputs) * ceil_divide(ceil_divide(outputs, self.phases), length)
-            tiles = count * lines * ceil_divide(width, lanes) * runs
-            share = count * rows * columns * channels / math.prod(self.blocking.block)
-            shared_loads = problem.filter_size[0] * ((length - 1) * problem.stride[1] + problem.filter_size[1])
-            parts += [self.read.work(lanes, share) if self.read else {}, self.results.work(lanes, share)]
-            parts.append(
-                {
-                    "multiply-adds": tiles * self.members * max(length, 7) * problem.taps,
-                    "tile loads": tiles
-                    * self.members
-                    * (shared_loads * problem.stride[1] if self.tile.fixed else length * problem.taps),
-                    "tile stores": tiles * length,
-                    "tile calls": count * runs,
-                }
+            tiles = count * lines * ceil_divide(width, self.lanes) * runs
+            yield {
+                "multiply-adds": tiles * self.members * max(length, 7) * taps,
+                "tile loads": tiles * self.members * loads,
+                "tile stores": tiles * length,
+                "tile calls": count * runs,
+            }
+
+    def build(self) -> Executable:
+        lanes, members, member_step = self.lanes, self.members, self.lanes * self.problem.taps
+        if members > 1 and self.weight_layout == "channels_last":
+            self.weight_step, member_step = lanes * members, lanes
+        picks = (np.arange(lanes) // members * members + np.arange(members)[:, None]).astype(self.dtype)
+
+        def walk(name: str, strides: Shape, stride: Shape) -> dict[str, int]:
+            """Lengthening the stride along the tile takes it through one phase. `_next` leads to the next output."""
+            row, column, channel = strides
+            steps = (
+                (row, column * self.phases, column * stride[1])
+                if self.along_channels
+                else (row * self.phases, channel, row * stride[0])
             )
-        return summed(*parts)
+            return dict(zip((f"{name}_row", f"{name}_step", f"{name}_next"), steps, strict=True))
 
-    def walk(self, channel: int, row: int, column: int, stride: tuple[int, ...]) -> Walk:
-        if self.along == "channels":
-            return Walk(row, column, column * stride[1])
-        return Walk(row, channel, row * stride[0])
+        self.in_x, self.in_window = (
+            Record(
+                **walk("image", strides, self.stride), **walk("out", self.results.reads, (1, 1)),
+                weight_step=self.weight_step, members=members, member_step=member_step, picks=picks,
+                filter_columns=self.filter_size[1], stride_y=self.stride[0], stride_x=self.stride[1],
+                dilation_y=self.dilation[0], dilation_x=self.dilation[1],
+            )
+            for strides in (self.x_strides, self.window.writes)
+        )  # fmt: skip
+        signature = Signature(f"microkernel_{self._tile.along}", ARGUMENTS, self.dtype, record=type_of(self.in_x))
+        self.microkernel = generated(depthwise_schedule, self._tile, signature)
+        return super().build()
 
-    def build(self) -> Program:
-        setting, problem = self.setting, self.setting.problem
-        lanes, members, member_step = setting.lanes, self.members, 0
-        if members > 1:
-            packing, by_member = in_panels(setting, self.panels), setting.strides.weight_layout == "channels_first"
-            tap_step, member_step = (lanes, lanes * problem.taps) if by_member else (lanes * members, lanes)
-            weight_steps = 0, self.panels.depth, tap_step
-        elif self.along == "channels":
-            packing = in_panels(setting, self.panels)
-            weight_steps = problem.taps * self.panels.panel, 1, self.panels.panel
-        else:
-            packing, weight_steps = in_place(setting), (0, problem.taps, problem.taps)
-        _, x_channel, x_row, x_column = setting.strides.x
-        parameters = Parameters(
-            make_frame(setting, self.blocking, self.read, self.results.box, depthwise=True),
-            self.window,
-            compile_depthwise_tile(self.tile, setting.dtype),
-            self.tile.length,
-            self.phases,
-            self.along == "channels",
-            problem.filter_size,
-            problem.dilation,
-            problem.span,
-            self.window_size,
-            self.in_place,
-            self.clips,
-            *weight_steps,
-            members,
-            member_step,
-            (np.arange(lanes) // members * members + np.arange(members)[:, None]).astype(setting.dtype).ravel(),
-            self.walk(self.window_channel, self.window.row, self.window.column, problem.stride),
-            self.walk(x_channel, x_row, x_column, problem.stride),
-            self.walk(self.results.column, self.results.row, self.results.column, (1, 1)),
+    @compiled
+    def task(
+        self, x: Pointer, weights: Pointer, bias: Pointer, arrays: Pointer, out: Pointer, scratch: Pointer, index: int
+    ) -> int:
+        block, (stride_y, stride_x), (filter_rows, filter_columns) = (
+            self.locate(index, 0),
+            self.stride,
+            self.filter_size,
         )
-        return Program(make_job(setting, depthwise, parameters, self.blocking, self.scratch), packing)
+        height, width = window = self.window_of(block)
+        padded = self.meets_padding(block, window)
+        walk: Any
+        if self.in_place and (self.clips or not padded):
+            image, walk = retyped(self.input_at(block, x), scratch), self.in_x
+            top, left, (height, width) = block.top, block.left, self.input_size
+        else:
+            if padded:
+                clear(scratch, self.window_size)
+            self.pack_window(block, x, scratch, (0, 0), (height, width, block.filters))
+            image, walk, top, left = scratch, self.in_window, 0, 0
 
-
-def _planar_results(setting: Setting, block: Extents) -> Results:
-    rows, columns, channels = block
-    _, channel, row, column = setting.strides.out
-    if column == 1 and not setting.converts:
-        return Results(None, row, channel, 0)
-    box = Box(block, (columns, 1, rows * columns), (row, column, channel))
-    return Results(box, columns, rows * columns, rows * columns * channels)
-
-
-def rejects_generic(problem: ConvProblem) -> str | None:
-    return None if problem.is_depthwise else "needs several groups of one input channel"
-
-
-def rejects_fixed(side: int, problem: ConvProblem) -> str | None:
-    if reason := rejects_generic(problem):
-        return reason
-    if problem.filter_size != (side, side):
-        return f"needs a {side}x{side} filter"
-    if reason := _rejects_geometry(problem):
-        return reason
-    return "needs one filter per channel" if problem.filters > 1 else None
-
-
-def _rejects_geometry(problem: ConvProblem) -> str | None:
-    if problem.stride == (1, 1) or (problem.stride, problem.dilation) == ((2, 2), (1, 1)):
-        return None
-    return "needs stride 1 on both axes, or stride 2 and no dilation"
-
-
-def narrow_groups(setting: Setting) -> Depthwise:
-    problem = setting.problem
-    channels = problem.input_shape[1]
-    depthwise = replace(problem, groups=channels, weight_shape=(channels, 1, *problem.filter_size))
-    return Depthwise("channels", True, replace(setting, problem=depthwise), problem.channels)
-
-
-def rejects_narrow_groups(problem: ConvProblem, target: Target) -> str | None:
-    lanes = target.lanes(compute_type(problem.dtype))
-    if problem.groups == 1 or not (1 < problem.channels == problem.filters <= lanes and lanes % problem.channels == 0):
-        return f"needs groups that keep their channels, with a width from 2 that divides {lanes}"
-    return "needs a 3x3 filter" if problem.filter_size != (3, 3) else _rejects_geometry(problem)
-
-
-def _kernels() -> Iterator[Kernel]:
-    summary = "depthwise, any filter, vectors along channels"
-    yield conv_kernel("depthwise_generic", summary, partial(Depthwise, "channels", False), rejects_generic)
-    directions: dict[Along, str] = {"channels": "", "pixels": "_pixels"}
-    for side in FIXED_SIZES:
-        for along, suffix in directions.items():
-            name, summary = (
-                f"depthwise_{side}x{side}{suffix}",
-                f"depthwise, {side}x{side} unrolled, vectors along {along}",
+        results = self.results_of(block, out, scratch)
+        weights, bias = weights + offset(block, self.weight_steps), bias + offset(block, self.bias_steps)
+        lines, outputs, lanes = block.filters, block.rows, block.columns
+        if self.along_channels:
+            lines, outputs, lanes = block.rows, block.columns, block.filters
+        line, phases, dilation_y = 0, self.phases, self.dilation[0]
+        while line < lines:
+            # Rows that meet the padding go one at a time, each with the filter rows that fall inside the image.
+            first, end, count = 0, filter_rows, lines - line
+            if self.clips:
+                row = top + line * stride_y
+                first, end = max(-(row // dilation_y), 0), min(filter_rows, -((row - height) // dilation_y))
+                count = min(count, (height - self.span[0] - row) // stride_y + 1) if end - first == filter_rows else 1
+            sources, targets = (
+                image + (line * stride_y + first * dilation_y) * walk.image_row,
+                results + line * walk.out_row,
             )
-            yield conv_kernel(name, summary, partial(Depthwise, along, True), partial(rejects_fixed, side))
-    kernel = conv_kernel(
-        "grouped_3x3", "several narrow groups in a vector, with a shuffle for each member", narrow_groups
-    )
-    yield replace(kernel, rejects=lambda p, target: rejects_narrow_groups(p, target) or kernel.rejects(p, target))
+            taps = weights + first * filter_columns * self.weight_step
+            for phase in range(min(phases, outputs)):
+                own = -((phase - outputs) // phases)
+                for start in starts(own, self.length):
+                    # The last tile moves back to end on the last output, and repeats a few.
+                    at = phase + min(start, own - self.length) * phases
+                    source, target, column = (
+                        sources + at * walk.image_next,
+                        targets + at * walk.out_next,
+                        left + at * stride_x,
+                    )
+                    missing, present = max(-(column // phases), 0), -((column - width) // phases)
+                    call(
+                        self.microkernel, walk, source, taps, bias, target, count, lanes, end - first, missing, present
+                    )
+            line += count
+        self.finish(block, results, arrays, out, scratch)
+        return 0
 
 
-KERNELS = tuple(_kernels())
+class NarrowGroups(Depthwise):
+    def plan(self, along: Along, side: int, members: int = 1) -> None:
+        """As a depthwise layer with as many channels, whose sum also runs over the members of a group."""
+        problem, channels = self.problem, self.problem.input_shape[1]
+        if problem.groups == 1 or not 1 < problem.channels == problem.filters or self.lanes % problem.channels:
+            raise Rejected(f"needs groups that keep their channels, with a width from 2 that divides {self.lanes}")
+        self.problem = replace(problem, groups=channels, weight_shape=(channels, 1, *problem.filter_size))
+        super().plan(along, side, problem.channels)
+
+
+KERNELS = (
+    Depthwise.kernel("depthwise_generic", "depthwise, any filter, vectors along channels", "channels", 0),
+    *(
+        Depthwise.kernel(f"depthwise_{n}x{n}{suffix}", f"depthwise, {n}x{n} unrolled, vectors along {along}", along, n)
+        for n in (3, 5, 7)
+        for along, suffix in (("channels", ""), ("pixels", "_pixels"))
+    ),
+    NarrowGroups.kernel(
+        "grouped_3x3", "several narrow groups in a vector, with a shuffle for each member", "channels", 3
+    ),
+)

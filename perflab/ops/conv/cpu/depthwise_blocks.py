@@ -2,48 +2,48 @@
 
 import math
 
-from perflab.backends.cpu.traffic import threads_for
+from perflab.backends.cpu.design import Design
 from perflab.core.layout import ceil_divide
-from perflab.ops.conv.cpu.blocks import Blocking
+from perflab.ops.conv.cpu.blocks import Blocking, threads_of
 from perflab.ops.conv.cpu.depthwise_tiles import DepthwiseTile
-from perflab.ops.conv.cpu.setting import Setting
 
 # With lanes along channels, whole pixels stream best from memory, until their weights crowd the image out of
 # the nearest cache. A tile walks down the rows, and prefetchers follow only so many of them.
-MOST_VECTORS, MOST_ROWS = 12, 16
+MAX_VECTORS, MAX_ROWS = 12, 16
 # Starting a task costs about as much as this many vectors of output.
 TASK_VECTORS = 64
+# The counts of rows and of vectors that are worth trying.
+SIZES = 1, 2, 4, 8, 16, 32, 64
 
 
-def block_depthwise(setting: Setting, tile: DepthwiseTile, copies: bool, phases: int) -> Blocking:
-    """A block's window fits the nearest cache if it is copied, and the next one if it is read in place."""
-    problem, lanes = setting.problem, setting.lanes
+def block_depthwise(design: Design, tile: DepthwiseTile, packs: bool, phases: int) -> Blocking:
+    problem, lanes = design.problem, design.lanes
     length = tile.length * phases if tile.length > 1 else 1
     batch, _, height, width = problem.output_shape
-    budget = setting.target.l1_bytes // setting.dtype.itemsize if copies else setting.cache_elements(1)
+    budget = design.target.l1_bytes // design.dtype.itemsize if packs else design.in_l2(1)
 
     def room(rows: int, columns: int) -> int:
         """How many channels of such a block's window fit."""
         return budget // math.prod(problem.window_of((rows, columns)))
 
     if tile.along == "channels":
-        unit = lanes
-        channels = _even_pieces(problem.groups, lanes, most=lanes if copies or tile.grouped else MOST_VECTORS * lanes)[
-            0
-        ]
+        unit, max_rows = lanes, design.parameter("rows", MAX_ROWS, SIZES, "most rows in a block")
+        vectors = 1 if tile.grouped else design.parameter("vectors", MAX_VECTORS, SIZES, "most vectors of channels in a block that is read in place")
+        channels = _even_pieces(problem.groups, lanes, most=lanes if packs else vectors * lanes)[0]
         widths = _even_pieces(width, length, least=length)
         columns = next((n for n in widths if room(min(height, 4), n) >= channels), widths[-1])
-        heights = _even_pieces(height, 1, most=MOST_ROWS)
+        heights = _even_pieces(height, 1, most=max_rows)
     else:
         unit = channels = 1
-        columns = _even_pieces(width, lanes, most=32 * lanes)[0]
-        heights = _even_pieces(height, length, least=length)
+        vectors = design.parameter("vectors", 32, SIZES, "most vectors along a row of a block")
+        columns = _even_pieces(width, lanes, most=vectors * lanes)[0]
+        heights = _even_pieces(height, length, length, design.parameter("rows", 1024, SIZES, "most rows in a block"))
     heights = [n for n in heights if room(n, columns) >= channels] or heights[-1:]
-    if (copies and not tile.grouped) or tile.along == "pixels":
+    if (packs and not tile.grouped) or tile.along == "pixels":
         channels = max(room(heights[0], columns), channels)
 
     # A slightly smaller block may share more evenly among the threads.
-    threads = threads_for(problem.flops / 2 / lanes, problem.least_bytes, setting.target)
+    threads = threads_of(design)
     options = [
         Blocking((height, width, problem.groups), (rows, columns, run), batch * problem.filters, threads)
         for rows in heights[:threads]

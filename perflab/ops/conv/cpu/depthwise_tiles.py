@@ -1,4 +1,4 @@
-"""The one source of every depthwise tile.
+"""The one source of every depthwise microkernel, which keeps a tile of outputs in registers.
 
 Fixing the filter size and stride at compile time changes nothing in the sum. It lets the schedule unroll
 the taps along the tile, and then neighbouring outputs share their loads: eight outputs of a five-tap row
@@ -7,23 +7,20 @@ only they need a mask and the image can be read where it lies.
 
 Groups of a few channels fit the same tile. A vector then holds several whole groups, and the sum also runs over a
 group's members, each spread across its group's lanes by one shuffle.
+
+A call takes a record with the strides and the filter's geometry, and then ARGUMENTS. It sums over `filter_rows` rows of
+the filter. Of the columns that a tile sees, it reads those from `missing` up to `present`, and takes the rest as zero.
 """
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
-import numpy as np
-
-from perflab.backends.cpu.printer import Signature, generated
 from perflab.loops.index import Index, size, stride
 from perflab.loops.nest import Buffer, Nest, Operation, axis
 from perflab.loops.schedule import Schedule
-from perflab.ops.conv.cpu.tiles import Along
 
-PARAMETERS = (
-    "image weights bias out lines width image_row image_step weight_step out_row out_step missing present "
-    "members member_step picks filter_rows filter_columns stride_y stride_x dilation_y dilation_x"
-)
+Along = Literal["channels", "pixels"]
+ARGUMENTS = "image", "weights", "bias", "out", "lines", "width", "filter_rows", "missing", "present"
 
 
 class DepthwiseTile(NamedTuple):
@@ -48,7 +45,7 @@ class DepthwiseTile(NamedTuple):
 
 
 def depthwise_schedule(tile: DepthwiseTile) -> Schedule:
-    geometry: list[Index | int] = [size(name) for name in PARAMETERS.split()[-6:]]
+    geometry: list[Index | int] = [*map(size, ("filter_rows", "filter_columns", "stride_y", "stride_x", "dilation_y", "dilation_x"))]
     if tile.fixed:
         side, step = tile.fixed
         # Rows of padding are skipped by summing over fewer filter rows.
@@ -94,7 +91,3 @@ def depthwise_schedule(tile: DepthwiseTile) -> Schedule:
         .vectorize(f"{vector}_inner")
     )
     return schedule.unroll(along) if tile.fixed else schedule
-
-
-def compile_depthwise_tile(tile: DepthwiseTile, dtype: np.dtype) -> Any:
-    return generated(depthwise_schedule, tile, Signature(f"depthwise_{tile.along}", PARAMETERS.split(), dtype))

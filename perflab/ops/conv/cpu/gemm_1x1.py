@@ -1,53 +1,49 @@
-"""A 1x1 convolution is a matrix product already.
+"""A 1x1 convolution is a GEMM already.
 
-Its rows and columns, and even its images, are relabelled as one long row of pixels wherever the strides
-allow, so that no tile stops at the end of a row. The product itself is that of the general kernels.
+Its rows and columns, and even its images, are relabelled as one long row of pixels wherever the strides allow, so
+that no microkernel stops at the end of a row. The blocks and loops are those of the general kernels.
 """
 
 from dataclasses import replace
 
-from perflab.core.layout import Shape
+from perflab.backends.cpu.design import Rejected
+from perflab.ops.conv.cpu.convolution import Convolution
 from perflab.ops.conv.cpu.direct_pixels import DirectPixels
 from perflab.ops.conv.cpu.gemm_im2col import Im2col
-from perflab.ops.conv.cpu.setting import Setting, conv_kernel
-from perflab.ops.conv.problem import ConvProblem
 
 
-def flattened(setting: Setting) -> Setting:
-    problem = setting.problem
-    batch, _, height, width = problem.output_shape
-    image, channel, row, column = setting.strides.x
-    x, out = [image, channel, row * problem.stride[0], column * problem.stride[1]], list(setting.strides.out)
-    shape = [batch, problem.input_shape[1], height, width]
+def flatten(design: Convolution) -> None:
+    problem, (x, weight, bias, *others) = design.problem, design.strides
+    if problem.filter_size != (1, 1):
+        raise Rejected("needs a 1x1 filter")
+    if problem.is_padded:
+        raise Rejected("needs no padding")
+    arrays = [[x[0], x[1], x[2] * problem.stride[0], x[3] * problem.stride[1]], *map(list, others)]
+    shape = [*problem.input_shape[:2], *problem.output_shape[2:]]
     for axis in (2, 0):
-        if shape[3] == 1:
-            x[3], out[3] = x[axis], out[axis]
-        if shape[axis] and all(strides[axis] == shape[3] * strides[3] or shape[3] == 1 for strides in (x, out)):
+        for strides in arrays if shape[3] == 1 else ():
+            strides[3] = strides[axis]
+        if shape[axis] and all(strides[axis] == shape[3] * strides[3] for strides in arrays):
             shape[axis], shape[3] = 1, shape[3] * shape[axis]
         elif shape[axis] > 1:
             break
-    flat_shape: Shape = tuple(shape)
-    strides = setting.strides._replace(x=tuple(x), out=tuple(out))
-    return Setting(replace(problem, input_shape=flat_shape, stride=(1, 1)), setting.target, strides)
+    design.problem = replace(problem, input_shape=tuple(shape), stride=(1, 1))
+    design.strides = [arrays[0], weight, bias, *arrays[1:]]
 
 
-def rejects(problem: ConvProblem) -> str | None:
-    if problem.filter_size != (1, 1):
-        return "needs a 1x1 filter"
-    return "needs no padding" if problem.is_padded else None
+class AlongChannels(Im2col):
+    def plan(self, in_place: bool = True) -> None:
+        flatten(self)
+        super().plan(in_place)
+
+
+class AlongPixels(DirectPixels):
+    def plan(self) -> None:
+        flatten(self)
+        super().plan()
 
 
 KERNELS = (
-    conv_kernel(
-        "gemm_1x1",
-        "1x1 as a matrix product, vectors along output channels",
-        lambda setting: Im2col(flattened(setting), in_place=True),
-        rejects,
-    ),
-    conv_kernel(
-        "gemm_1x1_pixels",
-        "1x1 as a matrix product, vectors along pixels",
-        lambda setting: DirectPixels(flattened(setting)),
-        rejects,
-    ),
+    AlongChannels.kernel("gemm_1x1", "1x1 as a matrix product, vectors along output channels"),
+    AlongPixels.kernel("gemm_1x1_pixels", "1x1 as a matrix product, vectors along pixels"),
 )

@@ -1,284 +1,236 @@
 """Winograd's minimal filtering, F(2x2, 3x3) and F(4x4, 3x3), with vectors along channels.
 
-A square of 4x4 outputs takes 36 products per channel and filter in place of 144 (2x2: 16 in place of 36).
-A task transforms its block's squares, runs one matrix product per point, and transforms the products back,
-all within the core's cache. The price is weights four times as large (2x2: 16/9), which a small image
-cannot repay, so small images of a batch share a block.
+A square of 4x4 outputs takes 36 multiplications per channel and filter in place of 144 (2x2: 16 in place of 36). A task
+has three stages. It transforms the inputs of its block's squares into points, runs one GEMM for each point, with the
+squares as the rows of A, and transforms the sums back into outputs.
 
-An outlier, a NaN or an overflow spoils a whole square. On seeing one the task returns 1, and the whole call is
-redone by the direct sum.
+A square brings 36 points of `channels` inputs and of NR sums, which is 11 KiB at 64 and 16 in float32. A block takes
+half of L2, so the stages meet in the cache. The price is weights four times as large (2x2: 16/9), which every block
+reads and a small image cannot repay. So small images of a batch share a block.
+
+An outlier, a NaN or an overflow spoils a whole square. On seeing one the task returns 1, and the whole call is redone
+by the direct sum.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator
 from functools import cache, partial
-from itertools import accumulate, product
-from typing import NamedTuple
 
 import numpy as np
-from numba import int64
 
 from perflab.backends.cpu.boxes import clear
+from perflab.backends.cpu.design import Rejected
+from perflab.backends.cpu.gemm.macrokernel import BLOCK_SIZES, Gemm
 from perflab.backends.cpu.internals import starts
-from perflab.backends.cpu.machine import call, retyped
 from perflab.backends.cpu.memory import odd_lines
-from perflab.backends.cpu.records import routine, type_of
-from perflab.backends.cpu.traffic import summed
+from perflab.backends.cpu.records import compiled
 from perflab.backends.cpu.types import Pointer
-from perflab.backends.cpu.vectors import lanes_of, load, store
-from perflab.core.kernel import Work
-from perflab.core.layout import ceil_divide, round_up
+from perflab.backends.cpu.vectors import any_lane, fma, lanes_of, load, splat, store, store_each
+from perflab.core.kernel import Executable, Work
+from perflab.core.layout import ceil_divide, pieces, round_up
+from perflab.ops.conv.cpu import gemm_im2col
 from perflab.ops.conv.cpu.blocks import block_output
-from perflab.ops.conv.cpu.frame import (
-    Frame,
-    Window,
-    finish,
-    locate,
-    make_frame,
-    make_job,
-    meets_padding,
-    read_box,
-    read_window,
-)
-from perflab.ops.conv.cpu.gemm_im2col import Im2col
-from perflab.ops.conv.cpu.packing import packing_work
-from perflab.ops.conv.cpu.product import Product, Tiling, multiply_channels
-from perflab.ops.conv.cpu.results import Results
-from perflab.ops.conv.cpu.setting import Program, Setting, conv_kernel
-from perflab.ops.conv.cpu.winograd_stages import (
-    Axis,
-    Grid,
-    Inputs,
-    Offsets,
-    Squares,
-    input_stage,
-    output_stage,
-    squares_in,
-    window_of,
-)
-from perflab.ops.conv.cpu.winograd_transforms import F2, F4, PLAIN, STRIDED, Transforms
-from perflab.ops.conv.cpu.winograd_weights import group_elements, transformed, transformed_elements
-from perflab.ops.conv.problem import ConvProblem
+from perflab.ops.conv.cpu.convolution import Block, Convolution, offset
+from perflab.ops.conv.cpu.winograd_outliers import Outliers, Pixels, largest_of
+from perflab.ops.conv.cpu.winograd_transforms import F2, F4, Axis, Strided
+from perflab.ops.conv.cpu.winograd_weights import WinogradPacker
 
 # Each block reads all the transformed weights, so it takes this many squares even if they overflow the cache.
-FEWEST_SQUARES = 64
+MIN_SQUARES = 64
 
 
-class Parameters(NamedTuple):
-    """Scratch holds the window, then the areas that start at the offsets `*_at`.
+class Winograd(Convolution):
+    def plan(self, form: type[Axis]) -> None:
+        problem, lanes, size = self.problem, self.lanes, self.problem.filter_size
+        if form.stride == 2 and (size, problem.stride, problem.dilation) != ((3, 3), (2, 2), (1, 1)):
+            raise Rejected("needs a 3x3 filter with stride 2 and no dilation")
+        if form.stride == 1 and (problem.stride != (1, 1) or max(size) < 3):
+            raise Rejected("needs stride 1, and three taps or more along an axis")
+        if form.side == 2 and min(size) == 1:
+            raise Rejected("along one axis alone it saves too little")
+        if problem.is_depthwise:
+            raise Rejected("a depthwise layer has no channels to share the transforms")
+        self.down, self.across = down, across = [
+            (form if n > 1 else Axis)(n, d) for n, d in zip(size, problem.dilation, strict=True)
+        ]
+        self.points, self.batch, area = down.points * across.points, problem.output_shape[0], down.side * across.side
+        self.pixel = round_up(problem.channels, lanes)
+        self.square = down.pieces * across.pieces * self.pixel
 
-    The frame steps over `images` images at a time, and the `*_image` strides step among them.
-    """
-
-    frame: Frame
-    window: Window
-    product: Product
-    input_transform: int
-    inputs: Inputs
-    output_transform: int
-    outputs: Grid
-    down: Axis
-    across: Axis
-    points: int
-    channels: int
-    batch: int
-    images: int
-    x_image: int
-    out_image: int
-    inputs_at: int
-    products_at: int
-    halfway_at: int
-    zeros_at: int
-    gains_at: int
-    results_at: int
-    group_weights: int
-    gain_rows: int
-    result_image: int
-
-
-def winograd(
-    p: Parameters, x: Pointer, weights: Pointer, bias: Pointer, out: Pointer, scratch: Pointer, index: int
-) -> int:
-    frame, lanes, depth, panel = p.frame, lanes_of(scratch), p.product.depth, p.product.panel
-    inputs, products, halfway = scratch + p.inputs_at, scratch + p.products_at, scratch + p.halfway_at
-    block = locate(frame, index)
-    first_image = index // (frame.counts[0] * frame.counts[1] * frame.counts[2] * frame.groups) * p.images
-    images = min(p.images, p.batch - first_image)
-    squares = Squares(squares_in(p.down, block.rows), squares_in(p.across, block.columns), block.rows, block.columns)
-    count = squares.down * squares.across
-    rows, columns = window_of(p.down, block.rows, frame.stride[0]), window_of(p.across, block.columns, frame.stride[1])
-    if meets_padding(frame, block.top, block.left, rows, columns) or p.channels < p.window.column:
-        clear(scratch, p.inputs_at)
-
-    weights += block.group * p.group_weights
-    zeros, gains = scratch + p.zeros_at, scratch + p.gains_at
-    clear(zeros, p.results_at - p.zeros_at)
-    for row in range(p.gain_rows):
-        for c in starts(p.channels, lanes):
-            store(gains, c, max(load(gains, c), load(weights, row * p.channels + c, p.channels - c)))
-    for image in range(images):
-        source = x + (block.x + image * p.x_image)
-        read_window(frame, p.window, source, scratch, block.top, block.left, (rows, columns, p.channels))
-        if call(
-            p.input_transform, p.inputs, squares, scratch, gains, inputs + image * count * p.inputs.grid.square, halfway
-        ):
-            return 1
-
-    results = scratch + p.results_at if frame.write.address else retyped(out + block.out, scratch)
-    weights += ((p.gain_rows * p.channels + 15) & -16) + block.filter * depth * p.points
-    bias += block.group * frame.whole[2] + block.filter
-    for first in starts(block.filters, panel):
-        filters = min(panel, block.filters - first)
-        if filters % lanes:
-            clear(products, p.points * p.outputs.point)
-        for point in range(p.points):
-            multiply_channels(
-                p.product, inputs + point * p.inputs.grid.point, weights, zeros, products + point * p.outputs.point,
-                1, images * count, filters, 0, p.inputs.grid.square, 0, panel,
-            )  # fmt: skip
-            weights += depth * ((filters + lanes - 1) & -lanes)
-        for image in range(images):
-            sums, target = products + image * count * panel, results + (image * p.result_image + first)
-            if call(p.output_transform, p.outputs, squares, sums, bias + first, target, halfway, filters):
-                return 1
-    for image in range(images):
-        finish(frame, results + image * p.result_image, out + image * p.out_image, block)
-    return 0
-
-
-class Winograd:
-    def __init__(self, transforms: Transforms, setting: Setting) -> None:
-        self.setting, problem, lanes = setting, setting.problem, setting.lanes
-        self.down, self.across = both = [transforms if taps > 1 else PLAIN for taps in problem.filter_size]
-        self.axes = list(map(Axis.of, both, problem.filter_size, problem.dilation))
-        self.points, self.pieces = self.down.points * self.across.points, self.axes[0].pieces * self.axes[1].pieces
-        channels, area = round_up(problem.channels, lanes), self.down.side * self.across.side
-        per_square = self.points * (self.pieces * channels + 4 * lanes)
-        most_squares = max(setting.cache_elements(1 / 2) // per_square, FEWEST_SQUARES)
-        cut = partial(
-            block_output,
-            setting,
-            most_squares * area,
-            pixel_unit=(self.axes[0].run, self.axes[1].run),
-            pixel_cost=24,
-            filter_cost=4 * area,
-            most_images=FEWEST_SQUARES // self.squares(*problem.output_shape[2:]),
-        )
-        # The tile suits the block, and the block must then hold whole panels of that tile.
-        trial = cut(lanes)
-        squares = trial.images * self.squares(*trial.block[:2])
-        self.tiling = Tiling.choose("channels", squares, problem.filters, setting.target, setting.dtype)
-        self.blocking = cut(self.tiling.panel)
-        squares = self.blocking.images * self.squares(*self.blocking.block[:2])
-        rows, columns = map(window_of, self.axes, self.blocking.block[:2], problem.stride)
-        self.window = Window((1, 1), columns * channels, channels)
-        self.read = read_box(setting, self.window, (rows, columns, problem.channels), 1)
-        self.results = Results.of(setting, self.blocking.block)
-        self.input_point = odd_lines(squares * self.pieces * channels, lanes)
-        self.product_point = odd_lines(squares * self.tiling.panel, lanes)
-        areas = [self.points * size for size in (self.input_point, self.product_point, lanes)]
-        *self.starts, self.scratch = accumulate(
-            [rows * self.window.row, *areas, self.tiling.panel, channels, self.blocking.images * self.results.scratch]
+        fitting = max(self.in_l2(1 / 2) // (self.points * (self.square + 4 * lanes)), MIN_SQUARES)
+        mc = self.parameter("mc", fitting, BLOCK_SIZES, "most squares in a block")
+        images = min(mc, MIN_SQUARES) // self.squares(*problem.output_shape[2:])
+        cut = partial(block_output, self, mc * area, pixel_cost=24, filter_cost=4 * area, max_images=images)
+        # The microkernel suits the block, and the block must then hold whole panels of that microkernel.
+        trial, depth = cut((down.run, across.run, lanes)), down.pieces * across.pieces * problem.channels
+        self.gemm = gemm = Gemm(self, trial.images * self.squares(*trial.block[:2]), problem.filters, depth)
+        self.cut(blocking := cut((down.run, across.run, gemm.nr)))
+        self.pack_weights(packer := WinogradPacker(self), packer.k)
+        self._cut_weights = math.prod(problem.weight_shape) * (packer.is_cut and not problem.prepared)
+        self.gain_steps, self.packed_gains, self.gain_rows = (
+            (0, packer.group_size, 0, 0, 0),
+            packer.gains_at,
+            packer.panels * down.pieces * across.pieces,
         )
 
+        rows, columns = down.window(blocking.block[0]), across.window(blocking.block[1])
+        self.place_window(
+            (rows, columns, self.channels), (columns * self.pixel, self.pixel, 1), rows * columns * self.pixel
+        )
+        self.place_results_by_pixel()
+        squares = blocking.images * self.squares(*blocking.block[:2])
+        self.input_point, self.sum_point = odd_lines(squares * self.square, lanes), odd_lines(squares * gemm.nr, lanes)
+        self.inputs_at, self.sums_at = (
+            self.reserve(self.points * self.input_point),
+            self.reserve(self.points * self.sum_point),
+        )
+        self.halfway_at, self.zeros_at, self.gains_at = map(self.reserve, (self.points * lanes, gemm.nr, self.pixel))
+        self._blocks = [
+            (
+                images * self.squares(rows, columns),
+                filters,
+                count * self.points * bundles / ceil_divide(self.batch or 1, blocking.images),
+            )
+            for rows, columns, filters, count in blocking.shapes()
+            for images, bundles in pieces(self.batch or 1, blocking.images)
+        ]
+        gemm.cover(self._blocks, (0, self.square), (0, gemm.nr))
+
+    def arithmetic(self) -> Iterator[Work]:
+        yield from self.gemm.work()
+        yield {"weights cut into pieces": self._cut_weights}
+        for squares, filters, times in self._blocks:
+            yield {
+                "input transforms": times * squares * (self.square // self.lanes),
+                "output transforms": times * squares * ceil_divide(filters, self.lanes),
+            }
+
+    def build(self) -> Executable:
+        axes, (row, column, _) = (self.down, self.across), self.window.writes
+        self.tops, self.lefts = (
+            a.origin(np.arange(a.squares(n))) for a, n in zip(axes, self.blocking.block, strict=False)
+        )
+        self.taps = self.down.dilation * row, self.across.dilation * column
+        self.pieces = Pixels(self.taps, *(range(0, axis.length, axis.taps) for axis in axes))
+        self.outliers = Outliers(*axes, self.taps, self.pixel)
+        self.gemm.link(np.arange(self.pieces.length)[:, None] * self.pixel + np.arange(self.channels))
+        fallback = partial(gemm_im2col.KERNEL.build, self.problem, self.target, self.strides)
+        return super().build()._replace(fallback=cache(fallback))
+
+    @compiled
     def squares(self, rows: int, columns: int) -> int:
-        return squares_in(self.axes[0], rows) * squares_in(self.axes[1], columns)
+        return self.down.squares(rows) * self.across.squares(columns)
 
-    def blocks(self) -> list[tuple[int, int, float]]:
-        return [
-            (images * self.squares(rows, columns), filters, count * share)
-            for (rows, columns, filters), count in self.blocking.shapes()
-            for images, share in self.blocking.bundles(self.setting.problem.output_shape[0])
-        ]
+    @compiled
+    def task(
+        self, x: Pointer, weights: Pointer, bias: Pointer, arrays: Pointer, out: Pointer, scratch: Pointer, index: int
+    ) -> int:
+        block, lanes, nr = self.locate(index, 0), lanes_of(scratch), self.gemm.nr
+        images, squares = min(self.blocking.images, self.batch - block.at[0]), self.squares(block.rows, block.columns)
+        inputs, sums, zeros = scratch + self.inputs_at, scratch + self.sums_at, scratch + self.zeros_at
+        rows, columns = window = self.down.window(block.rows), self.across.window(block.columns)
+        if self.meets_padding(block, window) or self.channels < self.pixel:
+            clear(scratch, self.window_size)
+        clear(zeros, nr)
+        self.gather_gains(weights + (offset(block, self.gain_steps) + self.packed_gains), scratch + self.gains_at)
 
-    def work(self) -> Work:
-        setting, problem, lanes = self.setting, self.setting.problem, self.setting.lanes
-        weights, turns = transformed_elements(setting, self.down, self.across), self.blocking.full_turns
-        is_cut = problem.filter_size != (self.down.taps, self.across.taps)
-        parts: list[Work] = [
-            self.blocking.work(setting, weights),
-            packing_work(setting, weights),
-            {"weights cut into pieces": math.prod(problem.weight_shape) * (is_cut and not problem.prepared)},
-            self.read.work(lanes, turns * self.blocking.images),
-            self.results.work(lanes, turns * self.blocking.images),
-        ]
-        for squares, filters, count in self.blocks():
-            parts.append(self.tiling.work(squares, filters, self.pieces * problem.channels, count * self.points))
-            points = count * squares * self.points
-            parts.append({"input transforms": points * self.pieces * ceil_divide(problem.channels, lanes)})
-            parts.append({"output transforms": points * ceil_divide(filters, lanes)})
-        return summed(*parts)
+        for image in range(images):
+            self.pack_window(block, x + image * self.x_steps[0], scratch, (0, 0), (rows, columns, self.channels))
+            if not self.input_transform(block, inputs + image * squares * self.square, scratch):
+                return 1
 
-    def build(self) -> Program:
-        setting, problem, images = self.setting, self.setting.problem, self.blocking.images
-        offsets = np.arange(self.pieces)[:, None] * self.window.column + np.arange(problem.channels)
-        window, dilation = self.window, tuple(axis.dilation for axis in self.axes)
-        tops, lefts = map(Axis.origins, self.axes, self.blocking.block)
+        results = self.results_of(block, out, scratch)
+        weights, bias = weights + offset(block, self.weight_steps), bias + offset(block, self.bias_steps)
+        next_image = self.results_size or self.out_steps[0]
+        for first in starts(block.filters, nr):
+            filters = min(nr, block.filters - first)
+            if filters % lanes:
+                clear(sums, self.points * self.sum_point)
+            for point in range(self.points):
+                a, c = inputs + point * self.input_point, sums + point * self.sum_point
+                self.gemm.multiply(a, weights, zeros, c, images * squares, filters, 1)
+                weights += self.gemm.k * round_up(filters, lanes)
+            for image in range(images):
+                target = results + (image * next_image + first)
+                if not self.output_transform(
+                    block, sums + image * squares * nr, bias + first, target, filters, scratch
+                ):
+                    return 1
 
-        def pixels(*steps: Iterable[int]) -> Offsets:
-            at = [i * dilation[0] * window.row + j * dilation[1] * window.column for i, j in product(*steps)]
-            return Offsets(np.array(at, np.int64), len(at))
+        for image in range(images):
+            self.finish(self.locate(index, image), results + image * next_image, arrays, out, scratch)
+        return 0
 
-        forms = list(zip((self.down, self.across), problem.filter_size, strict=True))
-        inputs = Inputs(
-            Grid(tops, lefts, dilation, window.row, window.column, self.pieces * window.column, self.input_point),
-            window.column,
-            pixels(*(range(0, taps, form.taps) for form, taps in forms)),
-            pixels(*map(range, problem.filter_size)),
-            pixels(*(form.probes(taps) for form, taps in forms)),
+    @compiled
+    def gather_gains(self, packed: Pointer, gains: Pointer) -> None:
+        """Each channel's largest weight in any panel and piece."""
+        for c in starts(self.channels, lanes_of(gains)):
+            gain = splat(gains, 0.0)
+            for row in range(self.gain_rows):
+                gain = max(gain, load(packed, row * self.channels + c, self.channels - c))
+            store(gains, c, gain)
+
+    @compiled
+    def input_transform(self, block: Block, points: Pointer, scratch: Pointer) -> bool:
+        """From the window: down each column of a square, then across each row. False if there is an outlier."""
+        down, across, lanes, (row, column, _) = self.down, self.across, lanes_of(scratch), self.window.writes
+        halfway, gains, line, (step_down, step_across) = (
+            scratch + self.halfway_at,
+            scratch + self.gains_at,
+            across.points * lanes,
+            self.taps,
         )
-        outputs = Grid(
-            tops, lefts, dilation, self.results.row, self.results.column, self.tiling.panel, self.product_point
-        )
-        inputs_at, products_at, halfway_at, zeros_at, gains_at, results_at = self.starts
-        squares, pointers = type_of(Squares(0, 0, 0, 0)), [setting.computed] * 4
-        parameters = Parameters(
-            make_frame(setting, self.blocking, self.read, self.results.box),
-            window,
-            self.tiling.compile([block[:2] for block in self.blocks()], offsets, setting.dtype),
-            int(routine(input_stage(self.down, self.across), inputs, squares, *pointers)),
-            inputs,
-            int(routine(output_stage(self.down, self.across), outputs, squares, *pointers, int64)),
-            outputs,
-            self.axes[0],
-            self.axes[1],
-            self.points,
-            problem.channels,
-            problem.output_shape[0],
-            images,
-            setting.strides.x[0],
-            setting.strides.out[0],
-            inputs_at,
-            products_at,
-            halfway_at,
-            zeros_at,
-            gains_at,
-            results_at,
-            group_elements(setting, self.down, self.across, self.tiling.panel),
-            self.pieces * ceil_divide(problem.filters, self.tiling.panel),
-            self.results.scratch or setting.strides.out[0],
-        )
-        job = make_job(setting, winograd, parameters, self.blocking, self.scratch)
-        packing = transformed(setting, self.down, self.across, self.tiling.panel)
-        return Program(job, packing, cache(lambda: Im2col(setting).build()))
+        wide = across.squares(block.columns)
+        for i in range(down.squares(block.rows)):
+            for j in range(wide):
+                top, left = self.tops[i], self.lefts[j]
+                square, peaks = scratch + (top * row + left * column) * down.stride, splat(scratch, 0.0)
+                for piece in range(self.pieces.length):
+                    for c in starts(self.pixel, lanes):
+                        largest = splat(scratch, 0.0)
+                        for v in range(across.points):
+                            source = square + (self.pieces.at[piece] + v * step_across + c)
+                            largest = max(largest, largest_of(source, step_down, down.points))
+                            store_each(halfway + v * lanes, line, down.inputs(source, step_down))
+                        for u in range(down.points):
+                            target = points + (u * across.points * self.input_point + c)
+                            store_each(target, self.input_point, across.inputs(halfway + u * line, lanes))
+                        peaks = max(peaks, largest * load(gains, c))
+                    points += self.pixel
+                if self.outliers.spoil(square, gains, max(peaks), block.rows - top, block.columns - left):
+                    return False
+        return True
+
+    @compiled
+    def output_transform(
+        self, block: Block, sums: Pointer, bias: Pointer, results: Pointer, filters: int, scratch: Pointer
+    ) -> bool:
+        """Of one panel, likewise down and then across. False if a result is not finite."""
+        down, across, lanes, (row, column, _) = self.down, self.across, lanes_of(scratch), self.results.reads
+        halfway, line, poison = scratch + self.halfway_at, across.points * lanes, splat(scratch, 0.0)
+        wide = across.squares(block.columns)
+        for i in range(down.squares(block.rows)):
+            for j in range(wide):
+                top, left = self.tops[i], self.lefts[j]
+                for f in starts(filters, lanes):
+                    for v in range(across.points):
+                        source = sums + (v * self.sum_point + f)
+                        store_each(halfway + v * lanes, line, down.outputs(source, across.points * self.sum_point))
+                    shift = load(bias, f, filters - f)
+                    for u in range(down.side):
+                        if top + u * down.dilation >= block.rows:
+                            break
+                        target = results + ((top + u * down.dilation) * row + left * column + f)
+                        for v, value in enumerate(across.outputs(halfway + u * line, lanes)):
+                            if left + v * across.dilation < block.columns:
+                                poison = fma(value, 0.0, poison)
+                                store(target, v * across.dilation * column, value + shift, filters - f)
+                sums += self.gemm.nr
+        return not any_lane(poison != poison)
 
 
-def rejects(transforms: Transforms, problem: ConvProblem) -> str | None:
-    if transforms is STRIDED:
-        if (problem.filter_size, problem.stride, problem.dilation) != ((3, 3), (2, 2), (1, 1)):
-            return "needs a 3x3 filter with stride 2 and no dilation"
-    elif problem.stride != (1, 1) or max(problem.filter_size) < 3:
-        return "needs stride 1, and three taps or more along an axis"
-    if transforms is F2 and min(problem.filter_size) == 1:
-        return "along one axis alone it saves too little"
-    return "a depthwise layer has no channels to share the transforms" if problem.is_depthwise else None
-
-
-KERNELS = tuple(
-    conv_kernel(name, f"Winograd {form}, vectors along channels", partial(Winograd, t), partial(rejects, t))
-    for name, form, t in (
-        ("winograd_f2", "F(2,3)", F2),
-        ("winograd_f4", "F(4,3)", F4),
-        ("winograd_stride_2", "F(2,2) on the even inputs", STRIDED),
-    )
+KERNELS = (
+    Winograd.kernel("winograd_f2", "Winograd F(2,3), vectors along channels", F2),
+    Winograd.kernel("winograd_f4", "Winograd F(4,3), vectors along channels", F4),
+    Winograd.kernel("winograd_stride_2", "Winograd F(2,2) on the even inputs, vectors along channels", Strided),
 )

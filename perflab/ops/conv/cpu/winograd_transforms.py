@@ -1,18 +1,19 @@
 """Winograd's transforms along one axis, on vectors of channels.
 
-F(m, 3) gets m outputs of a three-tap filter from m + 2 products, by evaluating polynomials at m + 2 points.
+F(m, 3) gets m outputs of a three-tap filter from m + 2 multiplications, by evaluating polynomials at m + 2 points.
 F(2, 3) uses 0, +-1 and infinity. F(4, 3) uses 0, +-A, +-B and infinity. The textbook's A = 1 and B = 2
 give constants up to 8 and twice the rounding error of these, which are also exact in binary.
 
 At stride 2 the outer taps see only even inputs, as a two-tap filter, and the middle tap only odd ones. F(2, 2) on the
-first brings two outputs down from six products to five.
+first brings two outputs down from six multiplications to five.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
-from perflab.backends.cpu.types import Pointer, Vector
-from perflab.backends.cpu.vectors import fma, load, store
+from perflab.backends.cpu.records import Record, compiled
+from perflab.backends.cpu.types import Pointer, Vectors
+from perflab.backends.cpu.vectors import fma, load_each
+from perflab.core.layout import ceil_divide
 
 A, B = 0.625, 1.5
 A2, B2 = A * A, B * B
@@ -20,114 +21,105 @@ A2, B2 = A * A, B * B
 AT_0, AT_A, AT_B = 1 / (A2 * B2), 1 / (2 * A2 * (A2 - B2)), 1 / (2 * B2 * (B2 - A2))
 
 
-def inputs_f2(d: Pointer, step: int, out: Pointer, out_step: int) -> None:
-    d0, d1, d2, d3 = load(d, 0), load(d, step), load(d, 2 * step), load(d, 3 * step)
-    store(out, 0, d0 - d2)
-    store(out, out_step, d1 + d2)
-    store(out, 2 * out_step, d2 - d1)
-    store(out, 3 * out_step, d3 - d1)
+class Axis(Record):
+    """`side` outputs of a filter with so many `taps` come from `points` inputs. As it stands, this is the axis along
+    which a filter has one tap. Each transform reads vectors that lie `step` apart.
+
+    A longer filter is cut into `pieces`, the last filled up with zeros. Each piece sees the input shifted, and counts
+    as further channels. Under a dilation of d, outputs that are d apart form a plain conv of their own, so d squares
+    interleave to cover a `run` of outputs.
+    """
+
+    side = taps = points = stride = 1
+
+    def __init__(self, length: int, dilation: int) -> None:
+        self.length, self.pieces, self.dilation = length, ceil_divide(length, self.taps), dilation if length > 1 else 1
+        self.run = self.side * self.dilation
+
+    @compiled
+    def squares(self, outputs: int) -> int:
+        return outputs // self.run * self.dilation + min(outputs % self.run, self.dilation)
+
+    @compiled
+    def origin(self, square: Any) -> Any:
+        """A square's first output."""
+        return square // self.dilation * self.run + square % self.dilation
+
+    @compiled
+    def window(self, outputs: int) -> int:
+        reach = (self.points + (self.pieces - 1) * self.taps - 1) * self.dilation + 1
+        return self.origin(self.squares(outputs) - 1) * self.stride + reach
+
+    @compiled
+    def inputs(self, d: Pointer, step: int) -> Vectors:
+        return load_each(d, step, 1)
+
+    weights = outputs = inputs
 
 
-def weights_f2(g: Pointer, step: int, out: Pointer, out_step: int) -> None:
-    g0, g1, g2 = load(g, 0), load(g, step), load(g, 2 * step)
-    store(out, 0, g0)
-    store(out, out_step, (g0 + g2 + g1) * 0.5)
-    store(out, 2 * out_step, (g0 + g2 - g1) * 0.5)
-    store(out, 3 * out_step, g2)
+class F2(Axis):
+    side, taps, points = 2, 3, 4
+
+    @compiled
+    def inputs(self, d: Pointer, step: int) -> Vectors:
+        d0, d1, d2, d3 = load_each(d, step, 4)
+        return d0 - d2, d1 + d2, d2 - d1, d3 - d1
+
+    @compiled
+    def weights(self, g: Pointer, step: int) -> Vectors:
+        g0, g1, g2 = load_each(g, step, 3)
+        return g0, (g0 + g2 + g1) * 0.5, (g0 + g2 - g1) * 0.5, g2
+
+    @compiled
+    def outputs(self, m: Pointer, step: int) -> Vectors:
+        m0, m1, m2, m3 = load_each(m, step, 4)
+        return m0 + (m1 + m2), (m1 - m2) + m3
 
 
-def outputs_f2(m: Pointer, step: int) -> tuple[Vector, ...]:
-    m1, m2 = load(m, step), load(m, 2 * step)
-    return load(m, 0) + (m1 + m2), (m1 - m2) + load(m, 3 * step)
+class F4(Axis):
+    side, taps, points = 4, 3, 6
+
+    @compiled
+    def inputs(self, d: Pointer, step: int) -> Vectors:
+        d0, d1, d2, d3, d4, d5 = load_each(d, step, 6)
+        even_a, odd_a, even_b, odd_b = fma(-B2, d2, d4), fma(-B2, d1, d3), fma(-A2, d2, d4), fma(-A2, d1, d3)
+        first, last = fma(-B2, fma(-A2, d0, d2), even_b), fma(-B2, odd_b, fma(-A2, d3, d5))
+        return first, fma(A, odd_a, even_a), fma(-A, odd_a, even_a), fma(B, odd_b, even_b), fma(-B, odd_b, even_b), last
+
+    @compiled
+    def weights(self, g: Pointer, step: int) -> Vectors:
+        g0, g1, g2 = load_each(g, step, 3)
+        even_a, even_b = fma(A2, g2, g0), fma(B2, g2, g0)
+        plus_a, minus_a, plus_b, minus_b = (
+            fma(A, g1, even_a),
+            fma(-A, g1, even_a),
+            fma(B, g1, even_b),
+            fma(-B, g1, even_b),
+        )
+        return g0 * AT_0, plus_a * AT_A, minus_a * AT_A, plus_b * AT_B, minus_b * AT_B, g2
+
+    @compiled
+    def outputs(self, m: Pointer, step: int) -> Vectors:
+        m0, m1, m2, m3, m4, m5 = load_each(m, step, 6)
+        even_a, odd_a, even_b, odd_b = m1 + m2, m1 - m2, m3 + m4, m3 - m4
+        last = fma(A2 * A, odd_a, fma(B2 * B, odd_b, m5))
+        return m0 + (even_a + even_b), fma(A, odd_a, odd_b * B), fma(A2, even_a, even_b * B2), last
 
 
-def inputs_f4(d: Pointer, step: int, out: Pointer, out_step: int) -> None:
-    d0, d1, d2 = load(d, 0), load(d, step), load(d, 2 * step)
-    d3, d4, d5 = load(d, 3 * step), load(d, 4 * step), load(d, 5 * step)
-    even_a, odd_a = fma(-B2, d2, d4), fma(-B2, d1, d3)
-    even_b, odd_b = fma(-A2, d2, d4), fma(-A2, d1, d3)
-    store(out, 0, fma(-B2, fma(-A2, d0, d2), even_b))
-    store(out, out_step, fma(A, odd_a, even_a))
-    store(out, 2 * out_step, fma(-A, odd_a, even_a))
-    store(out, 3 * out_step, fma(B, odd_b, even_b))
-    store(out, 4 * out_step, fma(-B, odd_b, even_b))
-    store(out, 5 * out_step, fma(-B2, odd_b, fma(-A2, d3, d5)))
+class Strided(Axis):
+    side, taps, points, stride = 2, 3, 5, 2
 
+    @compiled
+    def inputs(self, d: Pointer, step: int) -> Vectors:
+        d0, d1, d2, d3, d4 = load_each(d, step, 5)
+        return d0 - d2, d1, d2, d3, d4 - d2
 
-def weights_f4(g: Pointer, step: int, out: Pointer, out_step: int) -> None:
-    g0, g1, g2 = load(g, 0), load(g, step), load(g, 2 * step)
-    even_a, even_b = fma(A2, g2, g0), fma(B2, g2, g0)
-    store(out, 0, g0 * AT_0)
-    store(out, out_step, fma(A, g1, even_a) * AT_A)
-    store(out, 2 * out_step, fma(-A, g1, even_a) * AT_A)
-    store(out, 3 * out_step, fma(B, g1, even_b) * AT_B)
-    store(out, 4 * out_step, fma(-B, g1, even_b) * AT_B)
-    store(out, 5 * out_step, g2)
+    @compiled
+    def weights(self, g: Pointer, step: int) -> Vectors:
+        g0, g1, g2 = load_each(g, step, 3)
+        return g0, g1, g0 + g2, g1, g2
 
-
-def outputs_f4(m: Pointer, step: int) -> tuple[Vector, ...]:
-    m1, m2, m3, m4 = load(m, step), load(m, 2 * step), load(m, 3 * step), load(m, 4 * step)
-    even_a, odd_a, even_b, odd_b = m1 + m2, m1 - m2, m3 + m4, m3 - m4
-    return (
-        load(m, 0) + (even_a + even_b),
-        fma(A, odd_a, odd_b * B),
-        fma(A2, even_a, even_b * B2),
-        fma(A2 * A, odd_a, fma(B2 * B, odd_b, load(m, 5 * step))),
-    )
-
-
-def inputs_strided(d: Pointer, step: int, out: Pointer, out_step: int) -> None:
-    shared = load(d, 2 * step)
-    store(out, 0, load(d, 0) - shared)
-    store(out, out_step, load(d, step))
-    store(out, 2 * out_step, shared)
-    store(out, 3 * out_step, load(d, 3 * step))
-    store(out, 4 * out_step, load(d, 4 * step) - shared)
-
-
-def weights_strided(g: Pointer, step: int, out: Pointer, out_step: int) -> None:
-    g0, g1, g2 = load(g, 0), load(g, step), load(g, 2 * step)
-    store(out, 0, g0)
-    store(out, out_step, g1)
-    store(out, 2 * out_step, g0 + g2)
-    store(out, 3 * out_step, g1)
-    store(out, 4 * out_step, g2)
-
-
-def outputs_strided(m: Pointer, step: int) -> tuple[Vector, ...]:
-    shared = load(m, 2 * step)
-    return load(m, 0) + shared + load(m, step), load(m, 4 * step) + shared + load(m, 3 * step)
-
-
-def unchanged(d: Pointer, step: int, out: Pointer, out_step: int) -> None:
-    store(out, 0, load(d, 0))
-
-
-def only_output(m: Pointer, step: int) -> tuple[Vector, ...]:
-    return (load(m, 0),)
-
-
-class Transforms(NamedTuple):
-    """`side` outputs of a filter with so many `taps` come from `points` inputs."""
-
-    side: int
-    taps: int
-    inputs: Callable[[Pointer, int, Pointer, int], None]
-    weights: Callable[[Pointer, int, Pointer, int], None]
-    outputs: Callable[[Pointer, int], tuple[Vector, ...]]
-    stride: int = 1
-
-    @property
-    def points(self) -> int:
-        return (self.side - 1) * self.stride + self.taps
-
-    def probes(self, taps: int) -> list[int]:
-        """The fewest of a square's inputs such that each output's window of so many taps holds one."""
-        return [min(first + taps - 1, self.side - 1) * self.stride for first in range(0, self.side, taps)]
-
-
-F2 = Transforms(2, 3, inputs_f2, weights_f2, outputs_f2)
-F4 = Transforms(4, 3, inputs_f4, weights_f4, outputs_f4)
-STRIDED = Transforms(2, 3, inputs_strided, weights_strided, outputs_strided, stride=2)
-# For an axis along which the filter has one tap.
-PLAIN = Transforms(1, 1, unchanged, unchanged, only_output)
+    @compiled
+    def outputs(self, m: Pointer, step: int) -> Vectors:
+        m0, m1, m2, m3, m4 = load_each(m, step, 5)
+        return m0 + m2 + m1, m4 + m2 + m3

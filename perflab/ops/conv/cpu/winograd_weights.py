@@ -1,122 +1,76 @@
-"""Transforms weights for Winograd: panel after panel, each point after point, each channels x width."""
+"""Transforms weights for Winograd: panel after panel, each point after point, each channels x NR.
 
-import math
-from collections.abc import Callable
-from functools import cache
-from itertools import product
-from typing import NamedTuple
+A group ends with its gains: for each panel, the largest weight on each channel.
+"""
+
+from typing import Any
 
 import numpy as np
 
-from perflab.backends.cpu.boxes import Box, Copy, clear, copy_box
+from perflab.backends.cpu.boxes import Box, clear
+from perflab.backends.cpu.gemm.pack import Packer
+from perflab.backends.cpu.memory import CACHE_LINE
+from perflab.backends.cpu.records import compiled
 from perflab.backends.cpu.types import Pointer
-from perflab.backends.cpu.vectors import lanes_of, splat
-from perflab.core.layout import Shape, ceil_divide, round_up
-from perflab.ops.conv.cpu.packing import packing_job
-from perflab.ops.conv.cpu.setting import Packing, Setting
-from perflab.ops.conv.cpu.winograd_stages import largest_of
-from perflab.ops.conv.cpu.winograd_transforms import Transforms
+from perflab.backends.cpu.vectors import lanes_of, splat, store_each
+from perflab.core.layout import round_up
+from perflab.ops.conv.cpu.winograd_outliers import largest_of
 
 CHANNELS_AT_ONCE = 16
 
 
-class Parameters(NamedTuple):
-    """`read` copies (taps, filters, channels) into scratch, where `tap` and `channel` are the strides."""
+class WinogradPacker(Packer):
+    def __init__(self, design: Any) -> None:
+        """`read` copies (taps, filters, channels) into scratch, where the filters are contiguous."""
+        problem, self.down, self.across, nr = design.problem, design.down, design.across, design.gemm.nr
+        self.channels, taps = design.gemm.k, self.down.taps * self.across.taps
+        super().__init__(design, problem.groups, problem.filters, self.channels * design.points, nr)
+        self.key, self.gains_at = (self.key, self.down.points, self.across.points), self.group_size
+        self.group_size += round_up(self.panels * self.channels, CACHE_LINE)
+        self.is_cut = problem.filter_size != (self.down.taps, self.across.taps)
+        if design.weight_layout == "channels_first" and not self.is_cut:
+            reads, writes = (1, taps * self.channels, taps), (nr, 1, taps * nr)
+        else:
+            reads, writes = (self.channels, taps * self.channels, 1), (CHANNELS_AT_ONCE * nr, 1, nr)
+        extents = taps, min(nr, self.n), min(CHANNELS_AT_ONCE, self.channels)
+        self.read = Box(extents, reads, writes, (design.stored, design.computed))
+        self.halfway_at = taps * CHANNELS_AT_ONCE * nr
+        self.scratch = self.halfway_at + design.points * design.lanes
 
-    filters: int
-    channels: int
-    panel: int
-    weight_channel: int
-    read: Copy
-    tap: int
-    channel: int
-    group_step: int
-
-
-@cache
-def task_for(down: Transforms, across: Transforms) -> Callable[..., int]:
-    tall, wide, taps_across, taps = down.points, across.points, across.taps, down.taps * across.taps
-    transform_down, transform_across = down.weights, across.weights
-
-    def winograd_weights(p: Parameters, weight: Pointer, packed: Pointer, scratch: Pointer, index: int) -> int:
-        lanes, panels = lanes_of(packed), -(-p.filters // p.panel)
-        group, first = index // panels, index % panels * p.panel
-        filters = min(p.panel, p.filters - first)
-        width = (filters + lanes - 1) & -lanes
-        point = p.channels * width
-        weight += (group * p.filters + first) * p.channels * taps
-        gains = packed + (group * p.group_step + index % panels * p.channels)
-        packed += group * p.group_step + ((panels * p.channels + 15) & -16) + first * p.channels * tall * wide
-        halfway, line = scratch + taps * CHANNELS_AT_ONCE * p.panel, taps_across * lanes
-        clear(scratch, taps * CHANNELS_AT_ONCE * p.panel)
-        for start in range(0, p.channels, CHANNELS_AT_ONCE):
-            channels = min(CHANNELS_AT_ONCE, p.channels - start)
-            copy_box(p.read, weight + start * p.weight_channel, scratch, (taps, filters, channels))
-            for channel in range(channels):
-                largest = splat(packed, 0.0)
-                for lane in range(0, width, lanes):
-                    own, out = scratch + (channel * p.channel + lane), packed + ((start + channel) * width + lane)
-                    for j in range(taps_across):
-                        largest = max(largest, largest_of(own + j * p.tap, taps_across * p.tap, taps // taps_across))
-                        transform_down(own + j * p.tap, taps_across * p.tap, halfway + j * lanes, line)
-                    for i in range(tall):
-                        transform_across(halfway + i * line, lanes, out + i * wide * point, point)
-                gains[start + channel] = max(largest)
+    @compiled
+    def pack_panel(self, weight: Pointer, packed: Pointer, scratch: Pointer, index: int) -> int:
+        down, across, lanes, halfway = self.down, self.across, lanes_of(packed), scratch + self.halfway_at
+        group, panel, (tap, _, channel) = index // self.panels, index % self.panels, self.read.writes
+        filters, line = min(self.nr, self.n - panel * self.nr), across.taps * lanes
+        width = round_up(filters, lanes)
+        weight += (group * self.n + panel * self.nr) * self.read.reads[1]
+        gains = packed + (group * self.group_size + self.gains_at + panel * self.channels)
+        packed += group * self.group_size + panel * self.nr * self.k
+        point = self.channels * width
+        clear(scratch, self.halfway_at)
+        for start in range(0, self.channels, CHANNELS_AT_ONCE):
+            channels = min(CHANNELS_AT_ONCE, self.channels - start)
+            self.read.copy(weight + start * self.read.reads[2], scratch, (down.taps * across.taps, filters, channels))
+            for c in range(channels):
+                gain = splat(packed, 0.0)
+                for f in range(0, width, lanes):
+                    own, target = scratch + (c * channel + f), packed + ((start + c) * width + f)
+                    for j in range(across.taps):
+                        gain = max(gain, largest_of(own + j * tap, across.taps * tap, down.taps))
+                        store_each(halfway + j * lanes, line, down.weights(own + j * tap, across.taps * tap))
+                    for i in range(down.points):
+                        store_each(target + i * across.points * point, point, across.weights(halfway + i * line, lanes))
+                gains[start + c] = max(gain)
         return 0
 
-    return winograd_weights
+    def pack(self, b: np.ndarray) -> np.ndarray:
+        return super().pack(self._in_pieces(b) if self.is_cut else b)
 
-
-def in_pieces(weight: np.ndarray, piece: Shape) -> np.ndarray:
-    """Each piece of the filter as a run of further channels."""
-    filters, channels, rows, columns = weight.shape
-    starts = list(product(range(0, rows, piece[0]), range(0, columns, piece[1])))
-    pieces = np.zeros((filters, *piece, len(starts), channels), weight.dtype)
-    for number, (top, left) in enumerate(starts):
-        part = weight[:, :, top : top + piece[0], left : left + piece[1]]
-        pieces[:, : part.shape[2], : part.shape[3], number] = part.transpose(0, 2, 3, 1)
-    return pieces
-
-
-def transformed_elements(setting: Setting, down: Transforms, across: Transforms) -> int:
-    filters = setting.problem.groups * round_up(setting.problem.filters, setting.lanes)
-    return filters * _channels(setting, down, across) * down.points * across.points
-
-
-def group_elements(setting: Setting, down: Transforms, across: Transforms, panel: int) -> int:
-    """A group starts with its gains: for each panel, the largest weight on each channel."""
-    gains = ceil_divide(setting.problem.filters, panel) * _channels(setting, down, across)
-    return round_up(gains, 16) + transformed_elements(setting, down, across) // setting.problem.groups
-
-
-def transformed(setting: Setting, down: Transforms, across: Transforms, panel: int) -> Packing:
-    problem, piece, channels = setting.problem, (down.taps, across.taps), _channels(setting, down, across)
-    taps, is_cut = math.prod(piece), problem.filter_size != piece
-    if setting.strides.weight_layout == "channels_first" and not is_cut:
-        (weight_tap, weight_channel), (tap, channel) = (1, taps), (panel, taps * panel)
-    else:
-        (weight_tap, weight_channel), (tap, channel) = (channels, 1), (CHANNELS_AT_ONCE * panel, panel)
-    extents = taps, min(panel, problem.filters), min(CHANNELS_AT_ONCE, channels)
-    box = Box(extents, (weight_tap, taps * channels, weight_channel), (tap, 1, channel))
-    read = box.compile(setting.stored, setting.computed)
-    parameters = Parameters(
-        problem.filters,
-        channels,
-        panel,
-        weight_channel,
-        read,
-        tap,
-        channel,
-        group_elements(setting, down, across, panel),
-    )
-    tasks = problem.groups * ceil_divide(problem.filters, panel)
-    scratch = taps * CHANNELS_AT_ONCE * panel + across.taps * down.points * setting.lanes
-    elements = problem.groups * parameters.group_step
-    pack = packing_job(setting, task_for(down, across), parameters, tasks, elements, scratch)
-    key = "winograd", down.points, across.points, panel
-    return Packing(key, (lambda weight: pack(in_pieces(weight, piece))) if is_cut else pack)
-
-
-def _channels(setting: Setting, down: Transforms, across: Transforms) -> int:
-    pieces = map(ceil_divide, setting.problem.filter_size, (down.taps, across.taps))
-    return setting.problem.channels * math.prod(pieces)
+    def _in_pieces(self, weight: np.ndarray) -> np.ndarray:
+        """Each piece of the filter as a run of further channels."""
+        down, across, (filters, channels, _, _) = self.down, self.across, weight.shape
+        pieces = np.zeros((filters, down.taps, across.taps, down.pieces, across.pieces, channels), weight.dtype)
+        for i, j in np.ndindex(down.pieces, across.pieces):
+            part = weight[:, :, i * down.taps :, j * across.taps :][:, :, : down.taps, : across.taps]
+            pieces[:, : part.shape[2], : part.shape[3], i, j] = part.transpose(0, 2, 3, 1)
+        return pieces

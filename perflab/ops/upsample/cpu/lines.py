@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from perflab.backends.cpu.records import compiled
 from perflab.backends.cpu.types import Pointer
 from perflab.backends.cpu.vectors import fma, interleave, lanes_of, load, load_even, splat, store
 
@@ -37,28 +38,29 @@ def collect(lines: Pointer, step: int, table: Any, i: int, out: Pointer, length:
         store(out, at, total, length - at)
 
 
-# The passes along the width. Each takes `inputs` lines of `length`, `step` apart, to `outputs` such lines.
+# The passes along the width, as methods of a separable kernel `p`. Their lines are `p.step` apart.
 
 
-def blend_across(source: Pointer, out: Pointer, table: Any, inputs: int, outputs: int, step: int, length: int) -> None:
-    for i in range(outputs):
-        blend(source + table.low[i] * step, source + table.high[i] * step, table, i, out + i * step, length)
+@compiled
+def blend_across(p: Any, source: Pointer, out: Pointer, length: int) -> None:
+    for i in range(p.widths[1]):
+        blend(source + p.width.low[i] * p.step, source + p.width.high[i] * p.step, p.width, i, out + i * p.step, length)
 
 
-def collect_across(
-    source: Pointer, out: Pointer, table: Any, inputs: int, outputs: int, step: int, length: int
-) -> None:
-    for i in range(outputs):
-        collect(source + table.first[i] * step, step, table, i, out + i * step, length)
+@compiled
+def collect_across(p: Any, source: Pointer, out: Pointer, length: int) -> None:
+    for i in range(p.widths[1]):
+        collect(source + p.width.first[i] * p.step, p.step, p.width, i, out + i * p.step, length)
 
 
 # With exact doubling the weights are 1/4 and 3/4 throughout, so a row needs shuffles and no table. These two
 # take single elements for lines, and use one spare element on each side of the source to repeat its ends.
 
 
-def double_across(source: Pointer, out: Pointer, table: Any, inputs: int, outputs: int, step: int, length: int) -> None:
+@compiled
+def double_across(p: Any, source: Pointer, out: Pointer, length: int) -> None:
+    lanes, inputs = lanes_of(source), p.widths[0]
     source[-1], source[inputs] = source[0], source[inputs - 1]
-    lanes = lanes_of(source)
     for at in range(0, inputs, lanes):
         count = inputs - at
         middle = load(source, at, count) * 0.75
@@ -69,7 +71,9 @@ def double_across(source: Pointer, out: Pointer, table: Any, inputs: int, output
         store(out, 2 * at + lanes, second, 2 * count - lanes)
 
 
-def halve_across(source: Pointer, out: Pointer, table: Any, inputs: int, outputs: int, step: int, length: int) -> None:
+@compiled
+def halve_across(p: Any, source: Pointer, out: Pointer, length: int) -> None:
+    inputs, outputs = p.widths
     source[-1], source[inputs] = source[0], source[inputs - 1]
     for at in range(0, outputs, lanes_of(source)):
         pair, count = source + 2 * at, outputs - at

@@ -1,0 +1,225 @@
+"""What every conv kernel shares. A task finds its block, packs a window of the input, computes, and finishes the block.
+
+Packing a window into scratch pads it, aligns it, widens float16 and changes its memory order in one pass. Results
+go straight to the output if they can, and through scratch if not. That is how each kernel serves every layout and view
+with one inner loop.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from perflab.backends.cpu.boxes import Box
+from perflab.backends.cpu.design import Design
+from perflab.backends.cpu.gemm.macrokernel import Gemm
+from perflab.backends.cpu.gemm.pack import Packer
+from perflab.backends.cpu.job import Job
+from perflab.backends.cpu.machine import call, retyped
+from perflab.backends.cpu.records import compiled
+from perflab.backends.cpu.traffic import summed, traffic
+from perflab.backends.cpu.types import Pointer
+from perflab.core.kernel import Executable, Packing, Work
+from perflab.core.layout import Shape, arranged, dense_strides, layout_of, round_up
+from perflab.ops.conv.cpu.blocks import Blocking
+from perflab.ops.conv.cpu.epilogue import NO_SWEEP
+from perflab.ops.conv.problem import ConvProblem
+
+
+class Block(NamedTuple):
+    """`at` is its first output's (image, group, row, column, filter). `top` and `left` place its first window."""
+
+    at: Shape
+    rows: int
+    columns: int
+    filters: int
+    top: int
+    left: int
+
+
+def offset(block: Block, steps: Shape) -> int:
+    """Where a block starts in an array that has these steps for the five coordinates."""
+    (image, group, row, column, filter_), (a, b, c, d, e) = block.at, steps
+    return image * a + group * b + row * c + column * d + filter_ * e
+
+
+class Convolution(Design):
+    """A `plan` calls `cut`, `place_window` and `place_results`, in that order. Triples are (rows, columns, channels).
+
+    The `task` takes x, the weights, the bias, all arrays for the epilogue, and the output. With no `_packer`, it reads
+    the weights where they lie.
+    """
+
+    # A block shrinks to one pixel and no further, so a huge dilation can still ask for a huge window.
+    max_scratch_bytes: float = 64 << 20
+    problem: ConvProblem
+    gemm: Gemm
+    task: Any
+    _packer: Packer | None = None
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._weight_shape, self.converts = self.problem.weight_shape, self.dtype != self.problem.dtype
+        # With one channel or one tap the two orders are the same, and count as channels-first.
+        self.weight_layout = (
+            layout_of(self._weight_shape, self.strides[1]) if self.problem.channels > 1 else "channels_first"
+        )
+
+    def cut(self, blocking: Blocking, depthwise: bool = False) -> None:
+        """In `depthwise` blocks the filters are the channels, and the groups are the channel multiplier."""
+        problem, (image, channel, row, column) = self.problem, self.strides[0]
+        self.blocking, self.channels, self.groups = (
+            blocking,
+            problem.channels,
+            problem.filters if depthwise else problem.groups,
+        )
+        self.input_size, self.stride, self.span = problem.input_shape[2:], problem.stride, problem.span
+        self.padding, self.x_strides = (problem.padding[0][0], problem.padding[1][0]), (row, column, channel)
+        self.x_steps = (image, 0, 0, 0, channel) if depthwise else (image, channel * problem.channels, 0, 0, 0)
+        group, filter_ = (1, problem.filters) if depthwise else (problem.filters, 1)
+        self.bias_steps, *self._operand_steps, self.out_steps = (
+            (image, channel * group, row, column, channel * filter_)
+            for image, channel, row, column in ((0, 1, 0, 0), *self.strides[3:])
+        )
+        self.weight_steps = tuple(step * problem.depth for step in self.bias_steps)
+
+    def pack_weights(self, packer: Packer, depth: int) -> None:
+        """Each filter takes `depth` elements of a panel."""
+        self._packer, self.weight_steps = packer, (0, packer.group_size, 0, 0, depth)
+
+    def place_window(self, extents: Shape, strides: Shape, size: int, skip: Shape = (1, 1), packs: int = 1) -> None:
+        """Scratch starts with `size` elements of window, into which a task `packs` so many boxes of `extents`.
+
+        A box holds every `skip`-th row and column of the input. With no size, x is read where it lies.
+        """
+        (row, column, channel), self.skip, self.packs, self.window_size = self.x_strides, skip, packs, size
+        reads = row * skip[0], column * skip[1], channel
+        self.window = Box(extents, reads, strides, (self.stored, self.computed) if size else ())
+        self.reserve(size)
+
+    def place_results(self, strides: Shape, size: int, in_place: bool) -> None:
+        """Results have `strides` in `size` elements of scratch, unless they can be written `in_place`."""
+        out, pointers = self.out_steps[2:], (self.computed, self.stored)
+        if in_place and not self.converts:
+            strides, size, pointers = out, 0, ()  # type: ignore[assignment]
+        self.results, self.results_size = Box(self.blocking.block, strides, out, pointers), size
+        self.results_at = self.reserve(size * self.blocking.images)
+
+    def place_results_by_pixel(self, flat: bool = False) -> None:
+        """For vectors along the filters. `flat` asks that the block's pixels be evenly spaced from row to row."""
+        (rows, columns, filters), (row, column, channel) = self.blocking.block, self.out_steps[2:]
+        pixel, evenly = round_up(filters, self.lanes), not flat or rows == 1 or row == columns * column
+        self.place_results((columns * pixel, pixel, 1), rows * columns * pixel, 1 in (channel, filters) and evenly)
+
+    @compiled
+    def locate(self, index: int, image: int) -> Block:
+        """The block of a task, in one `image` of its bundle. Neighbouring tasks share their weights."""
+        (height, width, total), (rows, columns, filters) = self.blocking.whole, self.blocking.block
+        down, across, deep = self.blocking.counts
+        rest, column = index // across, index % across * columns
+        rest, row = rest // down, rest % down * rows
+        rest, first = rest // deep, rest % deep * filters
+        at = rest // self.groups * self.blocking.images + image, rest % self.groups, row, column, first
+        top, left = row * self.stride[0] - self.padding[0], column * self.stride[1] - self.padding[1]
+        return Block(at, min(rows, height - row), min(columns, width - column), min(filters, total - first), top, left)
+
+    @compiled
+    def window_of(self, block: Block) -> Shape:
+        return (block.rows - 1) * self.stride[0] + self.span[0], (block.columns - 1) * self.stride[1] + self.span[1]
+
+    @compiled
+    def meets_padding(self, block: Block, window: Shape) -> bool:
+        (height, width), (rows, columns) = self.input_size, window
+        return min(block.top, block.left, height - block.top - rows, width - block.left - columns) < 0
+
+    @compiled
+    def input_at(self, block: Block, x: Pointer) -> Pointer:
+        """The corner of the block's first window, which may lie in the padding."""
+        return x + (offset(block, self.x_steps) + block.top * self.x_strides[0] + block.left * self.x_strides[1])
+
+    @compiled
+    def pack_window(self, block: Block, x: Pointer, target: Pointer, shift: Shape, extents: Shape) -> None:
+        """Copy a box that starts `shift` from the block's first window. What falls on padding is left alone."""
+        (skip_y, skip_x), (down, across), (rows, columns, channels), window = self.skip, shift, extents, self.window
+        top, left = block.top + down, block.left + across
+        row, column = max(-(top // skip_y), 0), max(-(left // skip_x), 0)
+        rows = min(rows, -((top - self.input_size[0]) // skip_y)) - row
+        columns = min(columns, -((left - self.input_size[1]) // skip_x)) - column
+        if min(rows, columns) > 0:
+            start = (down + row * skip_y) * self.x_strides[0] + (across + column * skip_x) * self.x_strides[1]
+            target += row * window.writes[0] + column * window.writes[1]
+            window.copy(self.input_at(block, x) + start, target, (rows, columns, channels))
+
+    @compiled
+    def results_of(self, block: Block, out: Pointer, scratch: Pointer) -> Pointer:
+        return (
+            scratch + self.results_at if self.results.copier else retyped(out + offset(block, self.out_steps), scratch)
+        )
+
+    @compiled
+    def finish(self, block: Block, results: Pointer, arrays: Pointer, out: Pointer, scratch: Pointer) -> None:
+        """Apply the epilogue, and copy the results out if they are in scratch."""
+        extents = block.rows, block.columns, block.filters
+        if self.sweep.apply:
+            call(self.sweep.apply, self.sweep, block.at, extents, results, arrays, scratch + self.sweep_at)
+        if self.results.copier:
+            self.results.copy(results, out + offset(block, self.out_steps), extents)
+
+    def arithmetic(self) -> Iterable[Work]:
+        return self.gemm.work()
+
+    def blocks_copied(self) -> float:
+        """The busiest thread's pixels, counted in whole blocks."""
+        pixels = sum(rows * columns * count for rows, columns, _, count in self.blocking.shapes())
+        return self.blocking.images * pixels / math.prod(self.blocking.block[:2])
+
+    def work(self) -> Work:
+        problem, blocking, packer, copied = self.problem, self.blocking, self._packer, self.blocks_copied()
+        given, (rows, columns, filter_blocks) = math.prod(problem.weight_shape), blocking.counts
+        weights = self.weight_elements() * self.dtype.itemsize
+        # A task's weights are still there for the next task only if they fit in the core's own cache.
+        spill = weights / (problem.groups * filter_blocks) > self.target.l2_bytes / 2
+        rereads, threads = (
+            spill * (blocking.repeats // problem.groups * rows * columns),
+            min(blocking.threads, blocking.tasks or 1),
+        )
+        return summed(
+            {"tasks": blocking.turns, "weight bytes reread": weights * rereads / threads},
+            traffic(problem.least_bytes - given * problem.dtype.itemsize + weights, threads, self.target),
+            packer.work() if packer and not problem.prepared else {},
+            self.window.work(self.lanes, copied * self.packs),
+            self.results.work(self.lanes, copied),
+            *self.arithmetic(),
+        )
+
+    def weight_elements(self) -> int:
+        return self._packer.size if self._packer else math.prod(self.problem.weight_shape)
+
+    def link_gemm(self, channels: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> None:
+        """From the offsets in the window of each channel and tap. The sum runs in the order that the weights lie in."""
+        offsets = channels[:, None, None] + rows[:, None] + columns
+        self.gemm.link(offsets if self.weight_layout == "channels_first" else np.moveaxis(offsets, 0, -1))
+
+    def build(self) -> Executable:
+        """Weights may have gaps, and the bias may have gaps, be float16 or be left out."""
+        epilogue, packer, dtype, layout = self.problem.epilogue, self._packer, self.dtype, self.weight_layout
+        self.sweep = epilogue.sweep(self.results, self._operand_steps) if epilogue else NO_SWEEP
+        self.sweep_at = self.reserve(6 * self.sweep.length)
+        pointers = self.stored, self.computed, self.computed, ..., self.stored, self.computed
+        job = Job(
+            type(self).task, pointers, self, self.blocking.tasks, self.blocking.threads, self.scratch * dtype.itemsize
+        )
+
+        steps = zip(self._weight_shape, self.strides[1], dense_strides(self._weight_shape, layout), strict=True)
+        has_gaps, packings = any(length > 1 and step != dense for length, step, dense in steps), {}
+        if packer:
+            packings[1] = Packing(
+                packer.key, (lambda weight: packer.pack(arranged(weight, layout))) if has_gaps else packer.pack
+            )
+        elif has_gaps or self.converts:
+            packings[1] = Packing("in place", lambda weight: arranged(weight, layout, dtype))
+        if self.strides[2] != (1,) or self.converts:
+            zeros = np.zeros(self._weight_shape[0], dtype)
+            packings[2] = Packing("bias", lambda bias: zeros if bias is None else np.ascontiguousarray(bias, dtype))
+        return Executable(job.run, job.routines + (packer.link() if packer else []), packings)
