@@ -82,7 +82,7 @@ class Design(Record):
             lambda *arguments, **chosen: planned(*arguments, **chosen).build(),
             rejects,
             lambda problem, target: {} if rejects(problem, target) else dense(problem, target).parameters,
-            module=cls.__module__,
+            code=cls,
         )
 
 

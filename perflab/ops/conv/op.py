@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import sys
+import uuid
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from perflab.api.activation import Activation
-from perflab.core.arguments import frozen
+from perflab.core.arguments import Settled, frozen
 from perflab.core.layout import compute_type
 from perflab.core.operation import Operation
 from perflab.core.problem import Spec
@@ -22,6 +25,10 @@ from perflab.ops.conv.samples import awkward, samples
 from perflab.runtime.arrays import is_on_gpu, on_host
 from perflab.runtime.call import Constants, call
 from perflab.runtime.explain import plan_of_call
+from perflab.runtime.tensors import DYNAMO, is_watched
+
+# A graph of torch's can hold only the name of a layer.
+LAYERS: WeakValueDictionary[str, Conv2d] = WeakValueDictionary()
 
 
 def conv2d(
@@ -43,6 +50,12 @@ def conv2d(
     and memory order of `x`. `kernel` forces a candidate; see `explain`. Weights are read afresh on every
     call: use `Conv2d` to pack them once.
     """
+    if (type(x) is not np.ndarray or DYNAMO in sys.modules) and (
+        is_watched(x) or is_watched(weight) or is_watched(bias)
+    ):
+        from perflab.ops.conv.torch_operator import convolved
+
+        return convolved((x, weight, bias), (stride, padding, dilation, groups), out, kernel, device)
     return call(CONV2D, (x, weight, bias), frozen(stride, padding, dilation, groups), out, kernel, device)
 
 
@@ -69,19 +82,28 @@ class Conv2d:
         bias = np.zeros(weight.shape[:1], weight.dtype) if bias is None else on_host("bias", bias)
         ConvOptions.check_bias(Spec.of(weight), Spec.of(bias))
         self._options = ConvOptions.checked(weight.shape, stride, padding, dilation, groups).options
-        self._without_epilogue = frozen(*self._options, None)
+        self._settled = Settled(frozen(*self._options, None))
         self._constants = Constants(weight, bias.astype(weight.dtype))
         self._activation = None if activation is None else Activation(activation, compute_type(weight.dtype))
+        self._name = uuid.uuid4().hex
+        LAYERS[self._name] = self
 
     def __call__(self, x: Any, *, out: Any = None, kernel: str | None = None, device: str | None = None) -> Any:
+        if (type(x) is not np.ndarray or DYNAMO in sys.modules) and is_watched(x):
+            from perflab.ops.conv.torch_operator import through_layer
+
+            return through_layer(self, x, out, kernel, device)
+        if self._activation is None:
+            return call(CONV2D, (x,), self._settled, out, kernel, device, self._constants)
+        return self._run(x, out, kernel, device)
+
+    def _run(self, x: Any, out: Any, kernel: str | None, device: str | None) -> Any:
         activation = self._activation
         if activation and not is_on_gpu(x) and (epilogue := activation.epilogue()):
-            return call(CONV2D, (x,), ((*self._options, epilogue), ""), out, kernel, device, self._constants)
-        result = call(CONV2D, (x,), self._without_epilogue, out, kernel, device, self._constants)
-        if activation and is_on_gpu(x):
-            activation.function(result, out=result)
-        elif activation:
-            activation.apply(on_host("the result", result))
+            return call(CONV2D, (x,), ((*self._options, epilogue), self._name), out, kernel, device, self._constants)
+        result = call(CONV2D, (x,), self._settled, out, kernel, device, self._constants)
+        if activation:
+            activation.apply(result)
         return result
 
     def __perflab_plan__(self, x: Any, **keywords: Any) -> Plan:
