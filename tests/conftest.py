@@ -9,10 +9,10 @@ from hypothesis import HealthCheck, settings
 
 import perflab
 from perflab.backends.cpu import job
+from perflab.backends.cpu.gemm import pack
 from perflab.backends.cpu.host import host_target
 from perflab.backends.cuda import device
 from perflab.measure import gpu as gpu_timing
-from perflab.backends.cpu.gemm import pack
 from perflab.runtime import planner, state
 from tests.emulator import Emulator
 from tests.helpers import guarded_scratch

@@ -1,25 +1,39 @@
 """Every conv kernel against the float64 reference, and that against SciPy."""
 
+import ctypes
+import re
 from dataclasses import replace
 from itertools import product
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from scipy.signal import correlate
 
 import perflab
-from perflab.backends.cpu import traffic
+from perflab.backends.cpu import compiler, traffic
+from perflab.backends.cpu.gemm.microkernel import ARGUMENTS, Microkernel, microkernel_schedule
+from perflab.backends.cpu.host import host_target
+from perflab.backends.cpu.printer import Signature, generated
+from perflab.backends.cpu.records import Record, type_of
 from perflab.core.layout import LAYOUTS, arranged
+from perflab.core.problem import Spec
+from perflab.dispatch.rates import shipped_calibration
+from perflab.fusion.kernel import Variant
+from perflab.fusion.trace import trace
 from perflab.measure.checking import TOLERANCES
+from perflab.ops.conv.cpu.epilogue import CONSTANT, SUMS, Epilogue
 from perflab.ops.conv.op import CONV2D
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
 from perflab.ops.conv.reference import reference
+from perflab.ops.upsample.op import UPSAMPLE, UPSAMPLE_BACKWARD
+from perflab.runtime.planner import plan_for
 from tests.helpers import (
     TINY_CACHES,
     VECTOR_UNITS,
     assert_close,
+    channels_last,
     guarded,
     on_every_kernel,
     ones,
@@ -106,6 +120,15 @@ def test_kernel_matches_reference(machine, kernel, data, small_caches, at_end, w
     check(kernel, data.draw(problems(kernel)), at_end, weight_layout)
 
 
+def offered(kernel, problem):
+    """The kernel's name with each value of each parameter, beside the microkernel that is quickest to compile."""
+    parameters = plan_for(problem, kernel)[kernel].parameters
+    assert parameters
+    smallest = {name: parameters[name].values[0] for name in ("mr", "nr") if name in parameters}
+    settings = (smallest | {name: value} for name, parameter in parameters.items() for value in parameter.values)
+    return [f"{kernel}[{','.join(f'{name}={value}' for name, value in each.items())}]" for each in settings]
+
+
 def awkward_problem(kernel):
     side = 1 if "1x1" in kernel else int(kernel[10]) if kernel[:9] == "depthwise" and kernel[10].isdigit() else 3
     groups, width = (19, 1) if kernel.startswith("depthwise") else (11, 2) if kernel.startswith("grouped") else (1, 19)
@@ -130,6 +153,104 @@ def test_every_vector_width(machine, unit, kernel):
     machine(vector_bytes=vector_bytes, registers=registers)
     for layout in LAYOUTS:
         check(kernel, replace(awkward_problem(kernel), layout=layout))
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@settings(max_examples=2, phases=[Phase.generate])
+@given(seed=st.integers(0, 1000))
+def test_every_offered_value_of_every_parameter(machine, kernel, seed):
+    machine()
+    rng, problem = np.random.default_rng(seed), awkward_problem(kernel)
+    if problem.groups == 1:
+        problem = replace(problem, weight_shape=(64, 70, *problem.filter_size), input_shape=(1, 70, 1, 1))
+    # All depthwise kernels have one source. A small image offers only short tiles, which are quick to compile.
+    size = rng.integers(9, 14, 2).tolist() if problem.groups == 1 or kernel == "depthwise_3x3" else (3, 3)
+    problem = replace(problem, input_shape=(*problem.input_shape[:2], *size), layout=LAYOUTS[seed % 2])
+    for spelled in offered(kernel, problem):
+        check(spelled, problem)
+
+
+def test_parameters_reach_the_code():
+    x, weight = randn(1, 70, 12, 12), randn(64, 70, 3, 3)
+    lanes = host_target().lanes(x.dtype)
+    plan = perflab.explain(perflab.conv2d, x, weight, kernel=f"gemm_im2col[mr=5,nr={lanes}]")
+    microkernels = {routine.name for routine in plan[plan.chosen].build().routines if "microkernel" in routine.name}
+    assert f"microkernel_5x{lanes}" in microkernels
+    assert all(name.endswith(f"x{lanes}") for name in microkernels)
+    short, long = (perflab.conv2d(x, weight, kernel=f"gemm_im2col[kc={kc}]") for kc in (64, 512))
+    assert not np.array_equal(short, long)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_kernel_shows_its_task_and_microkernel(kernel, monkeypatch):
+    problem = awkward_problem(kernel)
+    candidate = plan_for(problem, kernel)[kernel]
+    candidate.build()
+    monkeypatch.setattr(compiler, "_addresses", {})
+    compiled, routines = compiler.CompileLog.routines, candidate.build().routines
+    assert compiler.CompileLog.routines == compiled, "the code comes from the disk"
+    task, microkernel = routines[0], next(each for each in routines if each.name.startswith("microkernel"))
+    assert candidate.parameters
+    assert "self.locate(index, 0)" in task.source()
+    assert "_fma(" in microkernel.source()
+    assert re.search("fmadd|fmla|mulps", microkernel.machine_code())
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_an_epilogue_reads_a_residual_and_a_value_for_each_channel(machine, kernel, layout):
+    machine(**TINY_CACHES)
+    problem = replace(awkward_problem(kernel), layout=layout)
+    inputs, shape = problem.random_inputs(), problem.output_shape
+    residual, scale = guarded(channels_last(randn(*shape))), guarded(randn(1, shape[1], 1, 1))
+    (part,) = trace(lambda sums, a, b: np.maximum(sums + a, 0) * b, [residual.copy(), residual, scale], ()).parts
+    places = [(SUMS, 3, 4)[operand] if isinstance(operand, int) else CONSTANT for operand in part.operands]
+    epilogue = Epilogue(
+        lambda motions: Variant(part.graph, motions, 64).routine(), (*places, SUMS), (4,) * 5, np.zeros(5, np.int64)
+    )
+    out = guarded(arranged(np.full(shape, np.nan, np.float32), layout))
+    arrays = [*inputs, residual, np.broadcast_to(scale, shape), out]
+    executable = plan_for(replace(problem, epilogue=epilogue), kernel)[kernel].build([Spec.of(a).steps for a in arrays])
+    for place, packing in executable.packings.items():
+        arrays[place] = packing.pack(arrays[place])
+    assert not executable.run(*arrays)
+    assert_close(out, np.maximum(reference(problem, *inputs) + residual, 0) * scale)
+
+
+@pytest.mark.parametrize("packed_b", [True, False])
+@pytest.mark.parametrize(("mr", "vectors", "last_lanes"), [(3, 2, 0), (1, 2, 3)])
+def test_the_microkernel_keeps_its_contract(packed_b, mr, vectors, last_lanes):
+    """On small integers, whose sums are exact, and with each array ending at a guard page."""
+    rng, lanes, tiles, kc, a_row, c_row = np.random.default_rng(0), 4, 2, 5, 23, 11
+    nr, offsets = (vectors - 1) * lanes + (last_lanes or lanes), rng.permutation(20)
+    strides = Record(offsets=offsets, a_row=a_row, c_row=c_row)
+    signature = Signature("microkernel", ARGUMENTS, np.dtype(np.float32), record=type_of(strides))
+    routine = generated(microkernel_schedule, Microkernel(packed_b, mr, vectors, last_lanes > 0, lanes), signature)
+    words = np.array([offsets.ctypes.data, a_row, c_row])
+    i, j, p = np.ogrid[: tiles * mr, :nr, :kc]
+    for pc, start_row in (0, 0), (7, 13):
+        in_a = i * a_row + (offsets[pc + p] if packed_b else pc + p)
+        in_b = (p * vectors * lanes if packed_b else offsets[pc + p]) + j
+        in_start, in_c = (i * start_row + j if packed_b else i)[..., 0], (i * c_row + j)[..., 0]
+        a, b, start, c = arrays = [
+            guarded(rng.integers(-9, 9, at.max() + 1).astype(np.float32)) for at in (in_a, in_b, in_start, in_c)
+        ]
+        expected = c.copy()
+        expected[in_c] = (start[in_start] if packed_b or not pc else c[in_c]) + (a[in_a] * b[in_b]).sum(-1)
+        addresses = [array.ctypes.data for array in (words, *arrays)]
+        ctypes.CFUNCTYPE(*[ctypes.c_int64] * 11)(int(routine))(*addresses, tiles, pc, kc, last_lanes, start_row)
+        np.testing.assert_array_equal(c, expected)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("operation", [CONV2D, UPSAMPLE, UPSAMPLE_BACKWARD])
+def test_shipped_rates_have_every_term_that_a_kernel_names(operation, threads):
+    """A kernel names the same terms for any problem, and counts zero of those that do not arise."""
+    rates, target = shipped_calibration().rates[threads], host_target(threads)
+    problems = [*map(awkward_problem, KERNELS)] if operation is CONV2D else [*operation.awkward()]
+    for kernel in operation.kernels_on("cpu"):
+        (terms,) = {frozenset(kernel.work(p, target)) for p in problems if not kernel.rejects(p, target)}
+        assert terms <= set(rates[kernel.name]), kernel.name
 
 
 @settings(max_examples=25)
@@ -240,6 +361,17 @@ def test_an_outlier_reaches_only_its_windows(dtype, scale, outlier):
         )  # fmt: skip
         error = perflab.conv2d(x, weight, padding=1, kernel=kernel, **options) - reference(problem, x, weight, None)
         assert (abs(error) <= TOLERANCES[dtype] * reference(problem, abs(x), abs(weight), None)).all(), (kernel, place)
+
+
+@pytest.mark.parametrize("channels", [1, 3, 64])
+def test_the_error_is_bounded_by_the_size_of_the_terms(channels):
+    """A filter of zero mean on inputs far from zero: the result is a thousandth of the terms that it is made of."""
+    x, weight = randn(1, channels, 20, 20) + 1000, randn(16, channels, 3, 3)
+    weight -= weight.mean((1, 2, 3), keepdims=True)
+    problem = ConvProblem.of(ConvOptions.checked(weight.shape, 1, 0, 1, 1), x.shape, "float32", "channels_first", False)
+    expected, terms = reference(problem, x, weight, None), reference(problem, abs(x), abs(weight), None)
+    for kernel, answer in on_every_kernel(perflab.conv2d, x, weight).items():
+        assert (abs(answer - expected) <= 2e-6 * terms).all(), kernel
 
 
 def winograd_gives_up(x, weight, kernel="winograd_f4", **options):

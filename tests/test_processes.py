@@ -23,6 +23,7 @@ from perflab.backends.cpu.pool import POOL
 from perflab.backends.cpu.records import Record, routine
 from perflab.backends.cpu.types import INTEGERS
 from perflab.core.files import PACKAGE, bundled
+from perflab.ops.conv.op import CONV2D
 from tests.helpers import python, randn
 
 # Small enough to compile in a few seconds, and large enough for two threads.
@@ -191,13 +192,19 @@ def test_the_code_that_runs_is_the_code_that_is_loaded(tmp_path):
         edit("[w] * right", "[w] * right + 1")
         print(resized(2))
         edit("right + 1", "right + 20")
+        before = plain.FORWARD.digest
         importlib.reload(plain)
-        print(resized(3))
+        print(resized(2), resized(3), plain.FORWARD.digest != before)
         edit("right + 20", "right + 1")
     """
     options = {"cwd": tmp_path, "env": with_cache(tmp_path / "cache") | {"PYTHONPATH": str(tmp_path)}}
-    assert python(start + session, **options).split() == ["1.0", "21.0"]
+    assert python(start + session, **options).split() == ["1.0", "21.0", "21.0", "True"]
     assert python(start + "    print(resized(2))", **options) == "2.0"
+
+
+def test_digests_are_the_same_in_every_process():
+    code = "from perflab.ops.conv.op import CONV2D; print(*(kernel.digest for kernel in CONV2D.kernels))"
+    assert python(code).split() == [kernel.digest for kernel in CONV2D.kernels]
 
 
 def plus(number):

@@ -34,6 +34,7 @@ from tests.helpers import (
     public_call,
     randn,
 )
+from tests.test_conv_kernels import offered
 
 KERNELS = [kernel.name for kernel in UPSAMPLE.kernels_on("cpu") + UPSAMPLE_BACKWARD.kernels_on("cpu")]
 
@@ -87,6 +88,16 @@ def test_kernel_matches_reference_at_every_thread_count(machine, kernel, data, s
 def test_other_types_and_vector_widths(machine, variant, kernel, data):
     machine(**{"vector_bytes": VECTOR_UNITS[variant][0]} if variant in VECTOR_UNITS else {})
     check(kernel, data.draw(problems(kernel, "float32" if variant in VECTOR_UNITS else variant)))
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@settings(max_examples=5)
+@given(data=st.data())
+def test_every_offered_value_of_every_parameter(machine, kernel, data):
+    machine()
+    problem = data.draw(problems(kernel))
+    for spelled in offered(kernel, problem):
+        check(spelled, problem)
 
 
 @pytest.mark.parametrize("kernel", [kernel.name for kernel in UPSAMPLE_BACKWARD.kernels_on("cpu")])

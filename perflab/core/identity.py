@@ -45,23 +45,29 @@ def _versions(functions: list[FunctionType]) -> list[Any]:
     return [(f.__code__, spec := f.__globals__.get("__spec__"), id(spec)) for f in functions]
 
 
-@cache
 def source_digest(module: str) -> str:
     """Of a kernel's file, the kernel code that it imports, and their CUDA files. Comments do not count.
 
     Unlike `code_digest`, it is the same in every version of Python.
     """
-    names, files = [module], set()
-    for name in names:
-        path = Path(inspect.getfile(sys.modules[name]))
-        files |= {path, *path.parent.glob("*.cu*")}
-        homes = {getattr(inspect.getmodule(value), "__name__", "") for value in vars(sys.modules[name]).values()}
-        names += [home for home in homes if home.startswith(_KERNEL_PACKAGES) and home not in names]
-    return _digest(map(_code_in, sorted(files)))
+    return _digest(_code_in(path, id(sys.modules[name].__spec__)) for path, name in _files_of(module))
 
 
 @cache
-def _code_in(path: Path) -> str:
+def _files_of(module: str) -> list[tuple[Path, str]]:
+    names = [module]
+    files: dict[Path, str] = {}
+    for name in names:
+        path = Path(inspect.getfile(sys.modules[name]))
+        files |= dict.fromkeys([path, *path.parent.glob("*.cu*")], name)
+        homes = {getattr(inspect.getmodule(value), "__name__", "") for value in vars(sys.modules[name]).values()}
+        names += [home for home in homes if home.startswith(_KERNEL_PACKAGES) and home not in names]
+    return sorted(files.items())
+
+
+@cache
+def _code_in(path: Path, spec: int) -> str:
+    """Reloading gives a module a new `spec`, and its file is then read again."""
     return "".join(_PROSE.sub("", path.read_text("utf-8")).split())
 
 

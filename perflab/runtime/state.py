@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
-from perflab.backends.cpu import pool
+from perflab.backends.cpu import pool, records
 from perflab.backends.cpu.host import host_target
 from perflab.core.kernel import Kernel
 from perflab.core.operation import OPERATIONS
@@ -37,6 +37,9 @@ class State:
 def forget_plans() -> None:
     """A new cache, not an emptied one: a call in progress on another thread then cannot leave a stale plan in it."""
     State.cache = Cache()
+
+
+records.ON_NEW_CODE.append(forget_plans)
 
 
 def set_num_threads(n: int) -> None:

@@ -22,28 +22,23 @@ class Box(Record):
 
     @compiled
     def copy(self, source: Pointer, target: Pointer, extents: Shape) -> None:
-        axes = self.axes
-        call(
-            self.copier,
-            source,
-            target,
-            in_order(extents, axes),
-            in_order(self.reads, axes),
-            in_order(self.writes, axes),
-        )
+        reads, writes = in_order(self.reads, self.axes), in_order(self.writes, self.axes)
+        call(self.copier, source, target, in_order(extents, self.axes), reads, writes)
 
     def work(self, lanes: int, times: float) -> dict[str, float]:
         extents, reads, writes = (in_order(each, self.axes) for each in (self.extents, self.reads, self.writes))
+        # Each term is named even at zero, so that a calibration gives it a rate.
+        work = dict.fromkeys(("transposes", "copied elements", "copied vectors", "copied runs"), 0.0)
         if not self.copier:
-            return {}
+            return work
         if self._function is copy_transposing:
             planes, rows, length = _merged_squares(extents, reads, writes)
-            return {"transposes": times * planes * ceil_divide(rows, lanes) * ceil_divide(length, lanes)}
+            return work | {"transposes": times * planes * ceil_divide(rows, lanes) * ceil_divide(length, lanes)}
         planes, rows, length = _merged_rows(extents, reads, writes)
-        if self._function is copy_strided and (reads[2], writes[2]) != (2, 1):
-            return {"copied elements": times * planes * rows * length}
         runs = times * planes * rows
-        return {"copied vectors": runs * ceil_divide(length, lanes) * reads[2], "copied runs": runs}
+        if self._function is copy_strided and (reads[2], writes[2]) != (2, 1):
+            return work | {"copied elements": runs * length}
+        return work | {"copied vectors": runs * ceil_divide(length, lanes) * reads[2], "copied runs": runs}
 
 
 def in_order(three: Shape, axes: Shape) -> Shape:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from perflab.backends.cpu.job import Job
 from perflab.backends.cpu.records import Record
 from perflab.backends.cpu.types import PointerType
 from perflab.core.kernel import Executable, Kernel, Parameter, Work
@@ -29,6 +30,7 @@ class Design(Record):
     plan: Callable[..., None]
     work: Callable[..., Work]
     build: Callable[..., Executable]
+    task: Any
 
     def __init__(self, problem: Any, target: Target, strides: Sequence[Any], chosen: Mapping[str, int]) -> None:
         self.problem, self.target, self.strides, self.chosen = problem, target, strides, chosen
@@ -51,6 +53,9 @@ class Design(Record):
     def in_l2(self, share: float) -> int:
         """How many elements fit in this share of the core's second cache."""
         return int(self.target.l2_bytes * share) // self.dtype.itemsize
+
+    def job(self, pointers: Sequence[Any], tasks: int, threads: int) -> Job:
+        return Job(type(self).task, pointers, self, tasks, threads, self.scratch * self.dtype.itemsize)
 
     @classmethod
     def kernel(cls, name: str, summary: str, *variant: Any) -> Kernel:

@@ -95,13 +95,11 @@ class _Printer:
     def function(self, signature: Signature) -> str:
         self.block(f"def {signature.name}({', '.join(signature.all_parameters)}):", self.program.body)
         used = {*self.program.nest.sizes, *self.program.nest.tables, *self.buffers}
-        self.lines[1:1] = [
-            f"    {name} = _pointer_at(_table[{i}], _{signature.dtype_of(name)})"
-            if name in self.buffers
-            else f"    {name} = _table[{i}]"
-            for i, name in enumerate(signature.packed)
-            if name in used
-        ] or [f"    {name} = _record.{name}" for name in sorted(used - {*signature.parameters}) if signature.record]
+        for name in sorted(used - {*signature.parameters}, reverse=True):
+            value = f"_record.{name}" if signature.record else f"_table[{signature.packed.index(name)}]"
+            if name in self.buffers:
+                value = f"_{'as_wide_as' if signature.record else 'pointer_at'}({value}, _{signature.dtype_of(name)})"
+            self.lines.insert(1, f"    {name} = {value}")
         return "\n".join([*self.lines, "    return 0", ""])
 
     def block(self, heading: str, statements: Sequence[ir.Statement]) -> None:

@@ -20,11 +20,17 @@ from perflab.backends.cpu.types import I64, INTEGERS, PointerType
 from perflab.core.identity import loaded_digest
 
 Method = TypeVar("Method")
+# Called when a record's class is defined, as it is again on reloading a kernel's module. What was built is then stale.
+ON_NEW_CODE: list[Callable[[], None]] = []
 
 
 class Record:
     def __init__(self, **fields: Any) -> None:
         vars(self).update(fields)
+
+    def __init_subclass__(cls) -> None:
+        for forget in ON_NEW_CODE:
+            forget()
 
 
 def compiled(method: Method) -> Method:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from perflab.backends.cpu.design import Design, Rejected
+from perflab.backends.cpu.design import Design
 from perflab.backends.cpu.gemm.microkernel import ARGUMENTS, Microkernel, microkernel_schedule
 from perflab.backends.cpu.internals import starts
 from perflab.backends.cpu.machine import call
@@ -36,53 +36,44 @@ class Gemm(Record):
     """B is packed if `packed_b`, and the bias then runs along n. If not, A lies row after row and the bias along m."""
 
     def __init__(self, design: Design, m: int, n: int, k: int, packed_b: bool = True) -> None:
-        """By default, MR x NR is what fits the registers and covers a block of `m` x `n` in the fewest slots."""
+        """By default, MR x NR is what fits the registers and covers a block of `m` x `n` in the fewest slots.
+
+        A larger one may be asked for, and its accumulators then spill to the stack.
+        """
         self.lanes, self.dtype, self.k, self.packed_b = design.lanes, design.dtype, k, packed_b
         registers, widths = design.target.registers, range(self.lanes, (MAX_VECTORS + 1) * self.lanes, self.lanes)
         # Besides the accumulators: one register for each vector of B, and one for the broadcast.
         tallest = {nr: min((registers - 1) // (nr // self.lanes) - 1, MAX_MR) for nr in widths}
         shapes = [(tallest[nr] - less, nr) for nr in reversed(widths[: registers // 8]) for less in range(3)]
-        mr, nr = min(shapes, key=lambda shape: self._slots(m, n, *shape, 0.15))
+        mr, nr = min(shapes, key=lambda shape: self._slots(m, n, shape[0], shape[1], 0.15))
         self.mr = design.parameter("mr", mr, range(1, MAX_MR + 1), "rows of the microkernel's accumulators")
         self.nr = design.parameter("nr", nr, widths, "columns of the microkernel's accumulators")
-        self.chunks = ceil_divide(
-            k, design.parameter("kc", KC, (64, 128, 256, 512), "most steps of the sum in a chunk")
-        )
+        max_kc = design.parameter("kc", KC, (64, 128, 256, 512), "most steps of the sum in a chunk")
+        self.chunks = ceil_divide(k, max_kc)
         self.kc = ceil_divide(k, self.chunks)
-        if self.mr > tallest[self.nr]:
-            raise Rejected(f"at nr={self.nr}, {registers} registers hold no more than mr={tallest[self.nr]}")
 
     @compiled
     def multiply(self, a: Pointer, b: Pointer, bias: Pointer, c: Pointer, m: int, n: int, lines: int) -> None:
         """`lines` products of m x n, which share their B."""
-        lanes, strides, tiles = lanes_of(c), self.strides, m // self.mr
+        lanes, strides, whole_tiles = lanes_of(c), self.strides, m // self.mr
         for jr in starts(n, self.nr):
             nr = min(self.nr, n - jr)
             for pc in starts(self.k, self.kc):
+                kc = min(self.kc, self.k - pc)
                 panel = b + (jr * self.k + pc * round_up(nr, lanes) if self.packed_b else jr)
+                # The first chunk starts every row from the same bias, and later ones from C.
+                start_row = strides.c_row if pc else 0
                 for line in range(lines):
                     ir = 0
                     while ir < m:
                         # One call for all the whole tiles, and one for the rows that are left.
-                        mr, count = (self.mr, tiles) if ir + self.mr <= m else (m - ir, 1)
+                        mr, tiles = (self.mr, whole_tiles) if ir + self.mr <= m else (m - ir, 1)
                         rows = a + (line * self.a_line + ir * strides.a_row)
                         tile = c + (line * self.c_line + ir * strides.c_row + jr)
                         start = (tile if pc else bias + jr) if self.packed_b else bias + ir
-                        kernel, kc = self.microkernels[_slot(mr, nr, lanes)], min(self.kc, self.k - pc)
-                        call(
-                            kernel,
-                            strides,
-                            rows,
-                            panel,
-                            start,
-                            tile,
-                            count,
-                            pc,
-                            kc,
-                            nr % lanes,
-                            strides.c_row if pc else 0,
-                        )
-                        ir += mr * count
+                        microkernel = self.microkernels[_slot(mr, nr, lanes)]
+                        call(microkernel, strides, rows, panel, start, tile, tiles, pc, kc, nr % lanes, start_row)
+                        ir += mr * tiles
 
     def cover(self, blocks: Sequence[tuple[int, int, float]], a_strides: Shape, c_strides: Shape) -> None:
         """Each (m, n) that `multiply` will be given, with how often, and the strides of lines and rows in A and C."""

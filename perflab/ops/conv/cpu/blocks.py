@@ -48,9 +48,7 @@ def block_output(
     """
     problem, threads, (unit_rows, unit_columns, unit_filters) = design.problem, threads_of(design), unit
     batch, _, height, width = problem.output_shape
-    max_filters = design.parameter(
-        side, problem.filters, BLOCK_SIZES, "most filters in a block, to a whole microkernel"
-    )
+    max_filters = design.parameter(side, problem.filters, BLOCK_SIZES, "most filters in a block, to a whole tile")
     whole_rows = min(height, unit_rows) * width <= max_pixels and height > 1
     length, step, other = (height, unit_rows, width) if whole_rows else (width, unit_columns, min(height, unit_rows))
     parts = ceil_divide(length, max(max_pixels // other // step, 1) * step)
@@ -63,9 +61,8 @@ def block_output(
         piece = even(length, cuts, step)
         filters = even(problem.filters, max(filter_parts, ceil_divide(problem.filters, max_filters)), unit_filters)
         block = (piece, other, filters) if whole_rows else (other, piece, filters)
-        return Blocking(
-            (height, width, problem.filters), block, ceil_divide(batch, images) * problem.groups, threads, images
-        )
+        repeats = ceil_divide(batch, images) * problem.groups
+        return Blocking((height, width, problem.filters), block, repeats, threads, images)
 
     def cost(blocking: Blocking) -> float:
         rows, columns, filters = blocking.block

@@ -15,7 +15,6 @@ from perflab.backends.cpu.boxes import Box
 from perflab.backends.cpu.design import Design
 from perflab.backends.cpu.gemm.macrokernel import Gemm
 from perflab.backends.cpu.gemm.pack import Packer
-from perflab.backends.cpu.job import Job
 from perflab.backends.cpu.machine import call, retyped
 from perflab.backends.cpu.records import compiled
 from perflab.backends.cpu.traffic import summed, traffic
@@ -55,25 +54,20 @@ class Convolution(Design):
     max_scratch_bytes: float = 64 << 20
     problem: ConvProblem
     gemm: Gemm
-    task: Any
     _packer: Packer | None = None
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._weight_shape, self.converts = self.problem.weight_shape, self.dtype != self.problem.dtype
         # With one channel or one tap the two orders are the same, and count as channels-first.
-        self.weight_layout = (
-            layout_of(self._weight_shape, self.strides[1]) if self.problem.channels > 1 else "channels_first"
-        )
+        layout = layout_of(self._weight_shape, self.strides[1])
+        self.weight_layout = layout if self.problem.channels > 1 else "channels_first"
 
     def cut(self, blocking: Blocking, depthwise: bool = False) -> None:
         """In `depthwise` blocks the filters are the channels, and the groups are the channel multiplier."""
         problem, (image, channel, row, column) = self.problem, self.strides[0]
-        self.blocking, self.channels, self.groups = (
-            blocking,
-            problem.channels,
-            problem.filters if depthwise else problem.groups,
-        )
+        self.blocking, self.channels = blocking, problem.channels
+        self.groups = problem.filters if depthwise else problem.groups
         self.input_size, self.stride, self.span = problem.input_shape[2:], problem.stride, problem.span
         self.padding, self.x_strides = (problem.padding[0][0], problem.padding[1][0]), (row, column, channel)
         self.x_steps = (image, 0, 0, 0, channel) if depthwise else (image, channel * problem.channels, 0, 0, 0)
@@ -153,9 +147,9 @@ class Convolution(Design):
 
     @compiled
     def results_of(self, block: Block, out: Pointer, scratch: Pointer) -> Pointer:
-        return (
-            scratch + self.results_at if self.results.copier else retyped(out + offset(block, self.out_steps), scratch)
-        )
+        if self.results.copier:
+            return scratch + self.results_at
+        return retyped(out + offset(block, self.out_steps), scratch)
 
     @compiled
     def finish(self, block: Block, results: Pointer, arrays: Pointer, out: Pointer, scratch: Pointer) -> None:
@@ -180,10 +174,8 @@ class Convolution(Design):
         weights = self.weight_elements() * self.dtype.itemsize
         # A task's weights are still there for the next task only if they fit in the core's own cache.
         spill = weights / (problem.groups * filter_blocks) > self.target.l2_bytes / 2
-        rereads, threads = (
-            spill * (blocking.repeats // problem.groups * rows * columns),
-            min(blocking.threads, blocking.tasks or 1),
-        )
+        rereads = spill * (blocking.repeats // problem.groups * rows * columns)
+        threads = min(blocking.threads, blocking.tasks or 1)
         return summed(
             {"tasks": blocking.turns, "weight bytes reread": weights * rereads / threads},
             traffic(problem.least_bytes - given * problem.dtype.itemsize + weights, threads, self.target),
@@ -207,16 +199,13 @@ class Convolution(Design):
         self.sweep = epilogue.sweep(self.results, self._operand_steps) if epilogue else NO_SWEEP
         self.sweep_at = self.reserve(6 * self.sweep.length)
         pointers = self.stored, self.computed, self.computed, ..., self.stored, self.computed
-        job = Job(
-            type(self).task, pointers, self, self.blocking.tasks, self.blocking.threads, self.scratch * dtype.itemsize
-        )
+        job = self.job(pointers, self.blocking.tasks, self.blocking.threads)
 
         steps = zip(self._weight_shape, self.strides[1], dense_strides(self._weight_shape, layout), strict=True)
         has_gaps, packings = any(length > 1 and step != dense for length, step, dense in steps), {}
         if packer:
-            packings[1] = Packing(
-                packer.key, (lambda weight: packer.pack(arranged(weight, layout))) if has_gaps else packer.pack
-            )
+            pack = (lambda weight: packer.pack(arranged(weight, layout))) if has_gaps else packer.pack
+            packings[1] = Packing(packer.key, pack)
         elif has_gaps or self.converts:
             packings[1] = Packing("in place", lambda weight: arranged(weight, layout, dtype))
         if self.strides[2] != (1,) or self.converts:

@@ -10,7 +10,7 @@ A block's window fits L1 if it is packed, and L2 if it is read in place.
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,12 +24,22 @@ from perflab.backends.cpu.records import Record, compiled, type_of
 from perflab.backends.cpu.types import Pointer
 from perflab.core.kernel import Executable, Work
 from perflab.core.layout import Shape, ceil_divide, round_up
-from perflab.ops.conv.cpu.convolution import Convolution, offset
+from perflab.ops.conv.cpu.convolution import Block, Convolution, offset
 from perflab.ops.conv.cpu.depthwise_blocks import block_depthwise
 from perflab.ops.conv.cpu.depthwise_tiles import ARGUMENTS, Along, DepthwiseTile, depthwise_schedule
 
 # Eight accumulators keep the multiply-add units busy. Seven divides the sizes that halving 224 gives.
 TILE_LENGTHS = (8, 7, 4, 1)
+
+
+class Image(NamedTuple):
+    """What the microkernel reads: x or the packed window. The block's `start` is at (`top`, `left`) within `size`."""
+
+    start: Pointer
+    walk: Any
+    top: int
+    left: int
+    size: Shape
 
 
 class Depthwise(Convolution):
@@ -51,9 +61,7 @@ class Depthwise(Convolution):
         self.phases, outputs = problem.dilation[run_axis] if side else 1, problem.output_shape[2 + run_axis]
         shortest, longest = max(outputs // self.phases, 1), ceil_divide(outputs, self.phases)
         length = min((n for n in TILE_LENGTHS if n <= shortest), key=lambda n: ceil_divide(longest, n) * (n + 2))
-        self.length = self.parameter("mr", length, range(1, 9), "outputs in a tile, each with a vector of accumulators")
-        if self.length > shortest:
-            raise Rejected(f"a run has only {shortest} outputs, fewer than mr")
+        self.length = self.parameter("mr", length, range(1, 9)[:shortest], "outputs in a tile, a vector for each")
         fixed, ragged = (side, problem.stride[0]) if side else None, not run_axis or problem.groups % lanes > 0
         self._tile = tile = DepthwiseTile(along, fixed, problem.filters, self.length, ragged, lanes, members > 1)
         self.in_place = self.strides[0][1 if run_axis else 3] == 1 and not self.converts
@@ -68,9 +76,8 @@ class Depthwise(Convolution):
             self.place_window((rows, columns, channels), (columns * pixel, pixel, 1), packs * rows * columns * pixel)
             self.place_results_by_pixel()
             self.weight_step = lanes if members > 1 else round_up(problem.groups, lanes)
-            packer = Packer(
-                self, problem.filters, problem.groups, depth, self.weight_step, (depth, problem.filters * depth)
-            )
+            steps = depth, problem.filters * depth
+            packer = Packer(self, problem.filters, problem.groups, depth, self.weight_step, steps)
             self.pack_weights(packer, depth if members > 1 else 1)
         else:
             row, self.weight_step = round_up(columns, lanes), problem.taps
@@ -84,12 +91,8 @@ class Depthwise(Convolution):
         return sum(map(math.prod, self.blocking.shapes())) / math.prod(self.blocking.block)
 
     def arithmetic(self) -> Iterator[Work]:
-        (filter_rows, filter_columns), length, taps, step = (
-            self.filter_size,
-            self.length,
-            self.problem.taps,
-            self.stride[1],
-        )
+        filter_rows, filter_columns = self.filter_size
+        length, taps, step = self.length, self.problem.taps, self.stride[1]
         loads = filter_rows * ((length - 1) * step + filter_columns) * step if self._tile.fixed else length * taps
         for rows, columns, channels, count in self.blocking.shapes():
             lines, outputs, width = (rows, columns, channels) if self.along_channels else (channels, rows, columns)
@@ -111,11 +114,9 @@ class Depthwise(Convolution):
         def walk(name: str, strides: Shape, stride: Shape) -> dict[str, int]:
             """Lengthening the stride along the tile takes it through one phase. `_next` leads to the next output."""
             row, column, channel = strides
-            steps = (
-                (row, column * self.phases, column * stride[1])
-                if self.along_channels
-                else (row * self.phases, channel, row * stride[0])
-            )
+            steps = row * self.phases, channel, row * stride[0]
+            if self.along_channels:
+                steps = row, column * self.phases, column * stride[1]
             return dict(zip((f"{name}_row", f"{name}_step", f"{name}_next"), steps, strict=True))
 
         self.in_x, self.in_window = (
@@ -135,58 +136,54 @@ class Depthwise(Convolution):
     def task(
         self, x: Pointer, weights: Pointer, bias: Pointer, arrays: Pointer, out: Pointer, scratch: Pointer, index: int
     ) -> int:
-        block, (stride_y, stride_x), (filter_rows, filter_columns) = (
-            self.locate(index, 0),
-            self.stride,
-            self.filter_size,
-        )
-        height, width = window = self.window_of(block)
+        block = self.locate(index, 0)
+        window = self.window_of(block)
         padded = self.meets_padding(block, window)
-        walk: Any
         if self.in_place and (self.clips or not padded):
-            image, walk = retyped(self.input_at(block, x), scratch), self.in_x
-            top, left, (height, width) = block.top, block.left, self.input_size
+            start = retyped(self.input_at(block, x), scratch)
+            image = Image(start, self.in_x, block.top, block.left, self.input_size)
         else:
             if padded:
                 clear(scratch, self.window_size)
-            self.pack_window(block, x, scratch, (0, 0), (height, width, block.filters))
-            image, walk, top, left = scratch, self.in_window, 0, 0
+            self.pack_window(block, x, scratch, (0, 0), (window[0], window[1], block.filters))
+            image = Image(scratch, self.in_window, 0, 0, window)
 
         results = self.results_of(block, out, scratch)
         weights, bias = weights + offset(block, self.weight_steps), bias + offset(block, self.bias_steps)
+        self.tiles(block, image, weights, bias, results)
+        self.finish(block, results, arrays, out, scratch)
+        return 0
+
+    @compiled
+    def tiles(self, block: Block, image: Image, weights: Pointer, bias: Pointer, results: Pointer) -> None:
+        """A call of the microkernel makes one tile of a run of `outputs`, in each of `count` lines."""
+        walk, phases, (height, width) = image.walk, self.phases, image.size
+        (stride_y, stride_x), (filter_rows, filter_columns), dilation = self.stride, self.filter_size, self.dilation[0]
         lines, outputs, lanes = block.filters, block.rows, block.columns
         if self.along_channels:
             lines, outputs, lanes = block.rows, block.columns, block.filters
-        line, phases, dilation_y = 0, self.phases, self.dilation[0]
+        line = 0
         while line < lines:
             # Rows that meet the padding go one at a time, each with the filter rows that fall inside the image.
-            first, end, count = 0, filter_rows, lines - line
+            first, rows, count = 0, filter_rows, lines - line
             if self.clips:
-                row = top + line * stride_y
-                first, end = max(-(row // dilation_y), 0), min(filter_rows, -((row - height) // dilation_y))
-                count = min(count, (height - self.span[0] - row) // stride_y + 1) if end - first == filter_rows else 1
-            sources, targets = (
-                image + (line * stride_y + first * dilation_y) * walk.image_row,
-                results + line * walk.out_row,
-            )
+                top = image.top + line * stride_y
+                first = max(-(top // dilation), 0)
+                rows = min(filter_rows, ceil_divide(height - top, dilation)) - first
+                count = min(count, (height - self.span[0] - top) // stride_y + 1) if rows == filter_rows else 1
+            sources = image.start + (line * stride_y + first * dilation) * walk.image_row
             taps = weights + first * filter_columns * self.weight_step
             for phase in range(min(phases, outputs)):
-                own = -((phase - outputs) // phases)
+                own = ceil_divide(outputs - phase, phases)
                 for start in starts(own, self.length):
                     # The last tile moves back to end on the last output, and repeats a few.
                     at = phase + min(start, own - self.length) * phases
-                    source, target, column = (
-                        sources + at * walk.image_next,
-                        targets + at * walk.out_next,
-                        left + at * stride_x,
-                    )
-                    missing, present = max(-(column // phases), 0), -((column - width) // phases)
-                    call(
-                        self.microkernel, walk, source, taps, bias, target, count, lanes, end - first, missing, present
-                    )
+                    source = sources + at * walk.image_next
+                    target = results + (line * walk.out_row + at * walk.out_next)
+                    left = image.left + at * stride_x
+                    missing, present = max(-(left // phases), 0), ceil_divide(width - left, phases)
+                    call(self.microkernel, walk, source, taps, bias, target, count, lanes, rows, missing, present)
             line += count
-        self.finish(block, results, arrays, out, scratch)
-        return 0
 
 
 class NarrowGroups(Depthwise):

@@ -28,7 +28,8 @@ def block_depthwise(design: Design, tile: DepthwiseTile, packs: bool, phases: in
 
     if tile.along == "channels":
         unit, max_rows = lanes, design.parameter("rows", MAX_ROWS, SIZES, "most rows in a block")
-        vectors = 1 if tile.grouped else design.parameter("vectors", MAX_VECTORS, SIZES, "most vectors of channels in a block that is read in place")
+        meaning = "most vectors of channels in a block that is read in place"
+        vectors = 1 if tile.grouped else design.parameter("vectors", MAX_VECTORS, SIZES, meaning)
         channels = _even_pieces(problem.groups, lanes, most=lanes if packs else vectors * lanes)[0]
         widths = _even_pieces(width, length, least=length)
         columns = next((n for n in widths if room(min(height, 4), n) >= channels), widths[-1])

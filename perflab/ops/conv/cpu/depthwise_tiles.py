@@ -45,7 +45,8 @@ class DepthwiseTile(NamedTuple):
 
 
 def depthwise_schedule(tile: DepthwiseTile) -> Schedule:
-    geometry: list[Index | int] = [*map(size, ("filter_rows", "filter_columns", "stride_y", "stride_x", "dilation_y", "dilation_x"))]
+    names = "filter_rows", "filter_columns", "stride_y", "stride_x", "dilation_y", "dilation_x"
+    geometry: list[Index | int] = [*map(size, names)]
     if tile.fixed:
         side, step = tile.fixed
         # Rows of padding are skipped by summing over fewer filter rows.

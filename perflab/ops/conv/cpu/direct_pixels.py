@@ -27,9 +27,8 @@ from perflab.ops.conv.cpu.convolution import Convolution, offset
 class DirectPixels(Convolution):
     def plan(self) -> None:
         problem, lanes, (height, width) = self.problem, self.lanes, self.problem.output_shape[2:]
-        self.gemm = gemm = Gemm(
-            self, problem.filters, round_up(height * width, 4 * lanes), problem.depth, packed_b=False
-        )
+        pixels = round_up(height * width, 4 * lanes)
+        self.gemm = gemm = Gemm(self, problem.filters, pixels, problem.depth, packed_b=False)
         # Along each axis: the phases that the taps fall in, and how far they reach beyond a block, within a phase.
         self._axes = [
             (taps, np.unique(taps % step), step)

@@ -39,11 +39,8 @@ class Im2col(Convolution):
 
         (rows, columns, _), (_, x_column, x_channel) = self.blocking.block, self.x_strides
         in_place &= height == x_channel == 1 and not self.converts
-        size, self.filter_size, self.dilation = (
-            0 if in_place else rows * columns * depth,
-            problem.filter_size,
-            problem.dilation,
-        )
+        self.filter_size, self.dilation = problem.filter_size, problem.dilation
+        size = 0 if in_place else rows * columns * depth
         self.place_window((rows, columns, self.channels), (columns * depth, depth, 1), size, self.stride, problem.taps)
         self.place_results_by_pixel(flat=True)
         blocks = [(rows * columns, filters, count) for rows, columns, filters, count in self.blocking.shapes()]

@@ -67,34 +67,30 @@ class Winograd(Convolution):
         self.cut(blocking := cut((down.run, across.run, gemm.nr)))
         self.pack_weights(packer := WinogradPacker(self), packer.k)
         self._cut_weights = math.prod(problem.weight_shape) * (packer.is_cut and not problem.prepared)
-        self.gain_steps, self.packed_gains, self.gain_rows = (
-            (0, packer.group_size, 0, 0, 0),
-            packer.gains_at,
-            packer.panels * down.pieces * across.pieces,
-        )
+        self.gain_steps, self.packed_gains = (0, packer.group_size, 0, 0, 0), packer.gains_at
+        self.gain_rows = packer.panels * down.pieces * across.pieces
+        self.lay_out_scratch()
 
-        rows, columns = down.window(blocking.block[0]), across.window(blocking.block[1])
-        self.place_window(
-            (rows, columns, self.channels), (columns * self.pixel, self.pixel, 1), rows * columns * self.pixel
-        )
-        self.place_results_by_pixel()
-        squares = blocking.images * self.squares(*blocking.block[:2])
-        self.input_point, self.sum_point = odd_lines(squares * self.square, lanes), odd_lines(squares * gemm.nr, lanes)
-        self.inputs_at, self.sums_at = (
-            self.reserve(self.points * self.input_point),
-            self.reserve(self.points * self.sum_point),
-        )
-        self.halfway_at, self.zeros_at, self.gains_at = map(self.reserve, (self.points * lanes, gemm.nr, self.pixel))
+        bundles = ceil_divide(self.batch or 1, blocking.images)
         self._blocks = [
-            (
-                images * self.squares(rows, columns),
-                filters,
-                count * self.points * bundles / ceil_divide(self.batch or 1, blocking.images),
-            )
+            (images * self.squares(rows, columns), filters, count * self.points * times / bundles)
             for rows, columns, filters, count in blocking.shapes()
-            for images, bundles in pieces(self.batch or 1, blocking.images)
+            for images, times in pieces(self.batch or 1, blocking.images)
         ]
         gemm.cover(self._blocks, (0, self.square), (0, gemm.nr))
+
+    def lay_out_scratch(self) -> None:
+        """Transformed inputs and sums each lie point after point, and within a point square after square."""
+        block, lanes, nr = self.blocking.block, self.lanes, self.gemm.nr
+        rows, columns = self.down.window(block[0]), self.across.window(block[1])
+        row = columns * self.pixel
+        self.place_window((rows, columns, self.channels), (row, self.pixel, 1), rows * row)
+        self.place_results_by_pixel()
+        squares = self.blocking.images * self.squares(*block[:2])
+        self.input_point, self.sum_point = odd_lines(squares * self.square, lanes), odd_lines(squares * nr, lanes)
+        self.inputs_at = self.reserve(self.points * self.input_point)
+        self.sums_at = self.reserve(self.points * self.sum_point)
+        self.halfway_at, self.zeros_at, self.gains_at = map(self.reserve, (self.points * lanes, nr, self.pixel))
 
     def arithmetic(self) -> Iterator[Work]:
         yield from self.gemm.work()
@@ -151,10 +147,8 @@ class Winograd(Convolution):
                 self.gemm.multiply(a, weights, zeros, c, images * squares, filters, 1)
                 weights += self.gemm.k * round_up(filters, lanes)
             for image in range(images):
-                target = results + (image * next_image + first)
-                if not self.output_transform(
-                    block, sums + image * squares * nr, bias + first, target, filters, scratch
-                ):
+                source, target = sums + image * squares * nr, results + (image * next_image + first)
+                if not self.output_transform(block, source, bias + first, target, filters, scratch):
                     return 1
 
         for image in range(images):
@@ -174,12 +168,8 @@ class Winograd(Convolution):
     def input_transform(self, block: Block, points: Pointer, scratch: Pointer) -> bool:
         """From the window: down each column of a square, then across each row. False if there is an outlier."""
         down, across, lanes, (row, column, _) = self.down, self.across, lanes_of(scratch), self.window.writes
-        halfway, gains, line, (step_down, step_across) = (
-            scratch + self.halfway_at,
-            scratch + self.gains_at,
-            across.points * lanes,
-            self.taps,
-        )
+        halfway, gains, line = scratch + self.halfway_at, scratch + self.gains_at, across.points * lanes
+        step_down, step_across = self.taps
         wide = across.squares(block.columns)
         for i in range(down.squares(block.rows)):
             for j in range(wide):

@@ -90,12 +90,8 @@ class F4(Axis):
     def weights(self, g: Pointer, step: int) -> Vectors:
         g0, g1, g2 = load_each(g, step, 3)
         even_a, even_b = fma(A2, g2, g0), fma(B2, g2, g0)
-        plus_a, minus_a, plus_b, minus_b = (
-            fma(A, g1, even_a),
-            fma(-A, g1, even_a),
-            fma(B, g1, even_b),
-            fma(-B, g1, even_b),
-        )
+        plus_a, minus_a = fma(A, g1, even_a), fma(-A, g1, even_a)
+        plus_b, minus_b = fma(B, g1, even_b), fma(-B, g1, even_b)
         return g0 * AT_0, plus_a * AT_A, minus_a * AT_A, plus_b * AT_B, minus_b * AT_B, g2
 
     @compiled

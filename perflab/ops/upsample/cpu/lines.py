@@ -18,9 +18,14 @@ def blend(low: Pointer, high: Pointer, table: Any, i: int, out: Pointer, length:
         store(out, whole, fma(low_weight, load(low, whole, count), load(high, whole, count) * high_weight), count)
 
 
+def taps_of(table: Any, i: int) -> tuple[Pointer, int]:
+    """The weights of the lines that contribute to input line i, and how many they are."""
+    return table.weight + table.start[i], table.start[i + 1] - table.start[i]
+
+
 def collect(lines: Pointer, step: int, table: Any, i: int, out: Pointer, length: int) -> None:
     """Input line i from its contributors, which start at `lines` and lie `step` apart."""
-    lanes, weights, taps = lanes_of(out), table.weight + table.start[i], table.start[i + 1] - table.start[i]
+    lanes, (weights, taps) = lanes_of(out), taps_of(table, i)
     # Four sums at once hide the latency of each.
     whole = length & (-4 * lanes)
     for at in range(0, whole, 4 * lanes):

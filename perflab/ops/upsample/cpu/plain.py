@@ -11,23 +11,21 @@ from perflab.backends.cpu.records import compiled
 from perflab.backends.cpu.traffic import threads_for, traffic
 from perflab.backends.cpu.types import Pointer
 from perflab.core.kernel import Work
+from perflab.ops.upsample.cpu.lines import taps_of
 from perflab.ops.upsample.cpu.resampling import STRIP_SIZES, Resampling
 
 
 class EightTap(Resampling):
     def plan(self) -> None:
-        problem, outputs, (rows, columns) = (
-            self.problem,
-            math.prod(self.problem.output_shape),
-            self.problem.output_shape[3:],
-        )
+        problem, (rows, columns) = self.problem, self.problem.output_shape[3:]
+        outputs = math.prod(problem.output_shape)
         self._counts: dict[str, float] = {"elements": outputs, "rows": outputs // columns}
         if problem.backward:
             volumes, (depth, height, width) = math.prod(problem.input_shape[:2]), problem.axes
             self._counts["gathered rows"] = volumes * 4 * depth.outputs * height.outputs * width.inputs
             self._counts["gathered taps"] = volumes * 8 * math.prod(problem.size)
-        if problem.layout == "channels_last":
-            self._counts["scattered elements"] = outputs * min(problem.input_shape[1] / 16, 1)
+        scattered = problem.layout == "channels_last"
+        self._counts["scattered elements"] = scattered * outputs * min(problem.input_shape[1] / 16, 1)
         self.threads = threads_for(8 * sum(self._counts.values()), problem.least_bytes, self.target)
         self.cut(1, 1, self.parameter("rows", min(4096 // columns or 1, rows), STRIP_SIZES, "rows in a strip"))
 
@@ -37,13 +35,8 @@ class EightTap(Resampling):
 
     @compiled
     def task(self, x: Pointer, out: Pointer, scratch: Pointer, index: int) -> int:
-        strip, depth, height, width, (_, _, plane, row, column) = (
-            self.locate(index),
-            self.depth,
-            self.height,
-            self.width,
-            self.source,
-        )
+        strip, depth, height, width = self.locate(index), self.depth, self.height, self.width
+        _, _, plane, row, column = self.source
         for d in strip.planes:
             near, far = x + (strip.source + depth.low[d] * plane), x + (strip.source + depth.high[d] * plane)
             line = out + (strip.out + d * self.out[2])
@@ -63,27 +56,23 @@ class EightTap(Resampling):
 class GatherTaps(EightTap):
     @compiled
     def task(self, grad: Pointer, out: Pointer, scratch: Pointer, index: int) -> int:
-        strip, depth, height, width, (_, _, plane, row, column) = (
-            self.locate(index),
-            self.depth,
-            self.height,
-            self.width,
-            self.source,
-        )
+        strip, depth, height, width = self.locate(index), self.depth, self.height, self.width
+        _, _, plane, row, column = self.source
         for d in strip.planes:
             line = out + (strip.out + d * self.out[2])
+            depth_weights, planes = taps_of(depth, d)
             for h in range(strip.top, strip.top + strip.rows):
+                corner = grad + (strip.source + depth.first[d] * plane + height.first[h] * row)
+                height_weights, rows = taps_of(height, h)
                 for w in range(self.shape[4]):
-                    corner = grad + (
-                        strip.source + depth.first[d] * plane + height.first[h] * row + width.first[w] * column
-                    )
+                    width_weights, columns = taps_of(width, w)
                     total = 0.0  # float64: one input may gather millions of terms
-                    for i in range(depth.start[d + 1] - depth.start[d]):
-                        for j in range(height.start[h + 1] - height.start[h]):
-                            taps, part = corner + (i * plane + j * row), 0.0
-                            for k in range(width.start[w + 1] - width.start[w]):
-                                part += width.weight[width.start[w] + k] * taps[k * column]
-                            total += part * depth.weight[depth.start[d] + i] * height.weight[height.start[h] + j]
+                    for i in range(planes):
+                        for j in range(rows):
+                            taps, part = corner + (i * plane + j * row + width.first[w] * column), 0.0
+                            for k in range(columns):
+                                part += width_weights[k] * taps[k * column]
+                            total += part * depth_weights[i] * height_weights[j]
                     line[w * self.out[4]] = total
                 line += self.out[3]
         return 0

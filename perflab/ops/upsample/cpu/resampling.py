@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 from perflab.backends.cpu.design import Design
-from perflab.backends.cpu.job import Job
 from perflab.backends.cpu.records import compiled
 from perflab.core.kernel import Executable
 from perflab.core.layout import ceil_divide
@@ -29,7 +28,6 @@ class Resampling(Design):
 
     problem: UpsampleProblem
     threads: int
-    task: Any
     depth: Any
     height: Any
     width: Any
@@ -47,13 +45,10 @@ class Resampling(Design):
         rest, top = index // strips, index % strips * self.rows
         rest, plane = rest // runs, rest % runs * self.planes
         image, channel = rest // volumes, rest % volumes
-        out, planes = (
-            image * self.out[0] + channel * self.out[1] + top * self.out[3],
-            range(plane, min(plane + self.planes, self.shape[2])),
-        )
-        return Strip(
-            image * self.source[0] + channel * self.source[1], out, planes, top, min(self.rows, self.shape[3] - top)
-        )
+        source = image * self.source[0] + channel * self.source[1]
+        out = image * self.out[0] + channel * self.out[1] + top * self.out[3]
+        planes = range(plane, min(plane + self.planes, self.shape[2]))
+        return Strip(source, out, planes, top, min(self.rows, self.shape[3] - top))
 
     def build(self) -> Executable:
         problem, pointers = self.problem, (self.stored, self.stored, self.computed)
@@ -61,5 +56,5 @@ class Resampling(Design):
         self.depth, self.height, self.width = (
             axis.contributors(self.dtype) if problem.backward else axis.neighbours(self.dtype) for axis in problem.axes
         )
-        job = Job(type(self).task, pointers, self, self.tasks, self.threads, self.scratch * self.dtype.itemsize)
+        job = self.job(pointers, self.tasks, self.threads)
         return Executable(job.run, job.routines)

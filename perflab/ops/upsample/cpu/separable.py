@@ -19,10 +19,18 @@ from perflab.backends.cpu.records import compiled
 from perflab.backends.cpu.traffic import summed, threads_for, traffic
 from perflab.backends.cpu.types import Pointer
 from perflab.backends.cpu.vectors import fma, lanes_of, load, store
-from perflab.core.kernel import Work
+from perflab.core.kernel import Kernel, Work
 from perflab.core.layout import ceil_divide, round_up
 from perflab.ops.upsample.coordinates import Axis
-from perflab.ops.upsample.cpu.lines import blend, blend_across, collect, collect_across, double_across, halve_across
+from perflab.ops.upsample.cpu.lines import (
+    blend,
+    blend_across,
+    collect,
+    collect_across,
+    double_across,
+    halve_across,
+    taps_of,
+)
 from perflab.ops.upsample.cpu.resampling import STRIP_SIZES, Resampling
 
 # Longer float32 sums could round by more than the promised 2e-5.
@@ -77,19 +85,11 @@ class Separable(Resampling):
     def lay_out_scratch(self) -> None:
         """Boxes are (rows, width, channels). `enter` copies rows into the order that the pass along the width wants,
         and `leave` copies them out. `staging` copies between an area and the resized volume, if that has gaps."""
-        problem, lanes, channels, rows, stored, computed = (
-            self.problem,
-            self.lanes,
-            self.channels,
-            self.width_rows,
-            self.stored,
-            self.computed,
-        )
+        problem, lanes, channels, rows = self.problem, self.lanes, self.channels, self.width_rows
+        stored, computed = self.stored, self.computed
         self.widths = inputs, outputs = problem.source_shape[4], problem.output_shape[4]
-        self.step, self.area = (
-            round_up(rows, lanes) if self.transposed else channels,
-            round_up(max(self.rows, self.source_rows) * self.row, lanes),
-        )
+        self.step = round_up(rows, lanes) if self.transposed else channels
+        self.area = round_up(max(self.rows, self.source_rows) * self.row, lanes)
         # Two spare elements in each row, and one vector before the first, let a row repeat its ends.
         entered, resized = (1 if self.transposed else round_up(width * channels + 2, lanes) for width in self.widths)
         self.reserve(3 * self.area + lanes)
@@ -155,13 +155,8 @@ class Forward(Separable):
 
     @compiled
     def task(self, x: Pointer, out: Pointer, scratch: Pointer, index: int) -> int:
-        strip, depth, height, row, widened = (
-            self.locate(index),
-            self.depth,
-            self.height,
-            self.row,
-            scratch + 2 * self.area,
-        )
+        strip, depth, height, row = self.locate(index), self.depth, self.height, self.row
+        widened = scratch + 2 * self.area
         first = height.low[strip.top]
         source_rows = height.high[strip.top + strip.rows - 1] + 1 - first
         x += strip.source + first * self.source[3]
@@ -200,17 +195,17 @@ class Backward(Separable):
             planes = grad + depth.first[d] * plane
             if self.staging.copier:
                 clear(flattened, length)
-                for k in range(depth.start[d + 1] - depth.start[d]):
+                weights, count = taps_of(depth, d)
+                for k in range(count):
                     self.staging.copy(planes + k * plane, staged, (source_rows, self.widths[0], self.channels))
-                    weight = depth.weight[depth.start[d] + k]
+                    weight = weights[k]
                     for at in range(0, length, lanes_of(scratch)):
                         store(flattened, at, fma(weight, load(staged, at, length - at), load(flattened, at)))
             else:
                 collect(planes, plane, depth, d, flattened, length)
             for h in range(strip.top, last + 1):
-                collect(
-                    flattened + (height.first[h] - first) * row, row, height, h, shortened + (h - strip.top) * row, row
-                )
+                contributors = flattened + (height.first[h] - first) * row
+                collect(contributors, row, height, h, shortened + (h - strip.top) * row, row)
             self.along_width(shortened, out + (strip.out + d * self.out[2]), scratch, strip.rows)
         return 0
 
@@ -223,14 +218,13 @@ class BackwardDoubled(Backward):
     resize = halve_across
 
 
-FORWARD, BACKWARD = (
-    (
+def _kernels(prefix: str, general: type[Separable], doubled: type[Separable]) -> tuple[Kernel, ...]:
+    return (
         general.kernel(prefix, "one axis at a time, the width on transposed strips", "transposed"),
         doubled.kernel(f"{prefix}_2x", "one axis at a time, an exactly doubled width by shuffles", "doubled"),
         general.kernel(f"{prefix}_channels", "one axis at a time, vectors along channels", "channels"),
     )
-    for prefix, general, doubled in (
-        ("separable", Forward, ForwardDoubled),
-        ("gather_separable", Backward, BackwardDoubled),
-    )
-)
+
+
+FORWARD = _kernels("separable", Forward, ForwardDoubled)
+BACKWARD = _kernels("gather_separable", Backward, BackwardDoubled)
