@@ -189,10 +189,10 @@ def test_the_code_that_runs_is_the_code_that_is_loaded(tmp_path):
             path.write_text(path.read_text().replace(old, new))
     """
     session = """
+        before = plain.FORWARD.digest
         edit("[w] * right", "[w] * right + 1")
         print(resized(2))
         edit("right + 1", "right + 20")
-        before = plain.FORWARD.digest
         importlib.reload(plain)
         print(resized(2), resized(3), plain.FORWARD.digest != before)
         edit("right + 20", "right + 1")

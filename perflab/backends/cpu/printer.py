@@ -96,9 +96,9 @@ class _Printer:
         self.block(f"def {signature.name}({', '.join(signature.all_parameters)}):", self.program.body)
         used = {*self.program.nest.sizes, *self.program.nest.tables, *self.buffers}
         for name in sorted(used - {*signature.parameters}, reverse=True):
-            value = f"_record.{name}" if signature.record else f"_table[{signature.packed.index(name)}]"
+            value = f"_table[{signature.packed.index(name)}]" if signature.packed else f"_record.{name}"
             if name in self.buffers:
-                value = f"_{'as_wide_as' if signature.record else 'pointer_at'}({value}, _{signature.dtype_of(name)})"
+                value = f"_{'pointer_at' if signature.packed else 'as_wide_as'}({value}, _{signature.dtype_of(name)})"
             self.lines.insert(1, f"    {name} = {value}")
         return "\n".join([*self.lines, "    return 0", ""])
 
