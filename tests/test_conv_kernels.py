@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from perflab.fusion.kernel import Variant
+from perflab.fusion.trace import trace
 from scipy.signal import correlate
 
 import perflab
@@ -20,8 +22,6 @@ from perflab.backends.cpu.records import Record, type_of
 from perflab.core.layout import LAYOUTS, arranged
 from perflab.core.problem import Spec
 from perflab.dispatch.rates import shipped_calibration
-from perflab.fusion.kernel import Variant
-from perflab.fusion.trace import trace
 from perflab.measure.checking import TOLERANCES
 from perflab.ops.conv.cpu.epilogue import CONSTANT, SUMS, Epilogue
 from perflab.ops.conv.op import CONV2D

@@ -60,7 +60,7 @@ def sources(emulator, monkeypatch):
         is_tuned = dtype == "float32"
         with monkeypatch.context() as patch:
             if dtype == "float64":
-                patch.setattr(source, "_MOST_NARROW", 0)
+                patch.setattr(source, "_MAX_NARROW", 0)
             for problem in problems(dtype, layout):
                 if is_tuned or getattr(problem, "stride", (1, 1)) == (1, 1):
                     for kernel in OPERATIONS[problem.operation].kernels_on("cuda"):

@@ -83,7 +83,7 @@ def test_other_types(gpu, name, dtype, data):
 @settings(max_examples=2)
 @given(data=st.data())
 def test_64_bit_offsets(gpu, monkeypatch, name, data):
-    monkeypatch.setattr(source, "_MOST_NARROW", 0)
+    monkeypatch.setattr(source, "_MAX_NARROW", 0)
     check(gpu, name, data.draw(runnable(gpu, name)))
 
 

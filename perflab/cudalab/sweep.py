@@ -15,7 +15,7 @@ import numpy as np
 
 from perflab.backends.cuda import device
 from perflab.backends.cuda.foreign_source import ForeignSource
-from perflab.backends.cuda.launch import MOST_THREADS
+from perflab.backends.cuda.launch import MAX_THREADS
 from perflab.backends.cuda.occupancy import ARCHITECTURES, occupancy
 from perflab.backends.cuda.resources import disassembled, local_traffic_in_loop, resources_in
 from perflab.backends.cuda.rtc import nvrtc
@@ -111,8 +111,8 @@ def _checked_architecture(name: object) -> str:
 
 
 def _checked_bound(bound: object) -> int:
-    if (threads := integer("bounds", bound, 1)) > MOST_THREADS:
-        raise InputError(f"bounds count the threads of a block, which has at most {MOST_THREADS}; got {bound!r}")
+    if (threads := integer("bounds", bound, 1)) > MAX_THREADS:
+        raise InputError(f"bounds count the threads of a block, which has at most {MAX_THREADS}; got {bound!r}")
     return threads
 
 

@@ -11,7 +11,7 @@ import plotly.graph_objects as go
 from IPython.display import HTML
 from plotly.subplots import make_subplots
 
-from perflab.backends.cuda.launch import MOST_THREADS
+from perflab.backends.cuda.launch import MAX_THREADS
 from perflab.backends.cuda.occupancy import ARCHITECTURES
 from perflab.backends.cuda.rtc import has_nvrtc
 from perflab.core.errors import InputError
@@ -167,7 +167,7 @@ class LaunchBounds(Notebook):
             choices = {
                 "architecture": list(dict.fromkeys(r.arch for r in recorded)) or supported_architectures(),
                 "dtype": FLOAT_TYPES if self._is_ours else [self._dtype],
-                "bound": sorted({r.bound for r in recorded} or {*range(64, MOST_THREADS + 1, 64), *self._bounds}),
+                "bound": sorted({r.bound for r in recorded} or {*range(64, MAX_THREADS + 1, 64), *self._bounds}),
             }
             return {name: widgets.Dropdown(options=options) for name, options in choices.items()}
 
@@ -250,7 +250,7 @@ def _architecture(name: str, value: Any) -> str:
 
 
 def _bound(name: str, value: Any) -> int:
-    return parameters.count(name, value, MOST_THREADS)
+    return parameters.count(name, value, MAX_THREADS)
 
 
 def _cells(record: BoundRecord) -> dict[str, str]:

@@ -12,13 +12,13 @@ _DEFAULT_ALGORITHM = -1
 # cuBLAS may add a row's products one by one, and a longer sum would lose more than float32 is allowed to.
 DEPTH_PER_CALL = 1024
 # Some of its kernels put the batch on a grid axis that stops here.
-MOST_BATCH = 65535
+MAX_BATCH = 65535
 
 
 def multiply(a: DeviceArray, b: DeviceArray, c: DeviceArray, accumulate: bool) -> None:
     """`c = a @ b`, or `c += a @ b`, on stacks of matrices. Each lies in rows or in columns, and `c` in rows."""
-    for first in range(0, len(c), MOST_BATCH):
-        some = slice(first, first + MOST_BATCH)
+    for first in range(0, len(c), MAX_BATCH):
+        some = slice(first, first + MAX_BATCH)
         for start in range(0, a.shape[2], DEPTH_PER_CALL):
             part = slice(start, start + DEPTH_PER_CALL)
             _gemm(a[some, :, part], b[some, part], c[some], accumulate or start > 0)

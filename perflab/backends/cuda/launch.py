@@ -15,15 +15,15 @@ from perflab.core.layout import ceil_divide
 
 THREADS = 256
 # The same on every architecture since sm_70.
-MOST_BLOCKS, MOST_THREADS, MOST_SHARED_BYTES, MOST_ARGUMENT_BYTES = 2**31 - 1, 1024, 48 << 10, 4096
+MAX_BLOCKS, MAX_THREADS, MAX_SHARED_BYTES, MAX_ARGUMENT_BYTES = 2**31 - 1, 1024, 48 << 10, 4096
 
 
 def launch(source: Source, name: str, grid: int, block: int, arguments: Sequence[Any], shared_bytes: int = 0) -> None:
     """On the current device and stream. A pointer takes a CuPy array, or None if its name ends in `_or_null`."""
-    if not (0 <= grid <= MOST_BLOCKS and 0 < block <= MOST_THREADS and 0 <= shared_bytes <= MOST_SHARED_BYTES):
+    if not (0 <= grid <= MAX_BLOCKS and 0 < block <= MAX_THREADS and 0 <= shared_bytes <= MAX_SHARED_BYTES):
         raise ValueError(
             f"{name} cannot run as {grid} blocks of {block} threads with {shared_bytes} shared bytes: "
-            f"the limits are {MOST_BLOCKS}, {MOST_THREADS} and {MOST_SHARED_BYTES}"
+            f"the limits are {MAX_BLOCKS}, {MAX_THREADS} and {MAX_SHARED_BYTES}"
         )
     parameters, gpu = parameters_of(source.text, name), device.current()
     if len(arguments) != len(parameters):
@@ -36,8 +36,8 @@ def launch(source: Source, name: str, grid: int, block: int, arguments: Sequence
 @lru_cache(512)
 def loaded(gpu: device.Device, source: Source, name: str) -> device.Function:
     size = sum(8 if p.is_pointer else max(p.dtype.itemsize, 8) for p in parameters_of(source.text, name))
-    if size > MOST_ARGUMENT_BYTES:
-        raise ValueError(f"{name} has {size} bytes of arguments, and the limit is {MOST_ARGUMENT_BYTES}")
+    if size > MAX_ARGUMENT_BYTES:
+        raise ValueError(f"{name} has {size} bytes of arguments, and the limit is {MAX_ARGUMENT_BYTES}")
     return gpu.load(source, name)
 
 

@@ -18,7 +18,7 @@ C_TYPES = {
     "uint8": "unsigned char", "uint16": "unsigned short", "uint32": "unsigned", "uint64": "unsigned long long",
 }  # fmt: skip
 # The last block's spare threads, and a tile's spare rows, count past the end.
-_MOST_NARROW = 2**31 - 2**16
+_MAX_NARROW = 2**31 - 2**16
 _INCLUDE = re.compile(r'^#include "(\w+\.cuh)"$', re.MULTILINE)
 
 
@@ -40,7 +40,7 @@ class Source(NamedTuple):
 
 
 def offset_type(largest: int) -> str:
-    return "int" if largest < _MOST_NARROW else "long long"
+    return "int" if largest < _MAX_NARROW else "long long"
 
 
 def held_type(dtype: np.dtype) -> str:

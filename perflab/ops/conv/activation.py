@@ -12,7 +12,7 @@ from perflab.ops.fusion.fuse import FusedFunction, fuse
 from perflab.ops.fusion.fused_call import delivered
 from perflab.ops.fusion.graph import Graph
 from perflab.ops.fusion.tracing.trace import Refusal, trace
-from perflab.ops.fusion.variant import Motion, Variant, span_of
+from perflab.ops.fusion.variant import Variant, span_of
 from perflab.runtime.arrays import beside, is_on_gpu, on_host, view_of
 
 

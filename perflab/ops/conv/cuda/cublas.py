@@ -18,7 +18,7 @@ from perflab.ops.conv.problem import ConvProblem
 
 # A batch goes through in slabs of images, whose workspace is about this large.
 SLAB_BYTES = 256 << 20
-MOST_IMAGE_BYTES = 1 << 30
+MAX_IMAGE_BYTES = 1 << 30
 # cuBLAS chooses its own tiles. This one is assumed, for counting work.
 _TILE = 64
 
@@ -41,8 +41,8 @@ def _rejects(unfolds: bool, problem: ConvProblem, gpu: Gpu) -> str | None:
         return "x is already the matrix" if pointwise else "needs a 1x1 filter, stride 1 and no padding"
     if not gpu.has_cublas:
         return "cuBLAS does not load"
-    too_large = _image_bytes(unfolds, problem) > MOST_IMAGE_BYTES
-    return f"one image needs a workspace over {MOST_IMAGE_BYTES >> 30} GiB" if too_large else None
+    too_large = _image_bytes(unfolds, problem) > MAX_IMAGE_BYTES
+    return f"one image needs a workspace over {MAX_IMAGE_BYTES >> 30} GiB" if too_large else None
 
 
 def _work(unfolds: bool, problem: ConvProblem, gpu: Gpu) -> Work:
