@@ -16,20 +16,19 @@ import numpy as np
 from numba import int64
 
 from perflab.backends.cpu import scheduler
-from perflab.backends.cpu.compiler import routine
 from perflab.backends.cpu.host import host_target, usable_cores
 from perflab.backends.cpu.memory import aligned_empty
+from perflab.backends.cpu.records import routine
 from perflab.core.errors import InputError
 from perflab.core.target import Target
 
-MOST_THREADS = 1024
+MAX_THREADS = 1024
 
 
 @cache
-def launcher(on_tuple: bool) -> Callable[..., int]:
+def launcher() -> Callable[..., int]:
     """Arrays go in as objects, which is quicker than asking NumPy for addresses. The GIL is released."""
-    function, count = (scheduler.launch_on_tuple, 4) if on_tuple else (scheduler.launch, 7)
-    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * count)(routine(function, [int64] * count))
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * 4)(int(routine(scheduler.launch, *[int64] * 4)))
 
 
 class Pool:
@@ -39,7 +38,7 @@ class Pool:
 
     def reset(self) -> None:
         """Start again with no workers. Any old ones keep their own board, and leave on seeing it retired."""
-        self.board = aligned_empty((scheduler.CLAIMED + MOST_THREADS * scheduler.LINE,), np.dtype(np.int64))
+        self.board = aligned_empty((scheduler.CLAIMED + MAX_THREADS * scheduler.LINE,), np.dtype(np.int64))
         self.board[:] = 0
         self.sleepers: list[SimpleQueue[None]] = []
         self.workers = 0
@@ -60,7 +59,7 @@ class Pool:
                 del self.sleepers[0]
             while self.workers < threads - 1:
                 signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int64)
-                serve = signature(routine(scheduler.serve, [int64] * 2))
+                serve = signature(int(routine(scheduler.serve, int64, int64)))
                 self.workers += 1
                 arguments = serve, self.board, self.sleepers, self.workers
                 threading.Thread(target=_work, args=arguments, name="perflab", daemon=True).start()
@@ -90,8 +89,8 @@ def thread_count() -> int:
 
 
 def checked_thread_count(count: object, name: str) -> int:
-    if not isinstance(count, Integral) or isinstance(count, bool) or not 1 <= int(count) <= MOST_THREADS:
-        raise InputError(f"{name} must be an integer from 1 to {MOST_THREADS}, got {count!r}")
+    if not isinstance(count, Integral) or isinstance(count, bool) or not 1 <= int(count) <= MAX_THREADS:
+        raise InputError(f"{name} must be an integer from 1 to {MAX_THREADS}, got {count!r}")
     return int(count)
 
 

@@ -1,0 +1,85 @@
+"""A traced function as the last step of each conv task."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from perflab.backends.cpu.pool import current_target
+from perflab.ops.conv.cpu.epilogue import CONSTANT, SUMS, Epilogue
+from perflab.ops.fusion.fuse import FusedFunction, fuse
+from perflab.ops.fusion.fused_call import delivered
+from perflab.ops.fusion.graph import Graph
+from perflab.ops.fusion.tracing.trace import Refusal, trace
+from perflab.ops.fusion.variant import Variant, span_of
+from perflab.runtime.arrays import beside, is_on_gpu, on_host, view_of
+
+
+class Activation:
+    def __init__(self, function: Callable[..., Any], dtype: np.dtype) -> None:
+        """`dtype` is that of the sums, which the function sees before they are rounded to float16."""
+        if not callable(function):
+            raise TypeError(f"activation must be a function, got {function!r}")
+        self.function: FusedFunction = function if isinstance(function, FusedFunction) else fuse(function)
+        self._sample = np.zeros((1, 1, 1, 1), dtype)
+        self._known: tuple[object, Epilogue | Refusal] | None = None
+
+    def epilogue(self) -> Epilogue | None:
+        """None if the function must take a pass of its own, the reason being in its `stats`."""
+        guards = self.function.current_guards()
+        if self._known and self._known[0] is guards and (not guards.volatile or isinstance(self._known[1], Refusal)):
+            found = self._known[1]
+        else:
+            found = self._traced()
+            self._known = guards, found
+        found = self.function.switch_refusal() or found
+        if isinstance(found, Refusal):
+            self.function.fall_back(found)
+            return None
+        self.function.stats.fused_calls += 1
+        return found
+
+    def apply(self, result: Any) -> None:
+        """In a pass of its own."""
+        if not is_on_gpu(result):
+            # A function that reaches more than its argument may keep that, and must not see it overwritten.
+            array = on_host("the result", result)
+            array[...] = self.function.__wrapped__(
+                array.copy("K") if self.function.current_guards().volatile else array
+            )
+        elif self.function.takes_out:
+            with beside(result):
+                delivered(self.function(view_of("the result", result, True)), result, on_gpu=True)
+        else:
+            self.function(result, out=result)
+
+    def _traced(self) -> Epilogue | Refusal:
+        function = self.function.__wrapped__
+
+        def in_own_type(x: np.ndarray) -> np.ndarray:
+            return function(x).astype(x.dtype)
+
+        traced = trace(in_own_type, [self._sample], (), strict=self.function.executor.strict, shapeless=True)
+        if isinstance(traced, Refusal):
+            return traced
+        (part,) = traced.parts
+        constants = tuple(None if isinstance(s, int) else s.tobytes() for s in part.operands)
+        if traced.reaches_arrays or None not in constants:
+            return Refusal("an activation that reads an array other than its argument")
+        try:
+            return _compiled(part.graph, constants, span_of(current_target()))
+        except Exception as error:
+            return Refusal(f"a compiler failure ({type(error).__name__})")
+
+
+@lru_cache(256)
+def _compiled(graph: Graph, constants: tuple[bytes | None, ...], span_bytes: int) -> Epilogue:
+    """`constants` has each operand's bytes, and None for the argument."""
+    values = np.frombuffer(b"".join((constant or b"").ljust(8, b"\0") for constant in constants), np.int64)
+    places = tuple(SUMS if constant is None else CONSTANT for constant in (*constants, None))
+    itemsizes = tuple(dtype.itemsize for dtype in (*graph.operand_types, *graph.output_types))
+    epilogue = Epilogue(lambda motions: Variant(graph, motions, span_bytes).routine(), places, itemsizes, values)
+    # Compiles the loop here, where a failure can still fall back.
+    epilogue.applied_to(values[:0], graph.output_types[0])
+    return epilogue

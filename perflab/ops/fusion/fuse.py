@@ -1,0 +1,264 @@
+"""fuse: the decorator, and the path of a call through a fused function."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from types import MethodType
+from typing import Any
+
+from numpy import ndarray
+
+from perflab.backends.cuda.arrays import duplicate, is_device_array
+from perflab.core.errors import FusionError
+from perflab.ops.fusion import tensors
+from perflab.ops.fusion.executor import Executor, FusionStats
+from perflab.ops.fusion.fused_call import FusedCall, call_through, loop_of, stand_ins
+from perflab.ops.fusion.plan import FusionPlan, plan_fused
+from perflab.ops.fusion.shortcut import Shortcut
+from perflab.ops.fusion.tracing.guards import NOT_YET_READ, Guards, is_immutable, key_of
+from perflab.ops.fusion.tracing.reader import Reader
+from perflab.ops.fusion.tracing.recorder import is_plain_array
+from perflab.ops.fusion.tracing.trace import ON_GPU, Library, Refusal, Trace, trace
+from perflab.ops.fusion.tracing.tracer import Tracer
+from perflab.runtime.arrays import beside, is_on_gpu
+from perflab.runtime.tensors import mark_written
+
+MAX_CALLS = 256
+SWITCHED_OFF = Refusal("fusion is switched off", excused=True)
+_switched_off = ContextVar("fusion is off", default=os.environ.get("PERFLAB_FUSION", "").strip() == "0")
+
+
+@contextlib.contextmanager
+def fusion_disabled() -> Iterator[None]:
+    """Within this block, on this thread, fused functions run as they are written."""
+    token = _switched_off.set(True)
+    try:
+        yield
+    finally:
+        _switched_off.reset(token)
+
+
+def fuse(fn: Callable[..., Any] | None = None, *, strict: bool = False) -> Any:
+    """Make an elementwise NumPy function run in one pass over memory, once compiling it pays.
+
+    The result takes the same arguments, and `out=`. What cannot be fused runs as written, with the reason in
+    `.stats.fallbacks`. With `strict=True` it compiles on the first call, and raises `FusionError` instead.
+    """
+    if fn is None:
+        return functools.partial(fuse, strict=strict)
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, got {fn!r}")
+    return FusedFunction(fn.__wrapped__ if isinstance(fn, FusedFunction) else fn, strict)
+
+
+def _takes_out(function: Callable[..., Any]) -> bool:
+    """Whether `out=` is the function's own keyword. NumPy's functions mean by it what we do."""
+    try:
+        inspect.signature(function).bind_partial(out=None)
+    except (TypeError, ValueError):
+        return False
+    return not is_immutable(function)
+
+
+def _key_of_view(view: Any) -> object:
+    return (view.shape, view.dtype) if is_device_array(view) else key_of(view)
+
+
+class FusedFunction:
+    """What `fuse` returns. Calling it and `stats` are public; the rest serves `explain` and `Conv2d`."""
+
+    is_fused_function = True
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any], strict: bool) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.executor = Executor(strict)
+        self.stats: FusionStats = self.executor.stats
+        self._calls: dict[object, FusedCall] = {}
+        self._shortcut: Shortcut | None = None
+        # Kinds of call not worth another trace: the reason they fall back, or None if they are just too small.
+        self._untraced: dict[object, Refusal | None] = {}
+        self._guards, self.takes_out = NOT_YET_READ, _takes_out(function)
+        self._on_tensors = tensors.AsWritten(function)
+        # torch.compile and torch.export want a module's `forward` to be a real function.
+        self._method = functools.wraps(function, updated=())(lambda *args, **kwargs: self(*args, **kwargs))
+        vars(self._method)["stats"] = self.stats
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        out = kwargs.pop("out", None) if kwargs and not self.takes_out else None
+        # torch.compile reads this code, and cannot follow the rest. A NumPy call is spared the question.
+        is_numpy = args and (type(args[0]) is ndarray or type(args[-1]) is ndarray)
+        if not is_numpy and tensors.is_compiling():
+            return self._on_tensors.in_compiler((*args, *kwargs.values()), tuple(kwargs), out)
+        usual = not _switched_off.get() and self._guards.unchanged()
+        if usual and (shortcut := self._shortcut) and out is None and not kwargs:
+            if shortcut.run(args, result := shortcut.allocate()):
+                self.stats.fused_calls += 1
+                return result
+            self._shortcut = None
+
+        values = (*args, *kwargs.values()) if kwargs else args
+        key: list[object] = [*kwargs]
+        for value in values:
+            key += (value.shape, value.strides, value.dtype) if type(value) is ndarray else (key_of(value),)
+        if usual and (call := self._calls.get(tuple(key))):
+            if call.direct and (out is None or (type(out) is ndarray and out.strides == call.out_strides)):
+                self.stats.fused_calls += 1
+                self._shortcut = None if kwargs else call.shortcut
+                return call.direct(values, out)
+            if call.skipped < call.patience and out is None:
+                call.skipped += 1
+                self.stats.profiled_calls += 1
+                return self.__wrapped__(*args, **kwargs)
+        return self._decide(tuple(key), values, tuple(kwargs), out)
+
+    def _decide(self, key: object, values: Sequence[Any], keywords: tuple[str, ...], out: Any) -> Any:
+        if tensors.is_compiling():
+            return self._on_tensors.in_compiler(values, keywords, out)
+        if any(type(value) is Tracer for value in values):
+            return call_through(self.__wrapped__, values, keywords, out)  # this joins another function's graph
+        first = next(filter(is_on_gpu, values), None)
+        with beside(first):
+            library, views = tensors.viewed(values, out, first is not None)
+
+            def on_views(views: Sequence[Any]) -> Any:
+                return call_through(self.__wrapped__, views, keywords, out, first is not None)
+
+            def original(traced: Trace | None = None) -> Any:
+                if library in ("numpy", "cupy") or (traced and traced.needs_numpy):
+                    return on_views(views)
+                return self._on_tensors.by_either_rules(values, keywords, out, on_views)
+
+            if isinstance(views, Refusal):
+                self.fall_back(views)
+                with tensors.numpy_forbidden_while_recording():
+                    result, views = self._on_tensors.by_either_rules(values, keywords, out, on_views), [*values]
+            else:
+                key = key if library == "numpy" else (library, keywords, *map(_key_of_view, views))
+                call = self.switch_refusal() or self._call_for(key, views, keywords, library)
+                result = self._run(call, views, out, original)
+            mark_written(out)
+            if out is not None or library in ("numpy", "cupy"):
+                return result
+            return self._on_tensors.wrapped(result, dict(zip(map(id, views), values, strict=True)))
+
+    def _run(self, call: FusedCall | Refusal | None, values: Sequence[Any], out: Any, original: Any) -> Any:
+        if isinstance(call, Refusal):
+            return self._refused(call, original)
+        if call is None:
+            self.stats.profiled_calls += 1
+            return original()
+        if call.direct and out is None:
+            self.stats.fused_calls += 1
+            return call.direct(values, None)
+
+        executor, calls = self.executor, call.bound(values, out)
+        variants = [loop_of(bound).variant for bound in calls if not bound.is_empty]
+        if executor.missing(variants) and not executor.obstacle(variants):
+            saving = max(call.saving, 0.0)
+            executor.profile(variants, saving * call.skipped)
+            if (debt := executor.debt(variants)) > 0:
+                call.wait(debt)
+                self.stats.profiled_calls += 1
+                executor.profile(variants, saving)
+                return original(call.trace)
+            executor.compile(variants)
+        if reason := executor.obstacle(variants):
+            return self._refused(Refusal(reason), functools.partial(original, call.trace))
+        self.stats.fused_calls += 1
+        return call.run(calls, values, out)
+
+    def _refused(self, refusal: Refusal, original: Callable[[], Any]) -> Any:
+        # If the function itself is at fault, its own error is the one to show.
+        result = original() if refusal.raised else None
+        self.fall_back(refusal)
+        return result if refusal.raised else original()
+
+    def _call_for(
+        self, key: object, views: Sequence[Any], keywords: tuple[str, ...], library: Library
+    ) -> FusedCall | Refusal | None:
+        """None when tracing would cost more than fusing saves."""
+        self.current_guards()
+        if known := self._calls.get(key):
+            return known
+        kind = library, keywords, *(key_of(view) if is_plain_array(view) else type(view) for view in views)
+        if kind in self._untraced:
+            return self._untraced[kind]
+
+        for cache in (self._calls, self._untraced):
+            if len(cache) >= MAX_CALLS:
+                cache.clear()
+        call, is_optional = self.traced(views, keywords, library), not (self.executor.strict or library in ON_GPU)
+        if isinstance(call, Refusal):
+            if is_optional and not call.raised:
+                self._untraced[kind] = call
+            return call
+        if call.reusable:
+            self._calls[key] = call
+        if is_optional and call.saving <= call.tracing * call.reusable and not call.trace.needs_numpy:
+            self._untraced[kind] = None
+        return call
+
+    def traced(self, views: Sequence[Any], keywords: Sequence[str], library: Library) -> FusedCall | Refusal:
+        values = stand_ins(views)
+        behind = dict(zip(map(id, values), views, strict=True))
+        copy = (lambda array: duplicate(behind[id(array)])) if library in ON_GPU else None
+        traced = trace(self.__wrapped__, values, keywords, library, self.executor.strict, copy_behind=copy)
+        if isinstance(traced, Refusal):
+            return traced
+        reusable = not self._guards.volatile and all(is_plain_array(each) or is_immutable(each) for each in values)
+        return FusedCall(traced, values, reusable, library in ON_GPU)
+
+    def current_guards(self) -> Guards:
+        """If something that the function reads has changed, every trace is forgotten."""
+        if not self._guards.unchanged():
+            self._calls, self._shortcut = {}, None
+            self._untraced = {kind: None for kind, refusal in self._untraced.items() if refusal is None}
+            self._guards = Reader(self.__wrapped__).guards
+        return self._guards
+
+    @staticmethod
+    def switch_refusal() -> Refusal | None:
+        return SWITCHED_OFF if _switched_off.get() else None
+
+    def fall_back(self, refusal: Refusal) -> None:
+        if self.executor.strict and not refusal.excused:
+            raise FusionError(f"cannot fuse {self.name} because of {refusal.reason}")
+        self.stats.fallbacks[refusal.reason] = self.stats.fallbacks.get(refusal.reason, 0) + 1
+
+    def __perflab_plan__(self, /, *args: Any, **kwargs: Any) -> FusionPlan:
+        return plan_fused(self, *args, **kwargs)
+
+    @property
+    def name(self) -> str:
+        return getattr(self.__wrapped__, "__qualname__", None) or repr(self.__wrapped__)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        # torch's compiler makes no methods.
+        bind: Any = functools.partial if tensors.is_compiling() else MethodType
+        return self if instance is None else bind(self._method, instance)
+
+    def __reduce__(self) -> Any:
+        """By name if its module has it, as for a plain function. One from a notebook cell or a lambda goes by value."""
+        holder: Any = sys.modules.get(self.__module__) if self.__module__ != "__main__" else None
+        for part in self.name.split("."):
+            holder = getattr(holder, part, None)
+        if holder is self:
+            return self.name
+        import cloudpickle
+
+        return _unpickled, (cloudpickle.dumps(self.__wrapped__), self.executor.strict)
+
+    def __repr__(self) -> str:
+        return f"<fused function {self.name}>"
+
+
+def _unpickled(function: bytes, strict: bool) -> FusedFunction:
+    return FusedFunction(pickle.loads(function), strict)
