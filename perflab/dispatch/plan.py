@@ -98,7 +98,7 @@ class Plan:
     rates: str
     chosen: str
     candidates: tuple[Candidate, ...]
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...] = field(default=(), kw_only=True)
 
     def __getitem__(self, name: str) -> Candidate:
         return {candidate.name: candidate for candidate in self.candidates}[name]
