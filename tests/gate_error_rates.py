@@ -61,7 +61,14 @@ ARGUMENTS = {
     "stream": "rng.random(1 << 19, np.float32)",
     "parse": "json.dumps([{'id': n, 'name': str(n)} for n in range(50)])",
 }
-HEADER = "import json\nfrom functools import partial\n\nimport library\nimport numpy as np\n\nrng = np.random.default_rng(0)\n"
+HEADER = """import json
+from functools import partial
+
+import library
+import numpy as np
+
+rng = np.random.default_rng(0)
+"""
 
 
 def one_run(folder, slowed):

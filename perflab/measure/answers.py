@@ -39,10 +39,10 @@ class Inputs:
             after = host_array(self.named[name])
             if (after.shape, after.dtype) != (before.shape, before.dtype):
                 raise WrongAnswerError(f"{who} changed its input {name} to {after.dtype}{list(after.shape)}")
-            if (
-                not np.array_equal(after, before)
-                and (changed := (after != before) & ((after == after) | (before == before))).any()
-            ):
+            if np.array_equal(after, before):
+                continue
+            # A NaN that is still NaN has not changed.
+            if (changed := (after != before) & ((after == after) | (before == before))).any():
                 place = _place(np.argmax(changed), before.shape)
                 message = f"{who} changed its input {name}: element {place} was {before[place]} and is {after[place]}"
                 self.restore()
@@ -106,14 +106,11 @@ class Expected:
             self._allow_for_cancellation()
         if (wrong := ~(errors <= self.bounds[place])).any():
             worst = _place(np.argmax(np.where(wrong, errors, 0)), got.shape)
-            where = (
-                f"in {wrong.sum():,} of {wrong.size:,} elements. The worst element is {worst}"
-                if worst
-                else "in its value"
-            )
+            where = f"in {wrong.sum():,} of {wrong.size:,} elements. The worst element is {worst}"
+            allowed = np.broadcast_to(self.bounds[place], got.shape)[worst]
             raise WrongAnswerError(
-                f"{who} is off {where}: {got[worst]!s}, where the reference has {expected[worst]!s}. "
-                f"The error is {errors[worst]:.3g}, and {np.broadcast_to(self.bounds[place], got.shape)[worst]:.3g} is allowed"
+                f"{who} is off {where if worst else 'in its value'}: {got[worst]!s}, where the reference has "
+                f"{expected[worst]!s}. The error is {errors[worst]:.3g}, and {allowed:.3g} is allowed"
             )
         largest = float(errors.max(initial=0))
         return largest and largest / (float(_magnitudes(expected).max()) or 1)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from perflab.backends.cpu.memory import check_fits
 from perflab.core.operation import OPERATIONS, Peer
@@ -40,6 +40,7 @@ class Benchmark(NamedTuple):
     device: str | None
     peers: bool
     transfers: bool = False
+    labels: Mapping[str, Any] | None = None
 
 
 class _Contender(NamedTuple):
@@ -146,4 +147,5 @@ def _recorded(
         machine=device.machine,
         versions={**device.versions, **({} if candidate else library_versions(name))},
         source_hash=candidate.subject[0].digest if candidate and candidate.subject else None,
+        labels=benchmark.labels,
     )

@@ -7,7 +7,7 @@ import math
 import platform
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from functools import cache
@@ -73,6 +73,16 @@ class Measurement:
 
 def new_run() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+def checked_labels(labels: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    """As they will be read back. A value that JSON lacks becomes its text."""
+    if not (labels is None or (isinstance(labels, Mapping) and all(isinstance(name, str) for name in labels))):
+        raise InputError(f"labels must map the names of columns to values, got {labels!r}")
+    text = json.dumps(
+        dict(labels or {}), default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)
+    )
+    return json.loads(text, parse_constant=str) or None
 
 
 def describe_machine(target: Target) -> dict[str, Any]:
@@ -208,6 +218,6 @@ def as_table(measurements: Sequence[Measurement]) -> pd.DataFrame:
     return pd.DataFrame(rows).astype({"predicted_seconds": float, "share_of_limit": float} if rows else {})
 
 
-def label_columns(labels: Mapping[str, Any], taken: Iterable[str]) -> dict[str, Any]:
+def label_columns(labels: Mapping[str, Any], taken: Container[str]) -> dict[str, Any]:
     """A label never hides what was measured."""
     return {f"given_{name}" if name in taken else name: hashable(value) for name, value in labels.items()}

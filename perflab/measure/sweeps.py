@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,7 @@ from perflab.measure.records import (
     Measurement,
     append_measurements,
     as_table,
+    checked_labels,
     library_versions,
     read_measurements,
     whole_layers,
@@ -45,11 +46,13 @@ def benchmark(
     peers: bool = True,
     client: Any = None,
     progress: bool = True,
+    labels: Mapping[str, Any] | None = None,
 ) -> pd.DataFrame:
     """Check, then time, every candidate on each layer. The table is as `load_results` gives it.
 
     Results are added to the file `out`, and a sweep that was stopped resumes there. With a Dask `client` the
     layers are shared among its hosts. `device="cuda"` times the GPU's kernels, on arrays that are there.
+    Each of the `labels` is kept with the results, as a column.
     """
     check_device(device)
     machine = None if client else (host_target(), device == "cuda" and cuda.current().gpu)
@@ -60,7 +63,9 @@ def benchmark(
     earlier = read_measurements(path) if path and path.exists() else []
     if not client:
         check_memory(loaded.layers)
-    how = Benchmark(loaded.name, len(loaded.layers), EFFORTS[effort], device or "cpu", peers)
+    how = Benchmark(
+        loaded.name, len(loaded.layers), EFFORTS[effort], device or "cpu", peers, labels=checked_labels(labels)
+    )
     code = [(kernel.name, kernel.digest) for kernel in all_kernels()], library_versions()
     settings = loaded, how, threads or get_num_threads(), machine, code
     journal = Journal(path, hashlib.sha256(repr(settings).encode()).hexdigest())

@@ -80,12 +80,11 @@ class Variant(NamedTuple):
             own = as_counts(ask(self.work, problem.arguments, self.parameters)) if self.work else {}
             return {**counts(problem), **own}
 
-        fixed = {
-            name: Parameter(label(value), (label(value),), "set by its name") for name, value in self.parameters.items()
-        }
-        return Kernel(
-            self.name, REGISTERED, work, build, rejects, lambda problem, target: fixed, self.device, rates={}, code=tuple(self)
-        )  # fmt: skip
+        def parameters(problem: Problem, target: object) -> dict[str, Parameter]:
+            values = {name: label(value) for name, value in self.parameters.items()}
+            return {name: Parameter(value, (value,), "set by its name") for name, value in values.items()}
+
+        return Kernel(self.name, REGISTERED, work, build, rejects, parameters, self.device, rates={}, code=tuple(self))
 
 
 def variants(

@@ -97,7 +97,7 @@ class _Code(str):
 
 
 class _Copier:
-    """Turns values into code. A user's function is copied, with the constants, libraries and functions that it names."""
+    """Turns values into code. A user's function is copied, with the constants, modules and functions that it names."""
 
     def __init__(self) -> None:
         self.definitions: list[str] = []
@@ -108,12 +108,10 @@ class _Copier:
         return parameter.replace(annotation=parameter.empty, default=default)
 
     def spelled(self, value: Any) -> str:
-        if isinstance(value, np.generic | np.dtype):
-            return (
-                self.spelled(value.item())
-                if isinstance(value, np.generic)
-                else f"{self.spelled(np)}.dtype({value.str!r})"
-            )
+        if isinstance(value, np.generic):
+            return self.spelled(value.item())
+        if isinstance(value, np.dtype):
+            return f"{self.spelled(np)}.dtype({value.str!r})"
         if type(value) is float:
             return repr(value) if np.isfinite(value) else f"float('{value}')"
         if isinstance(value, int | str | bytes | complex | range | None) and type(value).__module__ == "builtins":
@@ -162,10 +160,8 @@ class _Copier:
 
         def is_it(node: Any) -> bool:
             if isinstance(node, ast.FunctionDef):
-                return node.name == code.co_name and code.co_firstlineno in (
-                    node.lineno,
-                    *(d.lineno for d in node.decorator_list),
-                )
+                lines = [each.lineno for each in (node, *node.decorator_list)]
+                return node.name == code.co_name and code.co_firstlineno in lines
             if not (isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno):
                 return False
             first, last = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
@@ -174,9 +170,8 @@ class _Copier:
         if not (found := [node for node in ast.walk(tree) if is_it(node)]):
             raise InputError(f"the file of {function.__name__} has changed since it was loaded")
         node: Any = found[0]
-        signature = inspect.Signature(
-            list(map(self.plain, inspect.signature(function, follow_wrapped=False).parameters.values()))
-        )
+        parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+        signature = inspect.Signature(list(map(self.plain, parameters)))
         node.args = ast.parse(f"def f{signature}: pass").body[0].args  # type: ignore[attr-defined]
         node.decorator_list, node.returns = [], None
         return node

@@ -12,8 +12,10 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from perflab.core.errors import InputError
+from perflab.core.kernel import plain_name
 from perflab.lab import result_figures, style
 from perflab.measure.regret import geometric_mean
+from perflab.measure.timing import best
 
 if TYPE_CHECKING:
     from perflab.tuning.report import Tuning
@@ -38,8 +40,9 @@ def times(tuning: Tuning, size: str | None) -> go.Figure:
     axis = _axis(tuning, size)
     for number, (at, winner) in enumerate(crossovers(ladder, size) if axis["type"] == "log" else ()):
         figure.add_vline(at, line={"color": style.GREY, "dash": "dot", "width": 1})
+        side = "right" if at**2 > ladder[size].min() * ladder[size].max() else "left"
         figure.add_annotation(
-            x=np.log10(at), y=1 - 0.06 * (number % 4), yref="paper", xanchor="right" if at**2 > ladder[size].min() * ladder[size].max() else "left", showarrow=False,
+            x=np.log10(at), y=1 - 0.06 * (number % 4), yref="paper", xanchor=side, showarrow=False,
             text=f"{style.text(winner)} from {float(f'{at:.2g}'):,g}", bgcolor="rgba(255,255,255,0.8)",
         )  # fmt: skip
     figure.update_layout(xaxis=axis, yaxis=_time_axis("time (µs)", ladder.seconds))
@@ -81,9 +84,8 @@ def winners(tuning: Tuning, x: str | None, y: str | None) -> go.Figure:
                     name=style.text(name), legendgroup=name, showlegend=name not in listed, row=1, col=column,
                 )  # fmt: skip
                 listed.add(name)
-    figure.update_xaxes(
-        _axis(tuning, x) | ({"dtick": 1} if len(panels) > 1 and _axis(tuning, x)["type"] == "log" else {})
-    )
+    across = _axis(tuning, x)
+    figure.update_xaxes(across | ({"dtick": 1} if len(panels) > 1 and across["type"] == "log" else {}))
     figure.update_yaxes(_axis(tuning, y) | {"title": None}).update_layout(yaxis_title=style.text(y), showlegend=True)
     return style.finished(figure, f"The fastest candidate of {tuning.name}", tuning.measured_on, height=540)
 
@@ -92,17 +94,11 @@ def effect(tuning: Tuning, parameter: str | None) -> go.Figure:
     """Each value's time over that of the best value, with the same size and the same other parameters."""
     known = list(dict.fromkeys(name for m in tuning.measurements for name in m.parameters or ()))
     parameter = _one_of("parameter", parameter, known)
-    rows = [
-        (
-            m.contender.partition("[")[0],
-            str(settings.pop(parameter)),
-            m.layer + str(settings),
-            tuning.sizes.volume(dict(m.problem_fields or {})),
-            seconds,
-        )
-        for m, seconds in zip(tuning.measurements, tuning.results.seconds, strict=True)
-        if parameter in (settings := dict(m.parameters or {}))
-    ]
+    rows = []
+    for m in tuning.measurements:
+        if parameter in (settings := dict(m.parameters or {})):
+            value, volume = str(settings.pop(parameter)), tuning.sizes.volume(dict(m.problem_fields or {}))
+            rows.append((plain_name(m.contender), value, m.layer + str(settings), volume, best(m.rounds)))
     table = pd.DataFrame(rows, columns=["function", "value", "case", "volume", "seconds"])
     table["ratio"] = table.seconds / table.groupby(["function", "case"]).seconds.transform("min")
     table["third"] = (table.volume.rank(method="dense", pct=True) * PANELS - 1e-9).astype(int)
@@ -130,7 +126,8 @@ def predictions(tuning: Tuning) -> go.Figure:
         xaxis=_time_axis("measured time (µs)", held_out.seconds),
         yaxis=_time_axis("predicted time (µs)", held_out.seconds),
     )
-    title = f"{tuning.name} on held-out sizes: regret {tuning.regret:.3f}, against {tuning.single_regret:.3f} for {tuning.best_single} alone"
+    single = f"{tuning.single_regret:.3f} for {tuning.best_single} alone"
+    title = f"{tuning.name} on held-out sizes: regret {tuning.regret:.3f}, against {single}"
     return style.finished(figure, title, f"{tuning.measured_on}; predictions modelled")
 
 
@@ -158,10 +155,10 @@ def _panels(tuning: Tuning, table: pd.DataFrame, size: str | None) -> dict[str, 
 def _markers(table: pd.DataFrame) -> dict[str, dict[str, Any]]:
     markers = {"reference": {"color": style.GREY, "symbol": "circle", "size": 8}}
     names = [name for name in table.contender.unique() if name not in markers]
-    functions = list(dict.fromkeys(name.partition("[")[0] for name in names))
+    functions = list(dict.fromkeys(plain_name(name) for name in names))
     for number, name in enumerate(names):
-        function = name.partition("[")[0]
-        siblings = [other for other in names if other.partition("[")[0] == function]
+        function = plain_name(name)
+        siblings = [other for other in names if plain_name(other) == function]
         colour = _shaded(COLOURS[functions.index(function) % len(COLOURS)], 0.8 * siblings.index(name) / len(siblings))
         markers[name] = {"color": colour, "symbol": SYMBOLS[number % len(SYMBOLS)], "size": 8}
     return markers

@@ -1,7 +1,8 @@
 """What a tuning has learnt so far, and what that says of a size it has yet to try."""
 
+import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +13,9 @@ from perflab.tuning.sizes import Point, Sizes
 
 # Below this, trying a candidate is cheaper than reasoning about it.
 CHEAP_SECONDS = 0.004
+# A candidate that takes this many times the fastest's time is far behind.
 HOPELESS = 4.0
+MAX_EXPONENT = 3
 
 
 @dataclass
@@ -59,6 +62,11 @@ class Findings:
         self.absent += entry.get("absent", [])
         self.trials += [Trial(**entry["trial"])] if "trial" in entry else []
 
+    def in_brief(self) -> list[Mapping[str, Any]]:
+        """As entries for another host's findings, with only the best sample of each candidate."""
+        briefs = (replace(t, rounds={name: [[seconds]] for name, seconds in t.times.items()}) for t in self.trials)
+        return [{"failures": self.failures}, *({"trial": vars(brief)} for brief in briefs)]
+
     def likely_order(self, point: Point, names: Iterable[str]) -> list[str]:
         """The fastest first, as the latest smaller size had them."""
         last = next((t.times for t in reversed(self.trials) if self.sizes.is_within(t.point, point)), {})
@@ -74,16 +82,27 @@ class Findings:
 
     def hopeless(self, name: str, point: Point, fastest: float, affordable: float) -> float | None:
         """An estimate of its time, if it cannot come near the `fastest` candidate's at this size."""
-        slow = [trial for trial in self.trials if trial.times.get(name, 0) > CHEAP_SECONDS]
-        below = [
-            t for t in slow if self.sizes.is_within(t.point, point) and t.times[name] > HOPELESS * min(t.times.values())
-        ]
-        if not below:
+        below = [trial for trial in self.trials if name in trial.times and self.sizes.is_within(trial.point, point)]
+        behind = [t for t in below if t.times[name] > max(CHEAP_SECONDS, HOPELESS * min(t.times.values()))]
+        if not behind:
             return None
-        worst = max(below, key=lambda trial: trial.times[name])
+        worst = max(behind, key=lambda trial: trial.times[name])
+        # It is taken to grow as it has so far, but no faster than its rivals have.
+        own_growth = (self.sizes.volume(point) / self.sizes.volume(worst.point)) ** self._exponent(name, worst)
         least = worst.times[name]
-        # A fixed cost, such as starting a pool, does not grow. Any other is taken to grow as its rivals' did.
-        grows = least > HOPELESS * min(trial.times.get(name, least) for trial in self.trials)
-        growth = min(fastest / min(worst.times.values()), self.sizes.volume(point) / self.sizes.volume(worst.point))
-        estimate = least * max(growth, 1) if grows else least
+        estimate = least * max(min(own_growth, fastest / min(worst.times.values())), 1)
         return estimate if least > HOPELESS * fastest or estimate > max(HOPELESS**2 * fastest, affordable) else None
+
+    def _exponent(self, name: str, last: Trial) -> float:
+        """Of its time in the volume. It is zero for a fixed cost, such as starting a pool."""
+        quicker = [
+            trial
+            for trial in self.trials
+            if trial.times.get(name, math.inf) < last.times[name] / HOPELESS
+            and self.sizes.volume(trial.point) < self.sizes.volume(last.point)
+        ]
+        if not quicker:
+            return 0.0
+        first = max(quicker, key=lambda trial: self.sizes.volume(trial.point))
+        growth = self.sizes.volume(last.point) / self.sizes.volume(first.point)
+        return min(max(math.log(last.times[name] / first.times[name], growth), 1), MAX_EXPONENT)

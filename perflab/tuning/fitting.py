@@ -18,7 +18,7 @@ from perflab.dispatch.fit import Sample, fit_rates
 from perflab.tuning.findings import Trial
 
 MAX_TERMS = 32
-# A scalar argument is an axis only if it follows some size at least this closely.
+# A float argument is an axis only if it follows some size at least this closely.
 MIN_CORRELATION = 0.9
 # The smoothing is chosen on at most so many sizes, since each try inverts a matrix of that order.
 MAX_TRIED_ON = 350
@@ -44,9 +44,8 @@ def _fit(trials: Sequence[Trial], names: Sequence[str], is_exhaustive: bool) -> 
             counts = [{"call": 1, **trials[row].work[name]} if trials[row].work[name] else usual[row] for row in rows]
             times = seconds[rows, column]
             fitted = fit_rates([Sample(work, time, time) for work, time in zip(counts, times, strict=True)])
-            rates[name] = {term: rate for term, rate in fitted.items() if rate} | {
-                "call": max(fitted["call"], LEAST_SECONDS)
-            }
+            rates[name] = {term: rate for term, rate in fitted.items() if rate}
+            rates[name]["call"] = max(fitted["call"], LEAST_SECONDS)
             modelled = [sum(rate * work.get(term, 0) for term, rate in rates[name].items()) for work in counts]
             residuals[rows, column] = np.log(times / modelled)
 
@@ -70,31 +69,31 @@ def _axes(trials: Sequence[Trial]) -> dict[str, Any]:
     for name in trials[0].numbers:
         if all(name in trial.numbers for trial in trials):
             values = [trial.numbers[name] for trial in trials]
-            if "." in name or "len(" in name or any(_follows(values, size) for size in numeric):
+            if all(isinstance(value, int) for value in values) or any(_follows(values, size) for size in numeric):
                 columns[name] = values
     names = {name: size for name, values in columns.items() for size in sizes if sizes[size] == values}
-    axes = list({tuple(values): name for name, values in reversed(columns.items()) if len(set(values)) > 1}.values())[
-        ::-1
-    ]
-    terms = {
-        " * ".join(
-            names.get(axis, axis) + f"**{power}" * (power > 1)
-            for axis, power in zip(axes, powers, strict=True)
-            if power
-        )
-        or "call": powers
-        for powers in _powers(len(axes))
-    }
+    # Of numbers that are always equal, such as two arrays' shared length, the first stands for all.
+    varying: dict[tuple[float, ...], str] = {}
+    for name, values in columns.items():
+        if len(set(values)) > 1:
+            varying.setdefault(tuple(values), name)
+    axes = list(varying.values())
+    terms = {_term([names.get(axis, axis) for axis in axes], powers): powers for powers in _powers(len(axes))}
     ranges = {name: [min(values), max(values)] for name, values in columns.items()}
     return {"ranges": ranges, "names": names, "axes": axes, "terms": terms}
 
 
+def _term(axes: Sequence[str], powers: Sequence[int]) -> str:
+    factors = [axis + f"**{power}" * (power > 1) for axis, power in zip(axes, powers, strict=True) if power]
+    return " * ".join(factors) or "call"
+
+
 def _follows(values: Sequence[float], size: Sequence[float]) -> bool:
-    """By rank. One that is the same throughout, or is drawn at random, says nothing of the size."""
+    """By rank. A float that is the same throughout, or is drawn at random, says nothing of the size."""
     if len(set(values)) < 2 or len(set(size)) < 2:
         return False
     ranks = [np.unique(each, return_inverse=True)[1] for each in (values, size)]
-    return abs(np.corrcoef(*ranks)[0, 1]) > MIN_CORRELATION or all(isinstance(value, int) for value in values)
+    return abs(np.corrcoef(*ranks)[0, 1]) > MIN_CORRELATION
 
 
 def _powers(axes: int) -> Iterator[list[int]]:
@@ -120,7 +119,7 @@ def _solved(points: np.ndarray, residuals: np.ndarray, noise: float) -> tuple[np
 
 
 def _smoothing(points: np.ndarray, residuals: np.ndarray, closeness: np.ndarray) -> tuple[np.ndarray, float]:
-    """A scale for each coordinate, and the noise. Each is tried up and down, and kept where it best tells near rivals apart."""
+    """A scale for each coordinate, and the noise: those that best tell near rivals apart at a size left out."""
 
     def loss(settings: np.ndarray) -> float:
         errors = _solved(points * settings[:-1], residuals, settings[-1])[1]

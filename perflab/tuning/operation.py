@@ -25,9 +25,9 @@ from perflab.dispatch.plan import Plan
 from perflab.measure.answers import Tolerance
 from perflab.measure.journal import Journal
 from perflab.measure.progress import progress_bar
-from perflab.measure.records import append_measurements, read_measurements
+from perflab.measure.records import append_measurements, checked_labels, read_measurements
 from perflab.runtime.foreign import Variant, signature_of, variants
-from perflab.runtime.state import Cache
+from perflab.runtime.state import State
 from perflab.runtime.tensors import is_tensor
 from perflab.tuning.export import export_choice
 from perflab.tuning.findings import Findings
@@ -96,18 +96,18 @@ class UserOperation(Operation):
         """It stays out of the operations that `calibrate` and `doctor` go through."""
 
     def __call__(self, /, *args: Any, kernel: str | None = None, device: str | None = None, **keywords: Any) -> Any:
-        key: list[Any] = [kernel, device, *keywords]
+        key: list[Any] = [self._edition, kernel, device, *keywords]
         for value in (*args, *keywords.values()) if keywords else args:
             if type(value) is ndarray:
                 key += value.shape, value.strides, value.dtype
             else:
                 key.append(value if type(value) is int else self._key_of(value))
         try:
-            run, snapshot = self._calls[tuple(key)]
+            run, snapshot = State.cache[tuple(key)]
         except (KeyError, TypeError):
             run = None
         if run is None or snapshot.is_stale() or self._basis.is_stale():
-            run = self._decide(tuple(key), self.problem(args, keywords), kernel, device)
+            run = self._decide(key[1:], self.problem(args, keywords), kernel, device)
         return run(*args, **keywords)
 
     def kernel(
@@ -167,20 +167,22 @@ class UserOperation(Operation):
         """Check and time the candidates for about `seconds`, fit the model, store it, and call by it from now on.
 
         A call that takes `timeout` seconds has hung. With a Dask `client` the sizes are shared among its hosts.
-        The results are added to the file `out`. A tuning that was stopped goes on where it was.
+        The results are added to the file `out`, with a column for each of the `labels`. A tuning that was stopped goes on where it was.
         """
-        seconds = positive("seconds", seconds)
+        seconds, labels = positive("seconds", seconds), checked_labels(labels)
         pace = Pace(seconds, max(seconds / 10, 3.0) if timeout is None else positive("timeout", timeout))
         if out is not None:
             # A file that cannot take the results is better found now.
             append_measurements(Path(out), [])
             read_measurements(Path(out))
+        # If this is stopped, an earlier tuning stays in force.
+        self._tuned()
         subject, code, basis = self._subject, self._code(), self._basis.digest
-        self._calls = Cache()
         path, settings = tuning_path(self.name, basis), repr((code, subject.sizes.awkward(), bool(client)))
         try:
             journal = Journal(path, settings)
         except OSError:
+            # The cache is read-only. Storing the tuning will say so.
             journal = Journal()
         findings = Findings(subject.sizes, journal)
         if journal.resumed and progress:
@@ -235,12 +237,13 @@ class UserOperation(Operation):
         models = self._loaded[1].models.values() if self._loaded[1] else ()
         has_scalar_axis = any(".shape[" not in axis for model in models for axis in model["axes"])
         self._floats_matter = has_scalar_axis or any(v.rejects or v.work for v in subject.variants)
-        self._calls = Cache()
+        # It leads the key of each cached call, so a new one forgets them all.
+        self._edition = object()
 
     def _code(self) -> dict[str, str]:
         """Asking a snapshot for its digest renews it, after which earlier decisions would pass for current."""
         if any(snapshot.is_stale() for snapshot in self._snapshots.values()):
-            self._calls = Cache()
+            self._edition = object()
         return {name: snapshot.digest for name, snapshot in self._snapshots.items()}
 
     def _use(self, basis: str, tuned: Tuned | None) -> None:
@@ -258,12 +261,12 @@ class UserOperation(Operation):
         tuned = self._tuned()
         return plan_of(problem, self.kernels, self._code(), tuned, kernel, device)
 
-    def _decide(self, key: Hashable, problem: Any, kernel: str | None, device: str | None) -> Callable[..., Any]:
+    def _decide(self, key: list[Any], problem: Any, kernel: str | None, device: str | None) -> Callable[..., Any]:
         plan = self._plan(problem, kernel, device)
         for note in plan.notes if kernel is None else ():
             warnings.warn(note, TuningWarning, stacklevel=3)
         run = plan[plan.chosen].build().run
-        self._calls.keep(key, (run, self._snapshots[plan.chosen]))
+        State.cache.keep((self._edition, *key), (run, self._snapshots[plan.chosen]))
         return run
 
     def _key_of(self, value: Any) -> Hashable:

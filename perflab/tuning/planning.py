@@ -1,7 +1,7 @@
 """The plan for a call of a user's operation."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from perflab.backends.cpu.pool import current_target
@@ -37,32 +37,26 @@ def plan_of(
     priced = prices(model, numbers, work) if model else {}
 
     def candidate(kernel: Kernel) -> Candidate:
-        terms = priced.get(kernel.name, {})
-        is_new = tuned and kernel.name not in current
-        summary = (
-            "edited or added since the tuning" if is_new else "not tuned on such arguments" if tuned else "not tuned"
-        )
-        seconds, subject = sum(terms.values()) if terms else math.inf, (kernel, problem, target)
-        return Candidate(
-            kernel.name,
-            kernel.summary if terms else summary,
-            seconds,
-            terms,
-            refusals.get(kernel.name),
-            kernel.device,
-            subject=subject,
-        )
+        subject, refusal = (kernel, problem, target), refusals.get(kernel.name)
+        if terms := priced.get(kernel.name):
+            return Candidate(
+                kernel.name, kernel.summary, sum(terms.values()), terms, None, kernel.device, True, subject
+            )
+        why = "not tuned on such arguments" if kernel.name in current else "not tuned as it now stands"
+        return Candidate(kernel.name, why, math.inf, {}, refusal, kernel.device, True, subject)
 
-    notes = []
-    if tuned and not model:
-        notes.append(
-            f"This call of {problem.name} is outside its tuned range, so the reference runs: it has {kind}, and the tuning had {'; or '.join(tuned.models)}."
-        )
-    if model and (beyond := outside(model, numbers)):
-        notes.append(f"This call of {problem.name} is outside its tuned range: {'; '.join(dict.fromkeys(beyond))}.")
-    if tuned and (lapsed := [name for name in code if name not in current]):
-        notes.append(
-            f"Edited or added since {problem.name} was tuned, and not chosen until it is tuned again: {', '.join(lapsed)}."
-        )
     rates = f"a tuning on {tuned.measured_on}" if tuned else "nothing: it has not been tuned as it now stands"
-    return replace(make_plan(problem, list(map(candidate, kernels)), named, target.threads, rates), notes=tuple(notes))
+    plan = make_plan(problem, list(map(candidate, kernels)), named, target.threads, rates)
+    lapsed = [name for name in code if name not in current]
+    return replace(plan, notes=tuple(_notes(problem, tuned, lapsed))) if tuned else plan
+
+
+def _notes(problem: UserProblem, tuned: Tuned, lapsed: Sequence[str]) -> Iterator[str]:
+    kind, numbers = describe(problem.arguments)
+    heading = f"This call of {problem.name} is outside its tuned range"
+    if kind not in tuned.models:
+        yield f"{heading}, so the reference runs: it has {kind}, and the tuning had {'; or '.join(tuned.models)}."
+    elif beyond := outside(tuned.models[kind], numbers):
+        yield f"{heading}: {'; '.join(dict.fromkeys(beyond))}."
+    if lapsed:
+        yield f"Edited or added since {problem.name} was tuned, and not chosen until it is again: {', '.join(lapsed)}."

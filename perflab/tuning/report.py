@@ -131,7 +131,8 @@ def conclude(
     ]  # fmt: skip
     tuning = Tuning(
         subject.name, _regret([(trials[size], chosen[size]) for size in tested]), best_single, singles[best_single],
-        dict(findings.failures), tuple(_notes(trials, names, findings)), f"measured on {machines}", subject.sizes, measurements,
+        dict(findings.failures), tuple(_notes(trials, names, findings)), f"measured on {machines}", subject.sizes,
+        measurements,
     )  # fmt: skip
     return Tuned(machines, code, findings.failures, models), tuning
 
@@ -169,7 +170,7 @@ def _notes(trials: Mapping[str, Trial], names: Sequence[str], findings: Findings
         if all(name in trial.rejected for trial in trials.values()):
             notes.append(f"{name} ran on no size: {next(iter(trials.values())).rejected[name]}.")
         elif dropped := sum(name not in trial.rounds and name in trial.estimates for trial in trials.values()):
-            notes.append(f"{name} was too slow to be worth running at {dropped} sizes.")
+            notes.append(f"{name} was too slow to be worth running at {dropped} size(s).")
     if missed := [size for size in map(spelled, findings.sizes.awkward()) if size not in {*trials, *findings.absent}]:
         notes.append(f"There was no time for {len(missed)} of the sizes that `check` tries, such as {missed[-1]}.")
     return notes

@@ -58,13 +58,15 @@ class Rig:
         self.inherited = subject
         self.calls: dict[str, Call] = {}
 
-    def load(self, path: list[str], pickled: bytes | None) -> None:
+    def load(self, path: list[str], pickled: bytes | None, torch_threads: int | None) -> None:
         listener: Any = NoHang()
         event.register("numba:compile", listener)
         sys.meta_path.insert(0, listener)
         sys.path[:] = path
         importlib.invalidate_caches()
         self.subject: Subject = self.inherited or pickle.loads(pickled or b"")
+        if torch_threads and "torch" in sys.modules:
+            sys.modules["torch"].set_num_threads(torch_threads)
         self.kernels = {variant.name: user_kernel(variant) for variant in self.subject.variants}
 
     def prepare(self, point: Point) -> tuple[str, dict[str, float], str] | None:
@@ -111,11 +113,9 @@ class Rig:
 
     def _spoil_free_memory(self) -> None:
         """An element that a candidate leaves unwritten could hold the last candidate's right answer."""
-        blocks = [
-            np.empty(part.nbytes, np.uint8)
-            for part in self.expected.parts
-            for _ in range(8 if part.nbytes < 1 << 20 else 1)
-        ]
+        sizes = [part.nbytes for part in self.expected.parts]
+        # NumPy and malloc each keep several small blocks of a size.
+        blocks = [np.empty(size, np.uint8) for size in sizes for _ in range(8 if size < 1 << 20 else 1)]
         for block in blocks:
             block.fill(0x7F)
 

@@ -6,7 +6,6 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping
-from dataclasses import asdict
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -26,7 +25,7 @@ PASSES = 4
 FIT_SHARE = 0.06
 # The awkward sizes are what catches wrong answers, so they may overrun a short budget by this much.
 GRACE_SECONDS = 4.0
-# A size that would take more than this share of the budget waits until cheaper ones have had as much.
+# A size is costly if it would take more than this share of the budget. Such sizes get a third of the time at most.
 COSTLY_SHARE = 0.02
 SIZES_PER_JOB = 12
 # On a cluster's worker: the runner of each tuning, which outlives a job so that nothing compiles twice.
@@ -43,26 +42,35 @@ class Search:
         return time.monotonic() - self.start - max(self.lost() - self.seconds / 2, 0)
 
     def points(self) -> Iterator[Point]:
-        """Those that there is time for, and that an earlier run has not done."""
-        sizes, done = self.findings.sizes, Counter(spelled(trial.point) for trial in self.findings.trials)
-        end, awkward, costly = self.seconds * (1 - FIT_SHARE), {spelled(point) for point in sizes.awkward()}, 0.0
-        for point in _agenda(sizes):
-            name = spelled(point)
-            done[name] -= 1
-            if done[name] >= 0:
-                continue
-            is_essential = name in awkward
-            awkward.discard(name)
-            if not is_essential and self.spent > end:
-                return
+        """Those that there is time for. Costly awkward sizes come last, or they could leave no time for the rest."""
+        end, awkward = self.seconds * (1 - FIT_SHARE), self.findings.sizes.awkward()
+        put_off, reserved, costly = [], 0.0, 0.0
+        for point in self._not_done():
             cost = self.findings.likely_seconds(point)
-            if self.findings.trials and self.spent + cost > end + GRACE_SECONDS * is_essential:
-                continue
-            if not is_essential and cost > COSTLY_SHARE * self.seconds:
-                if costly + cost > self.spent / 3:
-                    continue
-                costly += cost
-            yield point
+            is_costly = cost > COSTLY_SHARE * self.seconds
+            if point in awkward:
+                awkward.remove(point)
+                if is_costly:
+                    put_off.append(point)
+                    reserved = min(reserved + cost, self.seconds / 4)
+                elif not self.findings.trials or self.spent < end + GRACE_SECONDS:
+                    yield point
+            elif self.spent > end - reserved:
+                break
+            elif self.spent + cost < end - reserved and not (is_costly and costly + cost > self.spent / 3):
+                costly += cost * is_costly
+                yield point
+        for point in put_off:
+            if self.spent + self.findings.likely_seconds(point) < end + GRACE_SECONDS:
+                yield point
+
+    def _not_done(self) -> Iterator[Point]:
+        """By an earlier run that was stopped."""
+        done = Counter(spelled(trial.point) for trial in self.findings.trials)
+        for point in _agenda(self.findings.sizes):
+            done[spelled(point)] -= 1
+            if done[spelled(point)] < 0:
+                yield point
 
 
 def _agenda(sizes: Sizes) -> list[Point]:
@@ -107,14 +115,7 @@ def search_on_cluster(client: Any, subject: Subject, pace: Pace, findings: Findi
             # Early jobs are short, since what they find decides which larger sizes are safe to try.
             is_full = len(batch) > min(len(findings.trials) // 4, SIZES_PER_JOB) or cost > search.seconds / 50
             if batch and (is_full or not point):
-                known = [
-                    {"failures": findings.failures},
-                    *(
-                        {"trial": asdict(t) | {"rounds": {n: [[s]] for n, s in t.times.items()}}}
-                        for t in findings.trials
-                    ),
-                ]
-                yield _Job(spelled(batch[0]), batch, known, search.seconds - search.spent + GRACE_SECONDS)
+                yield _Job(spelled(batch[0]), batch, findings.in_brief(), search.seconds - search.spent + GRACE_SECONDS)
                 batch, cost = [], 0.0
 
     try:
@@ -131,10 +132,8 @@ def _run_job(job: _Job, token: str, content: bytes, pace: Pace) -> tuple[list[Ma
     if token not in _runners:
         _runners[token] = Runner(pickle.loads(content), pace)
     runner = _runners[token]
-    findings, deadline = (
-        Findings(runner.subject.sizes, Journal(), job.known),
-        time.monotonic() + job.seconds - runner.lost,
-    )
+    findings = Findings(runner.subject.sizes, Journal(), job.known)
+    deadline = time.monotonic() + job.seconds - runner.lost
     for point in job.points:
         if point is job.points[0] or time.monotonic() - runner.lost < deadline:
             runner.run(point, findings)

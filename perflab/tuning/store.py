@@ -54,11 +54,8 @@ class Tuned:
 
 def tuning_path(name: str, digest: str) -> Path:
     """`digest` is of what every candidate was checked against. Machines that share a home keep their own files."""
-    return (
-        cache_folder()
-        / "operations"
-        / f"{re.sub(r'[^A-Za-z0-9_]', '_', name)[:60]}-{_checksum([digest, fingerprint(host_target())])}.json"
-    )
+    stem = re.sub(r"[^A-Za-z0-9_]", "_", name)[:60]
+    return cache_folder() / "operations" / f"{stem}-{_checksum([digest, fingerprint(host_target())])}.json"
 
 
 def _checksum(content: object) -> str:

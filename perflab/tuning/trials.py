@@ -32,6 +32,8 @@ STAYS_WITHIN = 3.0, 2.0, 1.5, 1.3, 1.3, 1.15
 SET_UP_SECONDS = 120.0
 # A first call may compile by some means that the worker cannot see.
 FIRST_CALL_SECONDS = 8.0
+# After a call, a library's idle threads would spin for up to 0.2 s, on cores that the next candidate needs.
+BRIEF_SPINNING = {"OPENBLAS_THREAD_TIMEOUT": "20", "GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
 
 
 class Pace(NamedTuple):
@@ -45,18 +47,20 @@ def pickled(subject: Subject) -> bytes:
     """The user's functions travel as they are loaded: their files may have changed, or may tune when imported."""
     functions = [subject.inputs, *(part for v in subject.variants for part in (v.function, v.rejects, v.work))]
     homes = {sys.modules.get(getattr(function, "__module__", None) or "") for function in functions}
-    known = "perflab", "__main__", *cloudpickle.list_registry_pickle_by_value()
+    by_value = cloudpickle.list_registry_pickle_by_value()
     with contextlib.ExitStack() as cleanup:
-        for home in homes:
-            if (
-                home
-                and not is_library(getattr(home, "__file__", None))
-                and home.__name__.partition(".")[0] not in known
-                and home.__name__ not in known
-            ):
+        for home in filter(None, homes):
+            is_users = not is_library(getattr(home, "__file__", None)) and home.__name__.partition(".")[0] != "perflab"
+            if is_users and home.__name__ not in by_value:
                 cloudpickle.register_pickle_by_value(home)
                 cleanup.callback(cloudpickle.unregister_pickle_by_value, home)
         return cloudpickle.dumps(subject)
+
+
+def _environment() -> dict[str, str]:
+    path = os.pathsep.join(filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")]))
+    spinning = {name: os.environ.get(name, value) for name, value in BRIEF_SPINNING.items()}
+    return spinning | {"PYTHONPATH": path, "PERFLAB_NUM_THREADS": str(get_num_threads())}
 
 
 class _Failure(Exception):
@@ -95,16 +99,15 @@ class Runner:
             start, self.has_run = time.monotonic(), set()
             try:
                 content = pickled(self.subject)
-                path = os.pathsep.join(filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")]))
-                settings = {"PYTHONPATH": path, "PERFLAB_NUM_THREADS": str(get_num_threads())}
-                self.worker = Worker.started(["-c", f"from {Rig.__module__} import main; main()"], settings)
-                self.worker.ask("load", sys.path, content, patience=SET_UP_SECONDS)
+                self.worker = Worker.started(["-c", f"from {Rig.__module__} import main; main()"], _environment())
+                torch_threads = sys.modules["torch"].get_num_threads() if "torch" in sys.modules else None
+                self.worker.ask("load", sys.path, content, torch_threads, patience=SET_UP_SECONDS)
             except Exception as error:
                 self.close()
                 if not hasattr(os, "fork"):
                     raise InputError(f"{self.subject.name} cannot be sent to a worker process: {error}") from error
                 self.worker = Worker.forked(Rig(self.subject))
-                self.worker.ask("load", sys.path, None, patience=SET_UP_SECONDS)
+                self.worker.ask("load", sys.path, None, None, patience=SET_UP_SECONDS)
             self.lost += time.monotonic() - start
         return self.worker
 
@@ -134,9 +137,8 @@ class Runner:
         """The call that is checked may compile, so the first sample is of a second one."""
         first, trial.errors[name] = self._ask(name, trial.point, "check", name, trial=trial)
         trial.first_seconds[name] = first
-        is_enough = not self.pace.budget or (
-            name == REFERENCE and name in self.has_run and first > self.pace.budget / 20
-        )
+        budget = self.pace.budget
+        is_enough = not budget or (name == REFERENCE and name in self.has_run and first > budget / 20)
         trial.rounds[name] = [[first] if is_enough else self._ask(name, trial.point, "sample", name, None, trial=trial)]
         self.lost += max(first - best(trial.rounds[name]), 0) * (name not in self.has_run)
         self.has_run.add(name)
@@ -147,9 +149,8 @@ class Runner:
             times = sorted(map(best, trial.rounds.values()))
             own, is_long = best(trial.rounds[name]), times[0] * number > (self.pace.budget or 0) / 1000
             has_rival = number < 2 or any(other < STAYS_WITHIN[number] * times[0] for other in times[1:2])
-            if (number == 0 and own < CHEAP_SECONDS) or (
-                own < STAYS_WITHIN[number] * times[0] and has_rival and not is_long
-            ):
+            is_close = own < STAYS_WITHIN[number] * times[0] and has_rival
+            if (number == 0 and own < CHEAP_SECONDS) or (is_close and not is_long):
                 yield name
 
     def _ask(self, who: str, point: Point, method: str, *arguments: Any, trial: Trial | None = None) -> Any:
