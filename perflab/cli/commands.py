@@ -27,7 +27,9 @@ def run(options: Namespace) -> int:
     from perflab.lab.runner import read_parameter_file, run_notebooks
 
     parameters = (read_parameter_file(options.file) if options.file else {}) | dict(options.pairs)
-    failures = run_notebooks(options.notebooks, parameters, options.out)
+    if len(grid := {name: values for name, *values in options.grid}) < len(options.grid):
+        raise InputError("--grid names a parameter twice; give all its values after one name")
+    failures = run_notebooks(options.notebooks, parameters, options.out, grid)
     for name, error in failures.items():
         print(f"error: notebook {name} failed: {error}", file=sys.stderr)
     print(options.out / "index.html")

@@ -42,8 +42,8 @@ def time_formula(formula: Formula, sizes: Sequence[int], effort: Effort, peers: 
             for name in (name for name, size in calls if size == elements):
                 check_answer(name, calls[name, elements](), expected, TOLERANCES["float32"])
         samples = time_calls(calls, effort, pool_of=lambda key: key[0])
-    rows = [(*key, best(rounds)) for key, rounds in samples.items()]
-    return pd.DataFrame(rows, columns=["contender", "elements", "seconds"]).sort_values("elements")
+    rows = [(*key, best(rounds), rounds) for key, rounds in samples.items()]
+    return pd.DataFrame(rows, columns=["contender", "elements", "seconds", "rounds"]).sort_values("elements")
 
 
 def break_even(table: pd.DataFrame) -> int | None:

@@ -41,5 +41,5 @@ def time_splits(cases: Iterable[tuple[int, int]], effort: Effort) -> pd.DataFram
             call = calls[width, factor, uneven] = partial(compiled, image=image, taps=taps, out=out)
             out[...] = np.nan
             check_answer(f"the {uneven} split of {width} by {factor}", call(), expected, TOLERANCES["float32"])
-    rows = [(*case, best(rounds) / TIMED_ROWS * 1e9) for case, rounds in time_calls(calls, effort).items()]
-    return pd.DataFrame(rows, columns=["width", "factor", "uneven", "row_nanoseconds"])
+    rows = [(*case, best(rounds) / TIMED_ROWS * 1e9, rounds) for case, rounds in time_calls(calls, effort).items()]
+    return pd.DataFrame(rows, columns=["width", "factor", "uneven", "row_nanoseconds", "rounds"])

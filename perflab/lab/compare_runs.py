@@ -21,6 +21,7 @@ VERDICTS = {
     "slower": (style.RED, "triangle-up"),
     "faster": (style.BLUE, "triangle-down"),
     "no clear change": (style.GREY, "circle"),
+    "too noisy": (style.ORANGE, "x"),
 }
 
 
@@ -62,7 +63,8 @@ class CompareRuns(Notebook):
         layers = self.results[self.results.layer != ALL_LAYERS]
         runs = " against ".join(path.name for path in reversed(self._files)) or "Two runs of the same code"
         slower, faster = ((layers.verdict == verdict).sum() for verdict in ("slower", "faster"))
-        counts = f"{slower} slower, {faster} faster, {len(self._changed())} with another kernel."
+        counts = f"{slower} slower, {faster} faster"
+        counts += "." if self.comparison.paired else f", {len(self._changed())} with another kernel."
         self._finding(
             " ".join([f"{runs}: {self.comparison.verdict}.", *self.comparison.notes, *[counts] * bool(len(layers))])
         )
@@ -94,20 +96,32 @@ class CompareRuns(Notebook):
             for kernel in style.in_legend_order(layers[f"{run}_kernel"]):
                 rows = layers[layers[f"{run}_kernel"] == kernel]
                 figure.add_scatter(
-                    x=list(rows.layer.map(style.text)), y=list(rows[f"{run}_seconds"] * 1e6), name=f"{kernel}, {run}",
-                    mode="markers",
+                    x=list(rows.layer.map(style.text)), y=list(rows[f"{run}_seconds"] * 1e6), mode="markers",
+                    name=run if self.comparison.paired else f"{style.text(kernel)}, {run}",
                     marker={"color": style.colour(kernel), "symbol": symbol, "size": 14 if run == "old" else 8},
                 )  # fmt: skip
         figure.update_layout(xaxis=self._layer_axis(), yaxis=style.log_axis("time (µs)"))
-        return style.finished(figure, "Before and after, by chosen kernel", self._measured_on)
+        return style.finished(
+            figure, "Before and after" + ", by chosen kernel" * (not self.comparison.paired), self._measured_on
+        )
 
     def changed_choices(self) -> Any:
-        changed = self._changed()[["layer", "old_kernel", "new_kernel", "change", "verdict"]]
-        table = changed.to_html(index=False, border=0, formatters={"change": "{:+.0%}".format})
-        return HTML(table if len(changed) else "<p>No layer changed kernel.</p>")
+        def shown(table: pd.DataFrame, columns: str) -> str:
+            return table[columns.split()].to_html(index=False, border=0, formatters={"change": "{:+.0%}".format})
+
+        if self.comparison.paired:
+            return HTML("<p>A gate times whole calls, and does not see which kernel they chose.</p>")
+        changed, unchosen = self._changed(), self.comparison.unchosen.rename(columns={"new_kernel": "kernel"})
+        text = "<p>No layer changed kernel.</p>"
+        if len(changed):
+            text = shown(changed, "layer old_kernel new_kernel change verdict")
+        if len(unchosen):
+            text += f"<p>Slower, but not chosen:</p>{shown(unchosen, 'layer kernel change')}"
+        return HTML(text)
 
     def _changed(self) -> pd.DataFrame:
         return self.results[self.results.old_kernel != self.results.new_kernel]
 
     def _layer_axis(self) -> dict[str, Any]:
-        return {"title": "layer", "type": "category", "categoryarray": list(self.results.layer.map(style.text))}
+        title = "benchmark" if self.comparison.paired else "layer"
+        return {"title": title, "type": "category", "categoryarray": list(self.results.layer.map(style.text))}

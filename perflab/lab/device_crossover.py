@@ -1,5 +1,6 @@
 """The device_crossover notebook: from what size a GPU beats the CPU, with the data on either side."""
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -42,7 +43,7 @@ class DeviceCrossover(Notebook):
         with self._on_threads():
             if self._is_modelled:
                 return crossover.modelled(self._cases, self._modelled_gpu, self._effort)
-            measurements = list(crossover.measure(self._cases, self._effort))
+            measurements = [replace(m, labels=self._labels) for m in crossover.measure(self._cases, self._effort)]
         if self._results_path:
             append_measurements(self._results_path, measurements)
         return crossover.split(measurements)

@@ -26,16 +26,19 @@ SYMBOLS = dict(zip(EVENTS, ("circle", "star", "diamond", "square", "x"), strict=
 
 class Fusion(Notebook):
     def __init__(
-        self, *, formula: Any = "triplet_margin", elements: Any = 4194304, threads: Any = None, effort: Any = "standard"
-    ) -> None:
-        super().__init__(threads, effort)
+        self, *, formula: Any = "triplet_margin", elements: Any = 4194304, threads: Any = None,
+        effort: Any = "standard", results: Any = None,
+    ) -> None:  # fmt: skip
+        super().__init__(threads, effort, results)
         self._formula = FORMULAS[parameters.choice("formula", formula, FORMULAS)]
         self._elements = parameters.count("elements", elements, 1 << 28)
 
     @cached_property
     def results(self) -> pd.DataFrame:
         """`seconds` by `contender` and `elements`."""
-        return self._timed(self._formula)
+        table = self._timed(self._formula)
+        self._record(self._formula.name, table, "contender", ["elements"], chosen="perflab")
+        return table
 
     def finding(self) -> None:
         largest = self.results[self.results.elements == self._elements].set_index("contender").seconds

@@ -23,8 +23,8 @@ LOOKS = {"tail": (style.BLUE, "circle"), "mask": (style.ORANGE, "diamond")}
 
 
 class LoopSchedules(Notebook):
-    def __init__(self, *, width: Any = 56, factor: Any = 16, effort: Any = "standard") -> None:
-        super().__init__(1, effort)
+    def __init__(self, *, width: Any = 56, factor: Any = 16, effort: Any = "standard", results: Any = None) -> None:
+        super().__init__(1, effort, results)
         self.width = parameters.count("width", width, MAX_WIDTH)
         self.factor = parameters.count("factor", factor, MAX_LANES)
 
@@ -33,7 +33,9 @@ class LoopSchedules(Notebook):
         """Time per row: for widths around `width` at `factor`, and for other factors at `width`."""
         nearby = range(self.width - self.factor, self.width + self.factor + 1, max(self.factor // 4, 1))
         cases = {(width, self.factor) for width in (*nearby, self.width) if width > 0}
-        return time_splits(sorted(cases | {(self.width, factor) for factor in FACTORS}), self._effort)
+        table = time_splits(sorted(cases | {(self.width, factor) for factor in FACTORS}), self._effort)
+        self._record("uneven_split", table, "uneven", ["width", "factor"], chosen="tail")
+        return table
 
     def finding(self) -> None:
         table = self.results.set_index(["width", "factor", "uneven"]).row_nanoseconds

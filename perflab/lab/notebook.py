@@ -1,7 +1,9 @@
 """What every notebook shares: threads and effort, where results go, and how things are shown."""
 
+import functools
 import html
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,18 @@ from perflab.backends.cpu.pool import MAX_THREADS
 from perflab.core.errors import InputError
 from perflab.lab import parameters
 from perflab.measure.calibration import ensure_calibrated
-from perflab.measure.records import Measurement, as_table, latest_run, read_measurements, shortfall
+from perflab.measure.records import (
+    Measurement,
+    append_measurements,
+    as_table,
+    checked_labels,
+    label_columns,
+    latest_run,
+    new_run,
+    provenance,
+    read_measurements,
+    shortfall,
+)
 from perflab.measure.sweeps import benchmark
 from perflab.measure.timing import EFFORTS
 from perflab.runtime.state import get_num_threads, thread_count
@@ -31,6 +44,16 @@ def is_live() -> bool:
 
 class Notebook:
     """Making one only checks its parameters. The first figure that needs times takes them."""
+
+    _labels: dict[str, Any]
+
+    def __init_subclass__(cls) -> None:
+        """Each notebook keeps its parameters as labels, and its `results` get a column for each."""
+        cls.__init__ = _keeping_labels(cls.__init__)  # type: ignore[method-assign]
+        if results := vars(cls).get("results"):
+            labelled = type(results)(_with_labels(getattr(results, "func", None) or results.fget))
+            labelled.__set_name__(cls, "results")
+            cls.results = labelled  # type: ignore[attr-defined]
 
     def __init__(self, threads: Any, effort: Any, results: Any = None, replay: Any = None, operation: str = "") -> None:
         """Of a `replay` file, the last run's measurements whose operation starts with `operation` are used."""
@@ -73,14 +96,63 @@ class Notebook:
         if not self._replayed:
             with self._on_threads():
                 ensure_calibrated(progress=is_live())
-                table = benchmark(workload, out=self._results_path, effort=self._effort_name, progress=is_live())
+                table = benchmark(
+                    workload, out=self._results_path, effort=self._effort_name, progress=is_live(), labels=self._labels
+                )
         self._caveats += ["; the host was busy, so its limits read too low"] * bool(table.busy.any())
         return table
+
+    def _record(self, operation: str, table: pd.DataFrame, contender: str, fields: Sequence[str], chosen: str) -> None:
+        """Adds an experiment's `rounds` to the results file. The columns named in `fields` tell its cases apart."""
+        cases, run, measurements = table.groupby(list(fields)), new_run(), []
+        for _, rows in cases:
+            case = rows[list(fields)].to_dict("records")[0]
+            name = ", ".join(f"{field}={value}" for field, value in case.items())
+            measurements += [
+                Measurement(
+                    run=run, workload=operation, layers=len(cases), layer=name, operation=operation, problem=name,
+                    problem_fields=case, contenders=len(rows), contender=each, chosen=each == chosen, rounds=rounds,
+                    labels=self._labels, **provenance() | {"threads": self._threads},
+                )
+                for each, rounds in zip(rows[contender], rows.rounds, strict=True)
+            ]  # fmt: skip
+        if self._results_path:
+            append_measurements(self._results_path, measurements)
 
     def _finding(self, text: str) -> None:
         """The report's index finds this by its metadata."""
         text = f"{text} {self._provenance}"
         display(HTML(f"<p><strong>Finding.</strong> {html.escape(text)}</p>"), metadata={"perflab_finding": text})
+
+
+def _keeping_labels(initialise: Callable[..., None]) -> Callable[..., None]:
+    def label(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return list(map(label, value))
+        return value.name if isinstance(value, Workload) else parameters.literal(value)
+
+    @functools.wraps(initialise)
+    def keeping(self: Notebook, *args: Any, **given: Any) -> None:
+        initialise(self, *args, **given)
+        bound = inspect.signature(initialise).bind(self, *args, **given)
+        bound.apply_defaults()
+        # `results` and `replay` say where the samples are, and not what was measured.
+        kept = {name: value for name, value in bound.arguments.items() if name not in ("self", "results", "replay")}
+        self._labels = checked_labels({name: label(value) for name, value in kept.items()}) or {}
+
+    return keeping
+
+
+def _with_labels(results: Callable[[Any], pd.DataFrame]) -> Callable[[Any], pd.DataFrame]:
+    @functools.wraps(results)
+    def labelled(self: Notebook) -> pd.DataFrame:
+        table = results(self)
+        # Measurements bring their own, which for a replay are those of the recorded run.
+        recorded = {name for labels in table.get("labels", ()) for name in labels or ()}
+        columns = label_columns({name: value for name, value in self._labels.items() if name not in recorded}, table)
+        return table.assign(**{name: [value] * len(table) for name, value in columns.items()})
+
+    return labelled
 
 
 def explore(draw: Callable[..., list[Any]], controls: Callable[[Any], dict[str, Any]], **start: Any) -> None:

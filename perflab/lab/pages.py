@@ -2,8 +2,9 @@
 
 import html
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 import nbformat
@@ -30,12 +31,15 @@ _INDEX = """<!doctype html>
 """
 
 
-def write_page(executed: Path) -> None:
-    """With no script from the network: plotly.js is inside the notebook's first figure."""
+def write_page(executed: Path, point: Mapping[str, Any]) -> None:
+    """With no script from the network: plotly.js is inside the first figure. A grid's `point` joins the title."""
     exporter = HTMLExporter(
         exclude_input_prompt=True, exclude_output_prompt=True, mathjax_url="", require_js_url="", mermaid_js_url=""
     )
     notebook = nbformat.read(executed, 4)
+    if point:
+        notebook.metadata["perflab_point"] = ", ".join(f"{name} = {value}" for name, value in point.items())
+        write_atomically(executed, nbformat.writes(notebook).encode())
     page, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": _title(notebook, executed.stem)}})
     write_atomically(executed.with_suffix(".html"), _MATHJAX.sub("", page).encode())
 
@@ -43,7 +47,8 @@ def write_page(executed: Path) -> None:
 def write_index(folder: Path, order: Sequence[str]) -> None:
     """Lists every page in the folder, those of earlier runs too."""
     executed = [path for path in folder.glob("*.ipynb") if path.with_suffix(".html").exists()]
-    executed.sort(key=lambda path: (order.index(path.stem) if path.stem in order else len(order), path.stem))
+    places = {name: place for place, name in enumerate(order)}
+    executed.sort(key=lambda path: (places.get(path.stem.partition("-")[0], len(order)), path.stem))
     write_atomically(folder / "index.html", _INDEX.format(sections="\n".join(map(_section, executed))).encode())
 
 
@@ -64,4 +69,8 @@ def _section(executed: Path) -> str:
 
 def _title(notebook: nbformat.NotebookNode, default: str) -> str:
     lines = (cell.source.partition("\n")[0] for cell in notebook.cells if cell.cell_type == "markdown")
-    return next((line[2:] for line in lines if line.startswith("# ")), default)
+    title, point = (
+        next((line[2:] for line in lines if line.startswith("# ")), ""),
+        notebook.metadata.get("perflab_point"),
+    )
+    return f"{title} ({point})" if title and point else title or default

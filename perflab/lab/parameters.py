@@ -1,5 +1,7 @@
 """One typed parser for notebook parameters, which papermill may deliver as text or as values."""
 
+import ast
+import contextlib
 import math
 import re
 from collections.abc import Callable, Collection
@@ -16,6 +18,14 @@ def _refusal(name: str, wanted: str, value: object) -> InputError:
 
 def is_unset(value: object) -> bool:
     return value is None or (isinstance(value, str) and value.strip().lower() in ("", "none", "null"))
+
+
+def literal(value: Any) -> Any:
+    """Text that spells a number, True, False or None becomes that, as it does in bare papermill."""
+    with contextlib.suppress(ValueError, SyntaxError):
+        if isinstance(value, str) and isinstance(parsed := ast.literal_eval(value), int | float | None):
+            return parsed
+    return value
 
 
 def count(name: str, value: Any, most: int = 1 << 20) -> int:

@@ -1,6 +1,5 @@
 """Runs notebooks through papermill, after checking what papermill would let pass."""
 
-import ast
 import contextlib
 import json
 import os
@@ -8,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import nbformat
 import papermill
@@ -28,8 +27,11 @@ from perflab.lab import (
     LaunchBounds,
     LoopSchedules,
     Trilinear,
+    YourOperation,
 )
+from perflab.lab.grid import Grid, named_points, split_grid
 from perflab.lab.pages import write_index, write_page
+from perflab.lab.parameters import literal
 
 # In the order of the report. Making one of these classes checks its notebook's parameters.
 BUNDLED = {
@@ -40,9 +42,18 @@ BUNDLED = {
     "fusion": Fusion,
     "device_crossover": DeviceCrossover,
     "launch_bounds": LaunchBounds,
+    "your_operation": YourOperation,
     "compare_runs": CompareRuns,
 }
 CELL_SECONDS = 3600
+
+
+class _Run(NamedTuple):
+    """`point` has those of the `values` that come from the grid."""
+
+    source: Path
+    values: dict[str, Any]
+    point: dict[str, Any]
 
 
 def read_parameter_file(path: Path) -> dict[str, Any]:
@@ -55,15 +66,19 @@ def read_parameter_file(path: Path) -> dict[str, Any]:
     return {str(name): value for name, value in (content or {}).items()}
 
 
-def run_notebooks(names: Sequence[str], parameters: Mapping[str, Any], folder: Path) -> dict[str, str]:
-    """Each notebook gets the parameters that it declares. Returns the errors of those that failed."""
-    sources = list(dict.fromkeys(map(_source, names or BUNDLED)))
-    settings = _settings(sources, parameters, folder)
+def run_notebooks(
+    names: Sequence[str], parameters: Mapping[str, Any], folder: Path, grid: Grid | None = None
+) -> dict[str, str]:
+    """Each notebook gets the parameters that it declares, and runs once for each point that it has of the `grid`.
+
+    Returns the errors of the runs that failed.
+    """
+    runs = _runs(list(dict.fromkeys(map(_source, names or BUNDLED))), parameters, grid or {}, folder)
     folder.mkdir(parents=True, exist_ok=True)
     failures = {}
-    for source, values in settings.items():
-        print(f"Running {source.stem}", file=sys.stderr, flush=True)
-        executed = folder / source.name
+    for name, (source, values, point) in runs.items():
+        print(f"Running {name}", file=sys.stderr, flush=True)
+        executed = folder / f"{name}.ipynb"
         with _own_kernel() as config:
             try:
                 papermill.execute_notebook(
@@ -71,10 +86,10 @@ def run_notebooks(names: Sequence[str], parameters: Mapping[str, Any], folder: P
                     execution_timeout=CELL_SECONDS, request_save_on_cell_execute=False, config=config,
                 )  # fmt: skip
             except papermill.PapermillExecutionError as error:
-                failures[source.stem] = f"{error.ename}: {error.evalue}"
+                failures[name] = f"{error.ename}: {error.evalue}"
             except (CellTimeoutError, DeadKernelError) as error:
-                failures[source.stem] = str(error)
-        write_page(executed)
+                failures[name] = str(error)
+        write_page(executed, point)
         write_index(folder, list(BUNDLED))
     return failures
 
@@ -93,38 +108,34 @@ def _source(name: str) -> Path:
     return Path(name).resolve()
 
 
-def _settings(sources: Sequence[Path], parameters: Mapping[str, Any], folder: Path) -> dict[Path, dict[str, Any]]:
+def _runs(sources: Sequence[Path], parameters: Mapping[str, Any], grid: Grid, folder: Path) -> dict[str, _Run]:
+    """By the name of their files. Every parameter of every run is checked here."""
     declared = {source: list(papermill.inspect_notebook(str(source))) for source in sources}
     known = list(dict.fromkeys(name for names in declared.values() for name in names))
-    for name in parameters:
+    parameters, grid = split_grid(parameters, grid, known)
+    for name in (*parameters, *grid):
         if name not in known:
             raise InputError(
                 f"unknown parameter {name!r}.{did_you_mean(name, known)} "
                 f"The parameters are {', '.join(known) or 'none'}"
             )
-    settings = {}
+    runs = {}
     for source, names in declared.items():
-        if (folder / source.name).resolve() == source:
-            raise InputError(f"--out {folder} would overwrite the notebook {source}")
-        if source.stem == "index" or [other.stem for other in sources].count(source.stem) > 1:
-            raise InputError(f"{source} would share the page {source.stem}.html with another; rename it")
-        values = {name: value for name, value in parameters.items() if name in names}
-        if source.parent == bundled("notebooks") and source.stem in BUNDLED:
-            BUNDLED[source.stem](**values)
-            if "results" in names:
-                values.setdefault("results", str(folder / f"{source.stem}.jsonl"))
-        else:
-            # As bare papermill does: a user's notebook may have no parser of its own.
-            values = {name: _resolve_type(value) if isinstance(value, str) else value for name, value in values.items()}
-        settings[source] = values
-    return settings
-
-
-def _resolve_type(text: str) -> Any:
-    with contextlib.suppress(ValueError, SyntaxError):
-        if isinstance(value := ast.literal_eval(text), int | float | None):
-            return value
-    return text
+        for stem, point in named_points(source.stem, {name: grid[name] for name in grid if name in names}).items():
+            if (folder / f"{stem}.ipynb").resolve() in sources:
+                raise InputError(f"--out {folder} would overwrite the notebook {(folder / stem).resolve()}.ipynb")
+            if stem == "index" or stem in runs:
+                raise InputError(f"{source} would share the page {stem}.html with another; rename it")
+            values = {name: value for name, value in parameters.items() if name in names} | point
+            if source.parent == bundled("notebooks") and source.stem in BUNDLED:
+                BUNDLED[source.stem](**values)
+                if "results" in names:
+                    values.setdefault("results", str(folder / f"{stem}.jsonl"))
+            else:
+                # A user's notebook may have no parser of its own.
+                values = {name: literal(value) for name, value in values.items()}
+            runs[stem] = _Run(source, values, point)
+    return runs
 
 
 @contextlib.contextmanager

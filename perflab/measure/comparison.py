@@ -60,18 +60,8 @@ class Comparison:
     _repr_markdown_ = markdown
 
     def _lines(self, table: pd.DataFrame) -> list[str]:
-        rows = [
-            [
-                "benchmark" if self.paired else "layer",
-                "kernel",
-                "old µs",
-                "new µs",
-                "host drift",
-                "change",
-                "interval",
-                "verdict",
-            ]
-        ]
+        first = "benchmark" if self.paired else "layer"
+        rows = [[first, "kernel", "old µs", "new µs", "host drift", "change", "interval", "verdict"]]
         rows.append(["---", "---", "--:", "--:", "--:", "--:", "--:", "---"])
         for row in table.itertuples():
             kernel = row.new_kernel if row.old_kernel == row.new_kernel else f"{row.old_kernel} → {row.new_kernel}"

@@ -8,7 +8,6 @@ from __future__ import annotations
 import os
 import random
 import site
-import socket
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,17 +15,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from perflab.backends.cpu.host import host_target
 from perflab.core.arguments import positive
 from perflab.core.errors import InputError
 from perflab.core.files import write_atomically
 from perflab.measure.comparison import Comparison, check_threshold, compare_measurements, no_comparison
 from perflab.measure.paired import MIN_RESTARTS, paired_change
 from perflab.measure.progress import progress_bar
-from perflab.measure.records import Measurement, as_lines, describe_machine, library_versions, new_run
+from perflab.measure.records import Measurement, as_lines, new_run, provenance
 from perflab.measure.timing import in_rounds
 from perflab.measure.worker import Worker, WorkerError
-from perflab.runtime.state import get_num_threads
 from perflab.workloads.workload import load_workload
 
 SIDES = "old", "new"
@@ -123,8 +120,7 @@ class _Run:
             Measurement(
                 run=self.began, workload=workload, layers=len(names), layer=name, operation="gate", problem=name,
                 contenders=1, contender="call", chosen=True, rounds=self.rounds[side, name], side=side,
-                restarts=self.restarts[name], failures=self.failures, threads=get_num_threads(),
-                host=socket.gethostname(), machine=describe_machine(host_target()), versions=library_versions(),
+                restarts=self.restarts[name], failures=self.failures, **provenance(),
             )
             for name in names
         ]  # fmt: skip

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import platform
+import socket
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -15,11 +16,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from perflab.backends.cpu.host import host_target
 from perflab.core.arguments import hashable
 from perflab.core.errors import InputError
 from perflab.core.target import Target, fingerprint
 from perflab.core.version import VERSION
 from perflab.measure.timing import best
+from perflab.runtime.state import get_num_threads
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -79,10 +82,22 @@ def checked_labels(labels: Mapping[str, Any] | None) -> dict[str, Any] | None:
     """As they will be read back. A value that JSON lacks becomes its text."""
     if not (labels is None or (isinstance(labels, Mapping) and all(isinstance(name, str) for name in labels))):
         raise InputError(f"labels must map the names of columns to values, got {labels!r}")
-    text = json.dumps(
-        dict(labels or {}), default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)
-    )
-    return json.loads(text, parse_constant=str) or None
+
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    return json.loads(json.dumps(dict(labels or {}), default=plain), parse_constant=str) or None
+
+
+def provenance() -> dict[str, Any]:
+    """The fields of a measurement that say where it was taken, for one taken now on this CPU."""
+    machine = describe_machine(host_target())
+    return {
+        "threads": get_num_threads(),
+        "host": socket.gethostname(),
+        "machine": machine,
+        "versions": library_versions(),
+    }
 
 
 def describe_machine(target: Target) -> dict[str, Any]:

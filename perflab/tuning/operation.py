@@ -167,7 +167,8 @@ class UserOperation(Operation):
         """Check and time the candidates for about `seconds`, fit the model, store it, and call by it from now on.
 
         A call that takes `timeout` seconds has hung. With a Dask `client` the sizes are shared among its hosts.
-        The results are added to the file `out`, with a column for each of the `labels`. A tuning that was stopped goes on where it was.
+        The results are added to the file `out`, with a column for each of the `labels`. A tuning that was stopped
+        goes on where it was.
         """
         seconds, labels = positive("seconds", seconds), checked_labels(labels)
         pace = Pace(seconds, max(seconds / 10, 3.0) if timeout is None else positive("timeout", timeout))
