@@ -90,6 +90,34 @@ def test_names_stay_text_in_markdown(tmp_path, name):
         assert html.unescape(cell) == name
 
 
+def test_a_kernel_that_slowed_is_named_though_it_is_not_chosen(tmp_path):
+    paths = [tmp_path / "old.jsonl", tmp_path / "new.jsonl"]
+    for seed, (path, slowdown) in enumerate(zip(paths, (1, 90), strict=True)):
+        mine = invented(seed + 2, {4: slowdown}, run=str(seed), contender="mine", chosen=False)
+        append_measurements(path, [*invented(seed), *mine])
+    result = perflab.compare(*paths)
+    assert (result.verdict, list(result.unchosen.layer)) == ("no regression", ["layer4"])
+    assert result.unchosen.change[0] == pytest.approx(89, rel=0.1)
+    assert "not chosen: mine" in result.markdown()
+    assert "mine" in CompareRuns(old=paths[0], new=paths[1]).changed_choices().data
+
+
+def test_several_files_and_folders_load_as_one_table(tmp_path):
+    paths = [tmp_path / "a.jsonl", tmp_path / "deeper" / "b.jsonl", tmp_path / ".ipynb_checkpoints" / "a.jsonl"]
+    for seed, path in enumerate(paths):
+        append_measurements(path, invented(seed, layers=2, labels={"batch": seed, "threads": None}))
+    for given in ([tmp_path], [paths[:2]], paths[:2], [paths[0], tmp_path]):
+        table = perflab.load_results(*given)
+        assert list(zip(table.batch, table.file, strict=True)) == [(n, str(paths[n])) for n in (0, 0, 1, 1)]
+    assert set(table.threads) == {BASE.threads} and table.given_threads.isna().all()
+    (tmp_path / "other.jsonl").write_text("[1]")
+    with pytest.warns(UserWarning, match="other.jsonl, line 1"):
+        assert len(perflab.load_results(tmp_path)) == 4
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(perflab.InputError, match="no results files"):
+        perflab.load_results(tmp_path / "empty")
+
+
 def test_a_negative_threshold_is_refused():
     with pytest.raises(perflab.InputError, match="threshold"):
         perflab.compare("old", "new", -1)

@@ -22,6 +22,7 @@ from perflab.core.files import bundled
 from perflab.core.target import fingerprint
 from perflab.dispatch.rates import shipped_calibration
 from perflab.lab import ConvDispatch, DeviceCrossover, parameters
+from perflab.lab.grid import named_points
 from perflab.lab.runner import BUNDLED
 from perflab.measure import calibration
 
@@ -39,6 +40,7 @@ megabytes: 0.2
 architectures: [sm_70, sm_80]
 threads: 2
 effort: quick
+seconds: 1
 """
 FIGURES = {
     "conv_dispatch": 6,
@@ -48,6 +50,7 @@ FIGURES = {
     "fusion": 4,
     "device_crossover": 3,
     "launch_bounds": 3,
+    "your_operation": 4,
     "compare_runs": 2,
 }
 PLOT = "application/vnd.plotly.v1+json"
@@ -100,7 +103,8 @@ def test_notebook_runs_and_its_page_draws_offline(workspace, browser, name):
     assert "measured on" in index or "No times were taken" in index
     assert "<img src=x" not in page
     if "results" in declared and name != "device_crossover":
-        assert perflab.load_results(workspace / "out" / f"{name}.jsonl").chosen.any()
+        table = perflab.load_results(workspace / "out" / f"{name}.jsonl")
+        assert table.chosen.any() and set(declared) - {"results", "replay"} == set(table.labels[0]) <= set(table)
 
     if browser:
         tab, requests = browser.new_context(offline=True).new_page(), []
@@ -178,6 +182,47 @@ def test_a_failing_notebook_exits_1_and_the_index_says_so(workspace, capsys):
     assert "Failed: ZeroDivisionError" in (workspace / "reports" / "index.html").read_text()
     assert main(["run", "mine.ipynb", "--out", "."]) == 2
     assert "would overwrite" in capsys.readouterr().err
+
+
+def test_a_grid_runs_each_combination(workspace):
+    cells = [
+        nbformat.v4.new_markdown_cell("# Mine"),
+        nbformat.v4.new_code_cell("n = 1\nword = ''", metadata={"tags": ["parameters"]}),
+        nbformat.v4.new_code_cell("word * (6 // n)"),
+    ]
+    metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata), "mine.ipynb")
+    (workspace / "grid.yaml").write_text("grid: {word: [<b>/], n: [7, 8, 9]}")
+    assert main(["run", "mine.ipynb", "-f", "grid.yaml", "--grid", "n", "0", "3"]) == 1
+    assert outputs("reports/mine-word=_b__-n=3.ipynb")[0].data["text/plain"] == "'<b>/<b>/'"
+    index = (workspace / "reports" / "index.html").read_text()
+    assert (index.count("<section>"), index.count("Failed"), index.count("(word = &lt;b&gt;/, n = 3)")) == (2, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("grid", "message"),
+    [
+        (["width", "4", "x"], "parameter width must be"),
+        (["widht", "4"], "Did you mean 'width'"),
+        (["width"], "one or more values"),
+        (["width", "4", "4"], "each once"),
+        (["width", "4", "-g", "width", "5"], "twice"),
+        (["width", *map(str, range(1, 41)), "-g", "factor", *map(str, range(1, 31))], "limit is 1,000"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_grid_is_refused_before_anything_runs(workspace, capsys, grid, message):
+    assert main(["run", "loop_schedules", "-g", *grid]) == 2
+    assert message in capsys.readouterr().err and not (workspace / "reports").exists()
+
+
+def test_points_that_would_share_a_file_are_numbered():
+    assert list(named_points("a", {"b": ["x/y", "X:y"]})) == ["a-b=x_y-1", "a-b=X_y-2"]
+
+
+def test_results_have_the_parameters_as_columns():
+    table = DeviceCrossover(gpu="T4", megabytes="0.001", effort="quick").results
+    assert set(zip(table.gpu, table.given_megabytes, table.effort, strict=True)) == {("T4", 0.001, "quick")}
 
 
 def test_a_notebook_calibrates_first_only_when_it_must(workspace, monkeypatch):

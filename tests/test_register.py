@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import perflab
+from perflab.core.kernel import plain_name
 from perflab.lab import result_figures
 from perflab.measure import registration
 from perflab.runtime import state
@@ -22,7 +23,7 @@ def registered():
 def forget_kernels(monkeypatch):
     monkeypatch.setattr(registration, "MAX_TIMED", 3)
     yield
-    for name in registered():
+    for name in set(map(plain_name, registered())):
         perflab.unregister(name)
 
 
@@ -72,6 +73,17 @@ def test_a_wrong_kernel_is_placed_and_the_last_good_one_stays():
     with pytest.raises(perflab.WrongAnswerError, match=r"matmul on conv2d of 2x5x8x9 by 7x5x3x3"):
         perflab.register(matmul)
     assert_close(perflab.conv2d(X, W, kernel="matmul"), perflab.conv2d(X, W))
+
+
+def test_parameters_make_a_candidate_of_each_setting():
+    def scaled(x, weight, bias, *options, by):
+        return matmul(x * by, weight / by, bias)
+
+    perflab.register(scaled, rejects=plain_1x1, params={"by": [2, 4]}, work=lambda problem, by: problem.flops * by)
+    assert {"scaled[by=2]", "scaled[by=4]"} <= set(eligible(perflab.conv2d, X, W))
+    assert_close(perflab.conv2d(X, W, kernel="scaled[by=4]"), perflab.conv2d(X, W))
+    perflab.unregister("scaled")
+    assert not registered()
 
 
 def test_an_upsample_kernel():

@@ -5,6 +5,7 @@ import socket
 import time
 from itertools import count, pairwise
 
+import numpy as np
 import pytest
 
 import perflab
@@ -63,6 +64,16 @@ def busy_unless_first(layer, marker):
     start = time.time()
     time.sleep(0.3)
     return start, time.time(), layer.name
+
+
+def test_a_tuning_on_the_cluster(client, cache, monkeypatch):
+    monkeypatch.setattr("perflab.tuning.search.MAX_SIZES", 6)
+    double = perflab.operation(lambda x: x * 2, inputs=lambda n: (np.ones(n),), sizes={"n": [1, 2, 3, 4, 5, 6]})
+    double.kernel(lambda x: x + x, name="adds")
+    double.kernel(lambda x: os._exit(3) if len(x) == 4 else x + x, name="exits")
+    tuning = double.tune(600, client=client, progress=False)
+    assert tuning.failures == {"exits": "exits on n=4 crashed its process (exit status 3)"}
+    assert sorted(tuning.results[tuning.results.contender == "adds"].n) == [1, 2, 3, 4, 5, 6]
 
 
 def test_cluster(client, tmp_path, workload):
