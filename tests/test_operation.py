@@ -334,7 +334,7 @@ def test_the_search_keeps_to_its_budget_and_still_reaches_the_ends(monkeypatch):
         findings.trials.append(Trial(point, "", {}, "", "", {}, 0.02 + 7 * call, rounds={"reference": [[call]]}))
         clock[0] += findings.trials[-1].seconds
     sizes = [trial.point["n"] for trial in findings.trials]
-    assert 9 < clock[0] < 10 + search.GRACE_SECONDS and max(sizes) > 99_000 and len(sizes) > 60
+    assert 9 < clock[0] < 10 + search.GRACE_SECONDS and max(sizes) == 100_000 and len(sizes) > 60
 
 
 def test_a_torch_candidate_gives_the_callers_kind_of_array():

@@ -107,7 +107,7 @@ class _Run:
                 began = time.monotonic()
                 with self._workers(restart) as workers:
                     start = start or time.monotonic()
-                    self._take_turns(workers, self._undecided(threshold, restart), restart, seconds / 20)
+                    self._take_turns(workers, self._undecided(threshold, restart), restart, seconds / 15)
                 restart, longest = restart + 1, max(longest, time.monotonic() - max(began, start))
                 yield time.monotonic() - start
         except _Incomparable as reason:
@@ -182,12 +182,14 @@ class _Run:
         return next((folder for folder in (file, *file.parents) if folder in homes), None)
 
     def _take_turns(self, workers: Mapping[str, Worker], names: Sequence[str], restart: int, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
+        """Each benchmark has its own share of the `seconds`, so that a slow one takes no rounds from the others."""
+        left = dict.fromkeys(names, seconds / max(len(names), 1))
         for number, name in in_rounds(names, MAX_ROUNDS, lambda name: ""):
-            if number >= MIN_ROUNDS and time.monotonic() > deadline:
-                break
-            order = random.SystemRandom().sample(SIDES, 2)
+            if number >= MIN_ROUNDS and left[name] < 0:
+                continue
+            start, order = time.monotonic(), random.SystemRandom().sample(SIDES, 2)
             samples = {side: self._ask(workers, side, "sample", name, ROUND_SECONDS) for side in order}
+            left[name] -= time.monotonic() - start
             if all(samples.values()):
                 self.restarts[name].append(restart)
                 for side in SIDES:

@@ -17,6 +17,9 @@ import psutil
 
 from perflab.measure.serving import serve
 
+# After a call, a library's idle threads would spin for up to 0.2 s, on cores that the next contender needs.
+BRIEF_SPINNING = {"OPENBLAS_THREAD_TIMEOUT": "20", "GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
+
 
 class WorkerError(Exception):
     """The message says what the code did, as in "raised KeyError: 'a'". `kind` is the name of what it raised."""
@@ -37,7 +40,8 @@ class Worker:
         environment = {name: value for name, value in os.environ.items() if name != "MALLOC_TRIM_THRESHOLD_"}
         process = psutil.Popen(
             [sys.executable, "-P", *arguments], stdin=subprocess.PIPE, stdout=subprocess.PIPE,
-            cwd=folder, env=environment | dict(settings), process_group=0 if os.name == "posix" else None,
+            cwd=folder, env={**BRIEF_SPINNING, **environment, **settings},
+            process_group=0 if os.name == "posix" else None,
         )  # fmt: skip
         return Worker(process, process.stdin, process.stdout)
 

@@ -5,7 +5,7 @@ import pickle
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ PASSES = 4
 FIT_SHARE = 0.06
 # The awkward sizes are what catches wrong answers, so they may overrun a short budget by this much.
 GRACE_SECONDS = 4.0
-# A size is costly if it would take more than this share of the budget. Such sizes get a third of the time at most.
+# A size is costly if it would take more than this share of the budget. Scattered ones get a quarter at most.
 COSTLY_SHARE = 0.02
 SIZES_PER_JOB = 12
 # On a cluster's worker: the runner of each tuning, which outlives a job so that nothing compiles twice.
@@ -42,9 +42,9 @@ class Search:
         return time.monotonic() - self.start - max(self.lost() - self.seconds / 2, 0)
 
     def points(self) -> Iterator[Point]:
-        """Those that there is time for. Costly awkward sizes come last, or they could leave no time for the rest."""
+        """Those that there is time for. Costly awkward sizes wait a while, or they could leave none for the rest."""
         end, awkward = self.seconds * (1 - FIT_SHARE), self.findings.sizes.awkward()
-        put_off, reserved, costly = [], 0.0, 0.0
+        put_off, costly = [], 0.0
         for point in self._not_done():
             cost = self.findings.likely_seconds(point)
             is_costly = cost > COSTLY_SHARE * self.seconds
@@ -52,16 +52,23 @@ class Search:
                 awkward.remove(point)
                 if is_costly:
                     put_off.append(point)
-                    reserved = min(reserved + cost, self.seconds / 4)
-                elif not self.findings.trials or self.spent < end + GRACE_SECONDS:
-                    yield point
-            elif self.spent > end - reserved:
+                else:
+                    yield from self._affordable([point])
+                continue
+            if self.spent > self.seconds / 3:
+                yield from self._affordable(put_off)
+                put_off = []
+            if self.spent > end:
                 break
-            elif self.spent + cost < end - reserved and not (is_costly and costly + cost > self.spent / 3):
+            if self.spent + cost < end and not (is_costly and costly + cost > self.spent / 4):
                 costly += cost * is_costly
                 yield point
-        for point in put_off:
-            if self.spent + self.findings.likely_seconds(point) < end + GRACE_SECONDS:
+        yield from self._affordable(put_off)
+
+    def _affordable(self, awkward: Iterable[Point]) -> Iterator[Point]:
+        for point in awkward:
+            finish = self.spent + self.findings.likely_seconds(point)
+            if not self.findings.trials or finish < self.seconds + GRACE_SECONDS:
                 yield point
 
     def _not_done(self) -> Iterator[Point]:

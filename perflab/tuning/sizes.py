@@ -104,7 +104,7 @@ class Sizes:
         corners = islice(product(*(axis.ends for axis in self.axes.values())), MAX_CORNERS)
         points = [dict(zip(self.axes, corner, strict=True)) for corner in corners]
         points.append(self._each(lambda axis: axis.ends[-1]))
-        for share in np.linspace(0, 1, DIAGONAL_STEPS + 1)[1:]:
+        for share in np.linspace(0, 0.95, DIAGONAL_STEPS + 1)[1:]:
             points.append({name: axis.indivisible(float(share)) for name, axis in self.axes.items()})
         points += [self.middle | {name: value} for name, axis in self.axes.items() for value in axis.notable()]
         # A kernel that takes only round sizes must meet some.

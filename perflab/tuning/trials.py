@@ -32,8 +32,6 @@ STAYS_WITHIN = 3.0, 2.0, 1.5, 1.3, 1.3, 1.15
 SET_UP_SECONDS = 120.0
 # A first call may compile by some means that the worker cannot see.
 FIRST_CALL_SECONDS = 8.0
-# After a call, a library's idle threads would spin for up to 0.2 s, on cores that the next candidate needs.
-BRIEF_SPINNING = {"OPENBLAS_THREAD_TIMEOUT": "20", "GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
 
 
 class Pace(NamedTuple):
@@ -59,8 +57,7 @@ def pickled(subject: Subject) -> bytes:
 
 def _environment() -> dict[str, str]:
     path = os.pathsep.join(filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")]))
-    spinning = {name: os.environ.get(name, value) for name, value in BRIEF_SPINNING.items()}
-    return spinning | {"PYTHONPATH": path, "PERFLAB_NUM_THREADS": str(get_num_threads())}
+    return {"PYTHONPATH": path, "PERFLAB_NUM_THREADS": str(get_num_threads())}
 
 
 class _Failure(Exception):
