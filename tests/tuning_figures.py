@@ -142,8 +142,8 @@ def times_of(operation, arguments):
 def overhead(operation, arguments):
     picked = plain_calls(operation, arguments)[perflab.explain(operation, *arguments).chosen]
     calls = {"picked": picked, "operation": partial(operation, *arguments)}
-    batches = {name: partial(timeit.timeit, call, number=200) for name, call in calls.items()}
-    times = {name: best(rounds) / 200 for name, rounds in time_calls(batches, Effort(30, 0)).items()}
+    batches = {name: partial(timeit.Timer(call).timeit, 100) for name, call in calls.items()}
+    times = {name: best(rounds) / 100 for name, rounds in time_calls(batches, Effort(500, 0)).items()}
     return times["operation"] - times["picked"]
 
 

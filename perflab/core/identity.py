@@ -35,21 +35,16 @@ class Snapshot:
     """`code_digest` of some functions as it is now, kept until a name that they read is bound to something else.
 
     So what they write into a list or a workspace as they run is no edit, and running a helper's cell again is one.
+    `holds()` says whether the digest that was last asked for still does.
     """
 
     def __init__(self, *roots: Any) -> None:
         self._roots = roots
         self._take()
 
-    def is_stale(self) -> bool:
-        for read, value in self._bindings:  # noqa: SIM110 (a generator would cost a quick call half a microsecond)
-            if read() is not value:
-                return True
-        return False
-
     @property
     def digest(self) -> str:
-        if self.is_stale():
+        if not self.holds():
             self._take()
         return self._digest
 
@@ -58,15 +53,29 @@ class Snapshot:
         self._digest = _digest(_described(self._roots, seen, False))
         functions = [f for _, f in seen.values() if isinstance(f, FunctionType) and _is_users(f)]
         places = {(id(space), name): (space, name) for f in functions for space, name in _places_read(f)}
-        readers: list[Callable[[], Any]] = [partial(getattr, f, "__code__") for f in functions]
-        readers += [
-            partial(space.get, name)
+        readings: list[tuple[Any, str]] = [(f, "__code__") for f in functions]
+        readings += [
+            (space, f"get({name!r})")
             for space, name in places.values()
             if (name in space or not hasattr(builtins, name)) and not isinstance(space.get(name), ModuleType)
         ]
-        cells = [cell for f in functions for cell in f.__closure__ or ()]
-        readers += [partial(_content, cell) for cell in cells if _content(cell) is None or callable(_content(cell))]
-        self._bindings = [(read, read()) for read in readers]
+        for cell in (cell for f in functions for cell in f.__closure__ or ()):
+            if callable(_content(cell)):
+                readings.append((cell, "cell_contents"))
+            elif _content(cell) is None:
+                # It may be a helper that is yet to be defined.
+                readings.append((partial(_content, cell), "__call__()"))
+        self.holds = _guard(readings)
+
+
+def _guard(readings: list[tuple[Any, str]]) -> Callable[[], bool]:
+    """Whether each `holder.reading` is what it is now. It runs on every call, so it is one expression and no loop."""
+    scope, tests = {}, []
+    for number, (holder, reading) in enumerate(readings):
+        scope[f"holder{number}"] = holder
+        scope[f"value{number}"] = eval(f"holder{number}.{reading}", scope)
+        tests.append(f"holder{number}.{reading} is value{number}")
+    return eval(f"lambda: {' and '.join(tests) or True}", scope)
 
 
 def loaded_digest(function: Callable[..., Any]) -> str:

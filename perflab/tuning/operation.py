@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from numpy import floating, generic, ndarray
 
@@ -32,7 +32,7 @@ from perflab.runtime.tensors import is_tensor
 from perflab.tuning.export import export_choice
 from perflab.tuning.findings import Findings
 from perflab.tuning.planning import plan_of
-from perflab.tuning.problem import REFERENCE, UserProblem, user_kernel
+from perflab.tuning.problem import REFERENCE, Converting, UserProblem, user_kernel
 from perflab.tuning.report import Tuning, conclude
 from perflab.tuning.rig import Subject
 from perflab.tuning.search import search_here, search_on_cluster
@@ -42,6 +42,7 @@ from perflab.tuning.trials import Pace, Runner
 
 # Columns of the results that the figures read.
 RESERVED = "seconds", "predicted_seconds", "contender", "chosen", "held_out"
+_FLOATS, _SCALARS = (float, floating), (str, int, generic, type(None))
 
 
 def operation(
@@ -96,19 +97,24 @@ class UserOperation(Operation):
         """It stays out of the operations that `calibrate` and `doctor` go through."""
 
     def __call__(self, /, *args: Any, kernel: str | None = None, device: str | None = None, **keywords: Any) -> Any:
-        key: list[Any] = [self._edition, kernel, device, *keywords]
-        for value in (*args, *keywords.values()) if keywords else args:
+        """A user's kernel returns its result, so a repeated call has no output to allocate and goes straight to it."""
+        key: tuple[Any, ...] = self._edition, kernel, device
+        values = args
+        if keywords:
+            key, values = (*key, *keywords), (*args, *keywords.values())
+        for value in values:
             if type(value) is ndarray:
                 key += value.shape, value.strides, value.dtype
             else:
-                key.append(value if type(value) is int else self._key_of(value))
+                key += (value if type(value) is int else self._key_of(value),)
         try:
-            run, snapshot = State.cache[tuple(key)]
+            function, ready, convert, kernel_holds, basis_holds = State.cache[key]
         except (KeyError, TypeError):
-            run = None
-        if run is None or snapshot.is_stale() or self._basis.is_stale():
-            run = self._decide(key[1:], self.problem(args, keywords), kernel, device)
-        return run(*args, **keywords)
+            function = None
+        if function is None or not (kernel_holds() and basis_holds()):
+            function, ready, convert = self._decide(key[1:], self.problem(args, keywords), kernel, device)
+        result = function(*args, **keywords)
+        return result if type(result) in ready else convert(result)
 
     def kernel(
         self, function: Callable[..., Any] | None = None, /, *, params: Mapping[str, Sequence[Any]] | None = None,
@@ -242,9 +248,6 @@ class UserOperation(Operation):
         self._edition = object()
 
     def _code(self) -> dict[str, str]:
-        """Asking a snapshot for its digest renews it, after which earlier decisions would pass for current."""
-        if any(snapshot.is_stale() for snapshot in self._snapshots.values()):
-            self._edition = object()
         return {name: snapshot.digest for name, snapshot in self._snapshots.items()}
 
     def _use(self, basis: str, tuned: Tuned | None) -> None:
@@ -262,19 +265,19 @@ class UserOperation(Operation):
         tuned = self._tuned()
         return plan_of(problem, self.kernels, self._code(), tuned, kernel, device)
 
-    def _decide(self, key: list[Any], problem: Any, kernel: str | None, device: str | None) -> Callable[..., Any]:
+    def _decide(self, key: tuple[Any, ...], problem: Any, kernel: str | None, device: str | None) -> Converting:
         plan = self._plan(problem, kernel, device)
         for note in plan.notes if kernel is None else ():
             warnings.warn(note, TuningWarning, stacklevel=3)
-        run = plan[plan.chosen].build().run
-        State.cache.keep((self._edition, *key), (run, self._snapshots[plan.chosen]))
+        run = cast(Converting, plan[plan.chosen].build().run)
+        State.cache.keep((self._edition, *key), (*run, self._snapshots[plan.chosen].holds, self._basis.holds))
         return run
 
     def _key_of(self, value: Any) -> Hashable:
         """All that a plan may depend on."""
-        if isinstance(value, float | floating):
+        if isinstance(value, _FLOATS):
             return (float, value) if self._floats_matter else float
-        if isinstance(value, str | int | generic | None):
+        if isinstance(value, _SCALARS):
             return type(value), value
         if isinstance(value, tuple):
             return tuple(map(self._key_of, value))

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -67,6 +67,17 @@ class UserProblem(Problem):
         return f"{self.name}({', '.join(shown)})"
 
 
+class Converting(NamedTuple):
+    """Whichever library `function` uses, the caller gets arrays of the kind that it gave. Some types are `ready`."""
+
+    function: Callable[..., Any]
+    ready: frozenset[type]
+    convert: Callable[[Any], Any]
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        return self.convert(self.function(*args, **keywords))
+
+
 def is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) or is_tensor(value) or arrays.is_device_array(value)
 
@@ -85,12 +96,12 @@ def user_kernel(variant: Variant) -> Kernel:
         function, first = _adapted(variant, problem), next(iter(problem.arrays.values()), None)
         if variant.device == "cuda":
             function = partial(_on_gpu, function)
-        # Whichever library a candidate uses, the caller gets arrays of the kind that it gave.
-        if variant.name != REFERENCE and (first is None or type(first) is np.ndarray):
-            function = _giving(function, np.ndarray, _to_numpy)
+        kind, convert = type(first), lambda array: array
+        if variant.name != REFERENCE and (first is None or kind is np.ndarray):
+            kind, convert = np.ndarray, _to_numpy
         elif variant.name != REFERENCE and is_tensor(first):
-            function = _giving(function, sys.modules["torch"].Tensor, partial(_to_tensor, first.new_empty(0)))
-        return Executable(function, [variant])
+            kind, convert = sys.modules["torch"].Tensor, partial(_to_tensor, first.new_empty(0))
+        return Executable(_converting(function, kind, convert), [variant])
 
     return variant.kernel(build, obstacle)
 
@@ -122,19 +133,15 @@ def _on_gpu(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any
     return function(*map(fetched, args), **{name: fetched(value) for name, value in keywords.items()})
 
 
-def _giving(function: Callable[..., Any], kind: type, convert: Callable[[Any], Any]) -> Callable[..., Any]:
-    ready = {kind, int, float, bool, *np.sctypeDict.values()}
+def _converting(function: Callable[..., Any], kind: type, convert: Callable[[Any], Any]) -> Converting:
+    ready = frozenset({kind, int, float, bool, *np.sctypeDict.values()})
 
     def converted(result: Any) -> Any:
         if not isinstance(result, tuple):
             return convert(result) if is_array(result) else result
         return result if ready.issuperset(map(type, result)) else tuple(map(converted, result))
 
-    def run(*args: Any, **keywords: Any) -> Any:
-        result = function(*args, **keywords)
-        return result if type(result) in ready else converted(result)
-
-    return run
+    return Converting(function, ready, converted)
 
 
 def _to_numpy(array: Any) -> Any:
