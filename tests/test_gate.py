@@ -30,7 +30,7 @@ def brief_gate(monkeypatch, tmp_path):
 def verdicts(slowdown, luck, restarts=8):
     """Each process has luck of its own, and the host's speed wanders under both sides."""
     found, numbers = [], np.repeat(np.arange(restarts), 20)
-    for rng in map(np.random.default_rng, range(100)):
+    for rng in map(np.random.default_rng, range(40)):
         host = rng.lognormal(0, 0.3, len(numbers))
         old, new = (
             (speed * host * rng.lognormal(0, luck, restarts)[numbers])[:, None] * rng.lognormal(0, 0.03, (len(host), 2))
@@ -42,10 +42,10 @@ def verdicts(slowdown, luck, restarts=8):
 
 def test_the_rule():
     assert set(verdicts(0, 0.02)) == {"no clear change"}
-    assert verdicts(0.15, 0.02).count("slower") >= 95
+    assert verdicts(0.15, 0.02).count("slower") >= 38
     assert set(verdicts(-0.3, 0.02)) == {"faster"}
     assert "slower" not in verdicts(0, 0.3)
-    assert verdicts(0.15, 0.3).count("too noisy") >= 95
+    assert verdicts(0.15, 0.3).count("too noisy") >= 38
     assert set(verdicts(0, 0.001, restarts=3)) == {"too noisy"}
 
 

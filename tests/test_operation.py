@@ -271,8 +271,7 @@ def test_the_export_chooses_as_the_operation_does_without_perflab(tmp_path):
 
 
 SCRIPT = """
-import os, sys, time, numpy as np, perflab
-perflab.tuning.search.MAX_SIZES = 12
+import os, time, numpy as np, perflab
 
 @perflab.operation(inputs=lambda n: (np.ones(n),), sizes={"n": list(range(1, 13))})
 def double(x):
@@ -285,34 +284,39 @@ def quick(x):
         os.mkdir("stopped")
         time.sleep(600)
     return x + x
-
-if sys.argv[1:]:
-    print(len(double.tune(600, timeout=600, out="results.jsonl").results))
-print(perflab.explain(double, np.ones(5)).chosen)
+"""
+TUNE = """
+perflab.tuning.search.MAX_SIZES = 12
+print(len(double.tune(600, timeout=600, out="results.jsonl").results))
 """
 
 
 def test_a_tuning_resumes_after_ctrl_c_is_found_again_and_lapses(tmp_path, cache):
-    def run(script, *arguments):
-        (tmp_path / "script.py").write_text(script)
-        command = [sys.executable, "script.py", *arguments]
+    def run():
+        command = [sys.executable, "-c", SCRIPT + TUNE]
         return subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
-    first = run(SCRIPT, "tune")
+    first = run()
     while not (tmp_path / "stopped").exists() and first.poll() is None:
         time.sleep(0.05)
     first.send_signal(signal.SIGINT)
     # The worker has this pipe too, so it must have ended.
     assert "KeyboardInterrupt" in first.communicate(timeout=60)[1]
-    printed, progress = run(SCRIPT, "tune").communicate()
-    assert "with 8 sizes done" in progress and printed.split() == ["24", "quick"]
+    printed, progress = run().communicate()
+    assert "with 8 sizes done" in progress and printed == "24\n"
     assert sorted(set(perflab.load_results(tmp_path / "results.jsonl").n)) == list(range(1, 13))
-    assert run("# A comment is no edit.\n" + SCRIPT).communicate()[0] == "quick\n"
-    assert run(SCRIPT.replace("x + x", "2 * x")).communicate()[0] == "reference\n"
+
+    def chosen_by(script):
+        scope = {"__name__": "__main__"}
+        exec(script, scope)
+        return perflab.explain(scope["double"], np.ones(5)).chosen
+
+    assert chosen_by("# A comment is no edit.\n" + SCRIPT) == "quick"
+    assert chosen_by(SCRIPT.replace("x + x", "2 * x")) == chosen_by(SCRIPT.replace("x * 2", "2 * x")) == "reference"
     (stored,) = (cache / "operations").iterdir()
     stored.write_bytes(stored.read_bytes()[:-9])
-    printed, warning = run(SCRIPT).communicate()
-    assert printed == "reference\n" and "TuningWarning" in warning
+    with pytest.warns(perflab.TuningWarning, match="cannot be used"):
+        assert chosen_by(SCRIPT) == "reference"
 
 
 def test_a_candidate_that_is_far_behind_is_not_run_on_larger_sizes():
@@ -335,6 +339,14 @@ def test_the_search_keeps_to_its_budget_and_still_reaches_the_ends(monkeypatch):
         clock[0] += findings.trials[-1].seconds
     sizes = [trial.point["n"] for trial in findings.trials]
     assert 9 < clock[0] < 10 + search.GRACE_SECONDS and max(sizes) == 100_000 and len(sizes) > 60
+
+
+def test_a_candidate_gets_the_references_defaults():
+    scale = perflab.operation(lambda x, by=2: x * by, inputs=vector, sizes={"n": [1]})
+    scale.kernel(lambda x, by: x * by, name="none")
+    scale.kernel(lambda x, by=5: x * by, name="other")
+    scale.kernel(lambda a, b: a * b, name="renamed")
+    assert [scale(3, kernel="none"), scale(3, kernel="other"), scale(3, by=4, kernel="renamed")] == [6, 6, 12]
 
 
 def test_a_torch_candidate_gives_the_callers_kind_of_array():

@@ -108,11 +108,14 @@ def user_kernel(variant: Variant) -> Kernel:
 
 def _adapted(variant: Variant, problem: UserProblem) -> Callable[..., Any]:
     """A candidate may have other names for the reference's arguments, and may leave out those with defaults."""
+    if variant.name == REFERENCE:
+        return variant.function
     signature, given = signature_of(variant.function), problem.bound.arguments
     defaults = {
-        n: v
-        for n, v in problem.arguments.items()
-        if n not in given and n in signature.parameters and v is problem.signature.parameters[n].default
+        name: own.default
+        for name, own in problem.signature.parameters.items()
+        if name not in given and name in signature.parameters
+        if own.default is not own.empty and own.default is not signature.parameters[name].default
     }
     extra = defaults | dict(variant.parameters)
     function = partial(variant.function, **extra) if extra else variant.function
