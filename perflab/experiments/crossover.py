@@ -81,7 +81,9 @@ def split(measurements: Iterable[Measurement]) -> pd.DataFrame:
         if m.gpu and "from_host" in m.gpu:
             kernel, (call, from_host, on_cpu) = best(m.rounds), (min(m.gpu[k]) for k in ("call", "from_host", "on_cpu"))
             parts = max(from_host - call, 0.0), max(call - kernel, 0.0), kernel
-            rows.append((m.operation, m.layer.partition(": ")[2], m.least_bytes / 1e6, m.contender, on_cpu, *parts))
+            rows.append(
+                (m.operation, m.layer.partition(": ")[2], (m.least_bytes or 0) / 1e6, m.contender, on_cpu, *parts)
+            )
     return _table(rows)
 
 

@@ -105,6 +105,8 @@ class Notebook:
     def _record(self, operation: str, table: pd.DataFrame, contender: str, fields: Sequence[str], chosen: str) -> None:
         """Adds an experiment's `rounds` to the results file. The columns named in `fields` tell its cases apart."""
         cases, run, measurements = table.groupby(list(fields)), new_run(), []
+        with self._on_threads():
+            where = provenance()
         for _, rows in cases:
             case = rows[list(fields)].to_dict("records")[0]
             name = ", ".join(f"{field}={value}" for field, value in case.items())
@@ -112,7 +114,7 @@ class Notebook:
                 Measurement(
                     run=run, workload=operation, layers=len(cases), layer=name, operation=operation, problem=name,
                     problem_fields=case, contenders=len(rows), contender=each, chosen=each == chosen, rounds=rounds,
-                    labels=self._labels, **provenance() | {"threads": self._threads},
+                    labels=self._labels, **where,
                 )
                 for each, rounds in zip(rows[contender], rows.rounds, strict=True)
             ]  # fmt: skip

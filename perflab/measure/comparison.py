@@ -103,11 +103,11 @@ def compare_measurements(old: Sequence[Measurement], new: Sequence[Measurement],
 
     # Separate processes differ by more than their rounds show. How much shows in the scatter among the layers.
     scatter = _spread(np.array([measured - drift for measured, drift, _ in (_figures(*pair, 0) for pair in pairs)]))
-    figures = np.array([_figures(*pair, scatter) for pair in pairs])
+    figures = [_figures(*pair, scatter) for pair in pairs]
     rows = [_row(*pair, *_judged(*each, threshold, len(pairs) + 1)) for pair, each in zip(pairs, figures, strict=True)]
     if len(pairs) > 1:
         totals = [sum(m.count * _typical(m) for m in run) for run in zip(*pairs, strict=True)]
-        measured, drift, errors = figures.T
+        measured, drift, errors = np.transpose(figures)
         overall = _judged(measured.mean(), drift.mean(), math.hypot(*errors) / len(pairs), threshold, len(pairs) + 1)
         rows.append((ALL_LAYERS, pairs[0][1].threads, "", "", *totals, *overall))
     table, unchosen = _table(rows), _slower_unchosen(old, new, scatter, threshold)

@@ -127,7 +127,9 @@ class _Run:
 
     def _undecided(self, threshold: float, restarts: int) -> list[str]:
         def is_clear(name: str) -> bool:
-            change = paired_change(*(self.rounds[side, name] for side in SIDES), self.restarts[name], len(self.names))
+            change = paired_change(
+                self.rounds["old", name], self.rounds["new", name], self.restarts[name], len(self.names)
+            )
             return change.high < threshold or change.low > threshold
 
         return [name for name in self.names if restarts < USUAL_RESTARTS or not is_clear(name)]

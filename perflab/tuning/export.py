@@ -124,9 +124,9 @@ class _Copier:
             return f"__import__({value.__name__!r}, fromlist=['_'])"
         if isinstance(value, FunctionType) and not is_library(value.__code__.co_filename):
             return f"{self._copy(value)}()"
-        home = sys.modules.get(getattr(value, "__module__", None) or "")
-        if home and getattr(home, getattr(value, "__name__", ""), None) is value:
-            return f"{self.spelled(home)}.{value.__name__}"
+        home, name = sys.modules.get(getattr(value, "__module__", None) or ""), getattr(value, "__name__", "")
+        if home and getattr(home, name, None) is value:
+            return f"{self.spelled(home)}.{name}"
         raise InputError(f"{value!r:.80} cannot be written into a module")
 
     def _copy(self, function: FunctionType) -> str:
@@ -160,12 +160,12 @@ class _Copier:
 
         def is_it(node: Any) -> bool:
             if isinstance(node, ast.FunctionDef):
-                lines = [each.lineno for each in (node, *node.decorator_list)]
+                lines = [node.lineno, *(decorator.lineno for decorator in node.decorator_list)]
                 return node.name == code.co_name and code.co_firstlineno in lines
             if not (isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno):
                 return False
             first, last = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
-            return all(first <= start and end <= last for start, end in spans)  # type: ignore[operator]
+            return all(first <= start and end <= last for start, end in spans)
 
         if not (found := [node for node in ast.walk(tree) if is_it(node)]):
             raise InputError(f"the file of {function.__name__} has changed since it was loaded")

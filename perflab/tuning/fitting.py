@@ -40,7 +40,7 @@ def _fit(trials: Sequence[Trial], names: Sequence[str], is_exhaustive: bool) -> 
     usual = [products(model, place) for place in places]
     rates, residuals = {}, np.full(seconds.shape, math.nan)
     for column, name in enumerate(names):
-        if len(rows := np.flatnonzero(~np.isnan(seconds[:, column]))):
+        if rows := np.flatnonzero(~np.isnan(seconds[:, column])).tolist():
             counts = [{"call": 1, **trials[row].work[name]} if trials[row].work[name] else usual[row] for row in rows]
             times = seconds[rows, column]
             fitted = fit_rates([Sample(work, time, time) for work, time in zip(counts, times, strict=True)])
@@ -93,7 +93,7 @@ def _follows(values: Sequence[float], size: Sequence[float]) -> bool:
     if len(set(values)) < 2 or len(set(size)) < 2:
         return False
     ranks = [np.unique(each, return_inverse=True)[1] for each in (values, size)]
-    return abs(np.corrcoef(*ranks)[0, 1]) > MIN_CORRELATION
+    return abs(np.corrcoef(ranks[0], ranks[1])[0, 1]) > MIN_CORRELATION
 
 
 def _powers(axes: int) -> Iterator[list[int]]:
@@ -110,7 +110,7 @@ def _solved(points: np.ndarray, residuals: np.ndarray, noise: float) -> tuple[np
 
     nearness, known = np.exp(-cdist(points, points)), ~np.isnan(residuals)
     weights, errors = np.zeros(residuals.shape), np.zeros(residuals.shape)
-    for rows in {tuple(np.flatnonzero(column)) for column in known.T} - {()}:
+    for rows in {tuple(np.flatnonzero(column).tolist()) for column in known.T} - {()}:
         columns = [number for number, column in enumerate(known.T) if tuple(np.flatnonzero(column)) == rows]
         inverse, part = np.linalg.inv(nearness[np.ix_(rows, rows)] + noise * np.eye(len(rows))), np.ix_(rows, columns)
         weights[part] = inverse @ residuals[part]

@@ -8,7 +8,7 @@ import math
 import os
 import sys
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
 from typing import Any, cast
@@ -231,7 +231,7 @@ class UserOperation(Operation):
         """By name if it can be imported. Otherwise in two steps, since a candidate may call it."""
         home = sys.modules.get(self.__module__) if self.__module__ != "__main__" else None
         if getattr(home, getattr(self, "__qualname__", ""), None) is self:
-            return self.__qualname__  # type: ignore[attr-defined]
+            return self.__qualname__
         return object.__new__, (type(self),), self._subject
 
     def __setstate__(self, subject: Subject) -> None:
@@ -273,7 +273,7 @@ class UserOperation(Operation):
         State.cache.keep((self._edition, *key), (*run, self._snapshots[plan.chosen].holds, self._basis.holds))
         return run
 
-    def _key_of(self, value: Any) -> Hashable:
+    def _key_of(self, value: Any) -> object:
         """All that a plan may depend on."""
         if isinstance(value, _FLOATS):
             return (float, value) if self._floats_matter else float

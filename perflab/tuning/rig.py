@@ -54,6 +54,8 @@ class NoHang(event.Listener):
 
 
 class Rig:
+    expected: Expected
+
     def __init__(self, subject: Subject | None = None) -> None:
         self.inherited = subject
         self.calls: dict[str, Call] = {}

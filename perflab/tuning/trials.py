@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import socket
 import sys
@@ -97,6 +98,9 @@ class Runner:
             try:
                 content = pickled(self.subject)
                 self.worker = Worker.started(["-c", f"from {Rig.__module__} import main; main()"], _environment())
+                if self.pace.budget:
+                    # The fit will need it, and it takes about as long to import as the worker does to start.
+                    importlib.import_module("scipy.optimize")
                 torch_threads = sys.modules["torch"].get_num_threads() if "torch" in sys.modules else None
                 self.worker.ask("load", sys.path, content, torch_threads, patience=SET_UP_SECONDS)
             except Exception as error:
@@ -111,7 +115,8 @@ class Runner:
     def _trial(self, point: Point, findings: Findings) -> Trial | None:
         if not (described := self._ask("inputs", point, "prepare", point)):
             return None
-        trial = Trial(point, *described, socket.gethostname(), describe_machine(host_target()))
+        kind, numbers, problem = described
+        trial = Trial(point, kind, numbers, problem, socket.gethostname(), describe_machine(host_target()))
         rivals = [variant.name for variant in self.subject.variants[1:] if variant.name not in findings.failures]
         fastest, budget = float("inf"), self.pace.budget
         for name in (REFERENCE, *findings.likely_order(point, rivals)):
