@@ -25,6 +25,8 @@ CACHE = Path(__file__).parents[1] / ".pytest_cache" / "perflab"
 (CACHE / "code").mkdir(parents=True, exist_ok=True)
 os.environ["PERFLAB_CACHE_DIR"] = str(CACHE)
 os.environ.pop("PERFLAB_NUM_THREADS", None)
+# Tests run side by side, so the processes that they start always find the host busy.
+os.environ["PYTHONWARNINGS"] = "ignore:The host was busy"
 
 
 @pytest.fixture(autouse=True)

@@ -9,8 +9,6 @@ import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from perflab.fusion.kernel import Variant
-from perflab.fusion.trace import trace
 from scipy.signal import correlate
 
 import perflab
@@ -27,6 +25,8 @@ from perflab.ops.conv.cpu.epilogue import CONSTANT, SUMS, Epilogue
 from perflab.ops.conv.op import CONV2D
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
 from perflab.ops.conv.reference import reference
+from perflab.ops.fusion.tracing.trace import trace
+from perflab.ops.fusion.variant import Variant
 from perflab.ops.upsample.op import UPSAMPLE, UPSAMPLE_BACKWARD
 from perflab.runtime.planner import plan_for
 from tests.helpers import (

@@ -37,7 +37,7 @@ def problems(dtype, layout):
 
 
 def generated(function, dtype):
-    (part,) = trace(function, [np.ones((9, 8), dtype)] * 2, ()).parts
+    (part,) = trace(function, [np.ones((9, 8), dtype)] * 2, (), strict=True).parts
     operands = part.arrays([np.ones((9, 8), dtype), np.ones((8, 9), dtype).T])
     problem = FusedProblem(part.graph, part.shape, tuple(map(Spec.of, operands)))
     return GpuLoop(problem, published_gpu("H100")).launch.source

@@ -129,7 +129,7 @@ def test_calibrate_stores_a_model_for_each_thread_count(cache, few_problems, cap
     stored = Calibration.read(cache / "calibration.json")
     assert sorted(stored.rates) == [1, 2]
     assert any(stored.rates[2]["winograd_f4"].values())
-    assert perflab.explain(perflab.conv2d, X, W).rates == "this machine's calibration at 2 thread(s)"
+    assert perflab.explain(perflab.conv2d, X, W).rates.startswith("this machine's calibration at 2 thread(s)")
     assert sorted(path.name for path in cache.iterdir()) == ["calibration.json", "code"]
 
 

@@ -90,11 +90,8 @@ def test_notebook_runs_and_its_page_draws_offline(workspace, browser, name):
 
     shown = outputs(workspace / "out" / f"{name}.ipynb")
     assert sum(PLOT in output.get("data", {}) for output in shown) == FIGURES[name]
-    assert not [
-        output
-        for output in shown
-        if output.get("name") == "stderr" or "widget-view" in str(output.get("data", {}).keys())
-    ]
+    assert not [output for output in shown if "widget-view" in str(output.get("data", {}).keys())]
+    assert not [output for output in shown if output.get("name") == "stderr"]
     index, page = ((workspace / "out" / f"{stem}.html").read_text() for stem in ("index", name))
     assert f'href="{name}.html"' in index
     assert "measured on" in index or "No times were taken" in index

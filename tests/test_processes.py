@@ -124,7 +124,7 @@ def test_ctrl_c_leaves_working_kernels_and_whole_files(cache, tmp_path):
     """Real signals, at moments that fall in planning, loading code, waking the pool, timing and writing."""
     (tmp_path / "layers.csv").write_text("in_channels,height,width,out_channels,kernel_h,kernel_w\n19,31,33,19,3,3")
     code = """
-        import os, signal, threading, numpy as np, perflab
+        import os, signal, sys, threading, numpy as np, perflab
         signal.signal(signal.SIGINT, signal.default_int_handler)
         perflab.set_num_threads(2)
         x = np.ones((1, 19, 60, 60), "f4")
@@ -132,13 +132,16 @@ def test_ctrl_c_leaves_working_kernels_and_whole_files(cache, tmp_path):
             while True:
                 perflab.benchmark("layers.csv", out="results.jsonl", effort="quick", peers=False, progress=False)
         perflab.benchmark("layers.csv", out="results.jsonl", effort="quick", peers=False, progress=False)
+        def interrupt_after(seconds):
+            threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT)).start()
+        # Python drops an interrupt that lands in a finaliser, and a user then presses the keys again.
+        sys.unraisablehook = lambda dropped: dropped.exc_type is KeyboardInterrupt and interrupt_after(0.01)
         for step in range(1, 13):
-            timer = threading.Timer(0.023 * step, os.kill, (os.getpid(), signal.SIGINT))
             try:
-                timer.start()
-                sweep() if step % 3 else perflab.calibrate(progress=False)
+                interrupt_after(0.023 * step)
+                sweep() if step % 3 else perflab.calibrate(device="cpu", progress=False)
             except KeyboardInterrupt:
-                timer.join()
+                pass
             assert (perflab.conv2d(x, x[..., :3, :3], kernel="gemm_im2col") == 171).all()
         print(perflab.get_num_threads(), flush=True)
         os._exit(0)  # Python takes an interrupt that passed through any exec() as unhandled, and would exit by it

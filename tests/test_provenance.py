@@ -23,6 +23,7 @@ from perflab.measure.checking import check_answer
 from perflab.ops.conv.op import CONV2D
 from perflab.runtime import state
 from tests.helpers import awkward_problems, python, randn
+from tests.test_released import SAMPLES
 
 X, W = randn(1, 19, 11, 13), randn(19, 19, 3, 3)
 
@@ -127,6 +128,16 @@ def test_the_shipped_rates_are_those_of_this_code():
     shipped = shipped_calibration()
     measured = {code_key(k): k.digest for k in state.all_kernels() if k.device == "cpu" and k.rates is None}
     assert shipped.code == measured, "run `make default-rates`"
+
+
+def test_each_kernel_of_format_1_is_declared_the_same_or_changed():
+    declared = Calibration.read(SAMPLES / "calibration_format_1.json").code
+    surface = json.loads((SAMPLES / "surface_0.1.json").read_text())
+    released = {"cuda_fused"}.union(*(names for what, names in surface.items() if what.startswith("kernels of")))
+    ours = {code_key(k): k.digest for k in state.all_kernels() if k.rates is None and k.name in released}
+    stale = {key: digest for key, digest in ours.items() if declared.get(key) not in (digest, "changed")}
+    assert ours
+    assert not stale, "in data/calibration_format_1.json, give these the new digest if their rates still hold"
 
 
 def test_a_kernel_has_one_digest_in_every_process():
