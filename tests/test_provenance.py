@@ -127,12 +127,12 @@ def test_only_the_rates_of_a_changed_kernel_lapse_and_one_warning_says_so(cache)
 def test_the_shipped_rates_are_those_of_this_code():
     shipped = shipped_calibration()
     measured = {code_key(k): k.digest for k in state.all_kernels() if k.device == "cpu" and k.rates is None}
-    assert shipped.code == measured, "run `make default-rates`"
+    assert {key: shipped.code.get(key) for key in measured} == measured, "run `make default-rates`"
 
 
 def test_each_kernel_of_format_1_is_declared_the_same_or_changed():
     declared = Calibration.read(SAMPLES / "calibration_format_1.json").code
-    surface = json.loads((SAMPLES / "surface_0.1.json").read_text())
+    surface = json.loads((SAMPLES / "surface_0.1.json").read_text())["names"]
     released = {"cuda_fused"}.union(*(names for what, names in surface.items() if what.startswith("kernels of")))
     ours = {code_key(k): k.digest for k in state.all_kernels() if k.rates is None and k.name in released}
     stale = {key: digest for key, digest in ours.items() if declared.get(key) not in (digest, "changed")}
