@@ -223,7 +223,7 @@ def test_a_call_follows_the_plan_and_says_when_it_is_outside_the_range():
         assert (double(randn(n)) == randn(n) * 2).all()
     with pytest.warns(perflab.TuningWarning, match="n is above 10 to 1000"):
         double(randn(5000))
-    for other in (randn(900, dtype=np.float64), randn(1800)[::2], randn(30, 30)):
+    for other in (randn(900, dtype=np.float64), randn(1800)[::2], randn(30, 30), np.ma.array(randn(900))):
         with pytest.warns(perflab.TuningWarning, match="so the reference runs"):
             double(other)
     assert ran == [900, 900, 5000]

@@ -21,7 +21,8 @@ def describe(arguments: Mapping[str, Any]) -> tuple[str, dict[str, float]]:
     for name, value in flattened(arguments):
         if getattr(value, "shape", ()):
             library, device = type(value).__module__.partition(".")[0], str(getattr(value, "device", "cpu"))
-            place = "" if library == "numpy" else f" {library} {type(value).__name__} on {device}"
+            is_plain = library == "numpy" and type(value).__name__ in ("ndarray", "memmap")
+            place = "" if is_plain else f" {library} {type(value).__name__} on {device}"
             kinds.append(f"{name}: {len(value.shape)}-d {getattr(value, 'dtype', '')} {_layout(value)}{place}")
             found |= {f"{name}.shape[{axis}]": int(length) for axis, length in enumerate(value.shape)}
             continue
