@@ -218,7 +218,8 @@ def test_a_call_follows_the_plan_and_says_when_it_is_outside_the_range():
     double.kernel(lambda x: ran.append(len(x)) or x + x, name="large", work=lambda x: x.size)
     double(randn(900))
     assert ran == []
-    tuned_on(double, {"reference": lambda n: 1e-8 * n, "large": lambda n: 1e-6 + 1e-10 * n})
+    tuning = tuned_on(double, {"reference": lambda n: 1e-8 * n, "large": lambda n: 1e-6 + 1e-10 * n})
+    assert tuning.winners().layout.annotations[0].text.startswith("large from") and not tuning.effect().data
     for n in (20, 900, 20, 900):
         assert (double(randn(n)) == randn(n) * 2).all()
     with pytest.warns(perflab.TuningWarning, match="n is above 10 to 1000"):

@@ -63,8 +63,8 @@ def crossovers(ladder: pd.DataFrame, size: str) -> list[tuple[float, str]]:
 
 def winners(tuning: Tuning, x: str | None, y: str | None) -> go.Figure:
     sizes = _sizes(tuning)
-    if len(sizes) < 2:
-        raise InputError(f"{tuning.name} has one size, {sizes[0]}, so times() shows its winners")
+    if len(sizes) < 2 and y is None:
+        return times(tuning, x)
     x = _one_of("x", x, [size for size in sizes if size != y])
     y = _one_of("y", y, [size for size in sizes if size != x])
     table = tuning.results
@@ -93,6 +93,9 @@ def winners(tuning: Tuning, x: str | None, y: str | None) -> go.Figure:
 def effect(tuning: Tuning, parameter: str | None) -> go.Figure:
     """Each value's time over that of the best value, with the same size and the same other parameters."""
     known = list(dict.fromkeys(name for m in tuning.measurements for name in m.parameters or ()))
+    if not known and parameter is None:
+        blank = go.Figure().update_xaxes(visible=False).update_yaxes(visible=False)
+        return style.finished(blank, f"No candidate of {tuning.name} has a parameter", "", height=150)
     parameter = _one_of("parameter", parameter, known)
     rows = []
     for m in tuning.measurements:

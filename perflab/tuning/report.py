@@ -55,7 +55,7 @@ class Tuning:
         return _figures().times(self, size)
 
     def winners(self, x: str | None = None, y: str | None = None) -> go.Figure:
-        """The fastest candidate over two sizes."""
+        """The fastest candidate over two sizes. With only one, this is `times`."""
         return _figures().winners(self, x, y)
 
     def effect(self, parameter: str | None = None) -> go.Figure:
