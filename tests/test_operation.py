@@ -230,6 +230,17 @@ def test_a_call_follows_the_plan_and_says_when_it_is_outside_the_range():
     assert ran == [900, 900, 5000]
 
 
+def test_a_tuning_on_squares_and_one_flag_value_does_not_cover_others():
+    def square(n):
+        return np.ones((n, n)), 1
+
+    total = perflab.operation(lambda x, axis: x.sum(axis), inputs=square, sizes={"n": (1, 50)})
+    tuned_on(total, {"reference": lambda n: 1e-6}, square, count=20)
+    assert perflab.explain(total, *square(9)).notes == ()
+    (note,) = perflab.explain(total, np.ones((9, 8)), 0).notes
+    assert "x.shape[1] is not equal to x.shape[0]; axis is below 1 to 1" in note
+
+
 def test_a_candidate_lapses_when_what_it_calls_is_replaced():
     scope = {}
     exec("def helper(x): return x + x\ndef fast(x): return helper(x)", scope)

@@ -76,8 +76,11 @@ def as_counts(work: Any) -> dict[str, float]:
 
 
 def outside(model: Model, found: Mapping[str, float]) -> list[str]:
-    """What a call has beyond the tuned ranges."""
-    return [
+    """What a call has beyond the tuned ranges. A tuning on square matrices does not cover oblong ones."""
+    unequal = [
+        f"{name} is not equal to {axis}" for name, axis in model["equals"].items() if found.get(name) != found.get(axis)
+    ]
+    return unequal + [
         f"{model['names'].get(name, name)} is {'below' if found[name] < low else 'above'} {low:g} to {high:g}"
         for name, (low, high) in model["ranges"].items()
         if name in found and not low <= found[name] <= high

@@ -80,7 +80,8 @@ def _axes(trials: Sequence[Trial]) -> dict[str, Any]:
     axes = list(varying.values())
     terms = {_term([names.get(axis, axis) for axis in axes], powers): powers for powers in _powers(len(axes))}
     ranges = {name: [min(values), max(values)] for name, values in columns.items()}
-    return {"ranges": ranges, "names": names, "axes": axes, "terms": terms}
+    equals = {name: varying[tuple(values)] for name, values in columns.items() if tuple(values) in varying}
+    return {"ranges": ranges, "names": names, "axes": axes, "equals": equals, "terms": terms}
 
 
 def _term(axes: Sequence[str], powers: Sequence[int]) -> str:
