@@ -14,8 +14,8 @@ from perflab.core.errors import (
     WrongAnswerError,
 )
 from perflab.core.version import VERSION as __version__
-from perflab.cudalab.records import load_bounds
 from perflab.cudalab.sweep import launch_bounds
+from perflab.cudalab.tables import load_bounds
 from perflab.dispatch.plan import Candidate, Plan
 from perflab.measure.calibration import calibrate
 from perflab.measure.comparison import compare

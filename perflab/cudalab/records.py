@@ -1,22 +1,33 @@
-"""The rows of a launch-bounds sweep, the file that keeps them, and the bound that they speak for."""
+"""The rows of a launch-bounds sweep, and the file that keeps them."""
 
 from __future__ import annotations
 
 import json
 import math
-import os
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
+from perflab.backends.cuda.occupancy import ARCHITECTURES, plain_architecture
+from perflab.backends.cuda.sass import MachineCode
 from perflab.core.errors import InputError
 from perflab.core.files import write_atomically
 
-if TYPE_CHECKING:
-    import pandas as pd
+FORMAT, KIND = 2, "launch bounds"
+_TEXT = "source kernel arch defines limited_by compiler options"
+_COUNTS = "threads registers stack_bytes shared_bytes dynamic_shared_bytes blocks"
+_OPTIONAL_COUNTS = "bound min_blocks block_size spill_store_bytes spill_load_bytes loop_local_loads loop_local_stores"
 
-FORMAT, KIND = 1, "launch bounds"
+
+class Written(NamedTuple):
+    """The kernel as it is written. Every row has it, so that advice can keep it though it has no row itself."""
+
+    bound: int | None
+    min_blocks: int | None
+    registers: int
+    spill_bytes: int | None
+    occupancy: float
 
 
 @dataclass(frozen=True)
@@ -27,12 +38,12 @@ class BoundRecord:
     kernel: str
     arch: str
     defines: str
-    bound: int
+    bound: int | None
     min_blocks: int | None
     registers: int
     stack_bytes: int
-    spill_store_bytes: int
-    spill_load_bytes: int
+    spill_store_bytes: int | None
+    spill_load_bytes: int | None
     shared_bytes: int
     dynamic_shared_bytes: int
     blocks: int
@@ -41,93 +52,76 @@ class BoundRecord:
     loop_local_loads: int | None
     loop_local_stores: int | None
     compiler: str
+    threads: int
     gpu: str | None = None
     rounds: tuple[tuple[float, ...], ...] = ()
+    as_written: bool = False
+    block_size: int | None = None
+    options: str = ""
+    findings: tuple[str, ...] = ()
+    written: Written | None = None
+    # For the notebook. It is not recorded.
+    code: MachineCode | None = field(default=None, compare=False, repr=False)
 
     @property
     def seconds(self) -> float | None:
         return min(map(min, self.rounds), default=None)
 
     @property
-    def spill_bytes(self) -> int:
+    def spill_bytes(self) -> int | None:
+        if self.spill_store_bytes is None or self.spill_load_bytes is None:
+            return None
         return self.spill_store_bytes + self.spill_load_bytes
 
+    @property
+    def group(self) -> tuple[str, str, str, str]:
+        """Rows that share it differ only in their bounds."""
+        return self.source, self.kernel, self.arch, self.defines
 
-def recommendation(rivals: Sequence[BoundRecord]) -> tuple[BoundRecord | None, str]:
-    """Among compiles that differ only in their bounds. In a tie the smaller block wins: it leaves less of a tail."""
-    runnable = [record for record in rivals if record.blocks]
-    if not runnable:
-        return None, "At none of these bounds does a block fit on a multiprocessor."
-    if timed := [record for record in runnable if record.rounds]:
-        fastest = min(timed, key=lambda record: record.seconds or 0)
-        return fastest, f"It is the fastest, measured on {fastest.gpu}."
-    chosen = min(runnable, key=lambda record: (record.spill_bytes, -record.occupancy, record.bound))
-    if chosen.spill_bytes:
-        reason = "Every bound spills, and it spills least."
-    else:
-        reason = f"It does not spill, and no other such bound passes its occupancy of {chosen.occupancy:.0%}."
-    return chosen, f"{reason} Fewer spills is evidence, not a speed-up: no times were taken."
+    @property
+    def label(self) -> str:
+        bound = spelled_bound(self.bound, self.min_blocks)
+        return f"as written ({bound})" if self.as_written else bound
+
+    def to_dict(self) -> dict[str, Any]:
+        plain = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "code"}
+        return plain | {"written": self.written and self.written._asdict()}
 
 
-def bounds_rows(records: Sequence[BoundRecord]) -> list[dict[str, Any]]:
-    """Plain data. A recommended row has the `reason`, and so has every row of a group with none to recommend."""
-    rows = []
+def spelled_bound(bound: int | None, min_blocks: int | None) -> str:
+    return "no bound" if bound is None else f"{bound}, {min_blocks}" if min_blocks else str(bound)
+
+
+def grouped(records: Sequence[BoundRecord]) -> list[list[BoundRecord]]:
+    groups: dict[tuple[str, ...], list[BoundRecord]] = {}
     for record in records:
-        group = record.kernel, record.arch, record.defines
-        chosen, reason = recommendation([r for r in records if (r.kernel, r.arch, r.defines) == group])
-        verdict = {"recommended": chosen is record, "reason": reason if chosen in (record, None) else None}
-        rows.append(asdict(record) | {"seconds": record.seconds} | verdict)
-    return rows
+        groups.setdefault(record.group, []).append(record)
+    return list(groups.values())
 
 
-def spelled_bound(row: Mapping[str, Any]) -> str:
-    return f"{row['bound']}, {row['min_blocks']}" if row["min_blocks"] else str(row["bound"])
+def is_sweep(path: Path) -> bool:
+    with path.open("rb") as file:
+        return json.dumps(KIND).encode() in file.read(256).replace(b"\0", b"")
 
 
-def advice(rivals: Sequence[Mapping[str, Any]]) -> str:
-    row = next(row for row in rivals if row["reason"])
-    return f"Use __launch_bounds__({spelled_bound(row)}). " * row["recommended"] + row["reason"]
-
-
-def bounds_cells(row: Mapping[str, Any]) -> dict[str, str]:
-    """A row as text, by heading."""
-    in_loop = row["loop_local_loads"], row["loop_local_stores"]
-    cells = {
-        "bound": spelled_bound(row),
-        "registers": row["registers"],
-        "stack B": row["stack_bytes"],
-        "spill stores B": row["spill_store_bytes"],
-        "spill loads B": row["spill_load_bytes"],
-        "inner loop LDL/STL": "no disassembler" if None in in_loop else "{}/{}".format(*in_loop),
-        "shared B": row["shared_bytes"] + row["dynamic_shared_bytes"],
-        "occupancy": f"{row['occupancy']:.0%}",
-        "limited by": row["limited_by"],
-        "time us": f"{row['seconds'] * 1e6:,.1f}" if row["seconds"] else "not taken",
-    }
-    return {heading: str(cell) for heading, cell in cells.items()}
-
-
-def bounds_table(records: Sequence[BoundRecord]) -> pd.DataFrame:
-    import pandas as pd
-
-    optional = dict.fromkeys(("min_blocks", "loop_local_loads", "loop_local_stores"), "Int64")
-    return pd.DataFrame(bounds_rows(records)).astype(optional | {"seconds": "float64"})
-
-
-def write_bound_records(path: Path, records: Sequence[BoundRecord]) -> None:
-    """It replaces an earlier sweep, and nothing else."""
+def check_replaceable(path: Path) -> None:
+    """A sweep replaces an earlier sweep, and nothing else."""
     if path.exists() and path.stat().st_size:
         try:
             read_bound_records(path)
         except ValueError as error:
             raise InputError(f"out would overwrite a file that is not a sweep: {error}") from None
-    lines = (json.dumps({"format": FORMAT, "kind": KIND, **asdict(record)}) + "\n" for record in records)
-    write_atomically(path, "".join(lines).encode())
+
+
+def write_bound_records(path: Path, records: Sequence[BoundRecord]) -> None:
+    check_replaceable(path)
+    head = {"format": FORMAT, "kind": KIND}
+    write_atomically(path, "".join(json.dumps(head | record.to_dict()) + "\n" for record in records).encode())
 
 
 def read_bound_records(path: Path) -> list[BoundRecord]:
-    records = []
-    for number, line in enumerate(path.read_bytes().splitlines(), start=1):
+    records, content = [], path.read_bytes()
+    for number, line in enumerate(content.decode(json.detect_encoding(content), "replace").split("\n"), start=1):
         try:
             records += [_record(json.loads(line))] if line.strip() else []
         except (TypeError, ValueError, KeyError, RecursionError) as error:
@@ -137,19 +131,21 @@ def read_bound_records(path: Path) -> list[BoundRecord]:
     return records
 
 
-def load_bounds(path: str | os.PathLike[str]) -> pd.DataFrame:
-    """A recorded sweep, as `launch_bounds` gave it. It needs no compiler and no GPU."""
-    return bounds_table(read_bound_records(Path(path)))
-
-
-def _record(fields: Any) -> BoundRecord:
-    if not isinstance(fields, dict) or fields.pop("kind", None) != KIND:
+def _record(stored: Any) -> BoundRecord:
+    if not isinstance(stored, dict) or stored.pop("kind", None) != KIND:
         raise InputError(f'it has no "kind": "{KIND}"')
-    if (version := fields.pop("format", None)) != FORMAT:
-        raise InputError(f"format {version!r}, and this version of perflab reads {FORMAT}")
-    fields["rounds"] = tuple(map(tuple, fields["rounds"]))
-    record = BoundRecord(**fields)
-    counts = record.bound, record.registers, record.stack_bytes, record.spill_bytes, record.blocks, record.occupancy
-    if not (all(n >= 0 for n in counts) and all(times and 0 < min(times) < math.inf for times in record.rounds)):
+    if (version := stored.pop("format", None)) not in (1, FORMAT):
+        raise InputError(f"format {version!r}, and this version of perflab reads 1 and {FORMAT}")
+    written = stored.get("written") and Written(**stored["written"])
+    rounds, findings = tuple(map(tuple, stored["rounds"])), tuple(map(str, stored.get("findings", ())))
+    nested = {"rounds": rounds, "findings": findings, "written": written, "code": None}
+    record = BoundRecord(**{"threads": stored["bound"]} | stored | nested)
+    if not all(isinstance(getattr(record, name), str) for name in _TEXT.split()):
+        raise InputError("it has a name that is not text")
+    if plain_architecture(record.arch) not in ARCHITECTURES:
+        raise InputError(f"its architecture, {record.arch!r}, is unknown")
+    optional = [*(getattr(record, name) for name in _OPTIONAL_COUNTS.split()), *(written or ())]
+    counts = [record.occupancy, *(getattr(record, name) for name in _COUNTS.split()), *(n or 0 for n in optional)]
+    if not (record.threads and all(n >= 0 for n in counts) and all(t and 0 < min(t) < math.inf for t in rounds)):
         raise InputError("it has a negative count, or a time that is not positive")
     return record

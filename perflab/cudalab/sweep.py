@@ -1,118 +1,299 @@
-"""Compiles a CUDA kernel under several launch bounds, and reports what each does to it."""
+"""Compiles a CUDA kernel as it is written and under several launch bounds, and reports what each does to it."""
 
 from __future__ import annotations
 
+import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+import shlex
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from perflab.backends.cuda import device
-from perflab.backends.cuda.foreign_source import ForeignSource
+from perflab.backends.cuda.binaries import read_binary, read_ptx
+from perflab.backends.cuda.foreign_source import Compiler, ForeignSource
 from perflab.backends.cuda.launch import MAX_THREADS
-from perflab.backends.cuda.occupancy import ARCHITECTURES, occupancy
-from perflab.backends.cuda.resources import disassembled, local_traffic_in_loop, resources_in
-from perflab.backends.cuda.rtc import nvrtc
+from perflab.backends.cuda.nvcc import Nvcc
+from perflab.backends.cuda.occupancy import ARCHITECTURES, occupancy, plain_architecture
+from perflab.backends.cuda.resources import BuiltKernel, Cubin
+from perflab.backends.cuda.sass import local_traffic
 from perflab.core.arguments import integer, is_sequence
-from perflab.core.errors import InputError
-from perflab.cudalab.records import BoundRecord, bounds_table, write_bound_records
-from perflab.measure.checking import TOLERANCES, check_answer
-from perflab.measure.gpu import device_seconds, warm_up
-from perflab.measure.timing import EFFORTS, Call, time_calls
-from perflab.runtime.arrays import is_on_gpu, on_host
+from perflab.core.errors import CompileError, InputError
+from perflab.cudalab.build_flags import BuildFlags, given_flags, recorded_flags
+from perflab.cudalab.compilers import assembler, compilers, compilers_for, explained
+from perflab.cudalab.findings import findings
+from perflab.cudalab.inputs import Input, input_of
+from perflab.cudalab.records import BoundRecord, Written, check_replaceable, write_bound_records
+from perflab.cudalab.tables import bounds_table
+from perflab.cudalab.timing import Runner, timed, users_call
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# From a variant's record, its machine code and its symbol, to a call that runs it and returns its output.
-Runner = Callable[[BoundRecord, bytes, str], Call]
+# Among bounds, it stands for the kernel's own.
+WRITTEN = "written"
+
+
+class _DefaultText(str):
+    """A default that is told by identity from the same value given on purpose."""
+
+
+class _DefaultTuple(tuple[int, ...]):
+    """Likewise."""
+
+
+DEFAULT_ARCHITECTURE, DEFAULT_BOUNDS = _DefaultText("sm_80"), _DefaultTuple((1024, 512, 256))
 
 
 def launch_bounds(
-    source: str | os.PathLike[str],
+    source: Any,
     kernel: str | None = None,
     *,
-    architectures: Any = "sm_80",
-    bounds: Any = (1024, 512, 256),
+    architectures: Any = DEFAULT_ARCHITECTURE,
+    bounds: Any = DEFAULT_BOUNDS,
     min_blocks: Any = None,
+    block_size: Any = None,
     defines: Mapping[str, Any] | None = None,
     include: Any = (),
+    options: str | Sequence[str] = (),
+    compiler: str | os.PathLike[str] | None = None,
+    compile_commands: str | os.PathLike[str] | None = None,
     dynamic_shared_bytes: int = 0,
     run: Callable[[Any, int], Any] | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> pd.DataFrame:
-    """A row for each way to compile `kernel` in the file `source`. No GPU is needed, and the file is not changed.
+    """A row for each way to compile `kernel` in `source`. No GPU is needed, and no file is changed.
 
+    `source` is a CUDA file, source text or a `cupy.RawKernel`; or PTX, a cubin, an object or a library, which are
+    reported as built. With no `kernel`, each one is reported. With no `bounds`, the first row is the kernel as written.
     `architectures`, `bounds`, `min_blocks` and each value in `defines` take one value or a list, and every
-    combination is compiled. With no `kernel`, each one in the file is reported. On a GPU, `run(kernel, threads)`
-    launches a CuPy kernel and returns its output, and the variants are then checked against each other and timed.
-    `out` is a file to record the sweep in, for `load_bounds`.
+    combination is compiled. `block_size` is the block that you launch: no bound below it is advised.
+    On a GPU, `run(kernel, threads)` launches a CuPy kernel and returns its output, and the variants are then checked
+    against each other and timed. `out` is a file to record the sweep in, for `load_bounds` and `compare`.
     """
-    runner = None if run is None else partial(_users_call, run)
-    records = sweep(
-        Path(source), kernel, architectures, bounds, min_blocks, defines or {}, include, dynamic_shared_bytes, runner
-    )
+    if out is not None:
+        check_replaceable(Path(out))
+    request = Request(
+        kernel, architectures, bounds, min_blocks, block_size, defines or {}, include, options, compiler,
+        compile_commands, dynamic_shared_bytes,
+    )  # fmt: skip
+    records = sweep(source, request, None if run is None else partial(users_call, run))
     if out is not None:
         write_bound_records(Path(out), records)
     return bounds_table(records)
 
 
-def sweep(
-    path: Path, kernel: str | None, architectures: Any, bounds: Any, min_blocks: Any = None,
-    defines: Mapping[str, Any] | None = None, include: Any = (), dynamic_shared_bytes: int = 0,
-    runner: Runner | None = None,
-) -> list[BoundRecord]:  # fmt: skip
-    targets = [_checked_architecture(name) for name in _listed("architectures", architectures)]
-    limits = [_checked_bound(bound) for bound in _listed("bounds", bounds)]
-    leasts = [None if n is None else integer("min_blocks", n, 1) for n in _listed("min_blocks", min_blocks)]
-    settings = list(product(*(_settings(name, values) for name, values in (defines or {}).items())))
-    dynamic_shared_bytes = integer("dynamic_shared_bytes", dynamic_shared_bytes, 0)
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `launch_bounds`, as they were given."""
+
+    kernel: str | None = None
+    architectures: Any = DEFAULT_ARCHITECTURE
+    bounds: Any = DEFAULT_BOUNDS
+    min_blocks: Any = None
+    block_size: Any = None
+    defines: Mapping[str, Any] = field(default_factory=dict)
+    include: Any = ()
+    options: Any = ()
+    compiler: Any = None
+    compile_commands: Any = None
+    dynamic_shared_bytes: int = 0
+
+
+class _Build(NamedTuple):
+    """With no `bound`, it is as written. `is_shown` is false when that only serves the advice."""
+
+    cubin: Cubin
+    defines: str = ""
+    options: str = ""
+    bound: tuple[int, ...] = ()
+    is_shown: bool = True
+
+
+def sweep(source: Any, request: Request, runner: Runner | None = None) -> list[BoundRecord]:
+    given = input_of(source)
+    request = replace(
+        request,
+        kernel=request.kernel or given.kernel,
+        block_size=None if request.block_size is None else _block_threads(request.block_size),
+        dynamic_shared_bytes=integer("dynamic_shared_bytes", request.dynamic_shared_bytes, 0),
+    )
     here = device.current().gpu.architecture if runner else None
+    # A variant that is run is loaded by CuPy, so its own compiler is the one sure to suit the driver.
+    given = given._replace(prefers_nvrtc=given.prefers_nvrtc or bool(runner))
+    builds = _compiled(given, request) if given.kind == "source" else _as_built(given, request)
+    targets = list(dict.fromkeys(plain_architecture(build.cubin.architecture) for build in builds))
     if runner and here not in targets:
         raise InputError(f"run needs this GPU's architecture, {here}, among architectures={targets}")
-    source = ForeignSource(path, [Path(folder) for folder in (include if is_sequence(include) else [include])])
 
-    records, calls = [], {}
-    for target, setting, bound, least in product(targets, settings, limits, leasts):
-        compiled, names = source.compile(target, [bound, least] if least else [bound], setting, kernel)
-        used, assembly = resources_in(compiled.log), disassembled(compiled.binary)
-        for symbol, name in names.items():
-            own = used[symbol]
-            fit = occupancy(target, bound, own.registers, own.shared_bytes + dynamic_shared_bytes)
-            loads, stores = local_traffic_in_loop(assembly, symbol) if assembly else (None, None)
-            overloaded = list(names.values()).count(name) > 1
-            record = BoundRecord(
-                path.name, symbol if overloaded else name, target, " ".join(setting), bound, least, *own,
-                dynamic_shared_bytes, fit.blocks, fit.share, " and ".join(fit.limits), loads, stores, nvrtc().version,
-            )  # fmt: skip
-            records.append(record)
-            if runner and target == here and fit.blocks:
-                calls[record] = runner(record, compiled.binary, symbol)
-    times = _timed(calls) if calls else {}
-    return [replace(r, rounds=times[r], gpu=device.current().gpu.name) if r in times else r for r in records]
+    rows = {record: (build, symbol) for record, build, symbol in _records(given.path.name, builds, request)}
+    calls = {
+        record: runner(record, build.cubin.binary, symbol)
+        for record, (build, symbol) in rows.items()
+        if runner and plain_architecture(record.arch) == here and _can_launch(record)
+    }
+    with_times = timed(calls) if calls else {}
+    return [with_times.get(record, record) for record in rows]
 
 
-def supported_architectures() -> list[str]:
-    return [name for name in ARCHITECTURES if int(name.removeprefix("sm_")) in nvrtc().capabilities()]
+def _can_launch(record: BoundRecord) -> bool:
+    return bool(record.blocks) and record.threads >= (record.block_size or 0)
 
 
-def _checked_architecture(name: object) -> str:
-    if name not in (supported := supported_architectures()):
-        raise InputError(
-            f"architecture {name!r} is not supported. With {nvrtc().version} these are: {', '.join(supported)}"
+def _compiled(given: Input, request: Request) -> list[_Build]:
+    variants = _variants(request)
+    settings = list(product(*(_settings(name, values) for name, values in request.defines.items())))
+    include = [Path(folder) for folder in (request.include if is_sequence(request.include) else [request.include])]
+    if missing := [str(folder) for folder in include if not folder.is_dir()]:
+        raise InputError(f"include has no such folder: {', '.join(missing)}")
+    own = given_flags([*given.options, *given_flags(request.options).options])
+    recorded = recorded_flags(Path(request.compile_commands), given.path) if request.compile_commands else BuildFlags()
+    named = given_flags(request.options).architectures or recorded.architectures
+    available = compilers(request.compiler, given.prefers_nvrtc)
+    candidates = {str(name): compilers_for(name, available) for name in _targets(request, named) or ["sm_80"]}
+
+    def source_for(compiler: Compiler) -> ForeignSource:
+        options = *(recorded if isinstance(compiler, Nvcc) else recorded.portable()).options, *own.options
+        return ForeignSource(given.path, given.text, given.is_file, include, options, recorded.folder)
+
+    builds = []
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for (target, able), setting in product(candidates.items(), settings):
+            failures: list[tuple[Compiler, CompileError]] = []
+            for compiler in able:
+                try:
+                    builds += _each_variant(pool, source_for(compiler), compiler, target, setting, variants, request)
+                    break
+                except CompileError as error:
+                    failures.append((compiler, error))
+            else:
+                raise explained(failures, target) from None
+            for failed, reason in failures:
+                warnings.warn(f"{failed.version} failed, so {compiler.version} was used: {_gist(reason)}", stacklevel=4)
+    return builds
+
+
+def _each_variant(
+    pool: Executor, source: ForeignSource, compiler: Compiler, target: str, setting: Sequence[str],
+    variants: Sequence[tuple[int, ...]], request: Request,
+) -> list[_Build]:  # fmt: skip
+    """The kernel as written is always compiled, since advice is a change from it."""
+    jobs = {
+        bound: pool.submit(source.compile, compiler, target, bound, setting, request.kernel)
+        for bound in dict.fromkeys([*variants, ()])
+    }
+    described, builds = (" ".join(setting), shlex.join(source.options)), []
+    try:
+        # Its own bound may be the one thing that does not compile, as when the build defines a macro in it.
+        if isinstance(error := jobs[()].exception(), CompileError) and len(jobs) > 1:
+            del jobs[()]
+        builds = [_Build(job.result(), *described, bound, bound in variants) for bound, job in jobs.items()]
+    finally:
+        for job in jobs.values():
+            job.cancel()
+    if error:
+        warnings.warn(f"it compiles only under a bound of ours, and not as written: {_gist(error)}", stacklevel=5)
+    return builds
+
+
+def _gist(error: BaseException) -> str:
+    lines = str(error).splitlines() or [""]
+    return next((line for line in lines if "error" in line), lines[0])
+
+
+def _as_built(given: Input, request: Request) -> list[_Build]:
+    flags = given_flags(request.options)
+    for_source = {
+        "bounds": request.bounds is not DEFAULT_BOUNDS and _variants(request) != [()],
+        "min_blocks": request.min_blocks,
+        "defines": request.defines,
+        "include": request.include,
+        "compile_commands": request.compile_commands,
+        "options": given.kind == "binary" and flags.options,
+    }
+    if unused := [name for name, value in for_source.items() if value]:
+        warnings.warn(f"{given.path} is reported as built, without the {' and '.join(unused)} given", stacklevel=4)
+    targets, nvcc = _targets(request, flags.architectures), partial(assembler, request.compiler)
+    if given.kind == "binary":
+        return [_Build(cubin) for cubin in read_binary(given.path, request.kernel, targets, nvcc)]
+    cubins = read_ptx(given.path, [given.text], request.kernel, targets, nvcc, flags.options)
+    return [_Build(cubin, options=shlex.join(flags.options)) for cubin in cubins]
+
+
+def _targets(request: Request, named: Sequence[str]) -> list[Any] | None:
+    """Those asked for, or else those that the options name and whose limits are known."""
+    if request.architectures is not DEFAULT_ARCHITECTURE:
+        return _listed("architectures", request.architectures)
+    return [name for name in named if plain_architecture(name) in ARCHITECTURES] or list(named) or None
+
+
+def _records(source: str, builds: Sequence[_Build], request: Request) -> Iterator[tuple[BoundRecord, _Build, str]]:
+    """A kernel that a library holds twice, as it may a template's instance, comes once if the two are alike."""
+    overloads = Counter(name for name, _ in {(k.name, k.symbol) for build in builds for k in build.cubin.kernels})
+    made = [
+        (
+            _record(source, kernel.symbol if overloads[kernel.name] > 1 else kernel.name, kernel, build, request),
+            build,
+            kernel,
         )
-    return str(name)
+        for build in builds
+        for kernel in build.cubin.kernels
+    ]
+    written = {
+        r.group: Written(r.bound, r.min_blocks, r.registers, r.spill_bytes, r.occupancy)
+        for r, _, _ in made
+        if r.as_written
+    }
+    for record, build, kernel in made:
+        if build.is_shown:
+            yield replace(record, written=written.get(record.group)), build, kernel.symbol
 
 
-def _checked_bound(bound: object) -> int:
-    if (threads := integer("bounds", bound, 1)) > MAX_THREADS:
-        raise InputError(f"bounds count the threads of a block, which has at most {MAX_THREADS}; got {bound!r}")
+def _record(source: str, name: str, kernel: BuiltKernel, build: _Build, request: Request) -> BoundRecord:
+    architecture, used = build.cubin.architecture, kernel.resources
+    bound, least = (*build.bound, None)[:2] if build.bound else (kernel.bound, kernel.min_blocks)
+    fit = partial(occupancy, architecture, registers=used.registers)
+    shared = used.shared_bytes + request.dynamic_shared_bytes
+    if bound or request.block_size:
+        threads = min(bound or MAX_THREADS, request.block_size or MAX_THREADS)
+    else:
+        threads = max(DEFAULT_BOUNDS, key=lambda size: fit(size, shared_bytes=shared).share)
+    blocks, share, limits = fit(threads, shared_bytes=shared)
+    loads, stores = local_traffic(kernel.code.inner_loop) if kernel.code else (None, None)
+    return BoundRecord(
+        source, name, architecture, build.defines, bound, least, *used, request.dynamic_shared_bytes,
+        blocks, share, " and ".join(limits), loads, stores, build.cubin.compiler, threads,
+        as_written=not build.bound, block_size=request.block_size, options=build.options,
+        findings=findings(kernel), code=kernel.code,
+    )  # fmt: skip
+
+
+def _variants(request: Request) -> list[tuple[int, ...]]:
+    """The arguments of each bound to impose. None at all is the kernel as written."""
+    bounds = [WRITTEN, *DEFAULT_BOUNDS] if request.bounds is DEFAULT_BOUNDS else _listed("bounds", request.bounds)
+    if request.bounds is DEFAULT_BOUNDS and request.block_size:
+        bounds = [WRITTEN, *sorted({*DEFAULT_BOUNDS, request.block_size}, reverse=True)]
+    leasts = [() if n is None else (integer("min_blocks", n, 1),) for n in _listed("min_blocks", request.min_blocks)]
+    pairs = (() if bound == WRITTEN else (_threads("bounds", bound), *least) for bound in bounds for least in leasts)
+    return list(dict.fromkeys(pairs))
+
+
+def _block_threads(block: Any) -> int:
+    """A count, or a block's sides."""
+    sides = [integer("block_size", side, 1, block) for side in (block if is_sequence(block) else [block])]
+    return _threads("block_size", math.prod(sides))
+
+
+def _threads(name: str, count: object) -> int:
+    if (threads := integer(name, count, 1)) > MAX_THREADS:
+        raise InputError(f"{name} counts the threads of a block, which has at most {MAX_THREADS}; got {count!r}")
     return threads
 
 
@@ -129,25 +310,9 @@ def _settings(name: str, values: Any) -> list[str]:
     return [name if v is None else f"{name}={int(v) if isinstance(v, bool) else v}" for v in _listed(name, values)]
 
 
-def _users_call(run: Callable[[Any, int], Any], record: BoundRecord, binary: bytes, symbol: str) -> Call:
-    return partial(run, device.current().load_binary(binary, symbol), record.bound)
-
-
-def _timed(calls: Mapping[BoundRecord, Call]) -> dict[BoundRecord, tuple[tuple[float, ...], ...]]:
-    """Defines may change the answer, so a variant is checked against the first that has the same ones."""
-    firsts: dict[tuple[str, str], Sequence[np.ndarray]] = {}
-    for record, call in calls.items():
-        outputs = _outputs(call())
-        for got, expected in zip(outputs, firsts.setdefault((record.kernel, record.defines), outputs), strict=True):
-            tolerance = TOLERANCES.get(got.dtype.name, 0.0)
-            check_answer(f"{record.kernel} at a bound of {record.bound}", got, expected.astype(np.float64), tolerance)
-    warm_up()
-    samples = time_calls(calls, EFFORTS["standard"], device_seconds)
-    return {record: tuple(map(tuple, rounds)) for record, rounds in samples.items()}
-
-
-def _outputs(result: Any) -> list[np.ndarray]:
-    results: Iterable[Any] = result if isinstance(result, tuple | list) else [result]
-    if not all(map(is_on_gpu, results)):
-        raise TypeError(f"run must return the kernel's output, as one or more arrays on the GPU; got {result!r}")
-    return [on_host("the output", each) for each in results]
+def macros(settings: Sequence[str]) -> dict[str, list[str | None]]:
+    """From words such as NAME=VALUE. A name that is repeated is swept."""
+    defines: dict[str, list[str | None]] = {}
+    for name, equals, value in (setting.partition("=") for setting in settings):
+        defines.setdefault(name, []).append(value if equals else None)
+    return defines

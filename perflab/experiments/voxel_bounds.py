@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from perflab.backends.cuda.source import type_constants
 from perflab.core.files import bundled
 from perflab.core.layout import FLOAT_TYPES
 from perflab.cudalab.records import BoundRecord, write_bound_records
+from perflab.cudalab.sweep import WRITTEN, Request
 from perflab.cudalab.sweep import sweep as compile_sweep
 from perflab.measure.checking import TOLERANCES, check_answer
 from perflab.measure.timing import Call
@@ -43,15 +44,26 @@ class Subject(NamedTuple):
 ORIGINAL, NARROW, TUNED = Subject(voxel.FILE, "long long"), Subject(voxel.FILE, "int"), Subject(sweep.FILE, "int")
 
 
-def study(subject: Subject, architectures: Sequence[str], dtype: str, limits: Sequence[int]) -> list[BoundRecord]:
-    """Both directions. They are also timed if this machine's GPU has one of the architectures."""
+def study(
+    subject: Subject, architectures: Sequence[str], dtype: str, limits: Sequence[int | str], **others: Any
+) -> list[BoundRecord]:
+    """Both directions. They are also timed if this machine's GPU has one of the architectures.
+
+    `others` are fields of a Request. The compiler is NVRTC unless they choose one, since that builds what we run.
+    """
     timed = not device.why_unavailable() and device.current().gpu.architecture in architectures
     runner = partial(_checked_call, subject, dtype) if timed else None
-    return compile_sweep(subject.file, None, architectures, limits, defines=subject.defines(dtype), runner=runner)
+    settings = others | {"defines": subject.defines(dtype) | others.get("defines", {})}
+    settings["compiler"] = others.get("compiler") or "nvrtc"
+    return compile_sweep(subject.file, Request(None, architectures, limits, **settings), runner)
 
 
 def whole_study(architectures: Sequence[str], dtype: str, limits: Sequence[int] = BOUNDS) -> list[BoundRecord]:
-    subjects = {ORIGINAL: limits, NARROW: [max(limits)], TUNED: [TUNED_BOUND]}
+    subjects: dict[Subject, list[int | str]] = {
+        ORIGINAL: [WRITTEN, *limits],
+        NARROW: [max(limits)],
+        TUNED: [TUNED_BOUND],
+    }
     return [record for subject, own in subjects.items() for record in study(subject, architectures, dtype, own)]
 
 
@@ -72,7 +84,7 @@ def _checked_call(subject: Subject, dtype: str, record: BoundRecord, binary: byt
     if subject == TUNED:
         program = sweep.build(problem, gpu, None)
     else:
-        program = voxel.build(problem, gpu, None, record.bound, subject.offset)
+        program = voxel.build(problem, gpu, None, record.threads, subject.offset)
     (source,) = problem.random_inputs()
     resident, out = arrays.upload(source), arrays.empty(problem.output_shape, problem.dtype)
 

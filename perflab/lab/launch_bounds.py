@@ -1,7 +1,7 @@
 """The launch_bounds notebook: what a bound does to registers, spills and occupancy."""
 
-import html
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,58 +9,78 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 from IPython.display import HTML
-from plotly.subplots import make_subplots
 
 from perflab.backends.cuda.launch import MAX_THREADS
 from perflab.backends.cuda.occupancy import ARCHITECTURES
 from perflab.backends.cuda.rtc import has_nvrtc
 from perflab.core.errors import InputError
 from perflab.core.layout import FLOAT_TYPES
-from perflab.cudalab.records import BoundRecord, advice, bounds_cells, bounds_rows, bounds_table, read_bound_records
-from perflab.cudalab.sweep import supported_architectures
+from perflab.cudalab.advice import advise
+from perflab.cudalab.build_flags import given_flags
+from perflab.cudalab.compilers import compilers, supported_architectures
+from perflab.cudalab.inputs import input_of, is_source_text
+from perflab.cudalab.records import BoundRecord, read_bound_records
+from perflab.cudalab.sweep import DEFAULT_ARCHITECTURE, WRITTEN, Request, macros
 from perflab.cudalab.sweep import sweep as compile_sweep
+from perflab.cudalab.tables import bounds_cells, bounds_table, other_findings
 from perflab.experiments import voxel_bounds
 from perflab.experiments.voxel_bounds import BOUNDS, NARROW, ORIGINAL, TUNED, TUNED_BOUND, Subject
-from perflab.lab import parameters, style
+from perflab.lab import bounds_figures, bounds_text, parameters
+from perflab.lab.bounds_figures import Pair
 from perflab.lab.notebook import Notebook, explore
 
-MEASURES = {
-    "registers (per thread)": lambda record: record.registers,
-    "spill loads and stores (bytes)": lambda record: record.spill_bytes,
-    "local loads in the inner loop (count)": lambda record: record.loop_local_loads,
-    "occupancy (%)": lambda record: 100 * record.occupancy,
-}
-_LOOKS = (
-    (style.BLUE, "circle"),
-    (style.ORANGE, "square"),
-    (style.GREEN, "diamond"),
-    (style.PINK, "x"),
-    (style.GREY, "star"),
+USUAL_ARCHITECTURES = "sm_70,sm_80,sm_90"
+# The kernels that change most are drawn, and of those the first few are listed.
+MAX_DRAWN, MAX_LISTED = 6, 3
+_CURES = (
+    "The pressure in the trilinear kernels comes from 64-bit addresses, so 32-bit indices relieve it with no lower "
+    "bound. The tuned forward kernel has no channel loop to unroll, and reuses each blended plane. The tuned backward "
+    "kernel gathers, which removes its eight atomic additions for each value and makes the result repeatable."
 )
 
 
 class LaunchBounds(Notebook):
+    """`before` may be "written", for each kernel as it is written, and `after` may be "advised"."""
+
     def __init__(
-        self, *, source: Any = None, kernel: Any = None, architectures: Any = "sm_70,sm_80,sm_90",
+        self, *, source: Any = None, kernel: Any = None, architectures: Any = USUAL_ARCHITECTURES,
         dtype: Any = "float32", before: Any = 1024, after: Any = "512,256", sweep: Any = None,
+        defines: Any = None, include: Any = None, options: Any = None, compiler: Any = None,
+        compile_commands: Any = None, block_size: Any = None,
     ) -> None:  # fmt: skip
         super().__init__(None, "standard")
-        self._source = None if parameters.is_unset(source) else Path(str(source))
-        self._kernel = None if parameters.is_unset(kernel) else str(kernel)
-        self._architectures = parameters.several("architectures", architectures, _architecture)
+        self._source = None if parameters.is_unset(source) else source
+        if isinstance(source, Path) or (isinstance(self._source, str) and not is_source_text(source)):
+            if not Path(source).is_file():
+                raise InputError(f"parameter source: there is no file {source}")
+        self._input = None if self._source is None else input_of(self._source)
+        self._kernel = _text_or_none(kernel)
+        self._has_usual_architectures = parameters.is_unset(architectures) or architectures == USUAL_ARCHITECTURES
+        named = USUAL_ARCHITECTURES if self._has_usual_architectures else architectures
+        self._architectures = parameters.several("architectures", named, _architecture)
         self._dtype = parameters.choice("dtype", dtype, FLOAT_TYPES)
-        self._before, self._afters = _bound("before", before), parameters.several("after", after, _bound, [1, 2])
-        self._bounds = sorted({*BOUNDS, self._before, *self._afters}, reverse=True)
-        if self._source and not self._source.is_file():
-            raise InputError(f"parameter source: there is no file {self._source}")
+        self._before = WRITTEN if _is_word(before, WRITTEN, "as written") else _bound("before", before)
+        self._afters = [] if _is_word(after, "advised") else parameters.several("after", after, _bound, [1, 2])
+        self._settings: dict[str, Any] = {
+            "defines": _defines(defines),
+            "include": [] if parameters.is_unset(include) else parameters.several("include", include, _folder),
+            "options": () if parameters.is_unset(options) else options,
+            "compiler": _text_or_none(compiler),
+            "compile_commands": _text_or_none(compile_commands),
+            "block_size": None if parameters.is_unset(block_size) else _bound("block_size", block_size),
+        }
+        given_flags(self._settings["options"])
+        asked = (bound for bound in (self._before, self._settings["block_size"]) if isinstance(bound, int))
+        self._imposed = sorted({*BOUNDS, *asked, *self._afters}, reverse=True)
         self._recorded: list[BoundRecord] = []
         if not parameters.is_unset(sweep):
             self._recorded = read_bound_records(Path(str(sweep)))
-        elif not (self._source or has_nvrtc()):
+        elif not (self._input or has_nvrtc()):
             self._recorded = read_bound_records(voxel_bounds.shipped_sweep())
         self._is_ours = (
-            any(r.source == ORIGINAL.file.name for r in self._recorded) if self._recorded else not self._source
+            any(r.source == ORIGINAL.file.name for r in self._recorded) if self._recorded else not self._input
         )
+        self._is_built = bool(self._input and self._input.kind != "source" and not self._recorded)
 
     @property
     def results(self) -> pd.DataFrame:
@@ -68,68 +88,69 @@ class LaunchBounds(Notebook):
         return bounds_table(self._records)
 
     def finding(self) -> None:
-        parts = []
-        for kernel in self._kernels[:2]:
-            old, new = self._pair(kernel, self._records[0].arch)
-            parts.append(
-                f"at a bound of {new.bound} in place of {old.bound}, {kernel} goes from {old.spill_bytes} to "
-                f"{new.spill_bytes} bytes of spills and from {old.occupancy:.0%} to {new.occupancy:.0%} occupancy"
-            )
-        self._finding(f"On {self._records[0].arch}, {'; '.join(parts)}.")
+        (first, *others), count = self._drawn, len(self._kernels)
+        lead = max(self._pairs(first), key=bounds_text.change_size)
+        pairs = [(first, lead)] + [
+            (k, pair) for k in others[:1] for pair in self._pairs(k) if pair[0].arch == lead[0].arch
+        ]
+        sentences = [f"On {lead[0].arch}, {'; '.join(bounds_text.change(self._labels[k], p) for k, p in pairs)}."]
+        sentences += [f"In {self._labels[first]}: {text[0].lower()}{text[1:]}" for text in lead[1].findings[:1]]
+        sentences += [f"There are {count} kernels, and the rest change no more."] * (count > len(pairs))
+        self._finding(" ".join(sentences))
+
+    def kernel_source(self) -> Any:
+        given = self._input
+        texts = {given.path.name: given.text} if given and given.kind == "source" else {}
+        listed = {kernel: self._pair_with_code(kernel)[0] for kernel in self._drawn[:MAX_LISTED]}
+        # Instances of one template have one source.
+        distinct = {record.kernel.partition("<")[0]: (kernel, record) for kernel, record in reversed(listed.items())}
+        blocks = [bounds_text.kernel_source(self._labels[k], record, texts) for k, record in distinct.values()]
+        return HTML("".join(reversed(blocks)))
+
+    def spills(self) -> Any:
+        """What `before_and_after` draws, in words."""
+        sentences = [bounds_text.where_it_spills(self._labels[k], self._pairs(k)) for k in self._drawn]
+        if len(self._kernels) > len(self._drawn):
+            sentences.append(f"These are the {len(self._drawn)} of {len(self._kernels)} kernels that change most.")
+        return HTML(bounds_text.paragraphs(sentences))
 
     def before_and_after(self) -> go.Figure:
-        figure, architectures = self._panels(), self._swept_architectures
-        for row, kernel in enumerate(self._kernels, start=1):
-            pairs = [self._pair(kernel, architecture) for architecture in architectures]
-            for column, measure in enumerate(MEASURES.values(), start=1):
-                for side, (name, colour) in enumerate((("before", style.ORANGE), ("after", style.BLUE))):
-                    values = [measure(pair[side]) for pair in pairs]
-                    figure.add_bar(
-                        x=architectures, y=[value or 0 for value in values], name=name, marker_color=colour,
-                        text=["n/a" if value is None else f"{value:.0f}" for value in values], textposition="outside",
-                        cliponaxis=False, legendgroup=name, showlegend=row == column == 1, row=row, col=column,
-                    )  # fmt: skip
-            figure.update_yaxes(
-                title=f"{style.text(kernel)}<br>{pairs[0][0].bound} to {pairs[0][1].bound}", row=row, col=1
-            )
-        return self._finished(figure, "Before and after", len(self._kernels))
+        return bounds_figures.before_and_after({self._labels[k]: self._pairs(k) for k in self._drawn}, self._subtitle)
+
+    def inner_loops(self) -> Any:
+        listed = self._drawn[:MAX_LISTED]
+        return HTML("".join(bounds_text.inner_loops(self._labels[k], self._pair_with_code(k)) for k in listed))
+
+    def trends(self) -> Any:
+        """What `against_bound` draws, in words."""
+        return HTML(bounds_text.paragraphs([bounds_text.trend(self._labels[k], self._sweeps[k]) for k in self._drawn]))
 
     def against_bound(self) -> go.Figure:
-        figure = self._panels()
-        for row, kernel in enumerate(self._kernels, start=1):
-            for number, architecture in enumerate(self._swept_architectures):
-                records = sorted(self._rivals(kernel, architecture), key=lambda record: record.bound)
-                colour, symbol = _LOOKS[number % len(_LOOKS)]
-                for column, measure in enumerate(MEASURES.values(), start=1):
-                    figure.add_scatter(
-                        x=[record.bound for record in records], y=[*map(measure, records)], name=architecture,
-                        marker={"color": colour, "symbol": symbol, "size": 8}, mode="lines+markers",
-                        legendgroup=architecture, showlegend=row == column == 1, row=row, col=column,
-                    )  # fmt: skip
-            figure.update_yaxes(title=style.text(kernel), row=row, col=1)
-        figure.update_xaxes(dtick=256).update_xaxes(title="bound (threads)", row=len(self._kernels))
-        return self._finished(figure, "Against the bound", len(self._kernels))
+        return bounds_figures.against_bound({self._labels[k]: self._sweeps[k] for k in self._drawn}, self._subtitle)
 
     def recommendations(self) -> Any:
-        rows = [
-            {
-                "kernel": kernel,
-                "architecture": architecture,
-                "advice": advice(bounds_rows(self._rivals(kernel, architecture))),
-            }
-            for kernel in self._kernels
-            for architecture in self._swept_architectures
-        ]
-        return _table(rows)
+        rows, notes = [], []
+        for kernel in self._kernels:
+            advised: dict[str, list[str]] = {}
+            for rivals, (_, after) in zip(self._sweeps[kernel], self._pairs(kernel), strict=True):
+                as_written = [text for text in other_findings(rivals) if text.startswith("As written")]
+                advised.setdefault(" ".join([str(advise(rivals)), *as_written]), []).append(after.arch)
+                if self._afters and kernel in self._drawn:
+                    notes.append(bounds_text.against_advice(self._labels[kernel], after, rivals))
+            rows += [
+                {"kernel": kernel, "architecture": ", ".join(own), "advice": text} for text, own in advised.items()
+            ]
+        return HTML(_table(rows) + bounds_text.paragraphs([note for note in notes if note]))
 
     def cures(self) -> Any:
         if not self._is_ours:
-            return HTML("<p>These cures are shown for the trilinear kernels, when no source is given.</p>")
-        architectures, rows = self._swept_architectures, []
+            return HTML("<p>Run this notebook with no source to see them tried on the trilinear kernels.</p>")
+        pairs = [pair for kernel in self._kernels for pair in self._pairs(kernel)]
+        architectures, rows = list(dict.fromkeys(old.arch for old, _ in pairs)), []
         cures = {
-            "as written": [r for r in self._records if r.bound == self._before],
-            "lower bound": [r for r in self._records if r.bound == self._after(r.kernel)],
-            "32-bit indices": self._swept(NARROW, architectures, self._dtype, [max(self._bounds)]),
+            "before": [old for old, _ in pairs],
+            "after": [new for _, new in pairs],
+            "32-bit indices": self._swept(NARROW, architectures, self._dtype, [max(self._imposed)]),
             "tuned": self._swept(TUNED, architectures, self._dtype, [TUNED_BOUND]),
         }
         for architecture in architectures:
@@ -137,58 +158,62 @@ class LaunchBounds(Notebook):
                 for cure, records in cures.items():
                     own = [r for r in records if r.arch == architecture and r.kernel.endswith(direction)]
                     rows += [{"architecture": architecture, "kernel": r.kernel, "cure": cure, **_cells(r)} for r in own]
-        return _table(rows)
+        return HTML(bounds_text.paragraphs([_CURES]) + _table(rows))
 
     def times(self) -> Any:
-        timed = [record for record in self._records if record.rounds]
-        if not timed:
-            return HTML(f"<p>{html.escape(self._provenance)} Fewer spills is evidence, not a speed-up.</p>")
-        figure = go.Figure()
-        for number, kernel in enumerate(self._kernels):
-            own, (colour, symbol) = [r for r in timed if r.kernel == kernel], _LOOKS[number % len(_LOOKS)]
-            x, y = [record.bound for record in own], [1e6 * (record.seconds or 0) for record in own]
-            figure.add_scatter(x=x, y=y, name=style.text(kernel), marker={"color": colour, "symbol": symbol, "size": 9})
-        figure.update_layout(
-            xaxis_title="bound and block (threads)", yaxis={"title": "time (µs)", "rangemode": "tozero"}
-        )
-        return style.finished(figure, "Time against the bound", self._provenance)
+        timed = {k: [record for rivals in self._sweeps[k] for record in rivals if record.rounds] for k in self._drawn}
+        if not any(timed.values()):
+            return HTML(bounds_text.paragraphs([f"{self._provenance} Fewer spills is evidence, not a speed-up."]))
+        return bounds_figures.times({self._labels[k]: own for k, own in timed.items()}, self._provenance)
 
     def explore(self) -> None:
-        def draw(architecture: str, dtype: str, bound: int) -> list[Any]:
-            records = self._swept(ORIGINAL, [architecture], dtype, [bound])
-            figure = self._panels(rows=1)
-            for column, measure in enumerate(MEASURES.values(), start=1):
-                x, y = [style.text(record.kernel) for record in records], [*map(measure, records)]
-                figure.add_bar(x=x, y=y, text=y, marker_color=style.BLUE, showlegend=False, row=1, col=column)
-            return [self._finished(figure, f"A bound of {bound} on {architecture}", 1)]
+        def draw(architecture: str, bound: int | str, dtype: str = self._dtype) -> list[Any]:
+            records = [r for r in self._records if r.arch == architecture and _is_at(r, bound) and dtype == self._dtype]
+            records = records or self._swept(ORIGINAL, [architecture], dtype, [bound])
+            shown = {self._labels[k]: r for k in self._drawn for r in reversed(records) if r.kernel == k}
+            title = f"{'As written' if bound == WRITTEN else f'A bound of {bound}'} on {architecture}"
+            return [bounds_figures.at_one_bound(shown, title, self._compiled_by(records, dtype))]
 
         def controls(widgets: Any) -> dict[str, Any]:
-            recorded = self._recorded
+            fixed = self._recorded or self._records * self._is_built
+            bounds = {r.bound for r in fixed if r.bound and not r.as_written}
+            bounds |= set() if fixed else {*range(64, MAX_THREADS + 1, 64), *self._imposed}
             choices = {
-                "architecture": list(dict.fromkeys(r.arch for r in recorded)) or supported_architectures(),
-                "dtype": FLOAT_TYPES if self._is_ours else [self._dtype],
-                "bound": sorted({r.bound for r in recorded} or {*range(64, MAX_THREADS + 1, 64), *self._bounds}),
+                "architecture": list(dict.fromkeys([start.arch, *([r.arch for r in fixed] or self._compilable())])),
+                "bound": [WRITTEN] * (not fixed or any(r.as_written for r in fixed)) + sorted(bounds),
             }
+            choices |= {"dtype": list(FLOAT_TYPES)} if self._is_ours else {}
             return {name: widgets.Dropdown(options=options) for name, options in choices.items()}
 
-        explore(draw, controls, architecture=self._records[0].arch, dtype=self._dtype, bound=self._before)
+        start = self._pair_with_code(self._drawn[0])[0]
+        bound = WRITTEN if start.as_written else start.bound
+        explore(draw, controls, architecture=start.arch, bound=bound, dtype=self._dtype)
 
     @cached_property
     def _records(self) -> list[BoundRecord]:
-        return self._swept(ORIGINAL, self._architectures, self._dtype, self._bounds)
+        bounds = [*[WRITTEN] * (self._before == WRITTEN), *self._imposed]
+        if self._recorded or not (self._input and self._has_usual_architectures):
+            return self._swept(ORIGINAL, self._architectures, self._dtype, bounds)
+        if self._is_built or self._settings["compile_commands"]:
+            return self._swept(ORIGINAL, DEFAULT_ARCHITECTURE, self._dtype, bounds)
+        # One compiler for all, where that can be had: nvcc 13 has no sm_70.
+        first = compilers(self._settings["compiler"], self._input.prefers_nvrtc)[:1]
+        usual = [name for name in self._architectures if name in supported_architectures(first)]
+        return self._swept(ORIGINAL, usual, self._dtype, bounds)
 
     def _swept(
-        self, subject: Subject, architectures: Sequence[str], dtype: str, limits: Sequence[int]
+        self, subject: Subject, architectures: Any, dtype: str, limits: Sequence[int | str]
     ) -> list[BoundRecord]:
-        if self._source and not self._recorded:
-            return compile_sweep(self._source, self._kernel, architectures, limits)
+        if self._input and not self._recorded:
+            request = Request(self._kernel, architectures, [WRITTEN] if self._is_built else limits, **self._settings)
+            return compile_sweep(self._source, request)
         if self._recorded:
             ours = [r for r in self._recorded if subject.holds(r, dtype)] if self._is_ours else self._recorded
             # A recording from a GPU has that GPU's architecture alone.
             records = [r for r in ours if r.arch in architectures] or ours
-            records = [r for r in records if r.bound in limits or len(limits) > 1]
+            records = [r for r in records if len(limits) > 1 or _is_at(r, limits[0])]
         else:
-            records = voxel_bounds.study(subject, architectures, dtype, limits)
+            records = voxel_bounds.study(subject, architectures, dtype, limits, **self._settings)
         chosen = [r for r in records if self._kernel in (None, r.kernel) or subject != ORIGINAL]
         if not chosen and subject == ORIGINAL:
             names = ", ".join(dict.fromkeys(record.kernel for record in records)) or f"none in {dtype} at {limits}"
@@ -197,44 +222,57 @@ class LaunchBounds(Notebook):
             )
         return sorted(chosen, key=lambda record: record.kernel.endswith("backward"))
 
-    @property
+    def _compilable(self) -> list[str]:
+        return supported_architectures(compilers(self._settings["compiler"]))
+
+    @cached_property
+    def _sweeps(self) -> dict[str, list[list[BoundRecord]]]:
+        """By kernel, its rows on each architecture. Of a sweep over defines too, the first setting."""
+        found: dict[str, dict[str, list[BoundRecord]]] = {}
+        for record in self._records:
+            rivals = found.setdefault(record.kernel, {}).setdefault(record.arch, [])
+            rivals += [record] * (not rivals or rivals[0].group == record.group)
+        return {kernel: list(own.values()) for kernel, own in found.items()}
+
+    @cached_property
     def _kernels(self) -> list[str]:
-        return list(dict.fromkeys(record.kernel for record in self._records))
+        """The one that changes most comes first."""
+        return sorted(self._sweeps, key=lambda k: max(map(bounds_text.change_size, self._pairs(k))), reverse=True)
 
     @property
-    def _swept_architectures(self) -> list[str]:
-        return list(dict.fromkeys(record.arch for record in self._records))
+    def _drawn(self) -> list[str]:
+        return self._kernels[:MAX_DRAWN]
 
-    def _rivals(self, kernel: str, architecture: str) -> list[BoundRecord]:
-        """Of a recording that swept defines too, the first setting."""
-        records = [r for r in self._records if (r.kernel, r.arch) == (kernel, architecture)]
-        return [record for record in records if record.defines == records[0].defines]
+    @cached_property
+    def _labels(self) -> dict[str, str]:
+        return bounds_figures.short_names(self._drawn)
 
-    def _after(self, kernel: str) -> int:
-        return self._afters[-1 if kernel.endswith("backward") else 0]
+    def _pairs(self, kernel: str) -> list[Pair]:
+        return [self._pair(rivals) for rivals in self._sweeps[kernel]]
 
-    def _pair(self, kernel: str, architecture: str) -> list[BoundRecord]:
-        by_bound, wanted = (
-            {r.bound: r for r in self._rivals(kernel, architecture)[::-1]},
-            (self._before, self._after(kernel)),
-        )
-        if not set(wanted) <= set(by_bound):
-            raise InputError(f"parameters before and after ask for {wanted}, and the sweep has {sorted(by_bound)}")
-        return [by_bound[bound] for bound in wanted]
+    def _pair(self, rivals: Sequence[BoundRecord]) -> Pair:
+        if all(record.as_written for record in rivals):
+            return rivals[0], rivals[0]
+        # A sweep with no row as written starts from the bound that the kernel declares, or else from its largest.
+        declared = rivals[0].written and rivals[0].written.bound
+        stand_in = max(rivals, key=lambda r: (r.as_written, r.bound == declared, r.bound or 0))
+        before = stand_in if self._before == WRITTEN else _row_at("before", self._before, rivals)
+        if self._afters:
+            return before, _row_at("after", self._afters[-1 if rivals[0].kernel.endswith("backward") else 0], rivals)
+        advice = advise(rivals)
+        return before, before if advice.keeps and self._before == WRITTEN else advice.best or before
 
-    def _panels(self, rows: int = 0) -> go.Figure:
-        figure = make_subplots(
-            rows or len(self._kernels), len(MEASURES), shared_yaxes="columns", column_titles=list(MEASURES)
-        )
-        return figure.update_annotations(font_size=12, yshift=14).update_yaxes(rangemode="tozero")
+    def _pair_with_code(self, kernel: str) -> Pair:
+        return max(self._pairs(kernel), key=lambda pair: (pair[0].code is not None, bounds_text.change_size(pair)))
 
-    def _finished(self, figure: go.Figure, title: str, rows: int) -> go.Figure:
-        return style.finished(figure, title, self._compiled_by, 220 + 220 * rows).update_layout(margin_t=150)
+    def _compiled_by(self, records: Sequence[BoundRecord], dtype: str) -> str:
+        how = "replayed from a recorded compile" if self._recorded else "built" if self._is_built else "compiled here"
+        versions = " and ".join(dict.fromkeys(record.compiler for record in records))
+        return f"{how} by {versions}" + f", in {dtype}" * self._is_ours
 
     @property
-    def _compiled_by(self) -> str:
-        how = "replayed from a recorded compile" if self._recorded else "compiled here"
-        return f"{how} by {self._records[0].compiler}" + f", in {self._dtype}" * self._is_ours
+    def _subtitle(self) -> str:
+        return self._compiled_by(self._records, self._dtype)
 
     @property
     def _provenance(self) -> str:
@@ -242,21 +280,65 @@ class LaunchBounds(Notebook):
         timing = (
             f"Times {'replayed from' if self._recorded else 'measured on'} {gpu}." if gpu else "No times were taken."
         )
-        return f"{self._compiled_by[0].upper()}{self._compiled_by[1:]}. {timing}"
+        return f"{self._subtitle[0].upper()}{self._subtitle[1:]}. {timing}"
+
+
+def _is_at(record: BoundRecord, bound: int | str) -> bool:
+    return record.as_written if bound == WRITTEN else record.bound == bound and not record.as_written
+
+
+def _row_at(name: str, bound: int | str, rivals: Sequence[BoundRecord]) -> BoundRecord:
+    if not (found := [record for record in rivals if _is_at(record, bound)]):
+        raise InputError(f"parameter {name} asks for {bound}, and the sweep has {', '.join(r.label for r in rivals)}")
+    return found[0]
+
+
+def _is_word(value: Any, *words: str) -> bool:
+    return parameters.is_unset(value) or str(value).strip().lower().replace("_", " ").replace("-", " ") in words
+
+
+def _text_or_none(value: Any) -> str | None:
+    return None if parameters.is_unset(value) else str(value)
 
 
 def _architecture(name: str, value: Any) -> str:
-    return parameters.choice(name, value, ARCHITECTURES)
+    suffix = "a" * str(value).strip().endswith("a")
+    return parameters.choice(name, str(value).strip().removesuffix("a"), ARCHITECTURES) + suffix
 
 
 def _bound(name: str, value: Any) -> int:
     return parameters.count(name, value, MAX_THREADS)
 
 
+def _folder(name: str, value: Any) -> str:
+    if not Path(str(value)).is_dir():
+        raise InputError(f"parameter {name}: there is no folder {value}")
+    return str(value)
+
+
+def _defines(value: Any) -> dict[str, Any]:
+    """A mapping, a list, or text such as "TILE=16,FAST" or "TILE=16 DEPTH=4"."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if parameters.is_unset(value):
+        return {}
+    words = (
+        value if isinstance(value, list | tuple) else re.split(r"\s*,\s*(?=\w+(?:=|,|$))|\s+(?=\w+=|-D)", str(value))
+    )
+    return macros([str(word).strip().removeprefix("-D") for word in words])
+
+
 def _cells(record: BoundRecord) -> dict[str, str]:
-    cells = bounds_cells(bounds_rows([record])[0])
-    return {heading: cell for heading, cell in cells.items() if heading not in ("stack B", "shared B", "limited by")}
+    hidden = "stack B", "shared B", "block", "limited by"
+    return {heading: cell for heading, cell in bounds_cells(record).items() if heading not in hidden}
 
 
-def _table(rows: list[dict[str, str]]) -> Any:
-    return HTML(pd.DataFrame(rows).to_html(index=False, escape=True, border=0))
+def _table(rows: list[dict[str, str]]) -> str:
+    def cell(tag: str, text: str) -> str:
+        wrap = "anywhere" if len(text) > 30 else "normal"
+        return f'<{tag} style="text-align: left; overflow-wrap: {wrap}">{bounds_text.as_text(text)}</{tag}>'
+
+    body = "".join(f"<tr>{''.join(cell('td', text) for text in row.values())}</tr>" for row in rows)
+    return (
+        f"<table><thead><tr>{''.join(cell('th', name) for name in rows[0])}</tr></thead><tbody>{body}</tbody></table>"
+    )

@@ -1,21 +1,24 @@
-"""Someone else's CUDA file, compiled under a launch bound of our choosing. The file itself is only read."""
+"""Someone else's CUDA, compiled as it is written or under a launch bound of our choosing. A file is only read."""
 
 from __future__ import annotations
 
-import ctypes
-import ctypes.util
+import importlib.util
 import re
+import tempfile
 from collections.abc import Sequence
-from functools import lru_cache
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from perflab.backends.cuda.resources import REPORTING_OPTIONS, resources_in
-from perflab.backends.cuda.rtc import Compiled, include_folders, nvrtc
+from perflab.backends.cuda.nvcc import Nvcc
+from perflab.backends.cuda.resources import REPORTING_OPTIONS, Cubin, cubin_of, resources_in
+from perflab.backends.cuda.rtc import Compiled, RuntimeCompiler, include_folders
 from perflab.backends.cuda.source import HEADERS
-from perflab.core.arguments import did_you_mean
-from perflab.core.errors import CompileError, InputError
+from perflab.backends.cuda.symbols import bare, demangled, matches, not_found
+from perflab.core.errors import InputError
+
+Compiler = Nvcc | RuntimeCompiler
 
 # Through macros, so that it also reaches kernels and bounds that are spelled by a macro, or lie in a header.
 _IMPOSED_BOUND = """#undef __launch_bounds__
@@ -24,8 +27,9 @@ _IMPOSED_BOUND = """#undef __launch_bounds__
 #define __maxnreg__(...)
 #undef __global__
 #define __global__ __attribute__((global)) __attribute__((launch_bounds({})))
-#line 1
 """
+# Taking a template's address instantiates it, and the PTX then has its mangled name.
+_INSTANCE = "\n__device__ void* perflab_instance = (void*){};\n"
 # NVRTC has no standard library. It has the device's part built in, or in cuda/std, and the rest serves host code.
 _EMPTY_HEADERS = """algorithm assert.h cassert chrono cmath cstddef cstdio cstdlib cstring ctime cuda.h cuda_runtime.h
 cuda_runtime_api.h device_launch_parameters.h iostream math.h memory random stddef.h stdio.h stdlib.h string string.h
@@ -45,100 +49,99 @@ _STAND_INS = {
 _COMMENT_OR_LITERAL = re.compile(r"""//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""", re.DOTALL)
 
 
+@dataclass(frozen=True)
 class ForeignSource:
-    def __init__(self, path: Path, include: Sequence[Path]) -> None:
-        self.path = path
-        self._text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
-        if "\0" in self._text:
-            raise InputError(f"{path} is not UTF-8 text")
-        if missing := [str(folder) for folder in include if not folder.is_dir()]:
-            raise InputError(f"include has no such folder: {', '.join(missing)}")
-        self._includes = [f"-I{folder}" for folder in (path.parent, *include, HEADERS, *include_folders())]
+    """`path` is only a name unless `is_file`. Relative paths in `options` start from `folder`."""
+
+    path: Path
+    text: str
+    is_file: bool
+    include: Sequence[Path] = ()
+    options: Sequence[str] = ()
+    folder: Path | None = None
 
     def compile(
-        self, architecture: str, bound: Sequence[int], defines: Sequence[str], kernel: str | None
-    ) -> tuple[Compiled, dict[str, str]]:
-        """The code, and the C++ name of each kernel that `kernel` matches, by mangled name. None matches all."""
-        options = [*REPORTING_OPTIONS, f"-arch={architecture}", *self._includes, *(f"-D{each}" for each in defines)]
-        prelude = _IMPOSED_BOUND.format(", ".join(map(str, bound)))
-        compiled = self._without_host_code(prelude, options)
-        found = {symbol: demangled(symbol) for symbol in resources_in(compiled.log)}
-        if matches := {s: name for s, name in found.items() if kernel is None or _matches(kernel, s, name)}:
-            return compiled, matches
-        templates = self._templates()
-        if kernel and "<" in kernel and _bare(kernel) in templates:
-            compiled = nvrtc().compile(prelude + self._text, str(self.path), options, [kernel], _STAND_INS)
-            return compiled, {compiled.symbols[0]: kernel}
-        names = [*sorted(found.values()), *(f"{name}<...>" for name in templates)]
-        if kernel and _bare(kernel) in templates:
-            raise InputError(f"kernel={kernel!r} is a template: name it with its arguments, as in '{kernel}<float>'")
-        wanted = f"kernel={kernel!r} is not in" if kernel else "name a kernel to compile in"
-        raise InputError(
-            f"{wanted} {self.path}.{did_you_mean(kernel or '', names)} Kernels found: {', '.join(names) or 'none'}"
-        )
+        self, compiler: Compiler, architecture: str, bound: Sequence[int], defines: Sequence[str], kernel: str | None
+    ) -> Cubin:
+        """With no `bound`, each kernel keeps its own. With no `kernel`, each one that is instantiated is reported."""
+        prelude = _IMPOSED_BOUND.format(", ".join(map(str, bound))) if bound else ""
+        options = [f"-arch={architecture}", *(f"-I{folder.absolute()}" for folder in self.include), *self.options]
+        options += [] if {"-G", "--device-debug", "-lineinfo", "--generate-line-info"} & {*options} else ["-lineinfo"]
 
-    def _without_host_code(self, prelude: str, options: Sequence[str]) -> Compiled:
-        """NVRTC refuses host functions, and says where they are. They are blanked, which keeps the line numbers."""
-        while True:
-            try:
-                return nvrtc().compile(prelude + self._text, str(self.path), options, (), _STAND_INS)
-            except CompileError as error:
-                before, pattern = (
-                    self._text,
-                    rf"^{re.escape(str(self.path))}\((\d+)\): error.*host.* function.*JIT mode",
+        def build(instance: str | None) -> Compiled:
+            if isinstance(compiler, Nvcc):
+                return self._by_nvcc(compiler, prelude, options, defines, instance)
+            return self._by_nvrtc(compiler, prelude, options, defines, instance)
+
+        compiled = build(None)
+        symbols = list(resources_in(compiled.log))
+        names = {symbol: demangled(symbol) for symbol in symbols if matches(kernel, symbol)}
+        if not names:
+            is_template = kernel is not None and bare(kernel) in self._templates()
+            if kernel is None or not (is_template and "<" in kernel):
+                raise self._refusal(kernel, is_template, symbols)
+            compiled = build(kernel)
+            names = {compiled.symbols[0]: kernel}
+        return cubin_of(compiled, architecture, compiler.version, names)
+
+    def _by_nvcc(
+        self, nvcc: Nvcc, prelude: str, options: Sequence[str], defines: Sequence[str], instance: str | None
+    ) -> Compiled:
+        with tempfile.TemporaryDirectory() as scratch:
+            # In a header, since nvcc would split a definition on its command line at each comma.
+            macros = [f"#define {name} {value if equals else 1}\n" for name, equals, value in map(_split, defines)]
+            header, path = Path(scratch, "perflab_prelude.h"), self.path.absolute()
+            header.write_text("".join(macros) + prelude, encoding="utf-8")
+            if instance or not self.is_file:
+                text = f'#line 1 "{self.path.as_posix()}"\n{self.text}' + (
+                    _INSTANCE.format(instance) if instance else ""
                 )
-                for line in re.findall(pattern, str(error), re.MULTILINE):
-                    self._text = _without_function(self._text, int(line))
-                if self._text == before:
-                    raise
+                path = Path(scratch, "source.cu")
+                path.write_text(text, encoding="utf-8", errors="surrogateescape")
+            searched = [part for folder in self._other_folders() for part in ("-isystem", str(folder))]
+            compiled = nvcc.compile(path, ["-x", "cu", *options, *searched, "-include", str(header)], self.folder)
+        return compiled._replace(symbols=tuple(re.findall(r"perflab_instance = (?:generic\()?([\w$]+)", compiled.ptx)))
+
+    def _by_nvrtc(
+        self, nvrtc: RuntimeCompiler, prelude: str, options: Sequence[str], defines: Sequence[str], instance: str | None
+    ) -> Compiled:
+        given = {_option_name(option) for option in options}
+        usual = [option for option in REPORTING_OPTIONS if _option_name(option) not in given - {"ptxas-options"}]
+        searched = [f"-I{folder}" for folder in (*self._other_folders(), *include_folders())]
+        flags = [*usual, *options, *searched, *(f"-D{each}" for each in defines)]
+        text = f"{prelude}#line 1\n{self.text}"
+        return nvrtc.compile(text, str(self.path), flags, [instance] if instance else [], _STAND_INS)
+
+    def _other_folders(self) -> list[Path]:
+        """The source's own, ours, and CuPy's, which a RawKernel may use."""
+        cupy = importlib.util.find_spec("cupy") if "<cupy/" in self.text else None
+        cupys = [Path(str(cupy.origin)).parent / "_core" / "include"] if cupy else []
+        return [self.path.absolute().parent, HEADERS, *cupys]
 
     def _templates(self) -> list[str]:
-        heads = re.findall(r"\btemplate\s*<[^;{]*?__global__([^;{]*)", _COMMENT_OR_LITERAL.sub(" ", self._text))
+        """The names of kernel templates, here and in the headers that are included with quotation marks."""
+        texts, seen = [(self.text, self.path.parent)], set()
+        for text, home in texts:
+            for name in re.findall(r'#\s*include\s*"([^"\n]+)"', text):
+                header = next((f / name for f in (home, *self.include) if (f / name).is_file()), None)
+                if header and header.resolve() not in seen:
+                    seen.add(header.resolve())
+                    texts.append((header.read_text(encoding="utf-8", errors="replace"), header.parent))
+        code = _COMMENT_OR_LITERAL.sub(" ", "\n".join(text for text, _ in texts))
+        heads = re.findall(r"\btemplate\s*<[^;{]*?__global__([^;{]*)", code)
         called = ([name for name in re.findall(r"(\w+)\s*\(", head) if name[:2] != "__"] for head in heads)
         return list(dict.fromkeys(next((n for n in names if not n.isupper()), names[0]) for names in called if names))
 
-
-@lru_cache(256)
-def demangled(symbol: str) -> str:
-    """Without the return type and the parameters. Where there is no C++ library to ask, it is left mangled."""
-    try:
-        demangle = ctypes.CDLL(ctypes.util.find_library("stdc++") or "libstdc++.so.6")["__cxa_demangle"]
-    except (OSError, AttributeError):
-        return symbol
-    demangle.restype = ctypes.c_char_p
-    name = demangle(symbol.encode(), None, None, None) if symbol.startswith("_Z") else None
-    if not name:
-        return symbol
-    text, depth = name.decode().removeprefix("void ").replace("(anonymous namespace)::", ""), 0
-    for at, character in enumerate(text):
-        depth += (character == "<") - (character == ">")
-        if character == "(" and not depth:
-            return text[:at]
-    return text
+    def _refusal(self, kernel: str | None, is_template: bool, symbols: Sequence[str]) -> InputError:
+        if is_template:
+            return InputError(f"kernel={kernel!r} is a template: name it with its arguments, as in '{kernel}<float>'")
+        names = [*sorted(map(demangled, symbols)), *(f"{name}<...>" for name in self._templates())]
+        return not_found(kernel, self.path, names)
 
 
-def _matches(wanted: str, symbol: str, name: str) -> bool:
-    """Namespaces may be left out, and so may a template's arguments."""
-    forms = "".join(name.split()), name.partition("<")[0]
-    return wanted == symbol or any(f"::{form}".endswith("::" + "".join(wanted.split())) for form in forms)
+def _split(define: str) -> tuple[str, str, str]:
+    return define.partition("=")
 
 
-def _bare(name: str) -> str:
-    return name.partition("<")[0].rpartition("::")[2].strip()
-
-
-def _blanked(text: str) -> str:
-    return re.sub(r"[^\n]", " ", text)
-
-
-def _without_function(text: str, line: int) -> str:
-    """Blanks the declaration or definition that is named on `line`."""
-    code = _COMMENT_OR_LITERAL.sub(lambda found: _blanked(found[0]), text)
-    code = re.sub(r"^\s*#(?:.*\\\n)*.*", lambda found: _blanked(found[0])[:-1] + ";", code, flags=re.MULTILINE)
-    at = sum(len(earlier) + 1 for earlier in code.split("\n")[: line - 1])
-    start, depth = max(code.rfind(mark, 0, at) for mark in ";{}") + 1, 0
-    for end in range(at, len(code)):
-        depth += (code[end] in "({") - (code[end] in ")}")
-        if not depth and code[end] in ";}":
-            return text[:start] + _blanked(text[start : end + 1]) + text[end + 1 :]
-    return text
+def _option_name(option: str) -> str:
+    return option.lstrip("-").partition("=")[0]

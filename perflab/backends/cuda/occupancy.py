@@ -41,8 +41,17 @@ class Occupancy(NamedTuple):
     limits: tuple[str, ...]
 
 
+def plain_architecture(name: str) -> str:
+    """sm_90a and sm_100f add instructions to sm_90 and sm_100, and have the same limits."""
+    return name[:-1] if name.endswith(("a", "f")) else name
+
+
+def capability(architecture: str) -> int:
+    return int(plain_architecture(architecture).removeprefix("sm_"))
+
+
 def occupancy(architecture: str, threads: int, registers: int, shared_bytes: int) -> Occupancy:
-    limits, warps = ARCHITECTURES[architecture], ceil_divide(threads, WARP)
+    limits, warps = ARCHITECTURES[plain_architecture(architecture)], ceil_divide(threads, WARP)
     # A warp takes its registers, in whole units, from just one partition. Plain division would overcount.
     warps_by_registers = REGISTERS // PARTITIONS // round_up(max(registers, 1) * WARP, REGISTER_UNIT) * PARTITIONS
     shared = round_up(shared_bytes + limits.reserved_shared_bytes, limits.shared_unit)

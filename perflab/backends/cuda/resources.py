@@ -1,13 +1,15 @@
 """What a compiled kernel uses: from the assembler's report, and from its machine code."""
 
+import math
 import re
-import shutil
-import subprocess
 import tempfile
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from perflab.backends.cuda.rtc import toolkit_files
+from perflab.backends.cuda.nvcc import programs, run_tool
+from perflab.backends.cuda.rtc import Compiled
+from perflab.backends.cuda.sass import MachineCode, listings
 from perflab.core.errors import CompileError
 
 # CuPy's own, so that the figures are those of the code that it would run. A cached compile prints no report.
@@ -15,11 +17,31 @@ REPORTING_OPTIONS = "--std=c++17", "-ftz=true", "--ptxas-options=-v", "--no-cach
 
 
 class Resources(NamedTuple):
+    """The spills are None in a binary that does not tell them from its other uses of the stack."""
+
     registers: int
     stack_bytes: int
-    spill_store_bytes: int
-    spill_load_bytes: int
+    spill_store_bytes: int | None
+    spill_load_bytes: int | None
     shared_bytes: int
+
+
+class BuiltKernel(NamedTuple):
+    symbol: str
+    name: str
+    resources: Resources
+    bound: int | None
+    min_blocks: int | None
+    code: MachineCode | None
+
+
+class Cubin(NamedTuple):
+    """Machine code for one architecture, and those of its kernels that were asked for."""
+
+    architecture: str
+    compiler: str
+    binary: bytes
+    kernels: list[BuiltKernel]
 
 
 def resources_in(log: str) -> dict[str, Resources]:
@@ -39,28 +61,41 @@ def resources_in(log: str) -> dict[str, Resources]:
     return found
 
 
-def disassembled(binary: bytes) -> str | None:
+def disassembled(binary: bytes, *options: str) -> str | None:
     """None if no disassembler here reads it. Version 13 refuses sm_70."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "kernel.cubin"
         path.write_bytes(binary)
-        for program in filter(None, (*toolkit_files("bin/nvdisasm", "bin/nvdisasm.exe"), shutil.which("nvdisasm"))):
+        for program in programs("nvdisasm"):
             try:
-                return subprocess.run([str(program), "-c", path], capture_output=True, text=True, check=True).stdout
-            except (OSError, subprocess.CalledProcessError):
+                return run_tool([program, "--print-code", *options, path])
+            except (OSError, CompileError):
                 continue
     return None
 
 
-def local_traffic_in_loop(assembly: str, symbol: str) -> tuple[int, int]:
-    """Loads and stores of local memory in the kernel's innermost loop: of several, the one that has the most."""
-    section = re.search(rf"^\.text\.{re.escape(symbol)}:$(.*?)(?=^\.text\.|\Z)", assembly, re.DOTALL | re.MULTILINE)
-    code = section[1] if section else ""
-    labels = {found[1]: found.start() for found in re.finditer(r"^(\.L\w+):", code, re.MULTILINE)}
-    # A loop runs from a label to the last branch back to it.
-    ends = {labels[b[1]]: b.end() for b in re.finditer(r"\bBRA\b[^;]*`\((\.L\w+)\)", code) if labels[b[1]] < b.start()}
-    innermost = [
-        code[start:end] for start, end in ends.items() if not any(start < s and e <= end for s, e in ends.items())
+def machine_code(binary: bytes, symbols: Collection[str], *options: str) -> dict[str, MachineCode]:
+    """With source lines, if it was built with them. Empty without a disassembler."""
+    assembly = disassembled(binary, "--print-line-info-inline", *options) if symbols else None
+    return {symbol: MachineCode(text) for symbol, text in listings(assembly or "").items() if symbol in symbols}
+
+
+def declared_bounds(ptx: str) -> dict[str, tuple[int | None, int | None]]:
+    """The threads and the least blocks of each kernel's launch bound, by its mangled name."""
+    found = {}
+    for symbol, head in re.findall(r"\.entry\s+([^\s(]+)([^{;]*)\{", re.sub(r"\.pragma[^;]*;", "", ptx)):
+        sides = re.search(r"\.(?:max|req)ntid\s+(\d+(?:\s*,\s*\d+)*)", head)
+        least = re.search(r"\.minnctapersm\s+(\d+)", head)
+        found[symbol] = sides and math.prod(map(int, sides[1].split(","))), least and int(least[1])
+    return found
+
+
+def cubin_of(compiled: Compiled, architecture: str, compiler: str, names: Mapping[str, str]) -> Cubin:
+    """`names` has the kernels that are wanted: the name to give each, by its mangled name."""
+    used, bounds = resources_in(compiled.log), declared_bounds(compiled.ptx)
+    code = machine_code(compiled.binary, names)
+    kernels = [
+        BuiltKernel(symbol, name, used[symbol], *bounds.get(symbol, (None, None)), code.get(symbol))
+        for symbol, name in names.items()
     ]
-    counts = [(len(re.findall(r"\bLDL\b", loop)), len(re.findall(r"\bSTL\b", loop))) for loop in innermost]
-    return max(counts, key=sum, default=(0, 0))
+    return Cubin(architecture, compiler, compiled.binary, kernels)

@@ -1,0 +1,154 @@
+"""The words and listings of the launch_bounds notebook. Each sentence is made from the rows that are drawn."""
+
+import html
+import re
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+
+from perflab.backends.cuda.sass import Instruction, local_traffic
+from perflab.cudalab.advice import advise
+from perflab.cudalab.findings import own_place
+from perflab.cudalab.records import BoundRecord
+from perflab.lab import style
+from perflab.lab.bounds_figures import Pair
+
+MAX_SOURCE_LINES, MAX_INSTRUCTIONS = 200, 400
+_BOX = "max-height: 26em; overflow: auto; font-size: 12px; line-height: 1.35; white-space: pre; margin: 0"
+
+
+def paragraphs(sentences: Sequence[str]) -> str:
+    return "".join(f"<p>{as_text(sentence)}</p>" for sentence in sentences)
+
+
+def as_text(text: str) -> str:
+    """Jupyter would set what lies between dollar signs as mathematics, unless a tag parts them."""
+    return html.escape(text).replace("$", "<span>$</span>")
+
+
+def change_size(pair: Pair) -> tuple[float, ...]:
+    """For ranking kernels. Of those that do not change, one that spills or has a finding comes first."""
+    old, new = pair
+    spills = abs((old.spill_bytes or 0) - (new.spill_bytes or 0))
+    registers = abs(old.registers - new.registers)
+    return spills, old.spill_bytes or 0, abs(old.occupancy - new.occupancy), registers, len(old.findings)
+
+
+def change(label: str, pair: Pair) -> str:
+    old, new = pair
+    if old is new:
+        spills = {None: "its binary does not tell spills", 0: "it does not spill"}
+        state = spills.get(old.spill_bytes, f"it spills {old.spill_bytes} bytes")
+        return f"{label} stays {_under(old)}: {state}, at {old.registers} registers and {old.occupancy:.0%} occupancy"
+    figures = {
+        "bytes of spills": (old.spill_bytes, new.spill_bytes),
+        "registers": (old.registers, new.registers),
+        "occupancy": (f"{old.occupancy:.0%}", f"{new.occupancy:.0%}"),
+    }
+    moved = [f"from {was} to {now} {name}" for name, (was, now) in figures.items() if was != now]
+    effect = f"goes {_joined(moved)}" if moved else "has the same registers, spills and occupancy"
+    return f"{label}, {_under(new)} instead of {_under(old)}, {effect}"
+
+
+def where_it_spills(label: str, pairs: Sequence[Pair]) -> str:
+    """Before the change."""
+    kinds: dict[str, list[str]] = {}
+    for old, _ in pairs:
+        if not old.spill_bytes:
+            kind = "does not spill" if old.spill_bytes == 0 else "may spill, since its binary does not tell"
+        elif old.loop_local_loads is None:
+            kind = "spills where no disassembler here can show"
+        elif old.loop_local_loads:
+            kind = "spills and loads from local memory in its inner loop"
+        else:
+            kind = "spills but loads nothing from local memory in an inner loop"
+        kinds.setdefault(kind, []).append(old.arch)
+    parts = [f"on {_joined(architectures)} it {kind}" for kind, architectures in kinds.items()]
+    return f"{label}, before: {'; '.join(parts)}."
+
+
+def trend(label: str, sweeps: Sequence[Sequence[BoundRecord]]) -> str:
+    kinds: dict[str, list[str]] = {}
+    for rivals in sweeps:
+        imposed = sorted((r for r in rivals if not r.as_written), key=lambda record: -(record.bound or 0))
+        counts = [record.registers for record in imposed]
+        steps = {(b > a) - (b < a) for a, b in pairwise(counts)} - {0}
+        if len(counts) < 2:
+            kind = "no two bounds were compiled"
+        elif not steps:
+            kind = f"registers stay at {counts[0]}"
+        elif len(steps) == 1:
+            kind = f"registers {'rise' if steps == {1} else 'fall'} from {counts[0]} to {counts[-1]}"
+        else:
+            kind = f"registers go both up and down, between {min(counts)} and {max(counts)}"
+        kinds.setdefault(kind, []).append(rivals[0].arch)
+    return f"{label}, as the bound falls: {'; '.join(f'{kind} on {_joined(own)}' for kind, own in kinds.items())}."
+
+
+def against_advice(label: str, after: BoundRecord, rivals: Sequence[BoundRecord]) -> str | None:
+    """Where the bound that was asked for is not the one advised."""
+    advice = advise(rivals)
+    if advice.best is None or (after is advice.best and (after.as_written or not advice.keeps)):
+        return None
+    advised = "to keep it as written" if advice.keeps else f"a bound of {advice.best.label}"
+    return f"{label} on {after.arch} is drawn {_under(after)}, as asked. The advice is {advised}."
+
+
+def kernel_source(label: str, record: BoundRecord, texts: Mapping[str, str]) -> str:
+    """From its heading to its closing brace. `texts` has sources that are not files, by name."""
+    places = [each.places[-1] for each in record.code.instructions if each.places] if record.code else []
+    text = places and (texts.get(Path(places[0].file).name) or _read(Path(places[0].file)))
+    if not text:
+        return paragraphs([f"{label}: its source is not at hand. A recorded sweep has none, and a binary may not."])
+    lines, numbers = text.split("\n"), [place.line for place in places if place.file == places[0].file]
+    first = last = min(places[0].line, len(lines))
+    while first > 1 and not re.search(r"^\s*(#|$)|[;{}]\s*(//.*)?$|\*/\s*$", lines[first - 2]):
+        first -= 1
+    depth, opened = 0, False
+    for last in range(first, min(len(lines), first + MAX_SOURCE_LINES) + 1):
+        code = lines[last - 1].partition("//")[0]
+        depth, opened = depth + code.count("{") - code.count("}"), opened or "{" in code
+        if depth <= 0 and (
+            opened or (last >= max(numbers) and code.rstrip().endswith((")", ";")) and "__" not in code)
+        ):
+            break
+    listing = "\n".join(f"{number:4}  {html.escape(lines[number - 1].rstrip())}" for number in range(first, last + 1))
+    return f'<p><b>{as_text(label)}</b>, in {as_text(Path(places[0].file).name)}</p><pre style="{_BOX}">{listing}</pre>'
+
+
+def inner_loops(label: str, pair: Pair) -> str:
+    """Side by side, with accesses to local memory marked."""
+    old, new = pair
+    if not (old.code and new.code):
+        return paragraphs([f"{label}: there is no machine code to show. It is not recorded, and needs a disassembler."])
+    if not (old.code.inner_loop or new.code.inner_loop):
+        return paragraphs([f"{label} has no loop in its machine code for {old.arch}."])
+    sides = {"before": old, "after": new} if old is not new else {"before and after": old}
+    columns = []
+    for side, record in sides.items():
+        loop = record.code.inner_loop if record.code else []
+        loads, stores = local_traffic(loop)
+        counts = f"{len(loop)} instructions, {loads} local loads, {stores} local stores"
+        lines = [_listed(each) for each in loop[:MAX_INSTRUCTIONS]] + ["…"] * (len(loop) > MAX_INSTRUCTIONS)
+        listing = "\n".join(lines)
+        heading = f"<p>{side.capitalize()}, {_under(record)}:<br>{counts}</p>"
+        columns.append(f'<div style="flex: 1; min-width: 0">{heading}<pre style="{_BOX}">{listing}</pre></div>')
+    return f'<p><b>{as_text(label)}</b> on {old.arch}</p><div style="display: flex; gap: 2em">{"".join(columns)}</div>'
+
+
+def _listed(instruction: Instruction) -> str:
+    place = own_place(instruction)
+    text = f"{place.line if place else '':>4}  {html.escape(str(instruction))}"
+    return f'<b style="color: {style.RED}">{text}</b>' if instruction.is_local else text
+
+
+def _under(record: BoundRecord) -> str:
+    return record.label if record.as_written else f"at a bound of {record.label}"
+
+
+def _joined(parts: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))
+
+
+def _read(path: Path) -> str | None:
+    return path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else None
