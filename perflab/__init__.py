@@ -14,11 +14,11 @@ from perflab.core.errors import (
     WrongAnswerError,
 )
 from perflab.core.version import VERSION as __version__
+from perflab.cudalab.baseline import compare
 from perflab.cudalab.sweep import launch_bounds
 from perflab.cudalab.tables import load_bounds
 from perflab.dispatch.plan import Candidate, Plan
 from perflab.measure.calibration import calibrate
-from perflab.measure.comparison import compare
 from perflab.measure.records import load_results
 from perflab.measure.registration import register, unregister
 from perflab.measure.sweeps import benchmark

@@ -11,10 +11,12 @@ import pytest
 import perflab
 from perflab.backends.cuda import arrays
 from perflab.backends.cuda.occupancy import ARCHITECTURES, occupancy
-from perflab.backends.cuda.resources import local_traffic_in_loop, resources_in
+from perflab.backends.cuda.resources import resources_in
 from perflab.backends.cuda.rtc import has_nvrtc, toolkit_files
+from perflab.backends.cuda.sass import MachineCode, listings, local_traffic
 from perflab.backends.cuda.work import HOST
 from perflab.cli import main
+from perflab.cudalab.advice import LEAST_SPEED_UP
 from perflab.cudalab.records import read_bound_records
 from perflab.dispatch.rates import Calibration
 from perflab.experiments import gpu_record, voxel_bounds
@@ -52,15 +54,13 @@ __global__ void __launch_bounds__(64, 1) hungry(float* x, int steps) {
 }
 }
 extern "C" __global__ void halves(__half* x) { x[threadIdx.x] = 1.0f; }
-int main() {  // host code, with a } in a comment
-    mine::hungry<<<1, 64>>>(nullptr, 0);
-    printf("}");
-}
 """
 
 
 @pytest.fixture
 def mine(tmp_path, monkeypatch):
+    """On a plain install, which has no nvcc."""
+    monkeypatch.setattr("perflab.cudalab.compilers.installed_nvccs", list)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "headers").mkdir()
     (tmp_path / "headers" / "held.cuh").write_text("#ifndef HELD\n#define HELD 100\n#endif\n")
@@ -90,7 +90,7 @@ def test_the_notebook_shows_forward_spilling_at_1024_and_not_at_512():
 
 def test_without_nvrtc_the_notebook_replays_the_shipped_sweep(monkeypatch):
     monkeypatch.setattr("perflab.lab.launch_bounds.has_nvrtc", lambda: False)
-    monkeypatch.setattr("perflab.cudalab.sweep.nvrtc", None)
+    monkeypatch.setattr("perflab.cudalab.compilers.nvrtc", None)
     lab = LaunchBounds(dtype="float16")
     assert lab.against_bound().layout.title.subtitle.text.startswith("replayed from a recorded compile")
     assert all(cure in lab.cures().data for cure in ("32-bit indices", "sweep_backward"))
@@ -113,8 +113,8 @@ def test_the_command_replaces_the_bound_and_leaves_the_file(mine, capsys):
     assert (tight["kernel"], tight["arch"], tight["bound"], tight["registers"]) == ("mine::hungry", "sm_80", 1024, 64)
     assert min(tight[key] for key in ("stack_bytes", "spill_store_bytes", "spill_load_bytes", "loop_local_stores")) > 0
     assert (half["spill_load_bytes"], half["occupancy"], half["limited_by"]) == (0, 0.25, "registers")
-    assert quarter["recommended"]
-    assert "evidence, not a speed-up" in quarter["reason"]
+    assert [row["recommended"] for row in (tight, half, quarter)] == [False, True, False]
+    assert half["reason"].startswith("Keep it as written, with a bound of 64, 1.")
     assert mine.read_text() == MINE
     assert perflab.load_bounds("s.jsonl").registers.tolist() == [row["registers"] for row in (tight, half, quarter)]
     assert LaunchBounds(sweep="s.jsonl").before_and_after().data[0].y == (64,)
@@ -141,6 +141,12 @@ def test_templates_defines_minimum_blocks_and_several_kernels(mine):
         ("--bounds 2048", "at most 1024"),
         ("-D HELD=undeclared", 'mine.cu(17): error: identifier "undeclared" is undefined'),
         ("-I absent", "no such folder: absent"),
+        ("--block-size 64x32", "at most 1024"),
+        ("--compiler gcc-of-nowhere", "nvcc, nvrtc or the path of an nvcc"),
+        ("--compiler nvcc", "pip install nvidia-cuda-nvcc"),
+        ("--options=--no-such-option", "no-such-option"),
+        ("--compile-commands mine.cu", "not a compilation database"),
+        ("--baseline mine.cu", "line 1: not a row of a launch-bounds sweep"),
     ],
 )
 def test_errors_exit_2_and_name_the_cause(mine, capsys, arguments, message):
@@ -154,8 +160,11 @@ def test_a_report_without_figures_is_an_error():
 
 
 def test_only_the_innermost_loop_counts():
-    lines = ".text.k:", "STL;", ".L_x_0:", "LDL;", ".L_x_1:", "LDL.64;", "LDL;", "@P0 BRA `(.L_x_1);", "BRA `(.L_x_0);"
-    assert local_traffic_in_loop("\n".join([*lines, ".text.other:", "LDL;"]), "k") == (2, 0)
+    nest = "STL", ".L_x_0:", "LDL", ".L_x_1:", "LDL.64", "LDL", "@P0 BRA `(.L_x_1)", "@P1 BRA `(.L_x_0)"
+    # A cold block, out of line, also ends in a branch backwards.
+    detour = "@P2 BRA `(.L_x_3)", ".L_x_2:", "STL", "STL", "STL", "EXIT", ".L_x_3:", "STL", "BRA `(.L_x_2)"
+    lines = [line if line.endswith(":") else f"/*00*/ {line} ;" for line in (".text.k:", *nest, *detour, ".text.b:")]
+    assert local_traffic(MachineCode(listings("\n".join(lines))["k"]).inner_loop) == (2, 0)
 
 
 ORACLE = """
@@ -209,9 +218,14 @@ def test_a_users_variant_that_disagrees_is_not_timed(emulator, monkeypatch, mine
         perflab.launch_bounds(mine, "halves", run=lambda kernel, threads: arrays.upload(ar(4) * threads), **options)
 
 
-def test_a_format_1_sweep_still_opens():
-    table = perflab.load_bounds(Path(__file__).parent / "samples" / "bounds_format_1.jsonl")
-    assert (len(table), table.bound[0], table.registers[0], table.compiler[0]) == (3, 1024, 64, "NVRTC 12.9")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_sweep_opens_with_every_value(version):
+    path = Path(__file__).parent / "samples" / f"bounds_format_{version}.jsonl"
+    lines, table = [json.loads(line) for line in path.read_text().splitlines()], perflab.load_bounds(path)
+    for line, row in zip(lines, json.loads(table.to_json(orient="records")), strict=True):
+        assert line.pop("format") == version
+        assert {name: row.get(name, "launch bounds") for name in line} == line
+    assert perflab.compare(path, path).verdict == "no regression"
 
 
 @pytest.mark.emulated
@@ -229,7 +243,7 @@ def test_gpu_check_writes_files_that_the_notebooks_replay(emulator, monkeypatch,
     assert Calibration.read(out / "calibration.json").gpu.rates[HOST]["copies"] > 0
     table = perflab.load_bounds(out / "launch_bounds.jsonl")
     forward = table[(table.kernel == "voxel_forward") & table.defines.str.endswith("long long")]
-    assert forward[forward.recommended].seconds.item() == forward.seconds.min()
+    assert forward[forward.recommended].seconds.item() <= LEAST_SPEED_UP * forward.seconds.min()
     bounds_lab, crossover = (
         LaunchBounds(sweep=out / "launch_bounds.jsonl"),
         DeviceCrossover(replay=out / "crossover.jsonl"),

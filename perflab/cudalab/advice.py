@@ -113,8 +113,8 @@ def _kept(best: BoundRecord, valid: Sequence[BoundRecord], tried: int) -> str:
     spills = f" It spills {written.spill_bytes} bytes." if written.spill_bytes else ""
     if best.as_written and tried == 1:
         return f"As written, it has {declared}. No other was tried.{spills}"
-    allowing = f" that allows {best.block_size} threads" if best.block_size else ""
-    text = f"Keep it as written, with {declared}: no bound tried{allowing} spills less or raises occupancy.{spills}"
+    allowing = f" that allow {best.block_size} threads" if best.block_size else ""
+    text = f"Keep it as written, with {declared}. None of those tried{allowing} spills less or raises occupancy.{spills}"
     alike = [r for r in valid if r.registers >= written.registers and r.spill_bytes == written.spill_bytes]
     fullest = max(alike, key=lambda record: (record.occupancy, record.threads), default=best)
     if fullest.occupancy > written.occupancy and fullest.threads <= (written.bound or MAX_THREADS):

@@ -104,7 +104,7 @@ def _division_in_loop(kernel: BuiltKernel) -> str | None:
     looped = {each.address for loop in kernel.code.innermost_loops for each in loop}
     if not (inside := [each for each in _divisions(kernel.code) if each.address in looped]):
         return None
-    return f"Integer division by a variable in the inner loop{_at(inside)}. No instruction does it in one step."
+    return f"Integer division by a variable in the inner loop{_at(inside)}."
 
 
 def _divisions(code: MachineCode) -> Iterator[Instruction]:

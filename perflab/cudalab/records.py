@@ -138,7 +138,7 @@ def _record(stored: Any) -> BoundRecord:
         raise InputError(f"format {version!r}, and this version of perflab reads 1 and {FORMAT}")
     written = stored.get("written") and Written(**stored["written"])
     rounds, findings = tuple(map(tuple, stored["rounds"])), tuple(map(str, stored.get("findings", ())))
-    nested = {"rounds": rounds, "findings": findings, "written": written, "code": None}
+    nested: dict[str, Any] = {"rounds": rounds, "findings": findings, "written": written, "code": None}
     record = BoundRecord(**{"threads": stored["bound"]} | stored | nested)
     if not all(isinstance(getattr(record, name), str) for name in _TEXT.split()):
         raise InputError("it has a name that is not text")

@@ -50,9 +50,9 @@ class LaunchBounds(Notebook):
     ) -> None:  # fmt: skip
         super().__init__(None, "standard")
         self._source = None if parameters.is_unset(source) else source
-        if isinstance(source, Path) or (isinstance(self._source, str) and not is_source_text(source)):
-            if not Path(source).is_file():
-                raise InputError(f"parameter source: there is no file {source}")
+        is_path = isinstance(source, Path) or (isinstance(self._source, str) and not is_source_text(source))
+        if is_path and not Path(source).is_file():
+            raise InputError(f"parameter source: there is no file {source}")
         self._input = None if self._source is None else input_of(self._source)
         self._kernel = _text_or_none(kernel)
         self._has_usual_architectures = parameters.is_unset(architectures) or architectures == USUAL_ARCHITECTURES
@@ -191,7 +191,7 @@ class LaunchBounds(Notebook):
 
     @cached_property
     def _records(self) -> list[BoundRecord]:
-        bounds = [*[WRITTEN] * (self._before == WRITTEN), *self._imposed]
+        bounds: list[int | str] = [*[WRITTEN] * (self._before == WRITTEN), *self._imposed]
         if self._recorded or not (self._input and self._has_usual_architectures):
             return self._swept(ORIGINAL, self._architectures, self._dtype, bounds)
         if self._is_built or self._settings["compile_commands"]:

@@ -119,11 +119,12 @@ class ForeignSource:
         return [self.path.absolute().parent, HEADERS, *cupys]
 
     def _templates(self) -> list[str]:
-        """The names of kernel templates, here and in the headers that are included with quotation marks."""
+        """The names of kernel templates, here and in the user's own headers."""
         texts, seen = [(self.text, self.path.parent)], set()
+        folders = [*self.include, *(Path(option[2:]) for option in self.options if option.startswith("-I"))]
         for text, home in texts:
-            for name in re.findall(r'#\s*include\s*"([^"\n]+)"', text):
-                header = next((f / name for f in (home, *self.include) if (f / name).is_file()), None)
+            for name in re.findall(r'#\s*include\s*["<]([^">\n]+)', text):
+                header = next((f / name for f in (home, *folders) if (f / name).is_file()), None)
                 if header and header.resolve() not in seen:
                     seen.add(header.resolve())
                     texts.append((header.read_text(encoding="utf-8", errors="replace"), header.parent))

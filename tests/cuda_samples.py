@@ -1,0 +1,57 @@
+"""Small CUDA kernels, each with one thing for the launch-bounds lab to notice."""
+
+
+def hungry(held=100, bound="", name="hungry"):
+    """Keeps `held` floats live across its loop, whose body is on line 8."""
+    return f"""extern "C" __global__ void {bound} {name}(float* x, int steps) {{
+    float held[{held}];
+    x += threadIdx.x * {held};
+#pragma unroll
+    for (int i = 0; i < {held}; ++i) held[i] = x[i];
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {{
+        _Pragma("unroll") for (int i = 0; i < {held}; ++i) held[i] = held[i] * held[(i + 1) % {held}] + 1;
+    }}
+#pragma unroll
+    for (int i = 0; i < {held}; ++i) x[i] = held[i];
+}}
+"""
+
+
+SAXPY = """extern "C" __global__ void saxpy(float a, const float* x, float* y, int n) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < n) y[i] += a * x[i];
+}
+"""
+TRANSPOSE = """extern "C" __global__ void BOUND transpose(const float* x, float* y, int n) {
+    __shared__ float tile[32][33];
+    tile[threadIdx.y][threadIdx.x] = x[(blockIdx.y * 32 + threadIdx.y) * n + blockIdx.x * 32 + threadIdx.x];
+    __syncthreads();
+    y[(blockIdx.x * 32 + threadIdx.y) * n + blockIdx.y * 32 + threadIdx.x] = tile[threadIdx.x][threadIdx.y];
+}
+"""
+GEMM = """extern "C" __global__ void __launch_bounds__(1024) gemm(const float* a, const float* b, float* c, int n) {
+    float sums[8][8] = {};
+    const int row = (blockIdx.y * blockDim.y + threadIdx.y) * 8, column = (blockIdx.x * blockDim.x + threadIdx.x) * 8;
+#pragma unroll 1
+    for (int k = 0; k < n; ++k)
+        for (int i = 0; i < 8; ++i)
+            for (int j = 0; j < 8; ++j) sums[i][j] += a[(row + i) * n + k] * b[k * n + column + j];
+    for (int i = 0; i < 8; ++i)
+        for (int j = 0; j < 8; ++j) c[(row + i) * n + column + j] = sums[i][j];
+}
+"""
+# One kernel to a line. Those from `clean_` on look like the others in some way, and are not at fault.
+HABITS = """#define K extern "C" __global__ void
+#define EACH(T) _Pragma("unroll 1") for (T i = threadIdx.x; i < n; i += blockDim.x)
+K histogram(int* x, int n) { int bins[1024]; EACH(int) bins[x[i]]++; x[0] = bins[n]; }
+K scaled(float* x) { x[threadIdx.x] *= 0.1; }
+K ramp(float* x) { x[threadIdx.x] = threadIdx.x * 0.1; }
+K divides(int* x, int n, int width) { EACH(int) x[i] /= width; }
+K wraps(long long* x, long long n) { EACH(long long) x[i] %= x[i + 1]; }
+K clean_doubles(double* y, const float* x) { y[threadIdx.x] += x[threadIdx.x] * 0.1; }
+K clean_sine(float* x, int n) { EACH(int) x[i] = sinf(x[i]) / x[i + 1]; }
+K clean_constant(unsigned* x, int n) { EACH(int) x[i] = x[i] / 7 + __umulhi(x[i], n); }
+K clean_hoisted(int* x, int n, int width) { int row = threadIdx.x / width; EACH(int) x[i] += row; }
+K clean_prints(float* x) { printf("%f %d", x[0], threadIdx.x); }
+"""

@@ -1,0 +1,141 @@
+"""The launch-bounds lab on whole programs and on binaries, which need nvcc."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import perflab
+from perflab.backends.cuda.nvcc import installed_nvccs
+from perflab.backends.cuda.rtc import toolkit_files
+from perflab.cli import main
+from tests.cuda_samples import GEMM, SAXPY, TRANSPOSE, hungry
+from tests.nvcc_agreement import figures, nvcc, reported
+
+IS_REQUIRED = "PERFLAB_TEST_NVCC" in os.environ
+pytestmark = pytest.mark.skipif(not (IS_REQUIRED or installed_nvccs()), reason="needs nvcc")
+
+PROGRAM = """#include <fstream>
+#include <stdbool.h>
+#include "prototypes.h"
+int launches = 0;
+namespace { template <typename T> __global__ void fill(T* x, uint n) { x[n] = launches_of<T>::value; } }
+template <typename T> void launch(T* x) { fill<<<1, 32>>>(x, 1u); ++launches; }
+template void launch<float>(float*);
+int main() { std::ofstream("log") << report(launches); }
+"""
+PROTOTYPES = "int report(int count);\ntemplate <typename T> struct launches_of { static const int value = 1; };\n"
+LIBRARY = "#define BOUND\n" + hungry(72, "__launch_bounds__(1024, 2)") + TRANSPOSE + GEMM
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """A folder with LIBRARY in every form, for sm_90, and what nvcc reported of it."""
+    folder = tmp_path_factory.mktemp("built")
+    (folder / "k.cu").write_text(LIBRARY)
+    keep = "--keep", "--keep-dir", folder
+    log = nvcc("-c", "-arch=sm_90", "-Xptxas", "-v", "-Xcompiler", "-fPIC", *keep, folder / "k.cu", "-o", folder / "k.o")
+    nvcc("-lib", folder / "k.o", "-o", folder / "k.a")
+    nvcc("-shared", "--cudart=none", "--no-device-link", folder / "k.o", "-o", folder / "k.so")
+    shutil.copy(next(folder.glob("*.cubin")), folder / "whole.cubin")
+    return folder, reported(log)
+
+
+def test_a_whole_program_is_taken_unchanged():
+    Path("prototypes.h").write_text(PROTOTYPES)
+    Path("program.cu").write_text(PROGRAM)
+    table = perflab.launch_bounds("program.cu", bounds=["written", 256])
+    assert table[["kernel", "as_written"]].to_numpy().tolist() == [["fill<float>", True], ["fill<float>", False]]
+    assert set(table.compiler) == {installed_nvccs()[0].version}
+
+
+@pytest.mark.skipif(not (IS_REQUIRED or any(toolkit_files("include/cublas_v2.h"))), reason="needs cuBLAS's headers")
+def test_a_file_that_includes_cublas():
+    Path("k.cu").write_text("#include <cublas_v2.h>\ncublasHandle_t handle;\n" + SAXPY)
+    assert perflab.launch_bounds("k.cu", bounds="written").kernel.tolist() == ["saxpy"]
+
+
+def test_a_missing_header_gives_the_command_that_installs_it():
+    Path("k.cu").write_text("#include <cusolver_absent.h>\n" + SAXPY)
+    with pytest.raises(perflab.CompileError, match=r"cusolver_absent\.h: pip install nvidia-cusolver"):
+        perflab.launch_bounds("k.cu", bounds="written")
+
+
+def test_figures_are_nvccs_own_as_written_and_under_a_bound(built):
+    folder, expected = built
+    table = perflab.launch_bounds(folder / "k.cu", architectures="sm_90", bounds=["written", 768])
+    assert figures(table[table.as_written]) == expected
+    (row,) = table.query("as_written and kernel == 'hungry'").itertuples()
+    assert (row.bound, row.min_blocks, row.spill_store_bytes > 0) == (1024, 2, True)
+
+    edited = LIBRARY.replace("BOUND\n", "BOUND __launch_bounds__(768)\n").replace("(1024, 2)", "(768)")
+    Path("edited.cu").write_text(edited.replace("(1024)", "(768)"))
+    assert figures(table[~table.as_written]) == reported(nvcc("-cubin", "-arch=sm_90", "-Xptxas", "-v", "edited.cu"))
+
+
+def test_a_register_tile_has_nvccs_64_registers_and_each_row_names_its_compiler():
+    Path("k.cu").write_text(GEMM)
+    rows = [perflab.launch_bounds("k.cu", bounds="written", compiler=choice).iloc[0] for choice in (None, "nvrtc")]
+    assert [row.compiler.split()[0] for row in rows] == ["nvcc", "NVRTC"]
+    assert rows[0].registers == 64
+
+
+@pytest.mark.parametrize("name", ["k.ptx", "whole.cubin", "k.fatbin", "k.o", "k.a", "k.so"])
+def test_what_is_built_is_reported_as_built(built, name):
+    folder, expected = built
+    table = perflab.launch_bounds(folder / name).set_index("kernel")
+    assert figures(table) == expected
+    assert (set(table.arch), table.bound["hungry"], table.bound.isna()["transpose"]) == ({"sm_90"}, 1024, True)
+
+
+def test_one_kernel_of_a_library_and_what_is_not_in_it(built, capsys):
+    library = str(built[0] / "k.so")
+    assert main(["bounds", library, "--kernel", "hungry", "--bounds", "256", "--json"]) == 0
+    printed = capsys.readouterr()
+    (row,) = json.loads(printed.out)
+    assert row["loop_local_loads"] > 0
+    assert "reported as built, without the bounds" in printed.err
+    Path("cut.cubin").write_bytes((built[0] / "whole.cubin").read_bytes()[:999])
+    for arguments, message in (
+        ([library, "--kernel", "hungy"], "Did you mean 'hungry'?"),
+        ([library, "--arch", "sm_80"], "It is built for sm_90"),
+        ([shutil.which("sh")], "has no CUDA device code"),
+        (["cut.cubin"], "cut.cubin"),
+    ):
+        assert main(["bounds", *arguments]) == 2
+        assert message in capsys.readouterr().err
+
+
+def test_a_library_is_gated(built, capsys):
+    Path("old.cu").write_text(hungry(8, "__launch_bounds__(1024, 2)") + SAXPY)
+    nvcc("-cubin", "-arch=sm_90", "old.cu")
+    perflab.launch_bounds("old.cubin", out="old.jsonl")
+    assert main(["bounds", str(built[0] / "k.so"), "--baseline", "old.jsonl"]) == 1
+    summary = capsys.readouterr().out
+    assert all(words in summary for words in ("| spills more |", "- transpose (sm_90)", "gone:\n\n- saxpy"))
+
+
+def test_flags_come_from_compile_commands_and_a_template_is_instantiated(tmp_path):
+    (tmp_path / "build" / "made").mkdir(parents=True)
+    template = "template <int n> __global__ void stage(WORD* x) { __shared__ WORD s[n]; s[*x] = 1; *x = s[x[1]]; }\n"
+    Path("build/made/stage.cuh").write_text(template)
+    Path("k.cu").write_text('#include "stage.cuh"\n')
+    arguments = ["nvcc", "-Imade", "-DWORD=short", "-gencode", "arch=compute_86,code=sm_86", "-c", "../k.cu", "-o", "k.o"]
+    entry = {"directory": str(tmp_path / "build"), "file": "../k.cu", "arguments": arguments}
+    Path("build/compile_commands.json").write_text(json.dumps([entry]))
+    table = perflab.launch_bounds("k.cu", "stage<2 * 8>", bounds="written", compile_commands="build")
+    assert (table.arch[0], table.shared_bytes[0], table.compiler[0][:4]) == ("sm_86", 32, "nvcc")
+    assert not Path("build/k.o").exists()
+
+
+def test_what_only_nvrtc_takes_still_works_and_says_so():
+    Path("k.cu").write_text("typedef unsigned long long uint64_t;\ntypedef float time_t;\n" + SAXPY)
+    with pytest.warns(UserWarning, match="nvcc .* failed, so NVRTC"):
+        assert perflab.launch_bounds("k.cu", bounds="written").compiler[0].startswith("NVRTC")
