@@ -77,7 +77,7 @@ def parser() -> argparse.ArgumentParser:
 
     compare = command(commands.compare)
     for name in ("old", "new"):
-        compare.add_argument(name, type=Path, metavar=name.upper(), help="a results file; its last run is used")
+        compare.add_argument(name, type=Path, metavar=name.upper(), help="a results file (its last run), or a sweep")
     compare.add_argument("--threshold", type=float, default=0.1, help="the least slowdown that counts (default: 0.1)")
 
     add_bounds_arguments(command(bounds))

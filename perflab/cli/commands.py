@@ -12,8 +12,9 @@ from perflab.cli import printing
 from perflab.core.arguments import did_you_mean
 from perflab.core.errors import InputError
 from perflab.core.operation import OPERATIONS
+from perflab.cudalab import baseline
 from perflab.dispatch.rates import calibration_path
-from perflab.measure import calibration, comparison
+from perflab.measure import calibration
 from perflab.measure.checking import check_kernels
 from perflab.measure.cluster import connect
 from perflab.measure.sweeps import benchmark
@@ -94,7 +95,7 @@ def bench(options: Namespace) -> int:
 
 def compare(options: Namespace) -> int:
     """Say in Markdown whether a new run is slower. Exit 0: no regression. 1: regression. 2: could not compare."""
-    result = comparison.compare(options.old, options.new, options.threshold)
+    result = baseline.compare(options.old, options.new, options.threshold)
     print(result.markdown(), end="")
     return {"no regression": 0, "regression": 1, "could not compare": 2}[result.verdict]
 
