@@ -1,4 +1,4 @@
-"""Checks `perflab bounds` against nvcc's own report, on any files: python -m tests.nvcc_agreement FILE... [-- OPTION...]"""
+"""Checks our figures against nvcc's own, on any files: python -m tests.nvcc_agreement FILE... [-- OPTION...]"""
 
 import re
 import subprocess

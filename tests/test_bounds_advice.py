@@ -120,7 +120,14 @@ def test_a_builds_flags_are_kept_and_its_outputs_are_not(tmp_path):
     (build / "compile_commands.json").write_text(json.dumps(entries))
     flags, headers = recorded_flags(build, tmp_path / "k.cu"), f"-I{build / '../my headers'}"
     assert flags.architectures == ("sm_86",)
-    assert flags.options[1:] == ("-DN=4", headers, "--system-include=/opt/x", "-Xcompiler=-fPIC", "-std=c++20", "-rdc=true")
+    assert flags.options[1:] == (
+        "-DN=4",
+        headers,
+        "--system-include=/opt/x",
+        "-Xcompiler=-fPIC",
+        "-std=c++20",
+        "-rdc=true",
+    )
     assert flags.portable().options == ("-DN=4", headers, "-I/opt/x", "-std=c++20")
     with pytest.raises(perflab.InputError, match="no entry for"):
         recorded_flags(build, tmp_path / "absent.cu")
@@ -193,7 +200,9 @@ def test_the_notebook_claims_nothing_of_a_saxpy(shown):
 
 
 def test_the_notebook_draws_missing_unlike_zero_and_follows_the_type_menu(monkeypatch):
-    lab = LaunchBounds(sweep=Path(__file__).parent / "samples" / "bounds_format_2.jsonl", **NEW_PAGE | {"architectures": "sm_70"})
+    lab = LaunchBounds(
+        sweep=Path(__file__).parent / "samples" / "bounds_format_2.jsonl", **NEW_PAGE | {"architectures": "sm_70"}
+    )
     figure = lab.before_and_after()
     assert (figure.data[3].y, figure.data[4].y) == ((0,), (None,))
     assert [note.text for note in figure.layout.annotations].count("<i>n/a</i>") == 1

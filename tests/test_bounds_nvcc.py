@@ -41,7 +41,9 @@ def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("built")
     (folder / "k.cu").write_text(LIBRARY)
     keep = "--keep", "--keep-dir", folder
-    log = nvcc("-c", "-arch=sm_90", "-Xptxas", "-v", "-Xcompiler", "-fPIC", *keep, folder / "k.cu", "-o", folder / "k.o")
+    log = nvcc(
+        "-c", "-arch=sm_90", "-Xptxas", "-v", "-Xcompiler", "-fPIC", *keep, folder / "k.cu", "-o", folder / "k.o"
+    )
     nvcc("-lib", folder / "k.o", "-o", folder / "k.a")
     nvcc("-shared", "--cudart=none", "--no-device-link", folder / "k.o", "-o", folder / "k.so")
     shutil.copy(next(folder.glob("*.cubin")), folder / "whole.cubin")
@@ -127,7 +129,17 @@ def test_flags_come_from_compile_commands_and_a_template_is_instantiated(tmp_pat
     template = "template <int n> __global__ void stage(WORD* x) { __shared__ WORD s[n]; s[*x] = 1; *x = s[x[1]]; }\n"
     Path("build/made/stage.cuh").write_text(template)
     Path("k.cu").write_text('#include "stage.cuh"\n')
-    arguments = ["nvcc", "-Imade", "-DWORD=short", "-gencode", "arch=compute_86,code=sm_86", "-c", "../k.cu", "-o", "k.o"]
+    arguments = [
+        "nvcc",
+        "-Imade",
+        "-DWORD=short",
+        "-gencode",
+        "arch=compute_86,code=sm_86",
+        "-c",
+        "../k.cu",
+        "-o",
+        "k.o",
+    ]
     entry = {"directory": str(tmp_path / "build"), "file": "../k.cu", "arguments": arguments}
     Path("build/compile_commands.json").write_text(json.dumps([entry]))
     table = perflab.launch_bounds("k.cu", "stage<2 * 8>", bounds="written", compile_commands="build")

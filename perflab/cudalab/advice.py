@@ -114,7 +114,9 @@ def _kept(best: BoundRecord, valid: Sequence[BoundRecord], tried: int) -> str:
     if best.as_written and tried == 1:
         return f"As written, it has {declared}. No other was tried.{spills}"
     allowing = f" that allow {best.block_size} threads" if best.block_size else ""
-    text = f"Keep it as written, with {declared}. None of those tried{allowing} spills less or raises occupancy.{spills}"
+    text = (
+        f"Keep it as written, with {declared}. None of those tried{allowing} spills less or raises occupancy.{spills}"
+    )
     alike = [r for r in valid if r.registers >= written.registers and r.spill_bytes == written.spill_bytes]
     fullest = max(alike, key=lambda record: (record.occupancy, record.threads), default=best)
     if fullest.occupancy > written.occupancy and fullest.threads <= (written.bound or MAX_THREADS):

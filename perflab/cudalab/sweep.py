@@ -186,7 +186,7 @@ def _each_variant(
 ) -> list[_Build]:  # fmt: skip
     """The kernel as written is always compiled, since advice is a change from it."""
     jobs = {
-        bound: pool.submit(source.compile, compiler, target, bound, setting, request.kernel)
+        bound: pool.submit(source.compile, compiler, target, bound, setting, request.kernel, bound in variants)
         for bound in dict.fromkeys([*variants, ()])
     }
     described, builds = (" ".join(setting), shlex.join(source.options)), []

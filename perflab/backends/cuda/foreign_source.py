@@ -61,8 +61,9 @@ class ForeignSource:
     folder: Path | None = None
 
     def compile(
-        self, compiler: Compiler, architecture: str, bound: Sequence[int], defines: Sequence[str], kernel: str | None
-    ) -> Cubin:
+        self, compiler: Compiler, architecture: str, bound: Sequence[int], defines: Sequence[str], kernel: str | None,
+        with_code: bool = True,
+    ) -> Cubin:  # fmt: skip
         """With no `bound`, each kernel keeps its own. With no `kernel`, each one that is instantiated is reported."""
         prelude = _IMPOSED_BOUND.format(", ".join(map(str, bound))) if bound else ""
         options = [f"-arch={architecture}", *(f"-I{folder.absolute()}" for folder in self.include), *self.options]
@@ -82,7 +83,7 @@ class ForeignSource:
                 raise self._refusal(kernel, is_template, symbols)
             compiled = build(kernel)
             names = {compiled.symbols[0]: kernel}
-        return cubin_of(compiled, architecture, compiler.version, names)
+        return cubin_of(compiled, architecture, compiler.version, names, with_code)
 
     def _by_nvcc(
         self, nvcc: Nvcc, prelude: str, options: Sequence[str], defines: Sequence[str], instance: str | None

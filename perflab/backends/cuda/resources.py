@@ -90,10 +90,12 @@ def declared_bounds(ptx: str) -> dict[str, tuple[int | None, int | None]]:
     return found
 
 
-def cubin_of(compiled: Compiled, architecture: str, compiler: str, names: Mapping[str, str]) -> Cubin:
+def cubin_of(
+    compiled: Compiled, architecture: str, compiler: str, names: Mapping[str, str], with_code: bool = True
+) -> Cubin:
     """`names` has the kernels that are wanted: the name to give each, by its mangled name."""
     used, bounds = resources_in(compiled.log), declared_bounds(compiled.ptx)
-    code = machine_code(compiled.binary, names)
+    code = machine_code(compiled.binary, names) if with_code else {}
     kernels = [
         BuiltKernel(symbol, name, used[symbol], *bounds.get(symbol, (None, None)), code.get(symbol))
         for symbol, name in names.items()
