@@ -87,14 +87,13 @@ def _float64(kernel: BuiltKernel) -> str | None:
 
 def _own_float64(code: MachineCode) -> Iterator[Instruction]:
     """sinf and cosf scale one 64-bit integer in float64, for large arguments only. That is not the user's doing."""
-    from_integers: set[str] = set()
+    theirs: set[str] = set()
     for each in code.instructions:
-        written, *read = _REGISTER.findall(each.operands) or [""]
-        if each.opcode == "I2F.F64.S64" and code.reduces_angles:
-            from_integers.add(written)
-        elif each.operation == "DMUL" and from_integers & {*read}:
-            from_integers -= {*read}
-        elif each.operation in _FLOAT64_ARITHMETIC:
+        written, read = _registers(each)
+        starts = each.opcode == "I2F.F64.S64" and code.reduces_angles
+        follows = each.operation in ("DMUL", "DSETP") and bool(theirs & read)
+        theirs = theirs | {written} if starts or follows else theirs - {written}
+        if each.operation in _FLOAT64_ARITHMETIC and not follows:
             yield each
 
 
@@ -117,18 +116,18 @@ def _divisions(code: MachineCode) -> Iterator[Instruction]:
     for each in code.instructions:
         if each.operation == "CALL" and _DIVISION_ROUTINE.search(each.operands):
             yield each
-        if not _REGISTER.match(each.operands):
+        written, read = _registers(each)
+        if not written:
             continue
-        written, *read = _REGISTER.findall(each.operands)
         is_high_multiply = each.opcode in ("IMAD.HI.U32", "IMAD.WIDE.U32", "UIMAD.WIDE.U32")
         is_move = "MOV" in each.opcode or each.operation == "R2UR"
-        from_estimate, from_reciprocal = bool(estimates & {*read}), bool(reciprocals & {*read})
+        from_estimate, from_reciprocal = bool(estimates & read), bool(reciprocals & read)
         estimates.discard(written)
         reciprocals.discard(written)
         if each.operation in ("I2F", "UI2F") and each.opcode.endswith(".RP"):
             estimates.add(written)
         elif from_estimate and is_high_multiply:
-            estimates -= {*read}
+            estimates -= read
             reciprocals.add(_next_register(written) if "WIDE" in each.opcode else written)
         elif from_estimate:
             estimates.add(written)
@@ -136,6 +135,12 @@ def _divisions(code: MachineCode) -> Iterator[Instruction]:
             reciprocals.add(written)
         elif from_reciprocal and is_high_multiply:
             yield each
+
+
+def _registers(instruction: Instruction) -> tuple[str, set[str]]:
+    """The one that it writes, if that is its first operand, and those that it reads."""
+    names = _REGISTER.findall(instruction.operands)
+    return (names[0], {*names[1:]}) if _REGISTER.match(instruction.operands) else ("", {*names})
 
 
 def _next_register(name: str) -> str:
