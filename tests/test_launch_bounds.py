@@ -144,7 +144,7 @@ def test_templates_defines_minimum_blocks_and_several_kernels(mine):
         ("--block-size 64x32", "at most 1024"),
         ("--compiler gcc-of-nowhere", "nvcc, nvrtc or the path of an nvcc"),
         ("--compiler nvcc", "pip install nvidia-cuda-nvcc"),
-        ("--options=--no-such-option", "no-such-option"),
+        ("--options --no-such-option", "no-such-option"),
         ("--compile-commands mine.cu", "not a compilation database"),
         ("--baseline mine.cu", "line 1: not a row of a launch-bounds sweep"),
     ],

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from perflab.cli.arguments import parser
+from perflab.cli.bounds import with_options_as_values
 from perflab.core.errors import InputError, WrongAnswerError
 
 # EX_SOFTWARE, of sysexits.h.
@@ -16,7 +17,7 @@ BUG = 70
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exit status: 0 for success, 1 for a failed check or notebook, 2 for bad usage or input, 70 for a bug."""
-    options = parser().parse_args(arguments)
+    options = parser().parse_args(with_options_as_values([*(sys.argv[1:] if arguments is None else arguments)]))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a layer's name may not fit the locale
     with warnings.catch_warnings():

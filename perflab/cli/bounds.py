@@ -30,12 +30,20 @@ def add_bounds_arguments(bounds: argparse.ArgumentParser) -> None:
     add("-D", dest="defines", action="append", default=[], metavar="NAME=VALUE", help="repeat a name to sweep it")
     add("-I", dest="include", action="append", default=[], metavar="DIR", help="a folder of headers")
     add("--compiler", metavar="NAME", help="nvcc, nvrtc or the path of an nvcc (default: nvcc, if there is one)")
-    add("--options", action="append", default=[], metavar="TEXT", help="as in --options=--use_fast_math")
+    add("--options", action="append", default=[], metavar="TEXT", help="for the compiler, such as --use_fast_math")
     add("--compile-commands", type=Path, metavar="PATH", help="take each file's options from compile_commands.json")
     add("--dynamic-shared-bytes", type=int, default=0, metavar="N", help="what the launch asks for")
     add("--out", type=Path, metavar="FILE", help="record the sweep here")
     add("--baseline", type=Path, metavar="OLD.jsonl", help="exit 1 if a kernel spills more or loses occupancy")
     add("--json", action="store_true", help="print a JSON list of rows")
+
+
+def with_options_as_values(words: list[str]) -> list[str]:
+    """A compiler's options start with a dash, and argparse would take them for our own, unless a space comes first."""
+    is_value = [
+        words[at - 1 : at] == ["--options"] or words[at - 2 : at] == ["-p", "options"] for at in range(len(words))
+    ]
+    return [" " * hidden + word for word, hidden in zip(words, is_value, strict=True)]
 
 
 def bounds(options: Namespace) -> int:
