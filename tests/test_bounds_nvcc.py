@@ -147,6 +147,16 @@ def test_flags_come_from_compile_commands_and_a_template_is_instantiated(tmp_pat
     assert not Path("build/k.o").exists()
 
 
+def test_defines_reach_nvcc_whole_and_several_files_make_one_sweep(capsys):
+    template = "template <class T, int n> __global__ void k() {}\ntemplate __global__ void k<ARGS>();"
+    for folder, text in {"a b": template, "host": "int f();"}.items():
+        Path(folder).mkdir()
+        Path(folder, "k.cu").write_text(text)
+    assert main(["bounds", "a b/k.cu", "host/k.cu", "-D", "ARGS=long long,2", "--bounds", "written", "--json"]) == 0
+    (row,) = json.loads(capsys.readouterr().out)
+    assert (row["source"], row["kernel"], row["compiler"][:4]) == ("a b/k.cu", "k<long long, 2>", "nvcc")
+
+
 def test_what_only_nvrtc_takes_still_works_and_says_so():
     Path("k.cu").write_text("typedef unsigned long long uint64_t;\ntypedef float time_t;\n" + SAXPY)
     with pytest.warns(UserWarning, match="nvcc .* failed, so NVRTC"):

@@ -41,7 +41,10 @@ def advise(rivals: Sequence[BoundRecord]) -> Advice:
         reason = _merit(best, written), _price(best), *best.findings, _UNTIMED
         return Advice(best, False, " ".join(filter(None, reason)))
     best = own or min(valid, key=lambda record: (not _is_declared(record), *_rank_at_widest(record, valid)))
-    reason = _kept(best, valid, len(rivals)), *(best.findings if own or _is_like_written(best) else ())
+    reason = (
+        _kept(best, valid, not all(record.as_written for record in rivals)),
+        *(best.findings if own or _is_like_written(best) else ()),
+    )
     return Advice(best, True, " ".join(reason))
 
 
@@ -107,11 +110,11 @@ def _price(best: BoundRecord) -> str:
     return f"It requires blocks of at most {best.bound} threads: a launch with more will fail."
 
 
-def _kept(best: BoundRecord, valid: Sequence[BoundRecord], tried: int) -> str:
+def _kept(best: BoundRecord, valid: Sequence[BoundRecord], others_tried: bool) -> str:
     written = best.written or Written(best.bound, best.min_blocks, best.registers, best.spill_bytes, best.occupancy)
     declared = "no bound" if written.bound is None else f"a bound of {spelled_bound(*written[:2])}"
     spills = f" It spills {written.spill_bytes} bytes." if written.spill_bytes else ""
-    if best.as_written and tried == 1:
+    if not others_tried:
         return f"As written, it has {declared}. No other was tried.{spills}"
     allowing = f" that allow {best.block_size} threads" if best.block_size else ""
     text = (

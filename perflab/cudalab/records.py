@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -101,7 +102,7 @@ def grouped(records: Sequence[BoundRecord]) -> list[list[BoundRecord]]:
 
 def is_sweep(path: Path) -> bool:
     with path.open("rb") as file:
-        return json.dumps(KIND).encode() in file.read(256).replace(b"\0", b"")
+        return bool(re.search(rf'"kind":\s*"{KIND}"'.encode(), file.readline(1 << 16).replace(b"\0", b"")))
 
 
 def check_replaceable(path: Path) -> None:

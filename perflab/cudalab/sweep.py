@@ -24,6 +24,7 @@ from perflab.backends.cuda.nvcc import Nvcc
 from perflab.backends.cuda.occupancy import ARCHITECTURES, occupancy, plain_architecture
 from perflab.backends.cuda.resources import BuiltKernel, Cubin
 from perflab.backends.cuda.sass import local_traffic
+from perflab.backends.cuda.symbols import KernelNotFoundError
 from perflab.core.arguments import integer, is_sequence
 from perflab.core.errors import CompileError, InputError
 from perflab.cudalab.build_flags import BuildFlags, given_flags, recorded_flags
@@ -173,6 +174,9 @@ def _compiled(given: Input, request: Request) -> list[_Build]:
                     break
                 except CompileError as error:
                     failures.append((compiler, error))
+                except KernelNotFoundError:
+                    if not failures:  # or else the first compiler's error is the cause
+                        raise
             else:
                 raise explained(failures, target) from None
             for failed, reason in failures:

@@ -88,19 +88,20 @@ class ForeignSource:
     def _by_nvcc(
         self, nvcc: Nvcc, prelude: str, options: Sequence[str], defines: Sequence[str], instance: str | None
     ) -> Compiled:
+        path = self.path.absolute()
+        # nvcc splits an option's value at each comma that is not escaped.
+        flags = ["-x", "cu", *options, *("-D" + each.replace(",", "\\,") for each in defines)]
+        flags += [f"--system-include={folder}" for folder in self._package_folders()]
+        if self.is_file:
+            text = f'#include "{path.as_posix()}"'
+        else:
+            text, flags = f'#line 1 "{self.path.as_posix()}"\n{self.text}', [*flags, f"-I{path.parent}"]
         with tempfile.TemporaryDirectory() as scratch:
-            # In a header, since nvcc would split a definition on its command line at each comma.
-            macros = [f"#define {name} {value if equals else 1}\n" for name, equals, value in map(_split, defines)]
-            header, path = Path(scratch, "perflab_prelude.h"), self.path.absolute()
-            header.write_text("".join(macros) + prelude, encoding="utf-8")
+            (header := Path(scratch, "perflab_bound.h")).write_text(prelude)
             if instance or not self.is_file:
-                text = f'#line 1 "{self.path.as_posix()}"\n{self.text}' + (
-                    _INSTANCE.format(instance) if instance else ""
-                )
-                path = Path(scratch, "source.cu")
-                path.write_text(text, encoding="utf-8", errors="surrogateescape")
-            searched = [part for folder in self._other_folders() for part in ("-isystem", str(folder))]
-            compiled = nvcc.compile(path, ["-x", "cu", *options, *searched, "-include", str(header)], self.folder)
+                path = Path(scratch, "perflab_source.cu")
+                path.write_text(text + (_INSTANCE.format(instance) if instance else ""), "utf-8", "surrogateescape")
+            compiled = nvcc.compile(path, [*flags, "-include", str(header)], self.folder)
         return compiled._replace(symbols=tuple(re.findall(r"perflab_instance = (?:generic\()?([\w$]+)", compiled.ptx)))
 
     def _by_nvrtc(
@@ -108,16 +109,16 @@ class ForeignSource:
     ) -> Compiled:
         given = {_option_name(option) for option in options}
         usual = [option for option in REPORTING_OPTIONS if _option_name(option) not in given - {"ptxas-options"}]
-        searched = [f"-I{folder}" for folder in (*self._other_folders(), *include_folders())]
-        flags = [*usual, *options, *searched, *(f"-D{each}" for each in defines)]
+        searched = [f"-I{folder}" for folder in (*self._package_folders(), *include_folders())]
+        flags = [*usual, f"-I{self.path.parent}", *options, *searched, *(f"-D{each}" for each in defines)]
         text = f"{prelude}#line 1\n{self.text}"
         return nvrtc.compile(text, str(self.path), flags, [instance] if instance else [], _STAND_INS)
 
-    def _other_folders(self) -> list[Path]:
-        """The source's own, ours, and CuPy's, which a RawKernel may use."""
+    def _package_folders(self) -> list[Path]:
+        """Our own headers, and CuPy's, which a RawKernel may use."""
         cupy = importlib.util.find_spec("cupy") if "<cupy/" in self.text else None
         cupys = [Path(str(cupy.origin)).parent / "_core" / "include"] if cupy else []
-        return [self.path.absolute().parent, HEADERS, *cupys]
+        return [HEADERS, *cupys]
 
     def _templates(self) -> list[str]:
         """The names of kernel templates, here and in the user's own headers."""
@@ -139,10 +140,6 @@ class ForeignSource:
             return InputError(f"kernel={kernel!r} is a template: name it with its arguments, as in '{kernel}<float>'")
         names = [*sorted(map(demangled, symbols)), *(f"{name}<...>" for name in self._templates())]
         return not_found(kernel, self.path, names)
-
-
-def _split(define: str) -> tuple[str, str, str]:
-    return define.partition("=")
 
 
 def _option_name(option: str) -> str:
