@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from importlib.metadata import distributions, version
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,14 @@ def test_a_whole_program_is_taken_unchanged():
 def test_a_file_that_includes_cublas():
     Path("k.cu").write_text("#include <cublas_v2.h>\ncublasHandle_t handle;\n" + SAXPY)
     assert perflab.launch_bounds("k.cu", bounds="written").kernel.tolist() == ["saxpy"]
+
+
+@pytest.mark.skipif(not (IS_REQUIRED or any(distributions(name="nvidia-cuda-nvcc"))), reason="needs the extra")
+def test_with_none_on_the_path_the_extras_nvcc_is_used(monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda name: None)
+    Path("k.cu").write_text("#include <cuda_fp16.h>\n" + SAXPY + "int main() {}")
+    release = ".".join(version("nvidia-cuda-nvcc").split(".")[:2])
+    assert perflab.launch_bounds("k.cu", bounds="written").compiler[0] == f"nvcc {release}"
 
 
 def test_a_missing_header_gives_the_command_that_installs_it():

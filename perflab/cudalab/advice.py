@@ -9,7 +9,6 @@ from perflab.cudalab.records import BoundRecord, Written, spelled_bound
 
 # A smaller gain in a measured time is a tie.
 LEAST_SPEED_UP = 1.03
-_UNTIMED = "Fewer spills is evidence, not a speed-up: no times were taken."
 
 
 class Advice(NamedTuple):
@@ -38,7 +37,9 @@ def advise(rivals: Sequence[BoundRecord]) -> Advice:
     gaining = [record for record in valid if not record.as_written and _gains(record, written)]
     if gaining:
         best = min(gaining, key=_rank)
-        reason = _merit(best, written), _price(best), *best.findings, _UNTIMED
+        gain = "Higher occupancy" if _is_like_written(best) else "Fewer spills"
+        caution = f"{gain} is evidence, not a speed-up: no times were taken."
+        reason = _merit(best, written), _price(best), *best.findings, caution
         return Advice(best, False, " ".join(filter(None, reason)))
     best = own or min(valid, key=lambda record: (not _is_declared(record), *_rank_at_widest(record, valid)))
     reason = (
@@ -94,9 +95,9 @@ def _merit(best: BoundRecord, written: Written | None) -> str:
     if written and not written.occupancy:
         return "As written, a block does not fit on a multiprocessor."
     if written:
-        changes = [f"spills go from {written.spill_bytes} to {best.spill_bytes} bytes"] * bool(written.spill_bytes)
-        changes += [f"occupancy {'goes' * (not changes)} from {written.occupancy:.0%} to {best.occupancy:.0%}"]
-        return f"Against the kernel as written, {' '.join(', and '.join(changes).split())}."
+        spills = f"spills go from {written.spill_bytes} to {best.spill_bytes} bytes, and " * bool(written.spill_bytes)
+        share = f"occupancy goes from {written.occupancy:.0%} to {best.occupancy:.0%}"
+        return f"Against the kernel as written, {spills}{share}."
     if best.spill_bytes:
         return "Every bound spills, and it spills least."
     return f"It spills no registers, and no other such bound passes its occupancy of {best.occupancy:.0%}."

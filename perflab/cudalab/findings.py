@@ -22,7 +22,7 @@ def findings(kernel: BuiltKernel) -> tuple[str, ...]:
     return tuple(sentence for sentence in found if sentence)
 
 
-def own_place(instruction: Instruction) -> Place | None:
+def _own_place(instruction: Instruction) -> Place | None:
     """The innermost line that is the user's, and not in one of CUDA's headers."""
     return next((place for place in instruction.places if not _TOOLKIT_HEADER.search(place.file)), None)
 
@@ -148,7 +148,7 @@ def _next_register(name: str) -> str:
 
 
 def _at(instructions: Iterable[Instruction]) -> str:
-    places: Sequence[Place] = sorted({place for each in instructions if (place := own_place(each))})
+    places: Sequence[Place] = sorted({place for each in instructions if (place := _own_place(each))})
     named = [f"{PurePath(place.file).name}:{place.line}" for place in places[:MAX_LINES]]
     more = f" and {_counted(len(places) - MAX_LINES, 'more line')}" * (len(places) > MAX_LINES)
     return f", at {', '.join(named)}{more}" if named else ""

@@ -71,25 +71,28 @@ def against_bound(sweeps: Mapping[str, Sequence[Sequence[BoundRecord]]], source:
     for row, own in enumerate(sweeps.values(), start=1):
         for column, measure in enumerate(MEASURES.values(), start=1):
             for rivals in own:
-                colour, symbol = _LOOKS[architectures.index(rivals[0].arch) % len(_LOOKS)]
+                number = architectures.index(rivals[0].arch)
+                # Architectures often agree, so each is drawn smaller than the one beneath it.
+                (colour, symbol), size = _LOOKS[number % len(_LOOKS)], max(4, 11 - 3 * number)
                 known = [record for record in rivals if measure(record) is not None]
                 imposed = sorted((r for r in known if not r.as_written), key=lambda record: record.bound or 0)
                 common = {"legendgroup": rivals[0].arch, "row": row, "col": column}
                 figure.add_scatter(
                     x=[record.bound for record in imposed], y=[*map(measure, imposed)], name=rivals[0].arch,
-                    marker={"color": colour, "symbol": symbol, "size": 8}, mode="lines+markers", cliponaxis=False,
-                    showlegend=row == column == 1, **common,
+                    marker={"color": colour, "symbol": symbol, "size": size}, mode="lines+markers",
+                    cliponaxis=False, showlegend=row == column == 1, **common,
                 )  # fmt: skip
                 for record in (record for record in known if record.as_written):
                     figure.add_scatter(
                         x=[record.bound or record.threads], y=[measure(record)], name=f"{record.arch} as written",
-                        marker=style.RING | {"color": colour, "size": 14}, mode="markers", cliponaxis=False,
+                        marker=style.RING | {"color": colour, "size": size + 8}, mode="markers", cliponaxis=False,
                         showlegend=row == column == 1, **common,
                     )  # fmt: skip
             if missing := [rivals[0].arch for rivals in own if None in map(measure, rivals)]:
                 _mark_missing(figure, row, column, f"{', '.join(missing)}: n/a", x=512, y=0, yshift=_ROW_PIXELS - 10)
     _scale(figure, [record for own in sweeps.values() for rivals in own for record in rivals], figure.update_yaxes)
-    figure.update_xaxes(dtick=256, range=[0, 1100], tickangle=0).update_xaxes(title="bound (threads)", row=len(sweeps))
+    figure.update_xaxes(dtick=256, range=[0, 1100], tickangle=0, ticklabelstandoff=8)
+    figure.update_xaxes(title="bound (threads)", row=len(sweeps))
     return _finished(figure, "Against the bound", source, len(sweeps))
 
 

@@ -3,18 +3,20 @@
 import html
 import re
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from pathlib import Path
 
 from perflab.backends.cuda.sass import Instruction, local_traffic
 from perflab.cudalab.advice import advise
-from perflab.cudalab.findings import own_place
 from perflab.cudalab.records import BoundRecord
 from perflab.lab import style
 from perflab.lab.bounds_figures import Pair
 
 MAX_SOURCE_LINES, MAX_INSTRUCTIONS = 200, 400
-_BOX = "max-height: 26em; overflow: auto; font-size: 12px; line-height: 1.35; white-space: pre; margin: 0"
+_BOX = (
+    "max-height: 36em; overflow: auto; font: 12px/1.35 monospace; white-space: pre; margin: 0 0 1.5em; padding: 0.5em; "
+    "border: 1px solid #CCCCCC"
+)
 
 
 def paragraphs(sentences: Sequence[str]) -> str:
@@ -72,17 +74,19 @@ def trend(label: str, sweeps: Sequence[Sequence[BoundRecord]]) -> str:
     for rivals in sweeps:
         imposed = sorted((r for r in rivals if not r.as_written), key=lambda record: -(record.bound or 0))
         counts = [record.registers for record in imposed]
-        steps = {(b > a) - (b < a) for a, b in pairwise(counts)} - {0}
+        rises = [way for way, _ in groupby(b > a for a, b in pairwise(counts) if a != b)]
         if len(counts) < 2:
             kind = "no two bounds were compiled"
-        elif not steps:
+        elif not rises:
             kind = f"registers stay at {counts[0]}"
-        elif len(steps) == 1:
-            kind = f"registers {'rise' if steps == {1} else 'fall'} from {counts[0]} to {counts[-1]}"
+        elif len(rises) == 1:
+            kind = f"registers {'rise' if rises[0] else 'fall'} from {counts[0]} to {counts[-1]}"
+        elif rises == [True, False]:
+            kind = f"registers rise from {counts[0]} to {max(counts)}, then fall to {counts[-1]}"
         else:
-            kind = f"registers go both up and down, between {min(counts)} and {max(counts)}"
+            kind = f"registers move between {min(counts)} and {max(counts)}"
         kinds.setdefault(kind, []).append(rivals[0].arch)
-    return f"{label}, as the bound falls: {'; '.join(f'{kind} on {_joined(own)}' for kind, own in kinds.items())}."
+    return f"{label}, as the bound falls: {'; '.join(f'on {_joined(own)} {kind}' for kind, own in kinds.items())}."
 
 
 def against_advice(label: str, after: BoundRecord, rivals: Sequence[BoundRecord]) -> str | None:
@@ -137,8 +141,8 @@ def inner_loops(label: str, pair: Pair) -> str:
 
 
 def _listed(instruction: Instruction) -> str:
-    place = own_place(instruction)
-    text = f"{place.line if place else '':>4}  {html.escape(str(instruction))}"
+    line = instruction.places[-1].line if instruction.places else ""
+    text = f"{line:>4}  {html.escape(str(instruction))}"
     return f'<b style="color: {style.RED}">{text}</b>' if instruction.is_local else text
 
 

@@ -95,7 +95,7 @@ class LaunchBounds(Notebook):
         ]
         sentences = [f"On {lead[0].arch}, {'; '.join(bounds_text.change(self._labels[k], p) for k, p in pairs)}."]
         sentences += [f"In {self._labels[first]}: {text[0].lower()}{text[1:]}" for text in lead[1].findings[:1]]
-        sentences += [f"There are {count} kernels, and the rest change no more."] * (count > len(pairs))
+        sentences += [f"Of its {count} kernels, no other changes more."] * (count > len(pairs))
         self._finding(" ".join(sentences))
 
     def kernel_source(self) -> Any:
