@@ -81,7 +81,7 @@ def parser() -> argparse.ArgumentParser:
 
     compare = command(commands.compare)
     for name in ("old", "new"):
-        compare.add_argument(name, type=Path, metavar=name.upper(), help="a results file; its last run is used")
+        compare.add_argument(name, type=Path, metavar=name.upper(), help="a results file (its last run), or a sweep")
 
     gate = command(commands.gate)
     gate.add_argument("target", metavar="TARGET", help="a Python file of bench_* functions, or a workload")

@@ -12,6 +12,7 @@ from perflab.cli import printing
 from perflab.core.arguments import did_you_mean
 from perflab.core.errors import InputError
 from perflab.core.operation import OPERATIONS
+from perflab.cudalab import baseline
 from perflab.dispatch.rates import calibration_path
 from perflab.measure import calibration, comparison
 from perflab.measure.checking import check_kernels
@@ -97,7 +98,7 @@ def bench(options: Namespace) -> int:
 
 def compare(options: Namespace) -> int:
     """Say in Markdown whether a new run is slower. Exit 0: no regression. 1: regression. 2: could not compare."""
-    return _reported(comparison.compare(options.old, options.new, options.threshold))
+    return _reported(baseline.compare(options.old, options.new, options.threshold))
 
 
 def gate(options: Namespace) -> int:
