@@ -13,6 +13,7 @@ from itertools import islice
 
 import numpy as np
 
+import perflab.ops.pool.op  # noqa: F401  (only whole models call it)
 from perflab.backends.cpu.host import host_target
 from perflab.backends.cuda import device as cuda
 from perflab.backends.cuda.work import HOST

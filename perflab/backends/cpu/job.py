@@ -31,6 +31,14 @@ class _Arena(threading.local):
 _arena = _Arena()
 
 
+def scratch_of(size_bytes: int) -> np.ndarray:
+    """The calling thread's."""
+    scratch = _arena.memory
+    if len(scratch) < size_bytes:
+        scratch = _arena.memory = aligned_empty((size_bytes,), scratch.dtype, what="scratch memory")
+    return scratch
+
+
 class Job:
     def __init__(
         self,
@@ -46,29 +54,29 @@ class Job:
         One of them may be `...`, for any number of arrays. The task then gets all of the job's arrays in that place,
         as a pointer to words that it can pass to `data_of`.
         """
-        self._threads = max(min(threads, count), 1)
+        self.threads = max(min(threads, count), 1)
         stride = round_up(scratch_bytes, CACHE_LINE)
-        self.scratch_bytes = stride * self._threads
+        self.scratch_bytes = stride * self.threads
         kind = type_of(record)
         entry = Routine(
             task.__name__, lambda: f"{loaded_digest(task)} {kind} {pointers}", lambda: _entry(task, kind, pointers)
         )
-        words: list[Any] = [entry, count, self._threads, stride, *words_of(record)]
+        words: list[Any] = [entry, count, self.threads, stride, *words_of(record)]
         parts = (part for word in words for part in (word if isinstance(word, list) else [word]))
         self.routines = list({part.symbol: part for part in parts if isinstance(part, Routine)}.values())
         # Kept, because the words hold the addresses of these tables.
         self._kept = [np.fromiter(map(int, word), np.int64) if isinstance(word, list) else word for word in words]
-        self._words = np.array([w.ctypes.data if isinstance(w, np.ndarray) else int(w) for w in self._kept], np.int64)
+        self.words = np.array([w.ctypes.data if isinstance(w, np.ndarray) else int(w) for w in self._kept], np.int64)
         self._launch = launcher()
 
     def run(self, *arrays: Any) -> int:
         """Returns 1 if any task did not return 0."""
         scratch = _arena.memory
         if len(scratch) < self.scratch_bytes:
-            scratch = _arena.memory = aligned_empty((self.scratch_bytes,), scratch.dtype, what="scratch memory")
-        if self._threads > 1 and (POOL.sleepers or POOL.workers < self._threads - 1):
-            POOL.wake(self._threads)
-        return self._launch(POOL.board, self._words, scratch, arrays)
+            scratch = scratch_of(self.scratch_bytes)
+        if self.threads > 1 and (POOL.sleepers or POOL.workers < self.threads - 1):
+            POOL.wake(self.threads)
+        return self._launch(POOL.board, self.words, scratch, arrays)
 
 
 def _entry(task: Callable[..., int], record: Any, pointers: Sequence[Any]) -> Definition:

@@ -31,6 +31,12 @@ def launcher() -> Callable[..., int]:
     return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * 4)(int(routine(scheduler.launch, *[int64] * 4)))
 
 
+def new_board() -> np.ndarray:
+    board = aligned_empty((scheduler.CLAIMED + MAX_THREADS * scheduler.LINE,), np.dtype(np.int64))
+    board[:] = 0
+    return board
+
+
 class Pool:
     def __init__(self) -> None:
         self.threads = 0
@@ -38,8 +44,7 @@ class Pool:
 
     def reset(self) -> None:
         """Start again with no workers. Any old ones keep their own board, and leave on seeing it retired."""
-        self.board = aligned_empty((scheduler.CLAIMED + MAX_THREADS * scheduler.LINE,), np.dtype(np.int64))
-        self.board[:] = 0
+        self.board = new_board()
         self.sleepers: list[SimpleQueue[None]] = []
         self.workers = 0
         self._lock = threading.Lock()
@@ -69,6 +74,9 @@ def _work(serve: Callable[..., int], board: np.ndarray, sleepers: list[SimpleQue
     alarm: SimpleQueue[None] = SimpleQueue()
     while True:
         serve(board, me)
+        # Work may have begun while this thread was waiting for the interpreter.
+        if board[scheduler.TAKEN] and not board[scheduler.RETIRED]:
+            continue
         sleepers.append(alarm)
         if board[scheduler.RETIRED]:
             return

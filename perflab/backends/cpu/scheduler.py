@@ -37,10 +37,10 @@ def take_tasks(board: Pointer, me: int) -> None:
                 atomic_swap(board, FLAGS, 1)
 
 
-def launch(board_array: int, job_array: int, scratch_array: int, arrays: int) -> int:
-    """Run a job on a tuple of arrays. Returns 1 if any task returned other than 0."""
-    board, job, scratch = integers_at(data_of(board_array)), integers_at(data_of(job_array)), data_of(scratch_array)
-    if job[THREADS] == 1 or atomic_swap(board, TAKEN, 1):
+def run_job(board: Pointer, job_array: int, scratch: int, arrays: int, shared: bool) -> int:
+    """Returns 1 if any task returned other than 0. Only the thread that has taken the board may share a job."""
+    job = integers_at(data_of(job_array))
+    if job[THREADS] == 1 or not shared:
         flags = 0
         for index in range(job[TASK_COUNT]):
             flags |= call(job[TASK], job + RECORD, arrays, scratch, index)
@@ -54,9 +54,31 @@ def launch(board_array: int, job_array: int, scratch_array: int, arrays: int) ->
     atomic_add(board, ROUND, 1)
     while atomic_read(board, INSIDE):
         pause()
-    flags = board[FLAGS]
-    atomic_swap(board, TAKEN, 0)
+    return board[FLAGS]
+
+
+def launch(board_array: int, job_array: int, scratch_array: int, arrays: int) -> int:
+    """Run a job on a tuple of arrays."""
+    board = integers_at(data_of(board_array))
+    shared = integers_at(data_of(job_array))[THREADS] > 1 and not atomic_swap(board, TAKEN, 1)
+    flags = run_job(board, job_array, data_of(scratch_array), arrays, shared)
+    if shared:
+        atomic_swap(board, TAKEN, 0)
     return flags
+
+
+def launch_chain(board_array: int, links_array: int, scratch_array: int, first: int, end: int) -> int:
+    """Run jobs in turn. `links` has the addresses of each one's words and of its tuple of arrays.
+
+    Returns the number of the first job in which a task returned other than 0, or else `end`.
+    """
+    board, links, scratch = integers_at(data_of(board_array)), integers_at(data_of(links_array)), data_of(scratch_array)
+    shared = not atomic_swap(board, TAKEN, 1)
+    while first < end and not run_job(board, links[2 * first], scratch, links[2 * first + 1], shared):
+        first += 1
+    if shared:
+        atomic_swap(board, TAKEN, 0)
+    return first
 
 
 def serve(board_array: int, me: int) -> int:
@@ -72,5 +94,6 @@ def serve(board_array: int, me: int) -> int:
             atomic_add(board, INSIDE, -1)
             served, spins = current, 0
         pause()
-        spins += 1
+        # Between the jobs of a chain there is nobody to wake a worker.
+        spins += spins < SPINS_BEFORE_SLEEP - 1 or not atomic_read(board, TAKEN)
     return 0

@@ -76,10 +76,17 @@ class Activation:
 @lru_cache(256)
 def _compiled(graph: Graph, constants: tuple[bytes | None, ...], span_bytes: int) -> Epilogue:
     """`constants` has each operand's bytes, and None for the argument."""
-    values = np.frombuffer(b"".join((constant or b"").ljust(8, b"\0") for constant in constants), np.int64)
-    places = tuple(SUMS if constant is None else CONSTANT for constant in (*constants, None))
-    itemsizes = tuple(dtype.itemsize for dtype in (*graph.operand_types, *graph.output_types))
-    epilogue = Epilogue(lambda motions: Variant(graph, motions, span_bytes).routine(), places, itemsizes, values)
+    epilogue = epilogue_of(graph, tuple(SUMS if constant is None else constant for constant in constants), span_bytes)
     # Compiles the loop here, where a failure can still fall back.
-    epilogue.applied_to(values[:0], graph.output_types[0])
+    epilogue.applied_to(np.zeros(0), graph.output_types[0])
     return epilogue
+
+
+@lru_cache(256)
+def epilogue_of(graph: Graph, operands: tuple[int | bytes, ...], span_bytes: int) -> Epilogue:
+    """An operand is `SUMS`, the position of an array among the job's, or the bytes of a constant."""
+    words = ((operand if isinstance(operand, bytes) else b"").ljust(8, b"\0") for operand in operands)
+    places = tuple(CONSTANT if isinstance(operand, bytes) else operand for operand in (*operands, SUMS))
+    itemsizes = tuple(dtype.itemsize for dtype in (*graph.operand_types, *graph.output_types))
+    constants = np.frombuffer(b"".join(words), np.int64)
+    return Epilogue(lambda motions: Variant(graph, motions, span_bytes).routine(), places, itemsizes, constants)

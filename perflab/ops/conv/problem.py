@@ -11,7 +11,7 @@ import numpy as np
 
 from perflab.core.arguments import check_floats, integer, integers, per_axis
 from perflab.core.errors import InputError
-from perflab.core.layout import Layout, Shape, compute_type, settled_layout
+from perflab.core.layout import LAYOUTS, Layout, Shape, compute_type, settled_layout
 from perflab.core.problem import Problem, Spec
 
 Pair = tuple[int, ...]
@@ -66,6 +66,9 @@ class ConvProblem(ConvOptions, Problem):
     """`prepared` says that packed weights are kept between calls, so packing them costs nothing.
 
     `epilogue` is the compiled activation. It changes what is built, but not which kernel is chosen.
+
+    Inside a forward pass a layer may write the other layout, and its weights may be `cold`: pushed out of the caches
+    by the other layers' since it last ran.
     """
 
     input_shape: Shape
@@ -73,6 +76,8 @@ class ConvProblem(ConvOptions, Problem):
     layout: Layout
     prepared: bool
     epilogue: Any = field(default=None, repr=False)
+    changes_layout: bool = field(default=False, repr=False)
+    cold: bool = field(default=False, repr=False)
 
     operation = "conv2d"
 
@@ -169,7 +174,8 @@ class ConvProblem(ConvOptions, Problem):
 
     @cached_property
     def outputs(self) -> tuple[Spec, ...]:
-        return (Spec.dense(self.output_shape, self.dtype, self.layout),)
+        layout = LAYOUTS[LAYOUTS.index(self.layout) ^ self.changes_layout]
+        return (Spec.dense(self.output_shape, self.dtype, layout),)
 
     @property
     def constants(self) -> int:

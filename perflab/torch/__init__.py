@@ -1,4 +1,4 @@
-"""Trilinear upsample for training in PyTorch, with a backward pass that gives the same bits on every run.
+"""For PyTorch: whole models for inference, and a trilinear upsample whose backward pass is repeatable.
 
 Importing this defines perflab's operators, which a saved graph needs before it is loaded.
 """
@@ -9,8 +9,9 @@ import torch
 
 import perflab.ops.conv.torch_operator  # noqa: F401
 from perflab.ops.upsample.torch_operator import FORWARD, resampled
+from perflab.torch.optimized import optimize
 
-__all__ = ["upsample_trilinear"]
+__all__ = ["optimize", "upsample_trilinear"]
 
 
 def upsample_trilinear(

@@ -1,0 +1,99 @@
+"""Merges nodes, so that fewer tensors pass through memory."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from perflab.network.nodes import Conv, Elementwise, Foreign, Network, Node
+from perflab.network.values import Term, Value
+
+# Compile time grows with a formula's length.
+MAX_TERMS = 100
+
+
+def pruned(network: Network) -> Network:
+    """Less the nodes that nothing depends on."""
+    needed, kept = {value.root for value in network.outputs}, []
+    for node in reversed(network.nodes):
+        if node.output.root in needed or (isinstance(node, Foreign) and node.effects):
+            needed.update(value.root for value in node.inputs)
+            kept.append(node)
+    return replace(network, nodes=kept[::-1])
+
+
+def folded(network: Network) -> Network:
+    """Formulas merge first. A conv whose sums are used twice, as in `x * sigmoid(x)`, then has just one reader."""
+    return _merged(_merged(pruned(network), Elementwise), Conv)
+
+
+def _merged(network: Network, kind: type[Node]) -> Network:
+    """Each formula takes in the nodes of this kind that only it reads, and runs where the formula did."""
+    nodes = dict(enumerate(network.nodes))
+    makers = {node.output: place for place, node in nodes.items() if not node.output.base}
+    readers: dict[Value, set[int]] = defaultdict(set, {value.root: {-1} for value in network.outputs})
+    for place, node in nodes.items():
+        for value in node.inputs:
+            # No place is -1, so what is read through a view is never merged.
+            readers[value.root].add(-1 if value.base else place)
+
+    def sources(place: int) -> list[int]:
+        node = nodes[place]
+        values = (v for v in node.inputs if v in makers and readers[v] == {place} and v.shape == node.output.shape)
+        return [makers[value] for value in values if isinstance(nodes[makers[value]], kind)]
+
+    for place in range(len(nodes)):
+        while isinstance(node := nodes[place], Elementwise) and (found := sources(place)):
+            source = nodes[max(found)]
+            if isinstance(source, Conv) and not source.epilogue:
+                nodes[place] = _with_formula(source, node)
+            elif isinstance(source, Elementwise) and len([*source.term.parts(), *node.term.parts()]) <= MAX_TERMS:
+                term = node.term.replaced({source.output: source.term})
+                nodes[place] = Elementwise(source.name, source.parts + node.parts, node.output, term)
+            else:
+                break
+            del nodes[max(found)]
+            for value in source.inputs:
+                readers[value.root] = readers[value.root] - {max(found)} | {place}
+    return replace(network, nodes=list(nodes.values()))
+
+
+def _with_formula(conv: Conv, formula: Elementwise) -> Conv:
+    """What the formula does first to the sums goes into the weights, as long as that is affine in each channel."""
+    term, sums = formula.term, conv.output
+    scale, shift = np.ones(len(conv.bias)), conv.bias.astype(np.float64)
+    while True:
+        uses = [p for p in term.parts() if p.operand is None and any(a.operand is sums for a in p.arguments)]
+        affine = _affine(uses[0], conv) if len(uses) == 1 else None
+        if affine is None:
+            break
+        scale, shift = scale * affine[0], shift * affine[0] + affine[1]
+        term = term.replaced({uses[0]: Term.of(sums)})
+    weight, dtype = conv.weight, conv.weight.dtype
+    if (scale != 1).any():
+        weight = weight * scale.astype(dtype)[:, None, None, None]
+    epilogue, parts = None if term.operand is sums else term, conv.parts + formula.parts
+    return replace(
+        conv, parts=parts, output=formula.output, weight=weight, bias=shift.astype(dtype), epilogue=epilogue, sums=sums
+    )
+
+
+def _affine(term: Term, conv: Conv) -> tuple[np.ndarray | float, np.ndarray | float] | None:
+    """The factor and the addend, if `term` scales or shifts each channel of the conv's output by a finite constant."""
+    if term.function not in ("add", "subtract", "multiply", "divide"):
+        return None
+    first, other = (argument.operand for argument in term.arguments)
+    if first is not conv.output:
+        other = first if term.function in ("add", "multiply") else None
+    constant = other.constant if isinstance(other, Value) else other
+    if constant is None:
+        return None
+    spread = conv.lift(np.broadcast_to(constant, conv.output.shape))
+    if any(spread.shape[axis] > 1 and spread.strides[axis] for axis in (0, 2, 3)):
+        return None
+    each = spread[0, :, 0, 0].astype(np.float64)
+    with np.errstate(divide="ignore"):
+        pairs = {"add": (1.0, each), "subtract": (1.0, -each), "multiply": (each, 0.0), "divide": (1 / each, 0.0)}
+    factor, addend = pairs[term.function]
+    # An infinite factor would turn a sum of finite products into NaN.
+    return (factor, addend) if np.isfinite(factor).all() and np.isfinite(addend).all() else None

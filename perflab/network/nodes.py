@@ -1,0 +1,150 @@
+"""The nodes of a pass. None changes its inputs, so a node may run at any time after those that feed it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from perflab.core.layout import settled_layout
+from perflab.core.problem import Problem, Spec
+from perflab.core.target import Target
+from perflab.network.values import Term, Value, View
+from perflab.ops.conv.activation import epilogue_of
+from perflab.ops.conv.cpu.epilogue import SUMS
+from perflab.ops.conv.problem import ConvOptions, ConvProblem
+from perflab.ops.fusion.problem import FusedProblem
+from perflab.ops.fusion.variant import span_of
+
+
+@dataclass(eq=False)
+class Node:
+    """`parts` name the operations that it stands for, in order."""
+
+    name: str
+    parts: tuple[str, ...]
+    output: Value
+
+    @property
+    def inputs(self) -> list[Value]:
+        raise NotImplementedError
+
+    @property
+    def arrays(self) -> list[Value]:
+        """What its job is given, less any weights: the inputs, and then the output."""
+        return [*self.inputs, self.output]
+
+    def problem(self, specs: Sequence[Spec], cold: bool) -> Problem:
+        """For `arrays` that lie so."""
+        raise NotImplementedError
+
+
+@dataclass(eq=False)
+class Foreign(Node):
+    """Another library runs it, as `function(*objects)`. One with `effects` runs even if nothing reads its result."""
+
+    reads: list[Value]
+    function: Callable[..., Any]
+    reason: str
+    effects: bool = False
+    is_view: bool = False
+
+    @property
+    def inputs(self) -> list[Value]:
+        return self.reads
+
+
+@dataclass(eq=False)
+class Elementwise(Node):
+    term: Term
+
+    @property
+    def inputs(self) -> list[Value]:
+        return self.term.values
+
+    @cached_property
+    def arrays(self) -> list[Value]:  # type: ignore[override]
+        return [*self.term.graph(self.output.dtype)[1], self.output]
+
+    def problem(self, specs: Sequence[Spec], cold: bool) -> Problem:
+        return FusedProblem(self.term.graph(self.output.dtype)[0], self.output.shape, tuple(specs[:-1]))
+
+
+@dataclass(eq=False)
+class Unary(Node):
+    """Any operation on one array. `pose(x, output)` gives its problem. `lift` gives both the axes that it expects."""
+
+    x: Value
+    pose: Callable[[Spec, Spec], Problem]
+    lift: View = np.asarray
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [self.x]
+
+    @property
+    def arrays(self) -> list[Value]:
+        return [self.x.viewed(self.lift), self.output.viewed(self.lift)]
+
+    def problem(self, specs: Sequence[Spec], cold: bool) -> Problem:
+        return self.pose(*specs)
+
+
+@dataclass(eq=False)
+class Conv(Node):
+    """`lift` views an array like `x` or the output as (N, C, H, W), which makes a linear layer a 1x1 conv.
+
+    The `epilogue` is a term over `sums`, and gives the output.
+    """
+
+    x: Value
+    weight: np.ndarray
+    bias: np.ndarray
+    options: ConvOptions
+    lift: View = np.asarray
+    epilogue: Term | None = None
+    sums: Value = field(default_factory=Value)
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [self.x, *(value for value in (self.epilogue.values if self.epilogue else ()) if value is not self.sums)]
+
+    @property
+    def arrays(self) -> list[Value]:
+        return [self.x.viewed(self.lift), *map(self.beside_output, self.inputs[1:]), self.output.viewed(self.lift)]
+
+    def beside_output(self, operand: Value) -> Value:
+        shape, lift = self.output.shape, self.lift
+        return operand.viewed(lift if operand.shape == shape else lambda array: lift(np.broadcast_to(array, shape)))
+
+    def problem(self, specs: Sequence[Spec], cold: bool) -> ConvProblem:
+        x, output = specs[0], specs[-1]
+        problem = ConvProblem.of(self.options, x.shape, x.dtype, x.layout, prepared=True)
+        changes_layout = settled_layout(output.shape, problem.layout) != output.layout
+        return replace(problem, changes_layout=changes_layout, cold=cold)
+
+    def with_epilogue(self, problem: ConvProblem, target: Target) -> ConvProblem:
+        if not self.epilogue:
+            return problem
+        graph, operands = self.epilogue.graph(self.output.dtype)
+        # The job's arrays are x, the weight, the bias, and then the other inputs.
+        places = {self.sums: SUMS} | {value: place for place, value in enumerate(self.inputs[1:], 3)}
+        sources = tuple(places[v] if v in places else np.asarray(v.constant).tobytes() for v in operands)
+        return replace(problem, epilogue=epilogue_of(graph, sources, span_of(target)))
+
+
+@dataclass
+class Network:
+    """The nodes come in an order in which they can run."""
+
+    inputs: list[Value]
+    nodes: list[Node]
+    outputs: list[Value]
+
+    def shared(self) -> set[Value]:
+        """The tensors that the caller or the other library sees. Each is an object of its own, as it was traced."""
+        foreign = (value for node in self.nodes if isinstance(node, Foreign) for value in node.arrays)
+        return {*self.inputs, *self.outputs, *foreign}

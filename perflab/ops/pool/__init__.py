@@ -1,0 +1,1 @@
+"""Max and average pooling, so that a forward pass need not return to torch between convolutions."""

@@ -1,0 +1,216 @@
+"""torch's other operators as nodes. Each rule takes the site of the call, and then the operator's own arguments."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from perflab.core.arguments import per_axis
+from perflab.core.layout import Shape
+from perflab.core.problem import Spec
+from perflab.network.nodes import Conv, Elementwise, Node, Unary
+from perflab.network.values import Term, Value, View
+from perflab.ops.conv.problem import ConvOptions
+from perflab.ops.pool.problem import PoolProblem, Windows
+from perflab.ops.upsample.problem import UpsampleProblem
+from perflab.torch.formulas import parametric_relu
+
+
+class Unsupported(Exception):
+    """Why torch must run an operator."""
+
+
+@dataclass
+class Site:
+    """`paddings` has, for each tensor that is another with zeros around it, that other and the zeros' widths."""
+
+    name: str
+    operator: str
+    output: Value
+    paddings: dict[Value, tuple[Value, Sequence[int]]]
+
+    @property
+    def heading(self) -> tuple[str, tuple[str, ...], Value]:
+        return self.name, (self.operator,), self.output
+
+    def formula(self, term: Term) -> list[Node]:
+        return [Elementwise(*self.heading, term)]
+
+
+def _constant(value: Value, what: str) -> np.ndarray:
+    if value.constant is None:
+        raise Unsupported(f"its {what} is computed during the pass")
+    return value.constant
+
+
+def _bias(bias: Value | None, weight: np.ndarray) -> np.ndarray:
+    array = np.zeros((), weight.dtype) if bias is None else _constant(bias, "bias")
+    if array.ndim > 1:
+        raise Unsupported("its bias has several axes")
+    return np.broadcast_to(array, len(weight)).copy()
+
+
+def _as_image(x: Value, spatial_axes: int) -> View:
+    """Adds the batch and the rows, where they are left out."""
+    batch = None if len(x.shape) == spatial_axes + 1 else slice(None)
+    return itemgetter((batch, slice(None), None) if spatial_axes == 1 else (batch,))
+
+
+def _pair(given: Any, spatial_axes: int, rows: int) -> tuple[Any, ...]:
+    """One number stands for every axis. Where there are no rows, `rows` is their setting."""
+    each = per_axis("", given[0] if isinstance(given, Sequence) and len(given) == 1 else given, spatial_axes)
+    return (rows, *each)[-2:]
+
+
+def conv(
+    site: Site, x: Value, weight: Value, bias: Value | None = None,
+    stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1,
+) -> list[Node]:  # fmt: skip
+    filters, axes = _constant(weight, "weight"), len(weight.shape) - 2
+    filters = filters[:, :, None] if axes == 1 else filters
+    padding = padding if isinstance(padding, str) else _pair(padding, axes, 0)
+    options = ConvOptions.checked(filters.shape, _pair(stride, axes, 1), padding, _pair(dilation, axes, 1), groups)
+    name, parts, output = site.heading
+    if x in site.paddings and len(site.paddings[x][1]) <= 2 * axes:
+        x, widths = site.paddings[x]
+        left, right, top, bottom = (*widths, 0, 0, 0, 0)[:4]
+        sides = np.add(options.padding, ((top, bottom), (left, right))).tolist()
+        options, parts = replace(options, padding=tuple(map(tuple, sides))), ("pad", *parts)
+    return [Conv(name, parts, output, x, filters, _bias(bias, filters), options, _as_image(x, axes))]
+
+
+def _product(site: Site, x: Value, rows: np.ndarray, bias: Value | None) -> list[Node]:
+    """A 1x1 conv whose channels are the last axis."""
+    if rows.ndim != 2 or not 1 <= len(x.shape) <= 4:
+        raise Unsupported("it is not a product of up to four axes with a matrix")
+    filters, missing = rows[:, :, None, None], (None,) * (4 - len(x.shape))
+    options = ConvOptions.checked(filters.shape, 1, 0, 1, 1)
+    return [Conv(*site.heading, x, filters, _bias(bias, filters), options, lambda a: a[missing].transpose(0, 3, 1, 2))]
+
+
+def linear(site: Site, x: Value, weight: Value, bias: Value | None = None) -> list[Node]:
+    return _product(site, x, _constant(weight, "weight"), bias)
+
+
+def matmul(site: Site, x: Value, other: Value) -> list[Node]:
+    return _product(site, x, _constant(other, "second factor").T, None)
+
+
+def addmm(site: Site, bias: Value, x: Value, other: Value) -> list[Node]:
+    return _product(site, x, _constant(other, "second factor").T, bias)
+
+
+def _by_channel(x: Value, array: np.ndarray) -> Value:
+    shape = (-1, *[1] * (len(x.shape) - 2)) if x.shape else ()
+    return Value.of(array.astype(x.dtype).reshape(shape))
+
+
+def batch_norm(
+    site: Site, x: Value, weight: Value | None, bias: Value | None, mean: Value | None, variance: Value | None,
+    training: bool, momentum: float, eps: float, cudnn_enabled: bool = False,
+) -> list[Node]:  # fmt: skip
+    if training or mean is None or variance is None:
+        raise Unsupported("it takes its statistics from the batch")
+    with np.errstate(all="ignore"):
+        scale = 1 / np.sqrt(_constant(variance, "variance").astype(np.float64) + eps)
+        scale *= 1 if weight is None else _constant(weight, "weight")
+        shift = (0 if bias is None else _constant(bias, "bias")) - _constant(mean, "mean") * scale
+    site.operator = "batch_norm"
+    return site.formula(Term.of(x) * _by_channel(x, scale) + _by_channel(x, shift))
+
+
+def prelu(site: Site, x: Value, weight: Value) -> list[Node]:
+    return site.formula(parametric_relu(Term.of(x), _by_channel(x, _constant(weight, "weight"))))
+
+
+def _pooling(site: Site, x: Value, averages: bool, windows: Sequence[Windows], output: Value) -> list[Node]:
+    def pose(x: Spec, output: Spec) -> PoolProblem:
+        return PoolProblem(x.shape, averages, tuple(windows), x.dtype, x.layout, output.layout)
+
+    return [Unary(site.name, (site.operator,), output, x, pose, _as_image(x, 2))]
+
+
+def _windows(site: Site, size: Any, stride: Any, padding: Any, dilation: Any, counts_padding: bool) -> list[Windows]:
+    """The output's shape already says whether the last window may hang over the edge."""
+    settings = (_pair(each, 2, 0) for each in (size, stride or size, padding, dilation))
+    return list(map(Windows, site.output.shape[-2:], *settings, [counts_padding] * 2))
+
+
+def max_pool2d(
+    site: Site, x: Value, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+) -> list[Node]:
+    return _pooling(site, x, False, _windows(site, size, stride, padding, dilation, False), site.output)
+
+
+def avg_pool2d(
+    site: Site, x: Value, size: Any, stride: Any = (), padding: Any = 0,
+    ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None,
+) -> list[Node]:  # fmt: skip
+    if divisor_override:
+        raise Unsupported("it has a divisor of its own")
+    return _pooling(site, x, True, _windows(site, size, stride, padding, 1, count_include_pad), site.output)
+
+
+def adaptive_pool2d(site: Site, x: Value, size: Any) -> list[Node]:
+    return _pooling(site, x, "avg" in site.operator, list(map(Windows, site.output.shape[-2:])), site.output)
+
+
+def over_pixels(site: Site, x: Value, dim: Any = None, keepdim: bool = False) -> list[Node]:
+    """A mean or a maximum of each channel of an image."""
+    if len(x.shape) != 4 or sorted(axis % 4 for axis in dim or ()) != [2, 3]:
+        raise Unsupported("it does not reduce over the pixels of an image")
+    output = site.output if keepdim else site.output.viewed(itemgetter((..., None, None)))
+    return _pooling(site, x, site.operator == "mean", [Windows(1)] * 2, output)
+
+
+def cat(site: Site, tensors: Sequence[Value], dim: int = 0) -> list[Node]:
+    """A copy into each slice of the result. A layer that only the copy reads then writes there itself."""
+    before, start, nodes = (slice(None),) * (dim % len(site.output.shape)), 0, list[Node]()
+    for tensor in tensors:
+        target = site.output.viewed(itemgetter((*before, slice(start, start := start + tensor.shape[dim]))))
+        nodes.append(Elementwise(site.name, (site.operator,), target, Term.of(tensor)))
+    return nodes
+
+
+def upsample_nearest2d(site: Site, x: Value, size: Any, scales: Sequence[float] | None) -> list[Node]:
+    """By a power of two it is a broadcast copy. By other factors, torch's rounding decides which pixel is nearest."""
+    (batch, channels, height, width), (_, _, rows, columns) = x.shape, site.output.shape
+    factors = tuple(scales or (rows / height, columns / width))
+    if not all(factor >= 1 and math.log2(factor).is_integer() for factor in factors):
+        raise Unsupported("its factor is not a power of two")
+    split: Shape = batch, channels, height, rows // height, width, columns // width
+    repeated = x.viewed(itemgetter((slice(None), slice(None), slice(None), None, slice(None), None)))
+    target = site.output.viewed(lambda array: array.reshape(split))
+    return [Elementwise(site.name, (site.operator,), target, Term.of(repeated))]
+
+
+def upsample_trilinear3d(site: Site, x: Value, size: Any, align_corners: bool, scales: Any) -> list[Node]:
+    return [Unary(*site.heading, x, lambda x, _: UpsampleProblem.forward_of(x, size, scales, align_corners, False))]
+
+
+LAYERS: dict[str, Callable[..., list[Node]]] = {
+    "conv1d": conv,
+    "conv2d": conv,
+    "linear": linear,
+    "matmul": matmul,
+    "mm": matmul,
+    "addmm": addmm,
+    "batch_norm": batch_norm,
+    "_native_batch_norm_legit_no_training": lambda site, x, weight, bias, mean, variance, momentum, eps: batch_norm(
+        site, x, weight, bias, mean, variance, False, momentum, eps
+    ),
+    "prelu": prelu,
+    "max_pool2d": max_pool2d,
+    "avg_pool2d": avg_pool2d,
+    "adaptive_avg_pool2d": adaptive_pool2d,
+    "adaptive_max_pool2d": adaptive_pool2d,
+    "mean": over_pixels,
+    "amax": over_pixels,
+    "cat": cat,
+    "concat": cat,
+    "upsample_nearest2d.vec": upsample_nearest2d,
+    "upsample_trilinear3d.vec": upsample_trilinear3d,
+}
