@@ -55,7 +55,7 @@ class Choice:
             spec.shape == output.shape and _fastest(spec) not in (None, _fastest(output)) for spec in operands
         )
         gathering = crossed * math.prod(output.shape) * SECONDS_PER_GATHERED_ELEMENT / self.target.threads
-        return self.candidate(node).seconds + gathering
+        return sum(filter(math.isfinite, self.candidate(node).terms.values())) + gathering
 
     def _choose_layouts(self, shared: set[Value]) -> None:
         """From the better of the two uniform choices, single tensors change for as long as that pays."""
@@ -71,7 +71,7 @@ class Choice:
             self.steps |= {root: dense_strides(root.shape, layout) for root in roots}
             return sum(map(self.seconds, nodes))
 
-        usual, other = sorted(LAYOUTS[::-1], key=lambda layout: seconds_with(free, layout, self._nodes))
+        other, usual = sorted(LAYOUTS, key=lambda layout: -seconds_with(free, layout, self._nodes))
         seconds_with(free, usual, ())
         for root in free:
             staying = seconds_with([root], usual, users[root])

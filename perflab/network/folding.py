@@ -23,11 +23,14 @@ def pruned(network: Network) -> Network:
 
 
 def folded(network: Network) -> Network:
-    """Formulas merge first. A conv whose sums are used twice, as in `x * sigmoid(x)`, then has just one reader."""
-    return _merged(_merged(pruned(network), Elementwise), Conv)
+    """Norms go into weights before a residual add can gather two of them into one formula. Formulas then merge, so
+    that a conv whose sums are used twice, as in `x * sigmoid(x)`, has one reader to take as its epilogue.
+    """
+    network = _merged(pruned(network), Conv, epilogues=False)
+    return _merged(_merged(network, Elementwise), Conv)
 
 
-def _merged(network: Network, kind: type[Node]) -> Network:
+def _merged(network: Network, kind: type[Node], epilogues: bool = True) -> Network:
     """Each formula takes in the nodes of this kind that only it reads, and runs where the formula did."""
     nodes = dict(enumerate(network.nodes))
     makers = {node.output: place for place, node in nodes.items() if not node.output.base}
@@ -46,7 +49,9 @@ def _merged(network: Network, kind: type[Node]) -> Network:
         while isinstance(node := nodes[place], Elementwise) and (found := sources(place)):
             source = nodes[max(found)]
             if isinstance(source, Conv) and not source.epilogue:
-                nodes[place] = _with_formula(source, node)
+                if (conv := _with_formula(source, node)).epilogue and not epilogues:
+                    break
+                nodes[place] = conv
             elif isinstance(source, Elementwise) and len([*source.term.parts(), *node.term.parts()]) <= MAX_TERMS:
                 term = node.term.replaced({source.output: source.term})
                 nodes[place] = Elementwise(source.name, source.parts + node.parts, node.output, term)

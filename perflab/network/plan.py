@@ -47,7 +47,7 @@ class ModelPlan:
         memory = f"{self.arena_bytes / 2**20:.1f} MiB of buffers"
         return [
             f"{self.model}: {ours} step(s) in perflab, {len(self.steps) - ours} in torch, {memory}",
-            f"{self.threads} thread(s); perflab's steps are modelled at {self.seconds * 1e3:,.2f} ms, from {self.rates}",
+            f"{self.threads} thread(s); perflab's are modelled at {self.seconds * 1e3:,.2f} ms, from {self.rates}",
         ]
 
     def _rows(self) -> list[tuple[str, ...]]:

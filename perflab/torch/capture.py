@@ -1,4 +1,4 @@
-"""Has `torch.export` record one call of a module, and refuses a recording that would not do all that the module does."""
+"""Has `torch.export` record one call, and refuses a recording that would leave out part of what it does."""
 
 import contextlib
 import io

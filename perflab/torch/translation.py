@@ -151,8 +151,7 @@ class _Translator:
         if all(option in ("constant", 0, None) for option in options) and all(
             type(n) is int and n >= 0 for n in widths
         ):
-            if self.value(x).dtype is not None:
-                self.paddings[output] = self.value(x), widths
+            self.paddings[output] = self.value(x), widths
 
     def value(self, node: fx.Node) -> Value:
         if node not in self.seen:
