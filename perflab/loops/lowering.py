@@ -17,6 +17,7 @@ from perflab.loops.program import (
     For,
     IfPositive,
     Lanes,
+    Prefetch,
     Program,
     Register,
     Select,
@@ -109,6 +110,10 @@ class _Lowerer:
             block.statements.append(Assign(Register(name.name), lowered(definition)))
         for element, further in self.nest.further_outputs:
             block.statements.append(Store(_access(source.at_point(element, step.point), scope), lowered(further)))
+
+        for element in self.nest.prefetches if step.action == "add" else ():
+            hint = Prefetch(_access(source.at_point(element, step.point), scope))
+            block.statements += [hint] * (hint not in block.statements)
 
         value: Expression
         term = self.nest.value

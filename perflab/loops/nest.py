@@ -202,6 +202,7 @@ class Nest:
     summed_axes: tuple[Variable, ...]
     definitions: tuple[tuple[Defined, Value], ...] = ()
     further_outputs: tuple[tuple[Element, Value], ...] = ()
+    prefetches: tuple[Element, ...] = ()
 
     def __init__(
         self,
@@ -229,7 +230,7 @@ class Nest:
     def elements(self) -> list[Element]:
         """Every element read or written, ending with `output`."""
         values = [self.value, self.result, *(part for pair in self.definitions + self.further_outputs for part in pair)]
-        return [*(element for value in values for element in _elements(value)), self.output]
+        return [*(element for value in values for element in _elements(value)), *self.prefetches, self.output]
 
     @property
     def inputs(self) -> list[Buffer]:
@@ -281,6 +282,12 @@ def elementwise_nest(definitions: Sequence[tuple[Defined, Value]], outputs: Sequ
     nest = Nest(*outputs[0])
     object.__setattr__(nest, "definitions", tuple(definitions))
     object.__setattr__(nest, "further_outputs", tuple(outputs[1:]))
+    return nest
+
+
+def prefetching(nest: Nest, *elements: Element) -> Nest:
+    """Each step of the sum also asks for `elements`, and does not wait for them."""
+    object.__setattr__(nest, "prefetches", elements)
     return nest
 
 

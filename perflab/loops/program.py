@@ -69,6 +69,13 @@ class Store:
 
 
 @dataclass(frozen=True)
+class Prefetch:
+    """A hint to bring an element towards the core. It need not exist."""
+
+    target: Access
+
+
+@dataclass(frozen=True)
 class Visit:
     """Marks where a point of the nest is computed, as (first lane, step) per axis. It emits no code."""
 
@@ -90,7 +97,7 @@ class IfPositive:
     body: tuple[Statement, ...]
 
 
-Statement = Assign | Store | Visit | For | IfPositive
+Statement = Assign | Store | Prefetch | Visit | For | IfPositive
 
 
 @dataclass(frozen=True)

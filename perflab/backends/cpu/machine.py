@@ -65,6 +65,12 @@ def pause(e: Emitter) -> None:
         e.call("llvm.x86.sse2.pause", ir.VoidType())
 
 
+@primitive(lambda pointer: pointer)
+def pinned(e: Emitter, pointer: ir.Value) -> ir.Value:
+    """The same address, whose origin LLVM cannot see. It would work each row out from the last, on every step."""
+    return e.builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
+
+
 @primitive(lambda pointer, like: like)
 def retyped(e: Emitter, pointer: ir.Value, like: ir.Value) -> ir.Value:
     """The same address as the type of `like`, for a branch that is taken only when the two types agree."""

@@ -10,7 +10,7 @@ from numba import int64
 
 from perflab.backends.cpu import vectors
 from perflab.backends.cpu.compiler import Definition, Routine, from_source
-from perflab.backends.cpu.machine import pointer_at
+from perflab.backends.cpu.machine import pinned, pointer_at
 from perflab.backends.cpu.types import INTEGERS, PointerType
 from perflab.core.identity import loaded_digest
 from perflab.loops import program as ir
@@ -20,10 +20,14 @@ from perflab.loops.schedule import Schedule
 
 Spec = TypeVar("Spec")
 
-_PRIMITIVES = ("as_wide_as", "broadcast", "fma", "gather", "load", "load_even", "permute", "scatter", "select", "splat")
+_PRIMITIVES = (
+    "as_wide_as", "broadcast", "clamp", "fma", "gather", "load", "load_even", "permute", "prefetch", "scatter",
+    "select", "splat", "store",
+)  # fmt: skip
 # Underscores keep these clear of the names in a nest.
-_GLOBALS: dict[str, Any] = {f"_{name}": getattr(vectors, name) for name in (*_PRIMITIVES, "store")} | {
+_GLOBALS: dict[str, Any] = {f"_{name}": getattr(vectors, name) for name in _PRIMITIVES} | {
     "_pointer_at": pointer_at,
+    "_pinned": pinned,
     "_range": range,
     "_min": min,
     "_inf": math.inf,
@@ -38,6 +42,8 @@ class Signature:
     Those in `packed` come through one more parameter, a table of addresses and integers. Or the routine
     first takes a record of the type `record`, whose fields are all the other names. A nest with a parallel loop
     also takes `_part` and `_parts`, and runs that share of the loop.
+
+    Each row of a buffer that is `pinned` gets a register of its own, before the loop that steps along the rows.
     """
 
     name: str
@@ -45,6 +51,7 @@ class Signature:
     dtype: np.dtype | Mapping[str, np.dtype]
     packed: Sequence[str] = ()
     record: Any = None
+    pinned: Sequence[str] = ()
 
     @property
     def all_parameters(self) -> list[str]:
@@ -90,9 +97,11 @@ class _Printer:
         self.other_widths = widths - {self.width}
         self.lines: list[str] = []
         self.indent = ""
+        self.pinned: Sequence[str] = ()
         self.named: dict[tuple[str, object], str] = {}
 
     def function(self, signature: Signature) -> str:
+        self.pinned = signature.pinned
         self.block(f"def {signature.name}({', '.join(signature.all_parameters)}):", self.program.body)
         used = {*self.program.nest.sizes, *self.program.nest.tables, *self.buffers}
         for name in sorted(used - {*signature.parameters}, reverse=True):
@@ -109,6 +118,7 @@ class _Printer:
         for statement in statements:
             match statement:
                 case ir.For(name, extent, parallel, body):
+                    self.pin_rows(name, body)
                     share = f"({extent}) * _part // _parts, ({extent}) * (_part + 1) // _parts"
                     self.block(f"for {name} in _range({share if parallel else extent}):", body)
                 case ir.IfPositive(room, body):
@@ -117,7 +127,15 @@ class _Printer:
                     self.write(f"{register.name} = {self.expression(value)}")
                 case ir.Store(target, value):
                     self.write(self.store(target, self.expression(value)))
+                case ir.Prefetch(target):
+                    self.write(f"_prefetch({self.place(target)})")
         self.indent, self.named = outside
+
+    def pin_rows(self, loop: str, body: Sequence[ir.Statement]) -> None:
+        for access in (statement.value for statement in body if isinstance(statement, ir.Assign)):
+            if isinstance(access, ir.Access) and access.buffer in self.pinned:
+                row = Index(tuple(term for term in access.offset.terms if not Index((term,)).mentions(loop)))
+                self.name(access.buffer, row, f"_pinned({access.buffer} + ({row}))")
 
     def write(self, line: str) -> None:
         self.lines.append(self.indent + line)
@@ -168,6 +186,8 @@ class _Printer:
             (at, name) for (kind, at), name in self.named.items() if kind == access.buffer and isinstance(at, Index)
         ]
         start, pointer = min(known, key=lambda entry: len(str(moving - entry[0])) * (moving != entry[0]))
+        if access.buffer in self.pinned:
+            start, pointer = max((e for e in known if {*e[0].terms} < {*moving.terms}), key=lambda e: len(e[0].terms))
         if start != moving:
             pointer = self.name(access.buffer, moving, f"{pointer} + ({moving - start})")
         return f"{self.sized(pointer, access.lanes.width)}, {access.offset - moving}"

@@ -77,6 +77,20 @@ def store(e: Emitter, pointer: ir.Value, offset: ir.Value, value: ir.Value, coun
     _write(e, pointer, offset, value, count)
 
 
+@primitive(lambda pointer, offset: types.none)
+def prefetch(e: Emitter, pointer: ir.Value, offset: ir.Value) -> None:
+    """Into the second cache, for reading. Any address will do."""
+    address = e.builder.bitcast(e.builder.gep(pointer, [offset]), ir.IntType(8).as_pointer())
+    e.call("llvm.prefetch.p0", _VOID, address, I32(0), I32(2), I32(1))
+
+
+@primitive(lambda value, low, high: value)
+def clamp(e: Emitter, value: ir.Value, low: ir.Value, high: ir.Value) -> ir.Value:
+    """A NaN passes through. Spelt so, each bound takes one instruction."""
+    raised = e.builder.select(e.builder.fcmp_ordered(">", low, value), low, value)
+    return e.builder.select(e.builder.fcmp_ordered("<", high, raised), high, raised)
+
+
 @primitive(lambda p, step, n: types.UniTuple(p.vector, n.literal_value) if isinstance(n, types.Literal) else None)
 def load_each(e: Emitter, pointer: ir.Value, step: ir.Value, number: ir.Value) -> ir.Value:
     """A tuple of a constant `number` of vectors that lie `step` apart."""

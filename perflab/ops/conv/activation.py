@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from perflab.backends.cpu.pool import current_target
-from perflab.ops.conv.cpu.epilogue import CONSTANT, SUMS, Epilogue
+from perflab.ops.conv.cpu.epilogue import CONSTANT, SUMS, Epilogue, Inline
 from perflab.ops.fusion.fuse import FusedFunction, fuse
 from perflab.ops.fusion.fused_call import delivered
-from perflab.ops.fusion.graph import Graph
+from perflab.ops.fusion.graph import Graph, Step
 from perflab.ops.fusion.tracing.trace import Refusal, trace
 from perflab.ops.fusion.variant import Variant, span_of
 from perflab.runtime.arrays import beside, is_on_gpu, on_host, view_of
@@ -89,4 +89,27 @@ def epilogue_of(graph: Graph, operands: tuple[int | bytes, ...], span_bytes: int
     places = tuple(CONSTANT if isinstance(operand, bytes) else operand for operand in (*operands, SUMS))
     itemsizes = tuple(dtype.itemsize for dtype in (*graph.operand_types, *graph.output_types))
     constants = np.frombuffer(b"".join(words), np.int64)
-    return Epilogue(lambda motions: Variant(graph, motions, span_bytes).routine(), places, itemsizes, constants)
+    inline = _inline(graph, operands)
+    return Epilogue(lambda motions: Variant(graph, motions, span_bytes).routine(), places, itemsizes, constants, inline)
+
+
+def _inline(graph: Graph, operands: tuple[int | bytes, ...]) -> Inline | None:
+    """If the graph is `minimum(maximum(sums + array, low), high)`, or some of that."""
+    step, bounds = graph.steps[graph.outputs[0]], [-np.inf, np.inf]
+    if any(each.dtype != step.dtype for each in graph.steps):
+        return None
+
+    def source(step: Step) -> int | bytes | None:
+        return operands[step.arguments[0]] if step.function == "operand" else None
+
+    for function, side in ("minimum", 1), ("maximum", 0):
+        if step.function == function:
+            inner, bound = sorted((graph.steps[n] for n in step.arguments), key=lambda s: isinstance(source(s), bytes))
+            if not isinstance(constant := source(bound), bytes):
+                return None
+            step, bounds[side] = inner, float(np.frombuffer(constant, step.dtype)[0])
+    sources = [source(graph.steps[n]) for n in step.arguments] if step.function == "add" else [source(step)]
+    addends = [each for each in sources if each != SUMS and isinstance(each, int)]
+    if sources.count(SUMS) != 1 or len(addends) != len(sources) - 1 or np.isnan(bounds).any():
+        return None
+    return Inline(sum(addends), (bounds[0], bounds[1]))

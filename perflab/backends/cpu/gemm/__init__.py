@@ -6,5 +6,6 @@
     pack.py          lays B out in panels
 
 Unlike in BLIS, one operand is never packed. It is read through a table of offsets, one for each step of the sum, so
-its rows or columns may overlap in memory. An epilogue is the caller's, on each finished block.
+its rows or columns may overlap in memory. A microkernel can add a residual and clamp. Any other
+epilogue is the caller's, on each finished block.
 """

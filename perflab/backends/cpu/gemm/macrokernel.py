@@ -13,7 +13,8 @@ import numpy as np
 from perflab.backends.cpu.design import Design
 from perflab.backends.cpu.gemm.microkernel import ARGUMENTS, Microkernel, microkernel_schedule
 from perflab.backends.cpu.internals import starts
-from perflab.backends.cpu.machine import call
+from perflab.backends.cpu.machine import call, retyped
+from perflab.backends.cpu.memory import CACHE_LINE
 from perflab.backends.cpu.printer import Signature, generated
 from perflab.backends.cpu.records import Record, compiled, type_of
 from perflab.backends.cpu.types import Pointer
@@ -28,6 +29,7 @@ MAX_VECTORS = 4
 MIN_ACCUMULATORS = 8
 # Longer chunks gain under 1% and round more. KC orders the additions, so it must not depend on the thread count.
 KC = 256
+UNBOUNDED = -np.inf, np.inf
 # The values of MC and NC that are worth trying.
 BLOCK_SIZES = 16, 32, 64, 128, 256, 512, 1024, 2048
 
@@ -51,18 +53,28 @@ class Gemm(Record):
         max_kc = design.parameter("kc", KC, (64, 128, 256, 512), "most steps of the sum in a chunk")
         self.chunks = ceil_divide(k, max_kc)
         self.kc = ceil_divide(k, self.chunks)
+        self.line, self.zeros = CACHE_LINE // self.dtype.itemsize, np.zeros(self.nr, self.dtype)
+        self.finish_with(None, None)
 
     @compiled
-    def multiply(self, a: Pointer, b: Pointer, bias: Pointer, c: Pointer, m: int, n: int, lines: int) -> None:
-        """`lines` products of m x n, which share their B."""
+    def multiply(
+        self, a: Pointer, b: Pointer, bias: Pointer, c: Pointer, addend: Pointer, m: int, n: int, lines: int
+    ) -> None:
+        """`lines` products of m x n, which share their B. The `addend` is read only if `finish_with` asked for it."""
         lanes, strides, whole_tiles = lanes_of(c), self.strides, m // self.mr
         for jr in starts(n, self.nr):
             nr = min(self.nr, n - jr)
+            width = round_up(nr, lanes)
             for pc in starts(self.k, self.kc):
                 kc = min(self.kc, self.k - pc)
-                panel = b + (jr * self.k + pc * round_up(nr, lanes) if self.packed_b else jr)
+                panel = b + (jr * self.k + pc * width if self.packed_b else jr)
                 # The first chunk starts every row from the same bias, and later ones from C.
                 start_row = strides.c_row if pc else 0
+                # Before the last chunk, the addend is a row of zeros and the bounds are infinite.
+                is_last = pc + kc == self.k
+                addend_row, bounds = self.addend_row * is_last, self.bounds + 2 * is_last
+                # The chunk after this one arrives bit by bit, while all the tiles work on this one.
+                ahead, step = panel + kc * width, min(ceil_divide(width, max(lines * whole_tiles, 1)), self.line)
                 for line in range(lines):
                     ir = 0
                     while ir < m:
@@ -71,9 +83,19 @@ class Gemm(Record):
                         rows = a + (line * self.a_line + ir * strides.a_row)
                         tile = c + (line * self.c_line + ir * strides.c_row + jr)
                         start = (tile if pc else bias + jr) if self.packed_b else bias + ir
-                        microkernel = self.microkernels[_slot(mr, nr, lanes)]
-                        call(microkernel, strides, rows, panel, start, tile, tiles, pc, kc, nr % lanes, start_row)
-                        ir += mr * tiles
+                        added = addend + (line * self.addend_line + ir * addend_row + jr)
+                        call(
+                            self.microkernels[_slot(mr, nr, lanes)], strides, rows, panel, start, tile, tiles, pc, kc,
+                            nr % lanes, start_row, added if is_last else retyped(self.zeros, added), addend_row,
+                            bounds, ahead, step,
+                        )  # fmt: skip
+                        ir, ahead = ir + mr * tiles, ahead + tiles * kc * step
+
+    def finish_with(self, bounds: tuple[float, float] | None, addend_strides: Shape | None) -> None:
+        """Before `link`: each sum gets an addend, whose lines and rows have these strides, and is then clamped."""
+        self._adds, self._clamps = addend_strides is not None, bool(bounds or addend_strides)
+        self.addend_line, self.addend_row = addend_strides or (0, 0)
+        self.bounds = np.array([*UNBOUNDED, *(bounds or UNBOUNDED)], self.dtype)
 
     def cover(self, blocks: Sequence[tuple[int, int, float]], a_strides: Shape, c_strides: Shape) -> None:
         """Each (m, n) that `multiply` will be given, with how often, and the strides of lines and rows in A and C."""
@@ -89,15 +111,18 @@ class Gemm(Record):
                 "tile calls": times * self.chunks * panels * len(pieces(m, self.mr)),
             }
 
-    def link(self, offsets: np.ndarray) -> None:
-        """Takes just the microkernels that the blocks need."""
+    def link(self, offsets: np.ndarray, cold: bool = False) -> None:
+        """Takes just the microkernels that the blocks need. A packed B that is `cold` is prefetched."""
+        consecutive = np.array_equal(offsets.ravel(), np.arange(self.k))
         self.strides: Any = Record(offsets=np.array(offsets.ravel(), np.int64), a_row=self.a_row, c_row=self.c_row)
         self.microkernels: list[Any] = [0] * (MAX_MR * 2 * MAX_VECTORS)
         for m, n, _ in self._blocks:
             for (mr, _), (nr, _) in product(pieces(m, self.mr), pieces(n, self.nr)):
-                kernel = Microkernel(self.packed_b, mr, ceil_divide(nr, self.lanes), nr % self.lanes > 0, self.lanes)
+                shape = mr, ceil_divide(nr, self.lanes), nr % self.lanes > 0, self.lanes
+                prefetches = cold and bool(self.packed_b) and (mr == self.mr or m < self.mr)
+                kernel = Microkernel(self.packed_b, *shape, consecutive, self._adds, self._clamps, prefetches)
                 name = f"microkernel_{mr}x{kernel.vectors * self.lanes}{'_ragged' * kernel.ragged}"
-                signature = Signature(name, ARGUMENTS, self.dtype, record=type_of(self.strides))
+                signature = Signature(name, ARGUMENTS, self.dtype, record=type_of(self.strides), pinned=["a"])
                 self.microkernels[_slot(mr, nr, self.lanes)] = generated(microkernel_schedule, kernel, signature)
 
     def _slots(self, m: int, n: int, mr: int, nr: int, load_cost: float) -> float:

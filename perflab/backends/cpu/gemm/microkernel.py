@@ -1,16 +1,20 @@
 """The microkernel, stated as a loop nest. Each step of the sum loads NR / lanes vectors of B and broadcasts MR
 elements of A, for MR * NR / lanes multiply-adds into accumulators that never leave their registers.
 
-The contract of `microkernel(strides, a, b, start, c, tiles, pc, kc, last_lanes, start_row)`:
+The contract of `microkernel(strides, *ARGUMENTS)`:
 
-    c[i * c_row + j] = S(i, j) + sum over p < kc of A(i, p) * B(p, j)      for i < tiles * MR and j < NR
+    c[i * c_row + j] = F(S(i, j) + sum over p < kc of A(i, p) * B(p, j))      for i < tiles * MR and j < NR
 
                  with B packed                      with B in place
-    A(i, p)      a[i * a_row + offsets[pc + p]]     a[i * a_row + pc + p]
-    B(p, j)      b[p * vectors * lanes + j]         b[offsets[pc + p] + j]
+    A(i, p)      a[i * a_row + O(p)]                a[i * a_row + pc + p]
+    B(p, j)      b[p * vectors * lanes + j]         b[O(p) + j]
     S(i, j)      start[i * start_row + j]           start[i] if pc is 0, else c[i * c_row + j]
 
-- `strides` is a record of `offsets`, `a_row` and `c_row`. All of these count elements, and may be negative.
+- O(p) is `offsets[pc + p]`, or just `pc + p` in a microkernel that is `consecutive`.
+- F adds `addend[i * addend_row + j]` if it `adds`, and then keeps the sum between `bounds[0]` and `bounds[1]` if it
+  `clamps`. That is a residual and a ReLU, for the price of a load and three operations on each accumulator.
+- If it `prefetches`, step p of tile t asks for `ahead[(t * kc + p) * ahead_step]`, which need not exist.
+- `strides` is a record of `offsets`, `a_row` and `c_row`. All strides count elements, and may be negative.
 - MR and NR are compiled in. In a ragged microkernel NR is `(vectors - 1) * lanes + last_lanes`.
 - It touches no element but those above, and needs no alignment. `start` may be `c`. Nothing else may overlap `c`.
 - Accumulators start at zero, take their terms in the order of p, and meet S last: short sums round less than long ones.
@@ -18,11 +22,14 @@ The contract of `microkernel(strides, a, b, start, c, tiles, pc, kc, last_lanes,
 
 from typing import NamedTuple
 
-from perflab.loops.index import lookup, size, stride
-from perflab.loops.nest import Buffer, Choice, Nest, Value, axis
+from perflab.loops.index import Index, lookup, size, stride
+from perflab.loops.nest import Buffer, Choice, Element, Nest, Operation, Value, axis, prefetching
 from perflab.loops.schedule import Schedule
 
-ARGUMENTS = "a", "b", "start", "c", "tiles", "pc", "kc", "last_lanes", "start_row"
+ARGUMENTS = (
+    "a", "b", "start", "c", "tiles", "pc", "kc", "last_lanes", "start_row",
+    "addend", "addend_row", "bounds", "ahead", "ahead_step",
+)  # fmt: skip
 
 
 class Microkernel(NamedTuple):
@@ -31,25 +38,47 @@ class Microkernel(NamedTuple):
     vectors: int
     ragged: bool
     lanes: int
+    consecutive: bool = False
+    adds: bool = False
+    clamps: bool = False
+    prefetches: bool = False
+
+
+def clamped(value: Value) -> Value:
+    bounds = Buffer("bounds", (2,))
+    return Operation("clamp", (value, bounds[0], bounds[1]))
 
 
 def microkernel_schedule(kernel: Microkernel) -> Schedule:
-    packed_b, mr, vectors, ragged, lanes = kernel
+    packed_b, mr, vectors, ragged, lanes, *_ = kernel
     nr = (vectors - 1) * lanes + (size("last_lanes", 1, lanes - 1) if ragged else lanes)
-    i, j, p, pc = axis("i", size("tiles") * mr), axis("j", nr), axis("p", size("kc")), size("pc")
-    a, b = Buffer("a", strides=(stride("a_row"), 1)), Buffer("b", strides=(vectors * lanes if packed_b else 1, 1))
-    c, offset = Buffer("c", strides=(stride("c_row"), 1)), lookup("offsets", pc + p)
-    start: Value = Buffer("start", strides=(stride("start_row"), 1))[i, j]
+    tile, i, j, p = axis("tile", size("tiles")), axis("i", mr), axis("j", nr), axis("p", size("kc"))
+    pc, b = size("pc"), Buffer("b", strides=(vectors * lanes if packed_b else 1, 1))
+    offset = pc + p if kernel.consecutive else lookup("offsets", pc + p)
+
+    def in_row(name: str, column: Index) -> Element:
+        row = stride(f"{name}_row")
+        return Buffer(name, strides=(mr * row, row, 1))[tile, i, column]
+
+    start: Value = in_row("start", j)
     if packed_b:
-        term = b[p, j] * a[i, offset]
+        term = b[p, j] * in_row("a", offset)
     else:
-        term, start = b[offset, j] * a[i, pc + p], Choice(pc, c[i, j], Buffer("start", strides=(1,))[i])
+        term = b[offset, j] * in_row("a", pc + p)
+        start = Choice(pc, in_row("c", j), Buffer("start", strides=(mr, 1))[tile, i])
+
+    def finish(accumulator: Value) -> Value:
+        total = accumulator + start + in_row("addend", j) if kernel.adds else accumulator + start
+        return clamped(total) if kernel.clamps else total
+
+    nest = Nest(in_row("c", j), term, [p], finish)
+    if kernel.prefetches:
+        nest = prefetching(nest, Buffer("ahead", strides=(size("ahead_step"),))[tile * size("kc") + p])
     return (
-        Schedule(Nest(c[i, j], term, [p], lambda accumulator: accumulator + start))
-        .split("i", mr)
+        Schedule(nest)
         .split("j", lanes, "mask")
-        .reorder("i_outer", "p", "i_inner", "j_outer", "j_inner")
-        .unroll("i_inner")
+        .reorder("tile", "p", "i", "j_outer", "j_inner")
+        .unroll("i")
         .unroll("j_outer")
         .vectorize("j_inner")
     )

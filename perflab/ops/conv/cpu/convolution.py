@@ -6,7 +6,7 @@ with one inner loop.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,15 +15,17 @@ from perflab.backends.cpu.boxes import Box
 from perflab.backends.cpu.design import Design
 from perflab.backends.cpu.gemm.macrokernel import Gemm
 from perflab.backends.cpu.gemm.pack import Packer
-from perflab.backends.cpu.machine import call, retyped
+from perflab.backends.cpu.machine import call, data_of, integers_at, retyped
 from perflab.backends.cpu.records import compiled
 from perflab.backends.cpu.traffic import summed, traffic
 from perflab.backends.cpu.types import Pointer
 from perflab.core.kernel import Executable, Packing, Work
 from perflab.core.layout import Shape, arranged, dense_strides, layout_of, round_up
 from perflab.ops.conv.cpu.blocks import Blocking
-from perflab.ops.conv.cpu.epilogue import NO_SWEEP
+from perflab.ops.conv.cpu.epilogue import NO_SWEEP, Inline
 from perflab.ops.conv.problem import ConvProblem
+
+MAX_ROWS_TO_PREFETCH = 256
 
 
 class Block(NamedTuple):
@@ -59,6 +61,7 @@ class Convolution(Design):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._weight_shape, self.converts = self.problem.weight_shape, self.dtype != self.problem.dtype
+        self.addend, self.addend_steps, self._is_inlined = 0, (0,) * 5, False
         # With one channel or one tap the two orders are the same, and count as channels-first.
         layout = layout_of(self._weight_shape, self.strides[1])
         self.weight_layout = layout if self.problem.channels > 1 else "channels_first"
@@ -77,6 +80,15 @@ class Convolution(Design):
             for image, channel, row, column in ((0, 1, 0, 0), *self.strides[3:])
         )
         self.weight_steps = tuple(step * problem.depth for step in self.bias_steps)
+
+    def inline_epilogue(self, can_add: Callable[[Shape], bool] = lambda steps: False) -> Inline | None:
+        """Takes the epilogue into the kernel's own arithmetic if it can. `can_add` is asked of a residual's steps."""
+        inline = self.problem.epilogue and self.problem.epilogue.inline
+        steps = self._operand_steps[inline.addend - 3] if inline and inline.addend else self.addend_steps
+        if not inline or (inline.addend and (self.converts or not can_add(steps[2:]))):
+            return None
+        self.addend, self.addend_steps, self._is_inlined = inline.addend, steps, True
+        return inline
 
     def pack_weights(self, packer: Packer, depth: int) -> None:
         """Each filter takes `depth` elements of a panel."""
@@ -152,6 +164,11 @@ class Convolution(Design):
         return retyped(out + offset(block, self.out_steps), scratch)
 
     @compiled
+    def addend_of(self, block: Block, arrays: Pointer, like: Pointer) -> Pointer:
+        """The block's part of the residual, if the kernel is to add one."""
+        return retyped(integers_at(data_of(arrays[self.addend])), like) + offset(block, self.addend_steps)
+
+    @compiled
     def finish(self, block: Block, results: Pointer, arrays: Pointer, out: Pointer, scratch: Pointer) -> None:
         """Apply the epilogue, and copy the results out if they are in scratch."""
         extents = block.rows, block.columns, block.filters
@@ -185,18 +202,34 @@ class Convolution(Design):
             *self.arithmetic(),
         )
 
+    def gemm_rows(self) -> int:
+        """How many rows of A share a weight, in one image."""
+        return math.prod(self.problem.output_shape[2:])
+
+    def prefetches(self) -> bool:
+        """It costs two instructions in each step of the sum, which a weight that many rows share does not repay."""
+        return self.problem.cold and self.gemm_rows() < MAX_ROWS_TO_PREFETCH
+
     def weight_elements(self) -> int:
         return self._packer.size if self._packer else math.prod(self.problem.weight_shape)
 
-    def link_gemm(self, channels: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> None:
+    def link_gemm(
+        self, channels: np.ndarray, rows: np.ndarray, columns: np.ndarray, can_add: Callable[[Shape], bool]
+    ) -> None:
         """From the offsets in the window of each channel and tap. The sum runs in the order that the weights lie in."""
+        if inline := self.inline_epilogue(can_add):
+            self.gemm.finish_with(inline.bounds, self.addend_steps[2:4] if inline.addend else None)
         offsets = channels[:, None, None] + rows[:, None] + columns
-        self.gemm.link(offsets if self.weight_layout == "channels_first" else np.moveaxis(offsets, 0, -1))
+        self.gemm.link(
+            offsets if self.weight_layout == "channels_first" else np.moveaxis(offsets, 0, -1), self.prefetches()
+        )
 
     def build(self) -> Executable:
         """Weights may have gaps, and the bias may have gaps, be float16 or be left out."""
         epilogue, packer, dtype, layout = self.problem.epilogue, self._packer, self.dtype, self.weight_layout
-        self.sweep = epilogue.sweep(self.results, self._operand_steps) if epilogue else NO_SWEEP
+        self.sweep = (
+            epilogue.sweep(self.results, self._operand_steps) if epilogue and not self._is_inlined else NO_SWEEP
+        )
         self.sweep_at = self.reserve(6 * self.sweep.length)
         pointers = self.stored, self.computed, self.computed, ..., self.stored, self.computed
         job = self.job(pointers, self.blocking.tasks, self.blocking.threads)

@@ -16,6 +16,7 @@ import numpy as np
 
 from perflab.backends.cpu.boxes import clear
 from perflab.backends.cpu.design import Rejected
+from perflab.backends.cpu.gemm.macrokernel import UNBOUNDED
 from perflab.backends.cpu.gemm.pack import Packer
 from perflab.backends.cpu.internals import starts
 from perflab.backends.cpu.machine import call, retyped
@@ -110,6 +111,8 @@ class Depthwise(Convolution):
         if members > 1 and self.weight_layout == "channels_last":
             self.weight_step, member_step = lanes * members, lanes
         picks = (np.arange(lanes) // members * members + np.arange(members)[:, None]).astype(self.dtype)
+        inline = self.inline_epilogue()
+        bounds = np.array(inline.bounds if inline else UNBOUNDED, self.dtype)
 
         def walk(name: str, strides: Shape, stride: Shape) -> dict[str, int]:
             """Lengthening the stride along the tile takes it through one phase. `_next` leads to the next output."""
@@ -122,14 +125,14 @@ class Depthwise(Convolution):
         self.in_x, self.in_window = (
             Record(
                 **walk("image", strides, self.stride), **walk("out", self.results.reads, (1, 1)),
-                weight_step=self.weight_step, members=members, member_step=member_step, picks=picks,
+                weight_step=self.weight_step, members=members, member_step=member_step, picks=picks, bounds=bounds,
                 filter_columns=self.filter_size[1], stride_y=self.stride[0], stride_x=self.stride[1],
                 dilation_y=self.dilation[0], dilation_x=self.dilation[1],
             )
             for strides in (self.x_strides, self.window.writes)
         )  # fmt: skip
         signature = Signature(f"microkernel_{self._tile.along}", ARGUMENTS, self.dtype, record=type_of(self.in_x))
-        self.microkernel = generated(depthwise_schedule, self._tile, signature)
+        self.microkernel = generated(depthwise_schedule, self._tile._replace(clamps=bool(inline)), signature)
         return super().build()
 
     @compiled

@@ -15,6 +15,7 @@ the filter. Of the columns that a tile sees, it reads those from `missing` up to
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
+from perflab.backends.cpu.gemm.microkernel import clamped
 from perflab.loops.index import Index, size, stride
 from perflab.loops.nest import Buffer, Nest, Operation, axis
 from perflab.loops.schedule import Schedule
@@ -37,6 +38,7 @@ class DepthwiseTile(NamedTuple):
     partial_vector: bool
     lanes: int
     grouped: bool = False
+    clamps: bool = False
 
     @property
     def clips(self) -> int:
@@ -83,7 +85,9 @@ def depthwise_schedule(tile: DepthwiseTile) -> Schedule:
         member, picks = axis("member", size("members")), Buffer("picks", strides=(tile.lanes, 1))
         product = weights[member, tap, c] * Operation("permute", (seen, picks[member, c]))
         summed, middle = [i, member, j], [across, "member"]
-    nest = Nest(out[y, x, c], product, summed, lambda total: total + bias[c])
+    nest = Nest(
+        out[y, x, c], product, summed, lambda total: clamped(total + bias[c]) if tile.clamps else total + bias[c]
+    )
     schedule = (
         Schedule(nest)
         .split(vector, tile.lanes, "mask")

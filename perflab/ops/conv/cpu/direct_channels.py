@@ -38,7 +38,7 @@ class DirectChannels(Convolution):
 
     def build(self) -> Executable:
         (tap_rows, tap_columns), (row, column, _) = self.problem.tap_positions, self.window.writes
-        self.link_gemm(np.arange(self.channels), tap_rows * row, tap_columns * column)
+        self.link_gemm(np.arange(self.channels), tap_rows * row, tap_columns * column, lambda steps: steps[2] == 1)
         return super().build()
 
     @compiled
@@ -53,7 +53,8 @@ class DirectChannels(Convolution):
 
         results = self.results_of(block, out, scratch)
         weights, bias = weights + offset(block, self.weight_steps), bias + offset(block, self.bias_steps)
-        self.gemm.multiply(scratch, weights, bias, results, block.columns, block.filters, block.rows)
+        addend = self.addend_of(block, arrays, scratch)
+        self.gemm.multiply(scratch, weights, bias, results, addend, block.columns, block.filters, block.rows)
         self.finish(block, results, arrays, out, scratch)
         return 0
 

@@ -60,7 +60,7 @@ class DirectPixels(Convolution):
             np.searchsorted(phases, taps % step) * phase_step + taps // step * stride
             for (taps, phases, step), phase_step, stride in zip(self._axes, phase_steps, (row, 1), strict=True)
         )
-        self.link_gemm(np.arange(self.channels) * plane, tap_rows, tap_columns)
+        self.link_gemm(np.arange(self.channels) * plane, tap_rows, tap_columns, lambda steps: False)
         return super().build()
 
     @compiled
@@ -77,7 +77,7 @@ class DirectPixels(Convolution):
 
         results, pixels = self.results_of(block, out, scratch), (block.rows - 1) * self.window.writes[0] + block.columns
         weights, bias = weights + offset(block, self.weight_steps), bias + offset(block, self.bias_steps)
-        self.gemm.multiply(weights, scratch, bias, results, block.filters, pixels, 1)
+        self.gemm.multiply(weights, scratch, bias, results, results, block.filters, pixels, 1)
         self.finish(block, results, arrays, out, scratch)
         return 0
 

@@ -20,19 +20,28 @@ from perflab.core.layout import Shape
 SUMS, CONSTANT = 0, -1
 
 
+class Inline(NamedTuple):
+    """What a kernel can do in its registers: add the array at the place `addend`, unless that is 0, and then clamp."""
+
+    addend: int
+    bounds: tuple[float, float]
+
+
 @dataclass(frozen=True, eq=False)
 class Epilogue:
     """`loop(motions)` gives the routine of a fused loop, for arrays that move so along its rows.
 
     It has an entry in `places` and in `itemsizes` for each operand and then for its result. A place is `SUMS`,
     `CONSTANT` for the operand's word of `constants`, or the position of an array among the job's. Such arrays come
-    between the bias and the output, broadcast to the output's shape.
+    between the bias and the output, broadcast to the output's shape. If the loop does no more than a kernel can do
+    `inline`, it need not run.
     """
 
     loop: Callable[..., Any]
     places: Shape
     itemsizes: Shape
     constants: np.ndarray
+    inline: Inline | None = None
 
     def applied_to(self, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """For results that no task of ours has made. There must be no further arrays."""

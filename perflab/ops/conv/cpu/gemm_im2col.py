@@ -18,6 +18,7 @@ from perflab.backends.cpu.machine import retyped
 from perflab.backends.cpu.records import compiled
 from perflab.backends.cpu.types import Pointer
 from perflab.core.kernel import Executable
+from perflab.core.layout import Shape
 from perflab.ops.conv.cpu.blocks import block_output
 from perflab.ops.conv.cpu.convolution import Convolution, offset
 
@@ -48,8 +49,13 @@ class Im2col(Convolution):
 
     def build(self) -> Executable:
         tap_rows, tap_columns = (np.arange(length) * self.channels for length in self.filter_size)
-        self.link_gemm(np.arange(self.channels), tap_rows * len(tap_columns), tap_columns)
+        self.link_gemm(np.arange(self.channels), tap_rows * len(tap_columns), tap_columns, self.is_one_run)
         return super().build()
+
+    def is_one_run(self, steps: Shape) -> bool:
+        """Whether a block of an array with these steps is evenly spaced pixels, each of neighbouring channels."""
+        (rows, columns, _), (row, column, channel) = self.blocking.block, steps
+        return channel == 1 and (rows == 1 or row == columns * column)
 
     @compiled
     def task(
@@ -65,7 +71,8 @@ class Im2col(Convolution):
 
         results = self.results_of(block, out, scratch)
         weights, bias = weights + offset(block, self.weight_steps), bias + offset(block, self.bias_steps)
-        self.gemm.multiply(patches, weights, bias, results, block.rows * block.columns, block.filters, 1)
+        addend = self.addend_of(block, arrays, scratch)
+        self.gemm.multiply(patches, weights, bias, results, addend, block.rows * block.columns, block.filters, 1)
         self.finish(block, results, arrays, out, scratch)
         return 0
 

@@ -20,12 +20,13 @@ import numpy as np
 
 from perflab.backends.cpu.boxes import clear
 from perflab.backends.cpu.design import Rejected
-from perflab.backends.cpu.gemm.macrokernel import BLOCK_SIZES, Gemm
+from perflab.backends.cpu.gemm.macrokernel import BLOCK_SIZES, UNBOUNDED, Gemm
 from perflab.backends.cpu.internals import starts
+from perflab.backends.cpu.machine import retyped
 from perflab.backends.cpu.memory import odd_lines
 from perflab.backends.cpu.records import compiled
 from perflab.backends.cpu.types import Pointer
-from perflab.backends.cpu.vectors import any_lane, fma, lanes_of, load, splat, store, store_each
+from perflab.backends.cpu.vectors import any_lane, broadcast, clamp, fma, lanes_of, load, splat, store, store_each
 from perflab.core.kernel import Executable, Work
 from perflab.core.layout import ceil_divide, pieces, round_up
 from perflab.ops.conv.cpu import gemm_im2col
@@ -101,6 +102,9 @@ class Winograd(Convolution):
                 "output transforms": times * squares * ceil_divide(filters, self.lanes),
             }
 
+    def gemm_rows(self) -> int:
+        return self.squares(*self.problem.output_shape[2:])
+
     def build(self) -> Executable:
         axes, (row, column, _) = (self.down, self.across), self.window.writes
         self.tops, self.lefts = (
@@ -109,7 +113,11 @@ class Winograd(Convolution):
         self.taps = self.down.dilation * row, self.across.dilation * column
         self.pieces = Pixels(self.taps, *(range(0, axis.length, axis.taps) for axis in axes))
         self.outliers = Outliers(*axes, self.taps, self.pixel)
-        self.gemm.link(np.arange(self.pieces.length)[:, None] * self.pixel + np.arange(self.channels))
+        self.gemm.link(
+            np.arange(self.pieces.length)[:, None] * self.pixel + np.arange(self.channels), self.prefetches()
+        )
+        inline = self.inline_epilogue(lambda steps: steps[2] == 1)
+        self.bounds = np.array(inline.bounds if inline else UNBOUNDED, self.dtype)
         fallback = partial(gemm_im2col.KERNEL.build, self.problem, self.target, self.strides)
         return super().build()._replace(fallback=cache(fallback))
 
@@ -144,11 +152,12 @@ class Winograd(Convolution):
                 clear(sums, self.points * self.sum_point)
             for point in range(self.points):
                 a, c = inputs + point * self.input_point, sums + point * self.sum_point
-                self.gemm.multiply(a, weights, zeros, c, images * squares, filters, 1)
+                self.gemm.multiply(a, weights, zeros, c, c, images * squares, filters, 1)
                 weights += self.gemm.k * round_up(filters, lanes)
             for image in range(images):
                 source, target = sums + image * squares * nr, results + (image * next_image + first)
-                if not self.output_transform(block, source, bias + first, target, filters, scratch):
+                addend = self.addend_of(block, arrays, scratch) + (image * self.addend_steps[0] + first)
+                if not self.output_transform(block, source, bias + first, addend, target, filters, scratch):
                     return 1
 
         for image in range(images):
@@ -193,12 +202,20 @@ class Winograd(Convolution):
 
     @compiled
     def output_transform(
-        self, block: Block, sums: Pointer, bias: Pointer, results: Pointer, filters: int, scratch: Pointer
+        self,
+        block: Block,
+        sums: Pointer,
+        bias: Pointer,
+        addend: Pointer,
+        results: Pointer,
+        filters: int,
+        scratch: Pointer,
     ) -> bool:
         """Of one panel, likewise down and then across. False if a result is not finite."""
         down, across, lanes, (row, column, _) = self.down, self.across, lanes_of(scratch), self.results.reads
         halfway, line, poison = scratch + self.halfway_at, across.points * lanes, splat(scratch, 0.0)
-        wide = across.squares(block.columns)
+        bounds, (_, _, addend_row, addend_column, _) = retyped(self.bounds, scratch), self.addend_steps
+        low, high, wide = broadcast(bounds, 0), broadcast(bounds, 1), across.squares(block.columns)
         for i in range(down.squares(block.rows)):
             for j in range(wide):
                 top, left = self.tops[i], self.lefts[j]
@@ -211,10 +228,13 @@ class Winograd(Convolution):
                         if top + u * down.dilation >= block.rows:
                             break
                         target = results + ((top + u * down.dilation) * row + left * column + f)
+                        added = addend + ((top + u * down.dilation) * addend_row + left * addend_column + f)
                         for v, value in enumerate(across.outputs(halfway + u * line, lanes)):
                             if left + v * across.dilation < block.columns:
-                                poison = fma(value, 0.0, poison)
-                                store(target, v * across.dilation * column, value + shift, filters - f)
+                                poison, total = fma(value, 0.0, poison), value + shift
+                                if self.addend:
+                                    total += load(added, v * across.dilation * addend_column, filters - f)
+                                store(target, v * across.dilation * column, clamp(total, low, high), filters - f)
                 sums += self.gemm.nr
         return not any_lane(poison != poison)
 
