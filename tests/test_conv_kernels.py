@@ -21,6 +21,7 @@ from perflab.core.layout import LAYOUTS, arranged
 from perflab.core.problem import Spec
 from perflab.dispatch.rates import shipped_calibration
 from perflab.measure.checking import TOLERANCES
+from perflab.ops.conv.activation import epilogue_of
 from perflab.ops.conv.cpu.epilogue import CONSTANT, SUMS, Epilogue
 from perflab.ops.conv.op import CONV2D
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
@@ -217,15 +218,39 @@ def test_an_epilogue_reads_a_residual_and_a_value_for_each_channel(machine, kern
     assert_close(out, np.maximum(reference(problem, *inputs) + residual, 0) * scale)
 
 
+@pytest.mark.parametrize("kernel", ["direct_channels", "gemm_1x1", "winograd_f4", "depthwise_3x3"])
+def test_a_residual_and_a_clamp_need_no_loop_of_their_own(machine, kernel):
+    machine(**TINY_CACHES)
+    problem = replace(awkward_problem(kernel), layout="channels_last", cold=True)
+    inputs, adds = problem.random_inputs(), not problem.is_depthwise
+    residual = guarded(channels_last(randn(*problem.output_shape)))
+    residual[0, 0, 0, 0] = np.nan
+
+    def function(sums, residual):
+        return np.clip(sums + residual if adds else sums, -0.1, 0.4)
+
+    (part,) = trace(function, [residual.copy(), residual], ()).parts
+    operands = tuple((SUMS, 3)[each] if isinstance(each, int) else each.tobytes() for each in part.operands)
+    arrays = [*inputs, residual, out := guarded(np.zeros_like(residual))]
+    planned = replace(problem, epilogue=epilogue_of(part.graph, operands, 64))
+    executable = plan_for(planned, kernel)[kernel].build([Spec.of(array).steps for array in arrays])
+    for place, packing in executable.packings.items():
+        arrays[place] = packing.pack(arrays[place])
+    assert not executable.run(*arrays)
+    assert "fused" not in [routine.name for routine in executable.routines]
+    np.testing.assert_allclose(out, function(reference(problem, *inputs), residual), atol=2e-5)
+
+
 @pytest.mark.parametrize("packed_b", [True, False])
-@pytest.mark.parametrize(("mr", "vectors", "last_lanes"), [(3, 2, 0), (1, 2, 3)])
-def test_the_microkernel_keeps_its_contract(packed_b, mr, vectors, last_lanes):
+@pytest.mark.parametrize(("mr", "vectors", "last_lanes", "finishes"), [(3, 2, 0, False), (2, 2, 3, True)])
+def test_the_microkernel_keeps_its_contract(packed_b, mr, vectors, last_lanes, finishes):
     """On small integers, whose sums are exact, and with each array ending at a guard page."""
     rng, lanes, tiles, kc, a_row, c_row = np.random.default_rng(0), 4, 2, 5, 23, 11
     nr, offsets = (vectors - 1) * lanes + (last_lanes or lanes), rng.permutation(20)
     strides = Record(offsets=offsets, a_row=a_row, c_row=c_row)
-    signature = Signature("microkernel", ARGUMENTS, np.dtype(np.float32), record=type_of(strides))
-    routine = generated(microkernel_schedule, Microkernel(packed_b, mr, vectors, last_lanes > 0, lanes), signature)
+    signature = Signature("microkernel", ARGUMENTS, np.dtype(np.float32), record=type_of(strides), pinned=["a"])
+    kernel = Microkernel(packed_b, mr, vectors, last_lanes > 0, lanes, False, *[finishes] * 3)
+    routine = generated(microkernel_schedule, kernel, signature)
     words = np.array([offsets.ctypes.data, a_row, c_row])
     i, j, p = np.ogrid[: tiles * mr, :nr, :kc]
     for pc, start_row in (0, 0), (7, 13):
@@ -237,8 +262,12 @@ def test_the_microkernel_keeps_its_contract(packed_b, mr, vectors, last_lanes):
         ]
         expected = c.copy()
         expected[in_c] = (start[in_start] if packed_b or not pc else c[in_c]) + (a[in_a] * b[in_b]).sum(-1)
+        addend, bounds = guarded(rng.integers(-9, 9, in_c.shape).astype(np.float32)), np.array([-20, 30], np.float32)
+        if finishes:
+            expected[in_c] = np.clip(expected[in_c] + addend, *bounds)
         addresses = [array.ctypes.data for array in (words, *arrays)]
-        ctypes.CFUNCTYPE(*[ctypes.c_int64] * 11)(int(routine))(*addresses, tiles, pc, kc, last_lanes, start_row)
+        rest = tiles, pc, kc, last_lanes, start_row, addend.ctypes.data, nr, bounds.ctypes.data, 0, 16
+        ctypes.CFUNCTYPE(*[ctypes.c_int64] * 16)(int(routine))(*addresses, *rest)
         np.testing.assert_array_equal(c, expected)
 
 

@@ -80,6 +80,11 @@ class Problem:
         """How many of the last inputs stay the same from call to call, so that their packed forms are kept."""
         return 0
 
+    @property
+    def is_cold(self) -> bool:
+        """Whether its constants have left the caches since the last call, as they do in a large model."""
+        return False
+
     def random_inputs(self, seed: int = 0) -> list[np.ndarray]:
         rng, arrays = np.random.default_rng(seed), []
         for shape, strides, dtype in self.inputs:

@@ -16,6 +16,8 @@ _LOOKS = {
     "direct_channels": (BLUE, "circle"),
     "direct_pixels": (SKY, "diamond"),
     "gemm_im2col": (GREEN, "square"),
+    "gemm_taps": (OLIVE, "star-triangle-up"),
+    "pool_channels": (SAND, "star-square"),
     "gemm_1x1": (ORANGE, "triangle-up"),
     "gemm_1x1_pixels": (SAND, "triangle-down"),
     "winograd_f2": (PINK, "pentagon"),

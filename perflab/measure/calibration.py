@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
@@ -35,6 +35,8 @@ from perflab.runtime.planner import check_device
 # Compiling is not counted. On a slow machine the fit makes do with the problems timed so far.
 MAX_SECONDS = {"cpu": 75.0, "cuda": 25.0}
 PROBLEMS_PER_BATCH = 20
+# Their kernels' packed weights come to some hundreds of megabytes, and so push each other out of any cache.
+COLD_PROBLEMS_PER_BATCH, COLD_ROUNDS = 40, 5
 EFFORTS = {"cpu": Effort(rounds=4, seconds=0.0008), "cuda": Effort(rounds=1, seconds=0.0002)}
 
 
@@ -86,11 +88,13 @@ def calibration_problems(device: str) -> list[Problem]:
 def measure_rates(device: Device, progress: bool) -> tuple[Rates, bool]:
     """And whether the host was busy."""
     problems, samples, shares, spent = calibration_problems(device.name), defaultdict(list), [], 0.0
+    warm = in_batches((p for p in problems if not p.is_cold), PROBLEMS_PER_BATCH, lambda problem: problem.least_bytes)
+    cold = in_batches((p for p in problems if p.is_cold), COLD_PROBLEMS_PER_BATCH, lambda problem: 0)
     kernels = {name: [k for k in op.kernels_on(device.name) if k.rates is None] for name, op in OPERATIONS.items()}
     device.warm_up()
     title = f"Calibrating the {device.target.name} at {state.get_num_threads()} thread(s)"
     with progress_bar(title, len(problems), progress) as advance:
-        for batch in in_batches(problems, PROBLEMS_PER_BATCH, lambda problem: problem.least_bytes):
+        for batch in chain(cold, warm):
             timed, seconds = time_kernels(batch, kernels, device)
             for name, sample in timed:
                 samples[name].append(sample)
@@ -114,7 +118,11 @@ def time_kernels(
                 calls[problem, kernel] = partial(call, kernel=kernel.name)
                 calls[problem, kernel]()
     start = time.perf_counter()
-    times = {key: best(rounds) for key, rounds in time_calls(calls, EFFORTS[device.name], device.timer).items()}
+    if problems[0].is_cold:
+        rounds = [{key: device.timer(call) for key, call in calls.items()} for _ in range(COLD_ROUNDS)]
+        times = {key: min(each[key] for each in rounds) for key in calls}
+    else:
+        times = {key: best(each) for key, each in time_calls(calls, EFFORTS[device.name], device.timer).items()}
     fastest = {problem: seconds for (problem, _), seconds in sorted(times.items(), key=lambda item: -item[1])}
     samples = [(k.name, Sample(k.work(p, device.target), seconds, fastest[p])) for (p, k), seconds in times.items()]
     return samples, time.perf_counter() - start

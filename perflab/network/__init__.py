@@ -6,6 +6,7 @@ folding.py   merges nodes: scales and shifts into weights, formulas into each ot
 choice.py    chooses layouts and kernels together
 bands.py     runs neighbouring layers band by band
 buffers.py   gives each tensor its place in one arena
-runner.py    builds the jobs and runs them
+linking.py   builds each node's job
+runner.py    runs them
 plan.py      what `explain` shows
 """

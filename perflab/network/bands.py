@@ -1,8 +1,140 @@
-"""Runs neighbouring layers band by band."""
+"""Runs a depthwise layer band by band with its neighbours, so that the wide tensors between them stay in cache.
 
+A depthwise layer does too little arithmetic to hide its traffic, and networks put it where they are widest. Between
+dense layers the arithmetic does hide it, and bands gain nothing.
+
+A band is some rows of one image. The layer before then computes again the few rows that neighbouring bands share. If
+the layer after does not join, a band is also a run of channels, which repeats nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import product
+from operator import itemgetter
+
+import numpy as np
+
+from perflab.core.layout import ceil_divide, dense_strides, round_up
+from perflab.core.target import Target
 from perflab.network.choice import Choice
-from perflab.network.nodes import Network, Node
+from perflab.network.nodes import Conv, Network, Node
+from perflab.network.values import Term, Value
+
+# Of a core's second cache: what a band's tensors may fill, and the depthwise output that the layer after must join.
+BAND_SHARE, JOIN_SHARE = 1 / 2, 1 / 2
+# Smaller tensors are in that cache anyway.
+MIN_SHARE = 1 / 8
+# As wide as the widest microkernel.
+CHANNEL_VECTORS = 4
+# A first layer, which widens an image's few channels, is as short of arithmetic as a 1x1.
+MAX_STEM_CHANNELS = 4
 
 
-def banded(network: Network, choice: Choice) -> dict[Node, Node]:
-    return {node: node for node in network.nodes}
+@dataclass(eq=False)
+class Banded(Node):
+    """Each of the `bands` has a piece of each of the `members`."""
+
+    members: list[Conv]
+    bands: list[list[Conv]]
+
+    @property
+    def inputs(self) -> list[Value]:
+        values = [self.members[0].x, *(value for member in self.members for value in member.inputs[1:])]
+        return list(dict.fromkeys(value.root for value in values))
+
+    @property
+    def arrays(self) -> list[Value]:
+        return [*self.inputs, self.output.root]
+
+
+def banded(network: Network, choice: Choice) -> list[Node]:
+    nodes, shared = list(network.nodes), network.shared()
+    readers = Counter(value.root for node in nodes for value in node.inputs)
+
+    def feeds(before: Node, after: Node) -> bool:
+        if not (isinstance(before, Conv) and isinstance(after, Conv) and after.x is before.output):
+            return False
+        is_private = readers[after.x] == 1 and after.x not in shared and choice.spec(after.x).layout == "channels_last"
+        return is_private and _takes_images(before) and _takes_images(after)
+
+    place = 0
+    while place < len(nodes):
+        middle, first, end = nodes[place], place, place + 1
+        if isinstance(middle, Conv) and middle.options.groups == len(middle.weight) > 1 == middle.weight.shape[1]:
+            first -= place > 0 and feeds(nodes[place - 1], middle) and _is_light(nodes[place - 1])
+            is_large = _bytes(middle.output) > JOIN_SHARE * choice.target.l2_bytes * choice.target.threads
+            end += is_large and end < len(nodes) and feeds(middle, nodes[end]) and _is_light(nodes[end])
+        if end - first > 1 and _bytes(middle.inputs[0]) > MIN_SHARE * choice.target.l2_bytes:
+            members = [node for node in nodes[first:end] if isinstance(node, Conv)]
+            bands = _bands(members, members.index(middle), choice.target)  # type: ignore[arg-type]
+            nodes[first:end], place = [Banded(middle.name, (), members[-1].output, members, bands)], first
+        place += 1
+    return nodes
+
+
+def _takes_images(conv: Conv) -> bool:
+    """And has no row of output that sees only padding, which would make a band with no input."""
+    span = (conv.weight.shape[2] - 1) * conv.options.dilation[0] + 1
+    lifted = conv.x.viewed(conv.lift)
+    return (lifted.shape, lifted.steps) == (conv.x.shape, conv.x.steps) and max(conv.options.padding[0]) < span
+
+
+def _is_light(node: Node) -> bool:
+    if not isinstance(node, Conv) or node.options.groups > 1:
+        return False
+    return node.weight.shape[2:] == (1, 1) or node.weight.shape[1] <= MAX_STEM_CHANNELS
+
+
+def _bytes(value: Value) -> int:
+    return math.prod(value.shape) * value.dtype.itemsize
+
+
+def _bands(members: list[Conv], depthwise: int, target: Target) -> list[list[Conv]]:
+    batch, channels, height, _ = members[-1].output.shape
+    runs: list[slice | None] = [None]
+    if depthwise == len(members) - 1:
+        run = CHANNEL_VECTORS * target.lanes(members[0].weight.dtype)
+        runs = [slice(start, min(start + run, channels)) for start in range(0, channels, run)]
+
+    def held_bytes(parts: int) -> int:
+        length = ceil_divide(height, parts)
+        rows = range((height - length) // 2, (height + length) // 2)
+        return sum(_bytes(piece.output) for piece in _band(members, 0, rows, runs[0])[:-1])
+
+    parts = next((n for n in range(1, height) if held_bytes(n) <= BAND_SHARE * target.l2_bytes), height)
+    if batch * len(runs) < target.threads or (parts > 1 and batch * len(runs) % target.threads):
+        parts = min(round_up(parts, target.threads), height)
+    cuts = [range(height * part // parts, height * (part + 1) // parts) for part in range(parts)]
+    return [_band(members, *where) for where in product(range(batch), cuts, runs)]
+
+
+def _band(members: list[Conv], image: int, rows: range, channels: slice | None) -> list[Conv]:
+    """The pieces that make these `rows` and `channels` of the last member's output."""
+    pieces: list[Conv] = []
+    images, filters = slice(image, image + 1), channels or slice(None)
+    for conv in reversed(members):
+        options, (_, _, height, width) = conv.options, conv.x.shape
+        top = rows.start * options.stride[0] - options.padding[0][0]
+        bottom = top + (len(rows) - 1) * options.stride[0] + (conv.weight.shape[2] - 1) * options.dilation[0] + 1
+        seen, part = (
+            range(max(top, 0), min(bottom, height)),
+            itemgetter((images, filters, slice(rows.start, rows.stop))),
+        )
+        weight, padding = conv.weight[filters], ((seen.start - top, bottom - seen.stop), options.padding[1])
+        groups = len(weight) if options.groups > 1 else 1
+        if conv is members[0]:
+            x = conv.x.viewed(itemgetter((images, slice(None), slice(seen.start, seen.stop))))
+        else:
+            shape = 1, groups * weight.shape[1], len(seen), width
+            x = Value(shape, weight.dtype, dense_strides(shape, "channels_last"))
+        operands = {value: Term.of(conv.beside_output(value).viewed(part)) for value in conv.inputs[1:]}
+        piece = replace(
+            conv, x=x, output=pieces[0].x if pieces else conv.output.viewed(part), lift=np.asarray,
+            weight=weight, bias=conv.bias[filters], epilogue=conv.epilogue and conv.epilogue.replaced(operands),
+            options=replace(options, weight_shape=weight.shape, padding=padding, groups=groups),
+        )  # fmt: skip
+        pieces, rows = [piece, *pieces], seen
+    return pieces

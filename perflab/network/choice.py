@@ -7,7 +7,11 @@ layouts fixes each node's cheapest kernel, and the search is over the layouts al
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 
+import numpy as np
+
+import perflab.ops.pool.op  # noqa: F401  (defines the operation)
 from perflab.backends.cpu.design import Design
 from perflab.core.layout import LAYOUTS, Layout, Shape, dense_strides
 from perflab.core.problem import Spec
@@ -15,8 +19,9 @@ from perflab.core.target import Target
 from perflab.dispatch.plan import Candidate
 from perflab.network.nodes import Conv, Elementwise, Foreign, Network, Node
 from perflab.network.values import Value, stand_in
-from perflab.ops.fusion.op import ON_CPU
-from perflab.runtime.planner import plan_for
+from perflab.ops.conv.cpu.winograd import Winograd
+from perflab.ops.fusion.loop import Loop
+from perflab.runtime.planner import plan_on
 
 # A fused loop gathers an operand that lies the other way. This is a round figure, as the loop's other costs are.
 SECONDS_PER_GATHERED_ELEMENT = 1e-9
@@ -37,16 +42,25 @@ class Choice:
         self._choose_layouts(network.shared())
 
     def spec(self, value: Value) -> Spec:
-        root = value.root
-        return Spec.of(value.within(stand_in(root.shape, root.dtype, self.steps.get(root, root.steps))))
+        return Spec.of(value.within(self._stand_in(value.root)))
+
+    def offset(self, value: Value) -> int:
+        """In bytes, from the start of its root."""
+        root = self._stand_in(value.root)
+        return value.within(root).ctypes.data - root.ctypes.data
 
     def specs(self, node: Node) -> list[Spec]:
         return [self.spec(value) for value in self._arrays.get(node) or node.arrays]
 
-    def candidate(self, node: Node) -> Candidate:
-        """The cheapest that can join a chain of jobs, which a kernel that a user has registered cannot."""
-        plan = plan_for(node.problem(self.specs(node), self.cold), device="cpu")
-        return next(candidate for candidate in plan.candidates if not candidate.rejected and _is_ours(candidate))
+    def candidate(self, node: Node, is_piece: bool = False) -> Candidate:
+        """The cheapest that can join a chain of jobs, which a kernel that a user has registered cannot.
+
+        A piece of a band runs on one thread, and cannot be redone alone, as Winograd may ask.
+        """
+        plan = plan_on(
+            node.problem(self.specs(node), self.cold), replace(self.target, threads=1) if is_piece else self.target
+        )
+        return next(each for each in plan.candidates if not each.rejected and _can_join(each, is_piece))
 
     def seconds(self, node: Node) -> float:
         *inputs, output = self.specs(node)
@@ -55,7 +69,10 @@ class Choice:
             spec.shape == output.shape and _fastest(spec) not in (None, _fastest(output)) for spec in operands
         )
         gathering = crossed * math.prod(output.shape) * SECONDS_PER_GATHERED_ELEMENT / self.target.threads
-        return sum(filter(math.isfinite, self.candidate(node).terms.values())) + gathering
+        return self.candidate(node).seconds + gathering
+
+    def _stand_in(self, root: Value) -> np.ndarray:
+        return stand_in(root.shape, root.dtype, self.steps.get(root, root.steps))
 
     def _choose_layouts(self, shared: set[Value]) -> None:
         """From the better of the two uniform choices, single tensors change for as long as that pays."""
@@ -79,9 +96,9 @@ class Choice:
                 seconds_with([root], usual, ())
 
 
-def _is_ours(candidate: Candidate) -> bool:
-    kernel = candidate.subject[0] if candidate.subject else None
-    return kernel is ON_CPU or (isinstance(code := getattr(kernel, "code", None), type) and issubclass(code, Design))
+def _can_join(candidate: Candidate, is_piece: bool) -> bool:
+    code = candidate.subject and candidate.subject[0].code
+    return isinstance(code, type) and issubclass(code, Design | Loop) and not (is_piece and code is Winograd)
 
 
 def _fastest(spec: Spec) -> int | None:

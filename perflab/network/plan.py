@@ -6,7 +6,11 @@ import html
 import math
 from dataclasses import dataclass, field
 
+from perflab.core.layout import ceil_divide
 from perflab.dispatch.plan import Candidate
+from perflab.network.bands import Banded
+from perflab.network.choice import Choice
+from perflab.network.nodes import Foreign, Node
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,25 @@ class Step:
     layout: str = ""
     bands: int = 1
     candidate: Candidate | None = field(default=None, repr=False, compare=False)
+
+
+def steps_of_node(node: Node, choice: Choice) -> list[Step]:
+    """Taking a view is no step. Layers that run in bands are one each."""
+
+    def ours(node: Node, candidate: Candidate, seconds: float, bands: int) -> Step:
+        described = node.parts, node.output.shape, choice.specs(node)[-1].layout, bands, candidate
+        return Step(node.name, candidate.name, candidate.reason(), seconds, *described)
+
+    if isinstance(node, Foreign):
+        return [] if node.is_view else [Step(node.name, None, node.reason, math.inf, node.parts, node.output.shape)]
+    if not isinstance(node, Banded):
+        return [ours(node, choice.candidate(node), choice.seconds(node), 1)]
+    steps, bands = [], len(node.bands)
+    for member, pieces in zip(node.members, zip(*node.bands, strict=True), strict=True):
+        candidates = [choice.candidate(piece, is_piece=True) for piece in pieces]
+        seconds = sum(each.seconds for each in candidates) * ceil_divide(bands, choice.target.threads) / bands
+        steps.append(ours(member, candidates[0], seconds, bands))
+    return steps
 
 
 @dataclass(frozen=True, repr=False)

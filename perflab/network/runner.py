@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -16,17 +14,14 @@ import numpy as np
 from perflab.backends.cpu.chain import Chain, Team
 from perflab.backends.cpu.memory import aligned_empty, output_allocator
 from perflab.backends.cpu.pool import current_target
-from perflab.core.kernel import Executable
-from perflab.core.layout import dense_strides
 from perflab.network.bands import banded
 from perflab.network.buffers import arrange, extent, lifetimes
 from perflab.network.choice import Choice
 from perflab.network.folding import folded
-from perflab.network.nodes import Conv, Foreign, Network, Node
-from perflab.network.plan import Step
+from perflab.network.linking import Link, Store, linked
+from perflab.network.nodes import Foreign, Network, Node
+from perflab.network.plan import Step, steps_of_node
 from perflab.network.values import Value, steps_of
-from perflab.runtime.call import Constants
-from perflab.runtime.state import State
 
 
 class Library(NamedTuple):
@@ -41,32 +36,17 @@ class Library(NamedTuple):
     surrounded: bool
 
 
-class Link(NamedTuple):
-    """A node, built. `weights` come second among its job's arrays."""
-
-    arrays: list[Value]
-    executable: Executable
-    weights: Constants | None
-
-    def given(self, executable: Executable, arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
-        return arrays[0], *(self.weights.packed(executable, 1, None) if self.weights else ()), *arrays[1:]
-
-
 class Pass:
-    """Making one compiles nothing. `store` lets passes for different shapes share their packed weights."""
+    """Making one compiles nothing."""
 
-    def __init__(self, network: Network, library: Library, store: MutableMapping[bytes, Constants]) -> None:
+    def __init__(self, network: Network, library: Library, store: Store) -> None:
         network = folded(network)
-        self.library, self.inputs, self.outputs = library, network.inputs, network.outputs
+        self.library, self.inputs, self.outputs, self._store = library, network.inputs, network.outputs, store
         self.choice, self.shared = Choice(network, current_target()), network.shared()
-        self._whole = [node for node in network.nodes if not (isinstance(node, Foreign) and node.is_view)]
-        self._weights = {node: _kept(node, store) for node in network.nodes if isinstance(node, Conv)}
-        # Each node that runs, with the node that it is a band of.
-        self._origins = banded(network, self.choice)
-        self.nodes = list(self._origins)
+        self.nodes = banded(network, self.choice)
         self.offsets, self.arena_bytes = arrange(self.nodes, self.shared, self.choice.steps)
-        self._candidates = {node: self.choice.candidate(node) for node in self.nodes if not isinstance(node, Foreign)}
-        self.steps = self._describe()
+        self._steps = [steps_of_node(node, self.choice) for node in self.nodes]
+        self.steps = tuple(step for steps in self._steps for step in steps)
         self.links: dict[Node, Link] = {}
         self.is_built, self._building, self._idle = False, threading.Lock(), list[Workspace]()
 
@@ -75,7 +55,7 @@ class Pass:
         with self._building:
             for node in () if self.is_built else self.nodes:
                 if not isinstance(node, Foreign):
-                    self.links[node] = self._link(node)
+                    self.links[node] = linked(node, self.choice, self._store)
                 advance()
             self.is_built = True
 
@@ -89,45 +69,16 @@ class Pass:
         self._idle.append(workspace)
         return results
 
-    def timed_runner(self) -> Callable[[Sequence[Any]], list[float]]:
-        """A function that runs the pass node by node, and gives the seconds of each of `steps`."""
+    def timed_runner(self) -> Callable[[Sequence[Any]], list[tuple[list[Step], float]]]:
+        """A function that runs the pass node by node, and gives each one's steps and seconds."""
         workspace = Workspace(self, node_by_node=True)
 
-        def run(tensors: Sequence[Any]) -> list[float]:
-            marks, seconds = [time.perf_counter()], defaultdict[Node, float](float)
+        def run(tensors: Sequence[Any]) -> list[tuple[list[Step], float]]:
+            marks = [time.perf_counter()]
             workspace.run(tensors, lambda: marks.append(time.perf_counter()))
-            for node, elapsed in zip(self.nodes, np.diff(marks), strict=True):
-                seconds[self._origins[node]] += elapsed
-            return [seconds[node] for node in self._whole]
+            return [(steps, seconds) for steps, seconds in zip(self._steps, np.diff(marks), strict=True) if steps]
 
         return run
-
-    def _link(self, node: Node) -> Link:
-        kernel, problem, target = self._candidates[node].subject  # type: ignore[misc]
-        strides, weights = [spec.steps for spec in self.choice.specs(node)], self._weights.get(self._origins[node])  # type: ignore[call-overload]
-        if isinstance(node, Conv):
-            problem = node.with_epilogue(problem, target)  # type: ignore[arg-type]
-            strides[1:1] = dense_strides(node.weight.shape, "channels_last"), (1,)
-        key = problem, kernel.name, False, tuple(strides)
-        executable = State.cache.found(key, lambda: kernel.build(problem, target, strides))
-        if weights:
-            weights.packed(executable, 1, None)
-        return Link(node.arrays, executable, weights)
-
-    def _describe(self) -> tuple[Step, ...]:
-        bands: dict[Node, list[Node]] = defaultdict(list)
-        for node, origin in self._origins.items():
-            bands[origin].append(node)
-
-        def step(node: Node) -> Step:
-            if isinstance(node, Foreign):
-                return Step(node.name, None, node.reason, fused=node.parts, shape=node.output.shape)
-            candidate, output = self._candidates[bands[node][0]], self.choice.specs(node)[-1]
-            seconds, count = sum(map(self.choice.seconds, bands[node])), len(bands[node])
-            described = node.parts, node.output.shape, output.layout, count, candidate
-            return Step(node.name, candidate.name, candidate.reason(), seconds, *described)
-
-        return tuple(map(step, self._whole))
 
 
 class Workspace:
@@ -144,8 +95,9 @@ class Workspace:
             for root, offset in planned.offsets.items()
         }
         mixed = any(isinstance(node, Foreign) and not node.is_view for node in planned.nodes)
-        jobs = [link.executable.run.__self__ for link in self._links]  # type: ignore[attr-defined]
-        self._chain = Chain(jobs, self._library.team if mixed or self._library.surrounded else None)
+        self._chain = Chain(
+            [link.job for link in self._links], self._library.team if mixed or self._library.surrounded else None
+        )
 
         lives, self._stages, numbers = lifetimes(planned.nodes), [], {node: n for n, node in enumerate(planned.links)}
         passing = [root for root in planned.shared if root in lives and root not in planned.outputs]
@@ -176,7 +128,7 @@ class Workspace:
             link = self._links[number]
             homes = [self._places.get(value.root, value.root.constant) for value in link.arrays]
             fixed = [home if home is None else v.within(home) for v, home in zip(link.arrays, homes, strict=True)]
-            given = link.given(link.executable, fixed)  # type: ignore[arg-type]
+            given = link.given(fixed)
             chain.give(number, given)
             places = [0, *range(len(given) - len(fixed) + 1, len(given))]
             if holes := [(at, v, v.root) for at, v in zip(places, link.arrays, strict=True) if v.root in shared]:
@@ -210,21 +162,11 @@ class Workspace:
         """A kernel that met an input that it cannot serve, as Winograd does with a NaN, names another."""
         link, (x, _, _, *others) = self._links[number], self._chain.arrays_of(number)
         fallback = link.executable.fallback()  # type: ignore[misc]
-        fallback.run(*link.given(fallback, [x, *others]))
+        fallback.run(*link.given([x, *others], fallback))
 
 
 def _run_foreign(node: Foreign, objects: dict[Value, Any]) -> None:
     objects[node.output] = node.function(*[objects[value] for value in node.reads])
-
-
-def _kept(conv: Conv, store: MutableMapping[bytes, Constants]) -> Constants:
-    """Taps first and channels last, the order in which a channels-last input is read."""
-    by_tap = np.ascontiguousarray(np.moveaxis(conv.weight, 1, -1))
-    digest = hashlib.sha256(f"{by_tap.shape}{by_tap.dtype}".encode() + conv.bias.tobytes())
-    digest.update(by_tap.data)
-    kept = store.setdefault(digest.digest(), Constants(np.moveaxis(by_tap, -1, 1), np.ascontiguousarray(conv.bias)))
-    conv.weight = kept.arrays[0]
-    return kept
 
 
 def _array_in(memory: np.ndarray, offset: int, root: Value, steps: Sequence[int]) -> np.ndarray:

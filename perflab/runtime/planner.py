@@ -42,6 +42,11 @@ def plan_for(
     return _plan(problem, kernel, [cpu, rival] if rival else [cpu], False)
 
 
+def plan_on(problem: Problem, cpu: Target) -> Plan:
+    """For a thread count that need not be the current one."""
+    return _plan(problem, None, [cpu], False)
+
+
 def _gpu_worth_asking(problem: Problem, cpu: Target) -> Gpu | None:
     """The calibrated GPU, if it is still there. Starting one takes a second, so that waits until it would win."""
     own = own_calibration()

@@ -65,8 +65,10 @@ class Job:
         parts = (part for word in words for part in (word if isinstance(word, list) else [word]))
         self.routines = list({part.symbol: part for part in parts if isinstance(part, Routine)}.values())
         # Kept, because the words hold the addresses of these tables.
-        self._kept = [np.fromiter(map(int, word), np.int64) if isinstance(word, list) else word for word in words]
-        self.words = np.array([w.ctypes.data if isinstance(w, np.ndarray) else int(w) for w in self._kept], np.int64)
+        self.kept: list[Any] = [
+            np.fromiter(map(int, word), np.int64) if isinstance(word, list) else word for word in words
+        ]
+        self.words = np.array([w.ctypes.data if isinstance(w, np.ndarray) else int(w) for w in self.kept], np.int64)
         self._launch = launcher()
 
     def run(self, *arrays: Any) -> int:

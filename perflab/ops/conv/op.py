@@ -131,7 +131,10 @@ class Conv2d:
 
 def _call(problem: ConvProblem, inputs: Sequence[Any]) -> Callable[..., Any]:
     if problem.prepared:
-        return partial(Conv2d(*inputs[1:], *problem.options), inputs[0])
+        layer = Conv2d(*inputs[1:], *problem.options)
+        if problem.cold:
+            layer._settled = Settled(frozen(*problem.options, None, True))
+        return partial(layer, inputs[0])
     return partial(conv2d, *inputs, *problem.options)
 
 

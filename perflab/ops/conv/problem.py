@@ -83,14 +83,14 @@ class ConvProblem(ConvOptions, Problem):
 
     @staticmethod
     def of_arguments(x: Spec, weight: Spec, bias: Spec | None, *options: Any) -> ConvProblem:
-        """`Conv2d` passes its epilogue, or None, after the options of `conv2d`."""
+        """`Conv2d` passes its epilogue, or None, after the options of `conv2d`. A calibration then passes `cold`."""
         check_floats(weight=weight, x=x)
         checked = ConvOptions.checked(weight.shape, *options[:4])
         checked.check_bias(weight, bias)
         if len(x.shape) == 3:
             x = Spec((1, *x.shape), (0, *x.strides), x.dtype)
         problem = ConvProblem.of(checked, x.shape, x.dtype, x.layout, prepared=len(options) > 4)
-        return replace(problem, epilogue=options[4]) if problem.prepared else problem
+        return replace(problem, epilogue=options[4], cold=any(options[5:])) if problem.prepared else problem
 
     @staticmethod
     def of(options: ConvOptions, input_shape: Shape, dtype: Any, layout: Layout, prepared: bool) -> ConvProblem:
@@ -180,6 +180,10 @@ class ConvProblem(ConvOptions, Problem):
     @property
     def constants(self) -> int:
         return 2 * self.prepared
+
+    @property
+    def is_cold(self) -> bool:
+        return self.cold
 
     def finish(self, result: np.ndarray) -> None:
         if self.epilogue:

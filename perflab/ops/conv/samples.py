@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
@@ -18,11 +20,14 @@ MAX_FLOPS = 4e8
 MAX_BYTES = 12 << 20
 # Except for a few, which price traffic beyond the last cache.
 LARGE_SHARE, LARGE_BYTES = 0.04, range(12 << 20, 48 << 20)
+# Layers as they run inside a large model, with weights enough for their coming from memory to show.
+COLD_SAMPLES, COLD_WEIGHTS = 80, range(1 << 16, 3 << 20)
 KINDS = {"pointwise": 0.28, "3x3": 0.22, "depthwise": 0.27, "other": 0.08, "stem": 0.04, "grouped": 0.11}
 
 
 def samples(rng: np.random.Generator, device: str) -> list[ConvProblem]:
-    return sized_for(device, [_sample(rng) for _ in range(SAMPLES[device])], rng)
+    problems = sized_for(device, [_sample(rng) for _ in range(SAMPLES[device])], rng)
+    return problems + [_cold_sample(rng) for _ in range(COLD_SAMPLES if device == "cpu" else 0)]
 
 
 def awkward() -> Iterator[ConvProblem]:
@@ -45,6 +50,14 @@ def _sample(rng: np.random.Generator) -> ConvProblem:
             return problem
 
 
+def _cold_sample(rng: np.random.Generator) -> ConvProblem:
+    kind = str(rng.choice(["pointwise", "3x3"], p=[0.35, 0.65]))
+    while True:
+        problem = _draw(kind, rng)
+        if problem.flops <= MAX_FLOPS and math.prod(problem.weight_shape) in COLD_WEIGHTS:
+            return replace(problem, layout="channels_last", prepared=True, cold=True)
+
+
 def _draw(kind: str, rng: np.random.Generator) -> ConvProblem:
     between = partial(log_uniform, rng)
 
@@ -63,7 +76,7 @@ def _draw(kind: str, rng: np.random.Generator) -> ConvProblem:
         inputs = channels(640)
         shape = inputs if sometimes(0.5) else channels(640), inputs, 3, 3
         stride = 2 if sometimes(0.4) else 1
-        dilation = between(2, 12) if stride == 1 and sometimes(0.15) else 1
+        dilation = between(2, 24) if stride == 1 and sometimes(0.25) else 1
     elif kind == "depthwise":
         groups, side = channels(1400), int(rng.choice([3, 5, 7], p=[0.42, 0.36, 0.22]))
         shape, dilation = (groups * (2 if sometimes(0.04) else 1), 1, side, side), 2 if sometimes(0.08) else 1

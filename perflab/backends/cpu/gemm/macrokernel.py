@@ -35,14 +35,20 @@ BLOCK_SIZES = 16, 32, 64, 128, 256, 512, 1024, 2048
 
 
 class Gemm(Record):
-    """B is packed if `packed_b`, and the bias then runs along n. If not, A lies row after row and the bias along m."""
+    """B is packed if `packed_b`, and the bias then runs along n. If not, A lies row after row and the bias along m.
 
-    def __init__(self, design: Design, m: int, n: int, k: int, packed_b: bool = True) -> None:
+    One that `accumulates` starts from C, and has no bias.
+    """
+
+    def __init__(
+        self, design: Design, m: int, n: int, k: int, packed_b: bool = True, accumulates: bool = False
+    ) -> None:
         """By default, MR x NR is what fits the registers and covers a block of `m` x `n` in the fewest slots.
 
         A larger one may be asked for, and its accumulators then spill to the stack.
         """
         self.lanes, self.dtype, self.k, self.packed_b = design.lanes, design.dtype, k, packed_b
+        self.accumulates = accumulates
         registers, widths = design.target.registers, range(self.lanes, (MAX_VECTORS + 1) * self.lanes, self.lanes)
         # Besides the accumulators: one register for each vector of B, and one for the broadcast.
         tallest = {nr: min((registers - 1) // (nr // self.lanes) - 1, MAX_MR) for nr in widths}
@@ -50,7 +56,8 @@ class Gemm(Record):
         mr, nr = min(shapes, key=lambda shape: self._slots(m, n, shape[0], shape[1], 0.15))
         self.mr = design.parameter("mr", mr, range(1, MAX_MR + 1), "rows of the microkernel's accumulators")
         self.nr = design.parameter("nr", nr, widths, "columns of the microkernel's accumulators")
-        max_kc = design.parameter("kc", KC, (64, 128, 256, 512), "most steps of the sum in a chunk")
+        fitting = KC if KC * self.nr * self.dtype.itemsize <= design.target.l1_bytes else KC // 2
+        max_kc = design.parameter("kc", fitting, (64, 128, 256, 512), "most steps of the sum in a chunk")
         self.chunks = ceil_divide(k, max_kc)
         self.kc = ceil_divide(k, self.chunks)
         self.line, self.zeros = CACHE_LINE // self.dtype.itemsize, np.zeros(self.nr, self.dtype)
@@ -69,7 +76,7 @@ class Gemm(Record):
                 kc = min(self.kc, self.k - pc)
                 panel = b + (jr * self.k + pc * width if self.packed_b else jr)
                 # The first chunk starts every row from the same bias, and later ones from C.
-                start_row = strides.c_row if pc else 0
+                start_row = strides.c_row if pc or self.accumulates else 0
                 # Before the last chunk, the addend is a row of zeros and the bounds are infinite.
                 is_last = pc + kc == self.k
                 addend_row, bounds = self.addend_row * is_last, self.bounds + 2 * is_last
@@ -82,7 +89,7 @@ class Gemm(Record):
                         mr, tiles = (self.mr, whole_tiles) if ir + self.mr <= m else (m - ir, 1)
                         rows = a + (line * self.a_line + ir * strides.a_row)
                         tile = c + (line * self.c_line + ir * strides.c_row + jr)
-                        start = (tile if pc else bias + jr) if self.packed_b else bias + ir
+                        start = (tile if pc or self.accumulates else bias + jr) if self.packed_b else bias + ir
                         added = addend + (line * self.addend_line + ir * addend_row + jr)
                         call(
                             self.microkernels[_slot(mr, nr, lanes)], strides, rows, panel, start, tile, tiles, pc, kc,

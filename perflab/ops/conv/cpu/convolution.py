@@ -25,6 +25,8 @@ from perflab.ops.conv.cpu.blocks import Blocking
 from perflab.ops.conv.cpu.epilogue import NO_SWEEP, Inline
 from perflab.ops.conv.problem import ConvProblem
 
+# A core multiplies a weight by about so many rows of A in the time that memory takes to deliver it.
+ROWS_TO_HIDE_MEMORY = 32
 MAX_ROWS_TO_PREFETCH = 256
 
 
@@ -195,6 +197,7 @@ class Convolution(Design):
         threads = min(blocking.threads, blocking.tasks or 1)
         return summed(
             {"tasks": blocking.turns, "weight bytes reread": weights * rereads / threads},
+            self.fetching(weights / min(threads, problem.groups * filter_blocks)),
             traffic(problem.least_bytes - given * problem.dtype.itemsize + weights, threads, self.target),
             packer.work() if packer and not problem.prepared else {},
             self.window.work(self.lanes, copied * self.packs),
@@ -202,13 +205,20 @@ class Convolution(Design):
             *self.arithmetic(),
         )
 
+    def fetching(self, size_bytes: float) -> Work:
+        """Cold weights come from memory. Prefetching hides that behind the arithmetic, as far as there is enough."""
+        exposed = max(1 - self.gemm_rows() / ROWS_TO_HIDE_MEMORY, 0.0)
+        size_bytes *= self.problem.cold
+        return {"cold weight bytes": size_bytes, "cold weight bytes exposed": size_bytes * exposed}
+
     def gemm_rows(self) -> int:
         """How many rows of A share a weight, in one image."""
         return math.prod(self.problem.output_shape[2:])
 
     def prefetches(self) -> bool:
         """It costs two instructions in each step of the sum, which a weight that many rows share does not repay."""
-        return self.problem.cold and self.gemm_rows() < MAX_ROWS_TO_PREFETCH
+        spills = self.weight_elements() > self.in_l2(self.blocking.threads)
+        return (self.problem.cold or spills) and self.gemm_rows() < MAX_ROWS_TO_PREFETCH
 
     def weight_elements(self) -> int:
         return self._packer.size if self._packer else math.prod(self.problem.weight_shape)

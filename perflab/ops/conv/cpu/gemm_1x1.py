@@ -32,9 +32,9 @@ def flatten(design: Convolution) -> None:
 
 
 class AlongChannels(Im2col):
-    def plan(self, in_place: bool = True) -> None:
+    def plan(self) -> None:
         flatten(self)
-        super().plan(in_place)
+        super().plan()
 
 
 class AlongPixels(DirectPixels):

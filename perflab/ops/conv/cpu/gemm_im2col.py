@@ -27,8 +27,8 @@ class Im2col(Convolution):
     # Its scratch is a few patches, whatever the dilation, so this is the kernel that takes every problem.
     max_scratch_bytes = math.inf
 
-    def plan(self, in_place: bool = False) -> None:
-        """With `in_place`, an input that already is the matrix of patches is read where it lies."""
+    def plan(self) -> None:
+        """An input that already is the matrix of patches is read where it lies."""
         problem, depth, (height, width) = self.problem, self.problem.depth, self.problem.output_shape[2:]
         self.gemm = gemm = Gemm(self, height * width, problem.filters, depth)
         fitting = max(self.in_l2(1 / 2) // (depth + problem.filters), 16 * gemm.mr)
@@ -38,14 +38,15 @@ class Im2col(Convolution):
         self.cut(block_output(self, mc, (1, unit, gemm.nr), filter_cost=16))
         self.pack_weights(Packer(self, problem.groups, problem.filters, depth, gemm.nr), depth)
 
-        (rows, columns, _), (_, x_column, x_channel) = self.blocking.block, self.x_strides
-        in_place &= height == x_channel == 1 and not self.converts
+        (rows, columns, _), (x_row, x_column, x_channel) = self.blocking.block, self.x_strides
+        x_steps = x_row * self.stride[0], x_column * self.stride[1], x_channel
+        in_place = problem.taps == 1 and not problem.is_padded and self.is_one_run(x_steps) and not self.converts
         self.filter_size, self.dilation = problem.filter_size, problem.dilation
         size = 0 if in_place else rows * columns * depth
         self.place_window((rows, columns, self.channels), (columns * depth, depth, 1), size, self.stride, problem.taps)
         self.place_results_by_pixel(flat=True)
         blocks = [(rows * columns, filters, count) for rows, columns, filters, count in self.blocking.shapes()]
-        gemm.cover(blocks, (0, x_column if in_place else depth), self.results.reads[:2])
+        gemm.cover(blocks, (0, x_steps[1] if in_place else depth), self.results.reads[:2])
 
     def build(self) -> Executable:
         tap_rows, tap_columns = (np.arange(length) * self.channels for length in self.filter_size)
