@@ -75,6 +75,9 @@ def problems(draw, kernel="", dtype="float32", dilates=True):
         )
         size, stride, dilation, filters = (3, 3), (step, step), dilation if step == 1 else (1, 1), channels
         padding = draw(st.sampled_from([padding, [pair(0, d) for d in dilation]]))
+    elif kernel == "gemm_taps":
+        size, groups, dilation = (size[0] + 2, size[1]), 1, (draw(st.integers(12, 20)), draw(st.integers(1, 14)))
+        padding = (dilation[0] * (size[0] // 2 + 1), dilation[0] * (size[0] // 2)), (0, dilation[1] * (size[1] - 1))
     elif kernel.startswith("gemm_1x1"):
         size, padding, channels = (1, 1), ((0, 0), (0, 0)), draw(st.sampled_from([channels, 300]))
     elif kernel.startswith("depthwise"):
@@ -133,9 +136,8 @@ def offered(kernel, problem):
 def awkward_problem(kernel):
     side = 1 if "1x1" in kernel else int(kernel[10]) if kernel[:9] == "depthwise" and kernel[10].isdigit() else 3
     groups, width = (19, 1) if kernel.startswith("depthwise") else (11, 2) if kernel.startswith("grouped") else (1, 19)
-    options = ConvOptions.checked(
-        (groups * width, width, side, side), 1 + kernel.endswith("stride_2"), side // 2, 1, groups
-    )
+    stride, dilation = 1 + kernel.endswith("stride_2"), 5 if kernel == "gemm_taps" else 1
+    options = ConvOptions.checked((groups * width, width, side, side), stride, side // 2 * dilation, dilation, groups)
     return ConvProblem.of(options, (2, groups * width, 13, 14), "float32", "channels_last", False)
 
 

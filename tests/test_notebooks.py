@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import nbformat
@@ -21,7 +22,7 @@ from perflab.cli import main
 from perflab.core.files import bundled
 from perflab.core.target import fingerprint
 from perflab.dispatch.rates import shipped_calibration
-from perflab.lab import ConvDispatch, DeviceCrossover, parameters
+from perflab.lab import ConvDispatch, DeviceCrossover, notebook, parameters, whole_model
 from perflab.lab.runner import BUNDLED
 from perflab.measure import calibration
 
@@ -31,6 +32,8 @@ depthwise,19,11,13,19,3,3,1,19
 """
 SMALL = """workload: layers.csv
 networks: [layers.csv]
+model: model.py:build
+input_shape: 1,16,6,6
 shape: [2, 6, 8, 8]
 width: 6
 factor: 4
@@ -40,7 +43,14 @@ architectures: [sm_70, sm_80]
 threads: 2
 effort: quick
 """
+MODEL = """from torch import nn
+def build():
+    model = nn.Sequential(nn.MaxPool2d(2), nn.Softmax(1))
+    model.add_module("<img src=x onerror=alert(1)>", nn.AdaptiveAvgPool2d(1))
+    return model
+"""
 FIGURES = {
+    "whole_model": 2 if find_spec("torch") else 0,
     "conv_dispatch": 6,
     "depthwise": 2,
     "loop_schedules": 5,
@@ -58,6 +68,7 @@ def workspace(tmp_path, cache, monkeypatch):
     """A user's folder, on a machine that is already calibrated."""
     replace(shipped_calibration(), machine=fingerprint(host_target())).write(cache / "calibration.json")
     (tmp_path / "layers.csv").write_text(LAYERS)
+    (tmp_path / "model.py").write_text(MODEL)
     (tmp_path / "small.yaml").write_text(SMALL)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
@@ -157,6 +168,17 @@ def test_a_replay_measures_nothing(workspace, monkeypatch, name, workload):
     drawn = {"conv_dispatch": "layer_times predictions regret roofline", "depthwise": "speed_up", "trilinear": "times"}
     for method in drawn[name].split():
         assert getattr(lab, method)().layout.title.subtitle.text.startswith("replayed from")
+
+
+def test_without_torch_the_whole_model_notebook_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(whole_model, "find_spec", lambda name: None)
+    monkeypatch.setattr(notebook, "display", lambda page, metadata: shown.append(page.data))
+    lab, shown = whole_model.WholeModel(), []
+    lab.finding()
+    assert "pip install torch" in shown[0]
+    assert [lab.totals(), lab.step_times(), lab.steps(), lab.left_to_torch()] == [None] * 4
+    with pytest.raises(ValueError, match="parameter model must be one of"):
+        whole_model.WholeModel(model="absent.py:build")
 
 
 def test_bare_papermill(workspace):

@@ -170,8 +170,8 @@ def test_what_stays_in_torch_has_its_reason_and_the_convs_are_still_ours(forward
 
 def test_every_formula_is_torchs():
     unary = [
-        F.relu, F.relu6, F.hardtanh, F.hardsigmoid, F.hardswish, F.leaky_relu, F.silu, F.mish, F.gelu, F.elu, F.softplus,
-        torch.sigmoid, torch.rsqrt, lambda x: F.gelu(x, approximate="tanh"), lambda x: x.clamp(-1, 2) ** 3,
+        F.relu, F.relu6, F.hardtanh, F.hardsigmoid, F.hardswish, F.leaky_relu, F.silu, F.mish, F.gelu, F.elu,
+        F.softplus, torch.sigmoid, torch.rsqrt, lambda x: F.gelu(x, approximate="tanh"), lambda x: x.clamp(-1, 2) ** 3,
         lambda x: torch.sub(x, x * x, alpha=3) / 7, lambda x: F.prelu(x, torch.tensor([0.3])),
     ]  # fmt: skip
     x = torch.cat([torch.linspace(-30, 30, 61), torch.tensor([math.nan, 1e-20])])[None]

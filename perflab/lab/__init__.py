@@ -8,6 +8,7 @@ from perflab.lab.fusion import Fusion
 from perflab.lab.launch_bounds import LaunchBounds
 from perflab.lab.loop_schedules import LoopSchedules
 from perflab.lab.trilinear import Trilinear
+from perflab.lab.whole_model import WholeModel
 
 __all__ = [
     "CompareRuns",
@@ -18,4 +19,5 @@ __all__ = [
     "LaunchBounds",
     "LoopSchedules",
     "Trilinear",
+    "WholeModel",
 ]

@@ -28,11 +28,13 @@ from perflab.lab import (
     LaunchBounds,
     LoopSchedules,
     Trilinear,
+    WholeModel,
 )
 from perflab.lab.pages import write_index, write_page
 
 # In the order of the report. Making one of these classes checks its notebook's parameters.
 BUNDLED = {
+    "whole_model": WholeModel,
     "conv_dispatch": ConvDispatch,
     "depthwise": Depthwise,
     "loop_schedules": LoopSchedules,

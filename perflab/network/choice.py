@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from operator import attrgetter
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from perflab.core.target import Target
 from perflab.dispatch.plan import Candidate
 from perflab.network.nodes import Conv, Elementwise, Foreign, Network, Node
 from perflab.network.values import Value, stand_in
+from perflab.ops.conv.cpu.convolution import COLD_CALLS
 from perflab.ops.conv.cpu.winograd import Winograd
 from perflab.ops.fusion.loop import Loop
 from perflab.runtime.planner import plan_on
@@ -60,7 +62,8 @@ class Choice:
         plan = plan_on(
             node.problem(self.specs(node), self.cold), replace(self.target, threads=1) if is_piece else self.target
         )
-        return next(each for each in plan.candidates if not each.rejected and _can_join(each, is_piece))
+        able = (_in_chain(each) for each in plan.candidates if not each.rejected and _can_join(each, is_piece))
+        return min(able, key=attrgetter("seconds"))
 
     def seconds(self, node: Node) -> float:
         *inputs, output = self.specs(node)
@@ -94,6 +97,11 @@ class Choice:
             staying = seconds_with([root], usual, users[root])
             if not seconds_with([root], other, users[root]) < staying * (1 - MIN_GAIN):
                 seconds_with([root], usual, ())
+
+
+def _in_chain(candidate: Candidate) -> Candidate:
+    terms = {term: seconds for term, seconds in candidate.terms.items() if term != COLD_CALLS}
+    return replace(candidate, seconds=sum(terms.values()), terms=terms)
 
 
 def _can_join(candidate: Candidate, is_piece: bool) -> bool:

@@ -1,6 +1,6 @@
 """optimize: a whole module, run by perflab."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -11,8 +11,9 @@ from torch.utils import _pytree as pytree
 from perflab.core.errors import InputError
 from perflab.dispatch.rates import cpu_rates
 from perflab.network.plan import ModelPlan, Step
+from perflab.network.runner import Pass
 from perflab.runtime.state import get_num_threads, own_calibration
-from perflab.torch.parts import Part
+from perflab.torch.parts import Captured, Part
 from perflab.torch.snapshots import HOOKS, snapshot
 
 # Inside a module that torch must run, only children that hold one of these are worth a pass of their own.
@@ -76,27 +77,45 @@ class Optimized(torch.nn.Module):
         return Optimized, (snapshot(self._parts[""].module, share_tensors=True), self._progress)
 
     def __perflab_plan__(self, *args: Any, **kwargs: Any) -> ModelPlan:
-        """Where a module's own code runs, only running it shows which children it calls. That is done on copies."""
-        root = self._parts[""]
-        found = "" if self._has_hooks else root.find(args, kwargs)[0]
-        steps, arenas = ([], [0]) if isinstance(found, str) else ([*found.planned.steps], [found.planned.arena_bytes])
-
-        def noting(part: Part, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            found, tensors = part.find(args, kwargs)
+        steps, passes = list[Step](), set[Pass]()
+        for part, found, _ in self._visits(args, kwargs):
             if isinstance(found, str):
                 steps.append(Step(part.title, None, found, fused=("forward",)))
-                return forward(*args, **kwargs)
-            steps.extend(found.planned.steps)
-            arenas.append(found.planned.arena_bytes)
-            return part.run(found, tensors)
-
-        if isinstance(found, str):
-            twin = snapshot(root.module)
-            for path, part in self._parts.items():
-                each = twin.get_submodule(path)
-                vars(each)["forward"] = partial(noting, part, each.forward)
-            args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
-            with torch.random.fork_rng(devices=[]):
-                twin(*args, **kwargs)
+            else:
+                steps += found.planned.steps
+                passes.add(found.planned)
         _, rates = cpu_rates(own_calibration(), get_num_threads())
-        return ModelPlan(root.title, get_num_threads(), rates, tuple(steps), sum(arenas))
+        arena_bytes = sum(planned.arena_bytes for planned in passes)
+        return ModelPlan(self._parts[""].title, get_num_threads(), rates, tuple(steps), arena_bytes)
+
+    def timed_runners(self, *args: Any, **kwargs: Any) -> list[Callable[[], list[tuple[list[Step], float]]]]:
+        """For each pass that this call makes, a function that repeats it and gives its steps with their seconds."""
+        runners: list[Any] = []
+        for part, found, tensors in self._visits(args, kwargs):
+            if not isinstance(found, str):
+                part.build(found.planned)
+                runners.append(partial(found.planned.timed_runner(), tensors))
+        return runners
+
+    def _visits(self, args: Any, kwargs: Any) -> list[tuple[Part, Captured | str, Sequence[Any]]]:
+        """The parts that a call reaches, with what each finds.
+
+        Where a module's own code runs, only running it shows which children it calls. That is done on copies.
+        """
+        root, visits = self._parts[""], []
+        if not self._has_hooks and isinstance((whole := root.find(args, kwargs))[0], Captured):
+            return [(root, *whole)]
+
+        def visit(part: Part, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            found, tensors = part.find(args, kwargs)
+            visits.append((part, found, tensors))
+            return forward(*args, **kwargs) if isinstance(found, str) else part.run(found, tensors)
+
+        twin = snapshot(root.module)
+        for path, part in self._parts.items():
+            each = twin.get_submodule(path)
+            vars(each)["forward"] = partial(visit, part, each.forward)
+        args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+        with torch.random.fork_rng(devices=[]):
+            twin(*args, **kwargs)
+        return visits

@@ -28,6 +28,8 @@ from perflab.ops.conv.problem import ConvProblem
 # A core multiplies a weight by about so many rows of A in the time that memory takes to deliver it.
 ROWS_TO_HIDE_MEMORY = 32
 MAX_ROWS_TO_PREFETCH = 256
+# A calibration calls cold layers from Python, which is then cold too. A chain of jobs does not pay that.
+COLD_CALLS = "cold calls"
 
 
 class Block(NamedTuple):
@@ -209,7 +211,8 @@ class Convolution(Design):
         """Cold weights come from memory. Prefetching hides that behind the arithmetic, as far as there is enough."""
         exposed = max(1 - self.gemm_rows() / ROWS_TO_HIDE_MEMORY, 0.0)
         size_bytes *= self.problem.cold
-        return {"cold weight bytes": size_bytes, "cold weight bytes exposed": size_bytes * exposed}
+        fetched = {"cold weight bytes": size_bytes, "cold weight bytes exposed": size_bytes * exposed}
+        return {COLD_CALLS: self.problem.cold, **fetched}
 
     def gemm_rows(self) -> int:
         """How many rows of A share a weight, in one image."""

@@ -1,0 +1,144 @@
+"""The whole_model notebook: where a forward pass spends its time, and how it stands beside the peers."""
+
+import runpy
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from perflab.core.arguments import did_you_mean
+from perflab.core.errors import InputError
+from perflab.lab import parameters, style
+from perflab.lab.notebook import Notebook, is_live
+from perflab.measure.calibration import ensure_calibrated
+from perflab.runtime.explain import explain
+
+MODELS = "resnet18", "resnet50", "mobilenet_v2", "efficientnet_b0"
+NEEDS_TORCH = "Whole models need PyTorch: `pip install torch`. For its peers, add `onnx onnxruntime openvino`."
+
+
+class WholeModel(Notebook):
+    """Without torch, the finding says what to install and the other methods give None."""
+
+    def __init__(
+        self,
+        *,
+        model: Any = "resnet18",
+        input_shape: Any = "1,3,224,224",
+        threads: Any = None,
+        effort: Any = "standard",
+    ) -> None:
+        """`model` is a bundled name, a module, or "FILE.py:NAME" for a module or a function that makes one."""
+        super().__init__(threads, effort)
+        self._model, self._shape = model, parameters.several("input_shape", input_shape, parameters.count)
+        self._name = model if isinstance(model, str) else type(model).__name__
+        file, _, name = self._name.rpartition(":")
+        if not hasattr(model, "named_modules") and model not in MODELS and not (name and Path(file).is_file()):
+            raise InputError(
+                f"parameter model must be one of {', '.join(MODELS)}, or FILE.py:NAME for a file that exists, "
+                f"got {model!r}.{did_you_mean(self._name, MODELS)}"
+            )
+        self.has_torch = find_spec("torch") is not None
+
+    @cached_property
+    def module(self) -> Any:
+        import torch
+
+        from perflab.torch.architectures import bundled_model
+
+        if not isinstance(self._model, str):
+            return self._model
+        if self._model in MODELS:
+            return bundled_model(self._model)
+        file, _, name = self._model.rpartition(":")
+        found = runpy.run_path(file).get(name)
+        found = found() if callable(found) and not isinstance(found, torch.nn.Module) else found
+        if not isinstance(found, torch.nn.Module):
+            raise InputError(f"parameter model: {file} has no torch module {name!r}, nor a function that makes one")
+        return found.eval()
+
+    @cached_property
+    def example(self) -> Any:
+        import torch
+
+        return torch.randn(self._shape, generator=torch.Generator().manual_seed(0))
+
+    @cached_property
+    def _measured(self) -> tuple[Any, pd.DataFrame, pd.DataFrame]:
+        from perflab.experiments.whole_models import time_engines, time_steps
+        from perflab.torch import optimize
+
+        with self._on_threads():
+            ensure_calibrated(progress=is_live())
+            optimized = optimize(self.module, progress=is_live())
+            engines = time_engines(self.module, optimized, self.example, self._effort)
+            return explain(optimized, self.example), engines, time_steps(optimized, self.example, self._effort)
+
+    @property
+    def results(self) -> pd.DataFrame:
+        """Each step's kernel, what it fused, and its `predicted` and measured `seconds`."""
+        return self._measured[2]
+
+    @property
+    def engines(self) -> pd.DataFrame:
+        """The whole pass in each engine."""
+        return self._measured[1]
+
+    def finding(self) -> None:
+        if not self.has_torch:
+            return self._finding(NEEDS_TORCH)
+        seconds, steps = self.engines.set_index("engine").seconds.dropna(), self._measured[0].steps
+        ours, rival = seconds["perflab"], seconds.drop("perflab").idxmin()
+        absent = "".join(f" No time for {row.engine}: {row.note}." for row in self.engines.itertuples() if row.note)
+        self._finding(
+            f"{self._name} on {'x'.join(map(str, self._shape))} takes {ours * 1e3:.2f} ms, which is "
+            f"{seconds[rival] / ours:.2f} times as fast as the best peer, {rival} at {seconds[rival] * 1e3:.2f} ms. "
+            f"perflab runs {sum(bool(step.kernel) for step in steps)} of its {len(steps)} steps.{absent}"
+        )
+
+    @property
+    def _provenance(self) -> str:
+        return super()._provenance if self.has_torch else "No times were taken."
+
+    def totals(self) -> go.Figure | None:
+        if not self.has_torch:
+            return None
+        table = self.engines.dropna().sort_values("seconds", ascending=False)
+        colours = [style.colour("perflab") if name == "perflab" else style.GREY for name in table.engine]
+        bars = go.Bar(
+            x=table.seconds * 1e3, y=table.engine, orientation="h", marker_color=colours, texttemplate="%{x:.2f}"
+        )
+        figure = go.Figure(bars).update_xaxes(title="time of one pass (ms)")
+        return style.finished(figure, "The whole pass", self._measured_on, height=360)
+
+    def step_times(self) -> go.Figure | None:
+        if not self.has_torch:
+            return None
+        table, figure = self.results, go.Figure()
+        for kernel in style.in_legend_order(table.kernel):
+            own = table[table.kernel == kernel]
+            labels = [f"{style.text(row.step)}<br>{style.text(row.fused)}" for row in own.itertuples()]
+            colour = style.colour(next((part for part in kernel.split(" + ") if "depthwise" in part), kernel))
+            figure.add_bar(x=own.index + 1, y=own.seconds * 1e6, name=kernel, marker_color=colour, hovertext=labels)
+        dash = {"symbol": "line-ew", "size": 10, "line": {"width": 2, "color": style.BLACK}}
+        figure.add_scatter(x=table.index + 1, y=table.predicted * 1e6, mode="markers", marker=dash, name="modelled")
+        figure.update_layout(barmode="overlay", xaxis_title="step", yaxis_title="time inside the pass (µs)")
+        return style.finished(figure, "Step by step", self._measured_on)
+
+    def steps(self) -> Any:
+        if not self.has_torch:
+            return None
+        table = self.results.assign(predicted=self.results.predicted * 1e6, seconds=self.results.seconds * 1e6)
+        table = table.rename(columns={"predicted": "modelled µs", "seconds": "measured µs"}).drop(columns="reason")
+        return table.set_axis(table.index + 1).style.format(precision=0, na_rep="-", thousands=",", escape="html")
+
+    def left_to_torch(self) -> Any:
+        if not self.has_torch:
+            return None
+        rows = [(step.reason, step.name) for step in self._measured[0].steps if step.kernel is None]
+        table = pd.DataFrame(rows or [("nothing: perflab runs every step", None)], columns=["reason", "step"])
+        summary = table.groupby("reason", sort=False).step.agg(steps="count", first="first").reset_index()
+        return summary.style.format(na_rep="-", escape="html").hide()

@@ -1,0 +1,190 @@
+"""`python -m tests.peer_figures TABLE [NAME ...] [--threads N]`: the tables of docs/performance.md that have peers.
+
+Every answer is checked first. Contenders then alternate in short rounds, and each keeps its best time.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from statistics import geometric_mean
+
+import numpy as np
+
+import perflab
+from perflab.core.layout import LAYOUTS
+from perflab.core.operation import OPERATIONS
+from perflab.measure.checking import check_answer
+from perflab.measure.timing import Effort, best, time_calls
+from perflab.ops.conv.problem import ConvOptions, ConvProblem
+from perflab.ops.fusion.samples import FORMULAS
+from perflab.ops.peers import installed
+from perflab.ops.upsample.problem import UpsampleProblem
+
+NETWORKS = "resnet18", "resnet50", "mobilenet_v2", "efficientnet_b0"
+FIRST_PASS = """
+import time, perflab, torch
+from perflab.torch.architectures import bundled_model
+module, x, start = bundled_model({name!r}), torch.randn(1, 3, 224, 224), time.perf_counter()
+with torch.no_grad():
+    {wrap}(module)(x)
+print(time.perf_counter() - start)
+"""
+
+
+def show(*cells):
+    print("|", " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
+
+
+def lead(seconds):
+    ours = min(time for name, time in seconds.items() if name.startswith("perflab"))
+    return min(time for name, time in seconds.items() if not name.startswith("perflab")) / ours
+
+
+def report(label, seconds):
+    show(label, *(f"{name} {time * 1e3:.3g} ms" for name, time in seconds.items()), lead(seconds))
+
+
+def in_ncnn(ncnn, problem, x, weight, bias):
+    """Its layer's parameters go by number."""
+    (top, bottom), (left, right), net = *problem.padding, ncnn.Net()
+    numbers = {0: len(weight), 4: left, 15: right, 14: top, 16: bottom, 5: 1, 6: weight.size, 7: problem.groups}
+    for number, (down, across) in enumerate((problem.filter_size, problem.dilation, problem.stride), 1):
+        numbers |= {number: across, number + 10: down}
+    for option in ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage"):
+        setattr(net.opt, f"use_{option}", False)
+    net.opt.num_threads = perflab.get_num_threads()
+    layer = f"Convolution{'DepthWise' * (problem.groups > 1)} c 1 1 x y"
+    net.load_param_mem(f"7767517\n2 2\nInput x 0 1 x\n{layer} {' '.join(f'{k}={v}' for k, v in numbers.items())}\n")
+    stored = b"\0\0\0\0" + weight.tobytes() + bias.tobytes()
+    net.load_model_mem(stored)
+
+    def convolved(image, weights_in_use=stored):
+        with net.create_extractor() as extractor:
+            extractor.input("x", image)
+            return extractor.extract("y")[1]
+
+    images = [ncnn.Mat(image).clone() for image in x]
+    return lambda: list(map(convolved, images))
+
+
+def contenders(problem, cleanup, layouts=LAYOUTS, engines=True):
+    """perflab and torch in each layout. The other `engines` have channels-first alone."""
+    operation, calls = OPERATIONS[problem.operation], {}
+    for layout in layouts:
+        posed = replace(problem, layout=layout)
+        inputs = posed.random_inputs()
+        found = {name: peer.call for name, peer in operation.peers(posed, inputs, cleanup).items()}
+        if engines and layout == "channels_first" and installed("ncnn"):
+            found["ncnn"] = in_ncnn(installed("ncnn"), posed, *inputs)
+        found = {name: call for name, call in found.items() if name == "torch" or (engines and layout == LAYOUTS[0])}
+        expected = operation.reference(posed, *inputs)
+        for name, call in {"perflab": operation.call(posed, inputs), **found}.items():
+            check_answer(name, call(), expected, 1e-4)
+            calls[f"{name} {layout}" if name in ("perflab", "torch") else name] = call
+    return calls
+
+
+def summed(layers, effort, **options):
+    """Each contender's time for all the layers, which are (problem, count)."""
+    with ExitStack() as cleanup:
+        calls = {(p, name): call for p, _ in layers for name, call in contenders(p, cleanup, **options).items()}
+        samples = time_calls(calls, effort, pool_of=lambda key: key[1])
+    names = dict.fromkeys(name for _, name in calls)
+    return {name: sum(count * best(samples[problem, name]) for problem, count in layers) for name in names}
+
+
+def layers_of(*names):
+    return [(layer.problem, layer.count) for name in names for layer in perflab.load_workload(name).layers]
+
+
+def models(names, effort):
+    """A name may end with a batch and an image size, as resnet18:4:160 does."""
+    from perflab.experiments.whole_models import time_engines
+    from perflab.torch.architectures import bundled_model
+
+    for label in names or NETWORKS:
+        name, batch, side = (*label.split(":"), 1, 224)[:3]
+        module, x = bundled_model(name), installed("torch").randn(int(batch), 3, int(side), int(side))
+        table = time_engines(module, perflab.torch.optimize(module), x, effort).dropna()
+        report(label, dict(zip(table.engine, table.seconds, strict=True)))
+
+
+def first_pass(names, effort):
+    for name in names or ["resnet50"]:
+        for wrap in ("perflab.torch.optimize", "torch.compile"):
+            with tempfile.TemporaryDirectory() as folder:
+                caches = dict.fromkeys(("PERFLAB_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"), folder)
+                command = [sys.executable, "-c", FIRST_PASS.format(name=name, wrap=wrap)]
+                cold, warm = (float(subprocess.check_output(command, env=os.environ | caches)) for _ in range(2))
+            show(name, wrap, f"empty cache {cold:.0f} s", f"warm cache {warm:.0f} s")
+
+
+def conv(names, effort):
+    for name in names or (*NETWORKS, "varied"):
+        report(name, summed(layers_of(name), effort))
+
+
+def special_convs(names, effort):
+    for side in (3, 5):
+        layers = [(p, count) for p, count in layers_of(*NETWORKS) if p.is_depthwise and p.filter_size[0] == side]
+        report(f"depthwise {side}x{side}", summed(layers, effort))
+    for name in names or NETWORKS:
+        layers = [(replace(problem, prepared=False), count) for problem, count in layers_of(name)]
+        report(f"conv2d on {name}", summed(layers, effort, engines=False))
+    tiny = ConvProblem.of(ConvOptions.checked((2, 2, 3, 3), 1, 0, 1, 1), (1, 2, 4, 4), "float32", LAYOUTS[0], False)
+    report("a tiny conv2d", summed([(tiny, 1)], effort, layouts=LAYOUTS[:1], engines=False))
+
+
+def dispatch(names, effort):
+    calls, chosen = {}, {}
+    for layer, _ in layers_of(*names or NETWORKS):
+        for problem in (replace(layer, layout=layout) for layout in LAYOUTS):
+            x, *weights = problem.random_inputs()
+            conv = perflab.Conv2d(*weights, *problem.options)
+            chosen[problem] = (plan := perflab.explain(conv, x)).chosen
+            calls |= {(problem, c.name): partial(conv, x, kernel=c.name) for c in plan.candidates if not c.rejected}
+    seconds = {key: best(rounds) for key, rounds in time_calls(calls, effort).items()}
+    regrets = [seconds[p, name] / min(t for key, t in seconds.items() if key[0] == p) for p, name in chosen.items()]
+    show(f"{len(regrets)} problems", f"{geometric_mean(regrets):.3f} ({np.percentile(regrets, 95):.2f})")
+
+
+def upsample(names, effort):
+    forward = [problem for problem, _ in layers_of(*names or ["decoder3d"]) if isinstance(problem, UpsampleProblem)]
+    for backward in (False, True):
+        for layout in LAYOUTS:
+            problems = {replace(problem, backward=backward) for problem in forward}
+            leads = [lead(summed([(problem, 1)], effort, layouts=[layout], engines=False)) for problem in problems]
+            show("backward" if backward else "forward", layout, geometric_mean(leads), f"least {min(leads):.2f}")
+
+
+def fusion(names, effort):
+    for name in names or FORMULAS:
+        for elements in (1000, 1 << 21):
+            with ExitStack() as cleanup:
+                formula, torch = FORMULAS[name], installed("torch")
+                inputs = formula.inputs(elements)
+                calls = {"perflab": partial(perflab.fuse(formula.function, strict=True), *inputs)}
+                calls |= {peer: found.call for peer, found in formula.peers(inputs, cleanup).items()}
+                compiled = torch.compile(formula.on_tensors, dynamic=False)
+                calls["torch.compile"] = partial(compiled, *map(torch.from_numpy, inputs))
+                for peer, call in calls.items():
+                    check_answer(peer, call(), formula.function(*inputs).astype(np.float64), 1e-4)
+                samples = time_calls(calls, effort, pool_of=lambda peer: peer)
+            report(f"{name}, {elements} elements", {peer: best(rounds) for peer, rounds in samples.items()})
+
+
+if __name__ == "__main__":
+    tables = {each.__name__: each for each in (models, first_pass, conv, special_convs, dispatch, upsample, fusion)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=tables)
+    parser.add_argument("names", nargs="*", help="models, workloads or formulas, in place of the table's own")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=12)
+    arguments = parser.parse_args()
+    perflab.set_num_threads(arguments.threads)
+    tables[arguments.table](arguments.names, Effort(arguments.rounds, 0.003))
