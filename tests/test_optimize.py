@@ -296,6 +296,18 @@ def test_a_repeated_pass_allocates_only_its_result():
     assert perflab.explain(fast, x).arena_bytes == 2 * x.nbytes
 
 
+def test_a_sum_takes_the_place_of_a_residual_that_nothing_else_reads():
+    def forward(self, x):
+        first = self.a(x)
+        second = (self.b(self.a(first)) + first).relu()
+        return self.a(self.b(self.a(second)) + second)
+
+    module, x = Model(forward), image(side=48).to(memory_format=torch.channels_last)
+    fast = optimize(module)
+    assert_same(fast(x), module(x))
+    assert perflab.explain(fast, x).arena_bytes == 2 * x.nbytes
+
+
 @pytest.mark.parametrize("middle", [nn.ReLU(), nn.GroupNorm(4, 16)])
 def test_several_threads_and_thread_counts(middle):
     module = nn.Sequential(conv(), middle, conv())

@@ -44,7 +44,7 @@ class Pass:
         self.library, self.inputs, self.outputs, self._store = library, network.inputs, network.outputs, store
         self.choice, self.shared = Choice(network, current_target()), network.shared()
         self.nodes = banded(network, self.choice)
-        self.offsets, self.arena_bytes = arrange(self.nodes, self.shared, self.choice.steps)
+        self.offsets, self.arena_bytes = arrange(self.nodes, self.shared, self.choice)
         self._steps = [steps_of_node(node, self.choice) for node in self.nodes]
         self.steps = tuple(step for steps in self._steps for step in steps)
         self.links: dict[Node, Link] = {}

@@ -96,7 +96,7 @@ def capture(module: Any, path: str, arguments: Form, tensors: Sequence[Any]) -> 
         except Exception as error:
             raise Refused(_summary(error)) from None
         _check(program, seen)
-        return translate(program.graph, _constants(program), path), seen["form"]
+        return translate(program.graph, _constants(program), path, type(module)), seen["form"]
 
 
 def _check(program: Any, seen: dict[str, Any]) -> None:

@@ -27,16 +27,16 @@ LONE = "it is one elementwise operation among torch's steps, with nothing to fus
 _aten = torch.ops.aten
 
 
-def translate(graph: fx.Graph, constants: Mapping[fx.Node, Any], prefix: str) -> Network:
-    """The placeholders that are not among the `constants` are the inputs. Steps' names start with `prefix`."""
-    return _Translator(constants, prefix).network(graph)
+def translate(graph: fx.Graph, constants: Mapping[fx.Node, Any], path: str, kind: type) -> Network:
+    """The placeholders that are not among the `constants` are the inputs. `path` and `kind` are the module's."""
+    return _Translator(constants, path, kind).network(graph)
 
 
 class _Translator:
     """`held` has each graph node's value as torch's steps see it, and `seen` as ours do."""
 
-    def __init__(self, constants: Mapping[fx.Node, Any], prefix: str) -> None:
-        self.constants, self.prefix = dict(constants), prefix
+    def __init__(self, constants: Mapping[fx.Node, Any], path: str, kind: type) -> None:
+        self.constants, self.path, self.kind = dict(constants), path, kind.__module__
         self.held: dict[fx.Node, Value] = {}
         self.seen: dict[fx.Node, Value] = {}
         self.paddings: dict[Value, Any] = {}
@@ -68,8 +68,9 @@ class _Translator:
             self.constants[node] = function()
             return
         # An operator that gives a tuple is ours to run for the first item, if the others are not used.
-        source = node.args[0] if node.target is operator.getitem and node.args[1] == 0 else node
-        source = source if len(source.users) == 1 else node
+        is_first = node.target is operator.getitem and node.args[1] == 0
+        is_only = is_first and not any(user.users for user in node.args[0].users if user is not node)
+        source = node.args[0] if is_only else node
         output = self.held[node] = self.seen[node] = _value_of(node)
         site = Site(self.name_of(source), _operator_of(source), output, self.paddings)
         foreign = Foreign(
@@ -174,9 +175,11 @@ class _Translator:
 
     def name_of(self, node: fx.Node) -> str:
         """The path of the module that ran it. An operator in a module's own code is named too."""
-        path, kind = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
-        parts = [self.prefix, path.partition(".")[2]]
-        is_layer = str(kind).startswith("torch.nn.modules") and "container" not in str(kind) and any(parts)
+        inner, kind = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
+        parts = [self.path, inner.partition(".")[2]]
+        # Export leaves a module off the stack when its `forward` is called directly, as the outermost one's is.
+        kind = kind if inner else self.kind
+        is_layer = kind.startswith("torch.nn.modules") and "container" not in kind and any(parts)
         return ".".join(filter(None, parts if is_layer else [*parts, node.name]))
 
 

@@ -193,7 +193,17 @@ class _Function:
     create_ir_module = ir.Module
 
     def add_ir_module(self, module: ir.Module) -> None:
+        for block, loop in vars(module).get("loop_marks", ()):
+            block.terminator.set_metadata("llvm.loop", loop)
         self.modules = {str(module): self.function} | self.modules
+
+
+def mark_loop(builder: ir.IRBuilder, option: list[Any]) -> None:
+    """Gives an option to the loop that this block ends. It goes on the branch back, which is yet to be written."""
+    module = builder.module
+    loop = ir.MDValue(module, (), str(len(module.metadata)))
+    loop.operands = loop, module.add_metadata(option)
+    vars(module).setdefault("loop_marks", []).append((builder.block, loop))
 
 
 @cache

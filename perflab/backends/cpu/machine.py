@@ -5,7 +5,7 @@ from numba import types
 
 from perflab.backends.cpu import operators  # noqa: F401  (defines min and max)
 from perflab.backends.cpu.host import is_arm
-from perflab.backends.cpu.internals import DATA
+from perflab.backends.cpu.internals import DATA, mark_loop
 from perflab.backends.cpu.types import I32, I64, INTEGERS, Emitter, primitive
 
 
@@ -69,6 +69,12 @@ def pause(e: Emitter) -> None:
 def pinned(e: Emitter, pointer: ir.Value) -> ir.Value:
     """The same address, whose origin LLVM cannot see. It would work each row out from the last, on every step."""
     return e.builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
+
+
+@primitive(lambda times: types.none if isinstance(times, types.Literal) else None)
+def unroll(e: Emitter, times: ir.Value) -> None:
+    """As the last statement of a loop, asks LLVM to unroll it a constant number of `times`."""
+    mark_loop(e.builder, ["llvm.loop.unroll.count", I32(e.types[0].literal_value)])
 
 
 @primitive(lambda pointer, like: like)

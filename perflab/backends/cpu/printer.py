@@ -10,7 +10,7 @@ from numba import int64
 
 from perflab.backends.cpu import vectors
 from perflab.backends.cpu.compiler import Definition, Routine, from_source
-from perflab.backends.cpu.machine import pinned, pointer_at
+from perflab.backends.cpu.machine import pinned, pointer_at, unroll
 from perflab.backends.cpu.types import INTEGERS, PointerType
 from perflab.core.identity import loaded_digest
 from perflab.loops import program as ir
@@ -28,6 +28,7 @@ _PRIMITIVES = (
 _GLOBALS: dict[str, Any] = {f"_{name}": getattr(vectors, name) for name in _PRIMITIVES} | {
     "_pointer_at": pointer_at,
     "_pinned": pinned,
+    "_unroll": unroll,
     "_range": range,
     "_min": min,
     "_inf": math.inf,
@@ -43,7 +44,8 @@ class Signature:
     first takes a record of the type `record`, whose fields are all the other names. A nest with a parallel loop
     also takes `_part` and `_parts`, and runs that share of the loop.
 
-    Each row of a buffer that is `pinned` gets a register of its own, before the loop that steps along the rows.
+    Each row of a buffer that is `pinned` gets a register of its own, before the loop that steps along the rows. LLVM
+    is asked to `unroll` that loop so many times, which compiles much sooner than writing it out.
     """
 
     name: str
@@ -52,6 +54,7 @@ class Signature:
     packed: Sequence[str] = ()
     record: Any = None
     pinned: Sequence[str] = ()
+    unroll: int = 1
 
     @property
     def all_parameters(self) -> list[str]:
@@ -98,10 +101,11 @@ class _Printer:
         self.lines: list[str] = []
         self.indent = ""
         self.pinned: Sequence[str] = ()
+        self.unroll = 1
         self.named: dict[tuple[str, object], str] = {}
 
     def function(self, signature: Signature) -> str:
-        self.pinned = signature.pinned
+        self.pinned, self.unroll = signature.pinned, signature.unroll
         self.block(f"def {signature.name}({', '.join(signature.all_parameters)}):", self.program.body)
         used = {*self.program.nest.sizes, *self.program.nest.tables, *self.buffers}
         for name in sorted(used - {*signature.parameters}, reverse=True):
@@ -121,6 +125,8 @@ class _Printer:
                     self.pin_rows(name, body)
                     share = f"({extent}) * _part // _parts, ({extent}) * (_part + 1) // _parts"
                     self.block(f"for {name} in _range({share if parallel else extent}):", body)
+                    if self.unroll > 1 and not any(isinstance(inner, ir.For) for inner in ir.walk(body)):
+                        self.write(f"    _unroll({self.unroll})")
                 case ir.IfPositive(room, body):
                     self.block(f"if {room} > 0:", body)
                 case ir.Assign(register, value):

@@ -29,6 +29,8 @@ MAX_VECTORS = 4
 MIN_ACCUMULATORS = 8
 # Longer chunks gain under 1% and round more. KC orders the additions, so it must not depend on the thread count.
 KC = 256
+# Steps of the sum between branches. A core that shares its front end with another thread feels each instruction.
+UNROLL = 4
 UNBOUNDED = -np.inf, np.inf
 # The values of MC and NC that are worth trying.
 BLOCK_SIZES = 16, 32, 64, 128, 256, 512, 1024, 2048
@@ -77,9 +79,8 @@ class Gemm(Record):
                 panel = b + (jr * self.k + pc * width if self.packed_b else jr)
                 # The first chunk starts every row from the same bias, and later ones from C.
                 start_row = strides.c_row if pc or self.accumulates else 0
-                # Before the last chunk, the addend is a row of zeros and the bounds are infinite.
-                is_last = pc + kc == self.k
-                addend_row, bounds = self.addend_row * is_last, self.bounds + 2 * is_last
+                # The addend goes in with the first chunk, so C may lie exactly over it. The last chunk is clamped.
+                addend_row, bounds = 0 if pc else self.addend_row, self.bounds + 2 * (pc + kc == self.k)
                 # The chunk after this one arrives bit by bit, while all the tiles work on this one.
                 ahead, step = panel + kc * width, min(ceil_divide(width, max(lines * whole_tiles, 1)), self.line)
                 for line in range(lines):
@@ -93,7 +94,7 @@ class Gemm(Record):
                         added = addend + (line * self.addend_line + ir * addend_row + jr)
                         call(
                             self.microkernels[_slot(mr, nr, lanes)], strides, rows, panel, start, tile, tiles, pc, kc,
-                            nr % lanes, start_row, added if is_last else retyped(self.zeros, added), addend_row,
+                            nr % lanes, start_row, retyped(self.zeros, added) if pc else added, addend_row,
                             bounds, ahead, step,
                         )  # fmt: skip
                         ir, ahead = ir + mr * tiles, ahead + tiles * kc * step
@@ -129,7 +130,9 @@ class Gemm(Record):
                 prefetches = cold and bool(self.packed_b) and (mr == self.mr or m < self.mr)
                 kernel = Microkernel(self.packed_b, *shape, consecutive, self._adds, self._clamps, prefetches)
                 name = f"microkernel_{mr}x{kernel.vectors * self.lanes}{'_ragged' * kernel.ragged}"
-                signature = Signature(name, ARGUMENTS, self.dtype, record=type_of(self.strides), pinned=["a"])
+                signature = Signature(
+                    name, ARGUMENTS, self.dtype, record=type_of(self.strides), pinned=["a"], unroll=UNROLL
+                )
                 self.microkernels[_slot(mr, nr, self.lanes)] = generated(microkernel_schedule, kernel, signature)
 
     def _slots(self, m: int, n: int, mr: int, nr: int, load_cost: float) -> float:

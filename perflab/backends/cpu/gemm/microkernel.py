@@ -16,7 +16,8 @@ The contract of `microkernel(strides, *ARGUMENTS)`:
 - If it `prefetches`, step p of tile t asks for `ahead[(t * kc + p) * ahead_step]`, which need not exist.
 - `strides` is a record of `offsets`, `a_row` and `c_row`. All strides count elements, and may be negative.
 - MR and NR are compiled in. In a ragged microkernel NR is `(vectors - 1) * lanes + last_lanes`.
-- It touches no element but those above, and needs no alignment. `start` may be `c`. Nothing else may overlap `c`.
+- It touches no element but those above, and needs no alignment. `start` and `addend` may be `c`, and nothing else may
+  overlap it.
 - Accumulators start at zero, take their terms in the order of p, and meet S last: short sums round less than long ones.
 """
 
