@@ -8,6 +8,7 @@ from perflab.lab.fusion import Fusion
 from perflab.lab.launch_bounds import LaunchBounds
 from perflab.lab.loop_schedules import LoopSchedules
 from perflab.lab.trilinear import Trilinear
+from perflab.lab.whole_model import WholeModel
 from perflab.lab.your_operation import YourOperation
 
 __all__ = [
@@ -19,5 +20,6 @@ __all__ = [
     "LaunchBounds",
     "LoopSchedules",
     "Trilinear",
+    "WholeModel",
     "YourOperation",
 ]

@@ -27,6 +27,7 @@ from perflab.lab import (
     LaunchBounds,
     LoopSchedules,
     Trilinear,
+    WholeModel,
     YourOperation,
 )
 from perflab.lab.grid import Grid, named_points, split_grid
@@ -35,6 +36,7 @@ from perflab.lab.parameters import literal
 
 # In the order of the report. Making one of these classes checks its notebook's parameters.
 BUNDLED = {
+    "whole_model": WholeModel,
     "conv_dispatch": ConvDispatch,
     "depthwise": Depthwise,
     "loop_schedules": LoopSchedules,

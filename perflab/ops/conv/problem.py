@@ -11,7 +11,7 @@ import numpy as np
 
 from perflab.core.arguments import check_floats, integer, integers, per_axis
 from perflab.core.errors import InputError
-from perflab.core.layout import Layout, Shape, compute_type, settled_layout
+from perflab.core.layout import LAYOUTS, Layout, Shape, compute_type, settled_layout
 from perflab.core.problem import Problem, Spec
 
 Pair = tuple[int, ...]
@@ -66,6 +66,9 @@ class ConvProblem(ConvOptions, Problem):
     """`prepared` says that packed weights are kept between calls, so packing them costs nothing.
 
     `epilogue` is the compiled activation. It changes what is built, but not which kernel is chosen.
+
+    Inside a forward pass a layer may write the other layout, and its weights may be `cold`: pushed out of the caches
+    by the other layers' since it last ran.
     """
 
     input_shape: Shape
@@ -73,19 +76,21 @@ class ConvProblem(ConvOptions, Problem):
     layout: Layout
     prepared: bool
     epilogue: Any = field(default=None, repr=False)
+    changes_layout: bool = field(default=False, repr=False)
+    cold: bool = field(default=False, repr=False)
 
     operation = "conv2d"
 
     @staticmethod
     def of_arguments(x: Spec, weight: Spec, bias: Spec | None, *options: Any) -> ConvProblem:
-        """`Conv2d` passes its epilogue, or None, after the options of `conv2d`."""
+        """`Conv2d` passes its epilogue, or None, after the options of `conv2d`. A calibration then passes `cold`."""
         check_floats(weight=weight, x=x)
         checked = ConvOptions.checked(weight.shape, *options[:4])
         checked.check_bias(weight, bias)
         if len(x.shape) == 3:
             x = Spec((1, *x.shape), (0, *x.strides), x.dtype)
         problem = ConvProblem.of(checked, x.shape, x.dtype, x.layout, prepared=len(options) > 4)
-        return replace(problem, epilogue=options[4]) if problem.prepared else problem
+        return replace(problem, epilogue=options[4], cold=any(options[5:])) if problem.prepared else problem
 
     @staticmethod
     def of(options: ConvOptions, input_shape: Shape, dtype: Any, layout: Layout, prepared: bool) -> ConvProblem:
@@ -169,11 +174,16 @@ class ConvProblem(ConvOptions, Problem):
 
     @cached_property
     def outputs(self) -> tuple[Spec, ...]:
-        return (Spec.dense(self.output_shape, self.dtype, self.layout),)
+        layout = LAYOUTS[LAYOUTS.index(self.layout) ^ self.changes_layout]
+        return (Spec.dense(self.output_shape, self.dtype, layout),)
 
     @property
     def constants(self) -> int:
         return 2 * self.prepared
+
+    @property
+    def is_cold(self) -> bool:
+        return self.cold
 
     def finish(self, result: np.ndarray) -> None:
         if self.epilogue:

@@ -18,6 +18,7 @@ from perflab.backends.cpu.machine import retyped
 from perflab.backends.cpu.records import compiled
 from perflab.backends.cpu.types import Pointer
 from perflab.core.kernel import Executable
+from perflab.core.layout import Shape
 from perflab.ops.conv.cpu.blocks import block_output
 from perflab.ops.conv.cpu.convolution import Convolution, offset
 
@@ -26,8 +27,8 @@ class Im2col(Convolution):
     # Its scratch is a few patches, whatever the dilation, so this is the kernel that takes every problem.
     max_scratch_bytes = math.inf
 
-    def plan(self, in_place: bool = False) -> None:
-        """With `in_place`, an input that already is the matrix of patches is read where it lies."""
+    def plan(self) -> None:
+        """An input that already is the matrix of patches is read where it lies."""
         problem, depth, (height, width) = self.problem, self.problem.depth, self.problem.output_shape[2:]
         self.gemm = gemm = Gemm(self, height * width, problem.filters, depth)
         fitting = max(self.in_l2(1 / 2) // (depth + problem.filters), 16 * gemm.mr)
@@ -37,19 +38,25 @@ class Im2col(Convolution):
         self.cut(block_output(self, mc, (1, unit, gemm.nr), filter_cost=16))
         self.pack_weights(Packer(self, problem.groups, problem.filters, depth, gemm.nr), depth)
 
-        (rows, columns, _), (_, x_column, x_channel) = self.blocking.block, self.x_strides
-        in_place &= height == x_channel == 1 and not self.converts
+        (rows, columns, _), (x_row, x_column, x_channel) = self.blocking.block, self.x_strides
+        x_steps = x_row * self.stride[0], x_column * self.stride[1], x_channel
+        in_place = problem.taps == 1 and not problem.is_padded and self.is_one_run(x_steps) and not self.converts
         self.filter_size, self.dilation = problem.filter_size, problem.dilation
         size = 0 if in_place else rows * columns * depth
         self.place_window((rows, columns, self.channels), (columns * depth, depth, 1), size, self.stride, problem.taps)
         self.place_results_by_pixel(flat=True)
         blocks = [(rows * columns, filters, count) for rows, columns, filters, count in self.blocking.shapes()]
-        gemm.cover(blocks, (0, x_column if in_place else depth), self.results.reads[:2])
+        gemm.cover(blocks, (0, x_steps[1] if in_place else depth), self.results.reads[:2])
 
     def build(self) -> Executable:
         tap_rows, tap_columns = (np.arange(length) * self.channels for length in self.filter_size)
-        self.link_gemm(np.arange(self.channels), tap_rows * len(tap_columns), tap_columns)
+        self.link_gemm(np.arange(self.channels), tap_rows * len(tap_columns), tap_columns, self.is_one_run)
         return super().build()
+
+    def is_one_run(self, steps: Shape) -> bool:
+        """Whether a block of an array with these steps is evenly spaced pixels, each of neighbouring channels."""
+        (rows, columns, _), (row, column, channel) = self.blocking.block, steps
+        return channel == 1 and (rows == 1 or row == columns * column)
 
     @compiled
     def task(
@@ -65,7 +72,8 @@ class Im2col(Convolution):
 
         results = self.results_of(block, out, scratch)
         weights, bias = weights + offset(block, self.weight_steps), bias + offset(block, self.bias_steps)
-        self.gemm.multiply(patches, weights, bias, results, block.rows * block.columns, block.filters, 1)
+        addend = self.addend_of(block, arrays, scratch)
+        self.gemm.multiply(patches, weights, bias, results, addend, block.rows * block.columns, block.filters, 1)
         self.finish(block, results, arrays, out, scratch)
         return 0
 
