@@ -17,7 +17,7 @@ MAX_ALIGNMENT = 8
 
 def describe(arguments: Mapping[str, Any]) -> tuple[str, dict[str, float]]:
     """The kind of a call (types, ranks, layouts and flags), and its numbers (lengths and numeric scalars)."""
-    kinds, found = [], {}
+    kinds, found = [], dict[str, float]()
     for name, value in flattened(arguments):
         if getattr(value, "shape", ()):
             library, device = type(value).__module__.partition(".")[0], str(getattr(value, "device", "cpu"))

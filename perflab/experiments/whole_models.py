@@ -30,7 +30,7 @@ def time_engines(module: Any, optimized: Optimized, x: Any, effort: Effort) -> p
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(get_num_threads())
         expected = _numbers(module(x.clone()))
-        calls: dict[str, Call] = {"perflab": partial(optimized, x)}
+        calls: dict[str, Call] = {"perflab": partial(optimized.__call__, x)}
         check_answer("perflab", _numbers(calls["perflab"]()), expected, TOLERANCE)
         notes = {}
         for name, make in _peers(module, x).items():

@@ -93,8 +93,8 @@ class LaunchBounds(Notebook):
         pairs = [(first, lead)] + [
             (k, pair) for k in others[:1] for pair in self._pairs(k) if pair[0].arch == lead[0].arch
         ]
-        sentences = [f"On {lead[0].arch}, {'; '.join(bounds_text.change(self._labels[k], p) for k, p in pairs)}."]
-        sentences += [f"In {self._labels[first]}: {text[0].lower()}{text[1:]}" for text in lead[1].findings[:1]]
+        sentences = [f"On {lead[0].arch}, {'; '.join(bounds_text.change(self._short_names[k], p) for k, p in pairs)}."]
+        sentences += [f"In {self._short_names[first]}: {text[0].lower()}{text[1:]}" for text in lead[1].findings[:1]]
         sentences += [f"Of its {count} kernels, no other changes more."] * (count > len(pairs))
         self._finding(" ".join(sentences))
 
@@ -104,29 +104,29 @@ class LaunchBounds(Notebook):
         listed = {kernel: self._pair_with_code(kernel)[0] for kernel in self._drawn[:MAX_LISTED]}
         # Instances of one template have one source.
         distinct = {record.kernel.partition("<")[0]: (kernel, record) for kernel, record in reversed(listed.items())}
-        blocks = [bounds_text.kernel_source(self._labels[k], record, texts) for k, record in distinct.values()]
+        blocks = [bounds_text.kernel_source(self._short_names[k], record, texts) for k, record in distinct.values()]
         return HTML("".join(reversed(blocks)))
 
     def spills(self) -> Any:
         """What `before_and_after` draws, in words."""
-        sentences = [bounds_text.where_it_spills(self._labels[k], self._pairs(k)) for k in self._drawn]
+        sentences = [bounds_text.where_it_spills(self._short_names[k], self._pairs(k)) for k in self._drawn]
         if len(self._kernels) > len(self._drawn):
             sentences.append(f"These are the {len(self._drawn)} of {len(self._kernels)} kernels that change most.")
         return HTML(bounds_text.paragraphs(sentences))
 
     def before_and_after(self) -> go.Figure:
-        return bounds_figures.before_and_after({self._labels[k]: self._pairs(k) for k in self._drawn}, self._subtitle)
+        return bounds_figures.before_and_after({self._short_names[k]: self._pairs(k) for k in self._drawn}, self._subtitle)
 
     def inner_loops(self) -> Any:
         listed = self._drawn[:MAX_LISTED]
-        return HTML("".join(bounds_text.inner_loops(self._labels[k], self._pair_with_code(k)) for k in listed))
+        return HTML("".join(bounds_text.inner_loops(self._short_names[k], self._pair_with_code(k)) for k in listed))
 
     def trends(self) -> Any:
         """What `against_bound` draws, in words."""
-        return HTML(bounds_text.paragraphs([bounds_text.trend(self._labels[k], self._sweeps[k]) for k in self._drawn]))
+        return HTML(bounds_text.paragraphs([bounds_text.trend(self._short_names[k], self._sweeps[k]) for k in self._drawn]))
 
     def against_bound(self) -> go.Figure:
-        return bounds_figures.against_bound({self._labels[k]: self._sweeps[k] for k in self._drawn}, self._subtitle)
+        return bounds_figures.against_bound({self._short_names[k]: self._sweeps[k] for k in self._drawn}, self._subtitle)
 
     def recommendations(self) -> Any:
         rows, notes = [], []
@@ -136,7 +136,7 @@ class LaunchBounds(Notebook):
                 as_written = [text for text in other_findings(rivals) if text.startswith("As written")]
                 advised.setdefault(" ".join([str(advise(rivals)), *as_written]), []).append(after.arch)
                 if self._afters and kernel in self._drawn:
-                    notes.append(bounds_text.against_advice(self._labels[kernel], after, rivals))
+                    notes.append(bounds_text.against_advice(self._short_names[kernel], after, rivals))
             rows += [
                 {"kernel": kernel, "architecture": ", ".join(own), "advice": text} for text, own in advised.items()
             ]
@@ -164,13 +164,13 @@ class LaunchBounds(Notebook):
         timed = {k: [record for rivals in self._sweeps[k] for record in rivals if record.rounds] for k in self._drawn}
         if not any(timed.values()):
             return HTML(bounds_text.paragraphs([f"{self._provenance} Fewer spills is evidence, not a speed-up."]))
-        return bounds_figures.times({self._labels[k]: own for k, own in timed.items()}, self._provenance)
+        return bounds_figures.times({self._short_names[k]: own for k, own in timed.items()}, self._provenance)
 
     def explore(self) -> None:
         def draw(architecture: str, bound: int | str, dtype: str = self._dtype) -> list[Any]:
             records = [r for r in self._records if r.arch == architecture and _is_at(r, bound) and dtype == self._dtype]
             records = records or self._swept(ORIGINAL, [architecture], dtype, [bound])
-            shown = {self._labels[k]: r for k in self._drawn for r in reversed(records) if r.kernel == k}
+            shown = {self._short_names[k]: r for k in self._drawn for r in reversed(records) if r.kernel == k}
             title = f"{'As written' if bound == WRITTEN else f'A bound of {bound}'} on {architecture}"
             return [bounds_figures.at_one_bound(shown, title, self._compiled_by(records, dtype))]
 
@@ -244,7 +244,7 @@ class LaunchBounds(Notebook):
         return self._kernels[:MAX_DRAWN]
 
     @cached_property
-    def _labels(self) -> dict[str, str]:
+    def _short_names(self) -> dict[str, str]:
         return bounds_figures.short_names(self._drawn)
 
     def _pairs(self, kernel: str) -> list[Pair]:

@@ -52,11 +52,13 @@ class Worker:
         if not (pid := os.fork()):
             try:
                 os.setpgid(0, 0)
-                os.close(requests), os.close(replies)
+                os.close(requests)
+                os.close(replies)
                 serve(served, their_requests, their_replies)
             finally:
                 os._exit(0)
-        os.close(their_requests), os.close(their_replies)
+        os.close(their_requests)
+        os.close(their_replies)
         return Worker(psutil.Process(pid), open(requests, "wb"), open(replies, "rb"))
 
     @property

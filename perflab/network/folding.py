@@ -83,7 +83,7 @@ def _with_formula(conv: Conv, formula: Elementwise) -> Conv:
     )
 
 
-def _affine(term: Term, conv: Conv) -> tuple[np.ndarray | float, np.ndarray | float] | None:
+def _affine(term: Term, conv: Conv) -> tuple[np.ndarray, np.ndarray] | None:
     """The factor and the addend, if `term` scales or shifts each channel of the conv's output by a finite constant."""
     if term.function not in ("add", "subtract", "multiply", "divide"):
         return None
@@ -98,7 +98,7 @@ def _affine(term: Term, conv: Conv) -> tuple[np.ndarray | float, np.ndarray | fl
         return None
     each = spread[0, :, 0, 0].astype(np.float64)
     with np.errstate(divide="ignore"):
-        pairs = {"add": (1.0, each), "subtract": (1.0, -each), "multiply": (each, 0.0), "divide": (1 / each, 0.0)}
-    factor, addend = pairs[term.function]
+        factor = {"multiply": each, "divide": 1 / each}.get(term.function, np.ones_like(each))
+    addend = {"add": each, "subtract": -each}.get(term.function, np.zeros_like(each))
     # An infinite factor would turn a sum of finite products into NaN.
     return (factor, addend) if np.isfinite(factor).all() and np.isfinite(addend).all() else None

@@ -66,7 +66,7 @@ class Elementwise(Node):
         return self.term.values
 
     @cached_property
-    def arrays(self) -> list[Value]:  # type: ignore[override]
+    def arrays(self) -> list[Value]:
         return [*self.term.graph(self.output.dtype)[1], self.output]
 
     def problem(self, specs: Sequence[Spec], cold: bool) -> Problem:

@@ -105,7 +105,7 @@ class Workspace:
         for places, nodes in (zip(*run, strict=True) for _, run in runs):
             first = nodes[0]
             if isinstance(first, Foreign):
-                stage = partial(_run_foreign, first)
+                stage: Callable[[dict[Value, Any]], None] = partial(_run_foreign, first)
             else:
                 stage = self._stage(range(numbers[first], numbers[nodes[-1]] + 1))
             self._stages.append((stage, [root for root in passing if lives[root][-1] in places]))
@@ -123,7 +123,7 @@ class Workspace:
     def _stage(self, numbers: range) -> Callable[[dict[Value, Any]], None]:
         """Jobs get their arrays once, here, except those that touch a shared tensor."""
         chain, (to_array, to_tensor, *_), shared = self._chain, self._library, self._planned.shared
-        allocators, exposed = {}, []
+        allocators, exposed = dict[Value, Callable[[], np.ndarray]](), []
         for number in numbers:
             link = self._links[number]
             homes = [self._places.get(value.root, value.root.constant) for value in link.arrays]

@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import os
+import pickle
 import random
 import threading
 import warnings
@@ -73,7 +74,7 @@ class _Flat(torch.nn.Module):
 
     def surroundings(self, given: Any) -> dict[str, Any]:
         leaves, structure = pytree.tree_flatten(given)
-        generators = random.getstate(), repr(np.random.get_state()[2:]), np.random.get_state()[1].tobytes()
+        generators = random.getstate(), pickle.dumps(np.random.get_state())
         own = {f"the attribute {name}": marks for name, marks in state_of(self.module).items()}
         return own | {"an argument": (list(map(id, leaves)), structure), "the state of a random generator": generators}
 

@@ -45,13 +45,8 @@ class Part:
     def __init__(
         self, module: Any, path: str, nested: bool, store: MutableMapping[bytes, Constants], progress: bool
     ) -> None:
-        self.module, self.path, self.forward, self._store, self._progress = (
-            module,
-            path,
-            module.forward,
-            store,
-            progress,
-        )
+        self.module, self.path, self.forward = module, path, module.forward
+        self._store, self._progress = store, progress
         self.title = f"{path} ({type(module).__name__})" if path else type(module).__name__
         self._state = state_of(module) if nested else None
         self._passes: dict[Hashable, Captured | str] = {}
@@ -93,8 +88,8 @@ class Part:
 
         def advance() -> None:
             if not bars and CompileLog.routines > compiled:
-                bar = progress_bar(f"Compiling {self.title}", len(planned.nodes) - done[0], self._progress)
-                bars.append(stack.enter_context(bar))
+                left = len(planned.nodes) - done[0]
+                bars.append(stack.enter_context(progress_bar(f"Compiling {self.title}", left, self._progress)))
             done[0] += 1
             for bar in bars:
                 bar()

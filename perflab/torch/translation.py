@@ -7,6 +7,7 @@ also offered to our nodes as a view. What then goes unused is pruned.
 import inspect
 import operator
 from collections.abc import Callable, Mapping
+from itertools import chain
 from functools import partial
 from typing import Any
 
@@ -148,7 +149,7 @@ class _Translator:
         return site.formula(result) if isinstance(result, Term) else result
 
     def note_padding(self, node: fx.Node, output: Value) -> None:
-        x, widths, *options = (*node.args, *node.kwargs.values())
+        x, widths, *options = list[Any](chain(node.args, node.kwargs.values()))
         if all(option in ("constant", 0, None) for option in options) and all(
             type(n) is int and n >= 0 for n in widths
         ):

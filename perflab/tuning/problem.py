@@ -99,7 +99,7 @@ def user_kernel(variant: Variant) -> Kernel:
         kind, convert = type(first), lambda array: array
         if variant.name != REFERENCE and (first is None or kind is np.ndarray):
             kind, convert = np.ndarray, _to_numpy
-        elif variant.name != REFERENCE and is_tensor(first):
+        elif variant.name != REFERENCE and first is not None and is_tensor(first):
             kind, convert = sys.modules["torch"].Tensor, partial(_to_tensor, first.new_empty(0))
         return Executable(_converting(function, kind, convert), [variant])
 

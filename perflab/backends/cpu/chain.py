@@ -52,20 +52,20 @@ class Chain:
     """For one caller at a time. Each job must be given its arrays before it runs."""
 
     def __init__(self, jobs: Sequence[Job], team: Team | None = None) -> None:
-        self._jobs, self._arrays, self._team = jobs, [()] * len(jobs), team
+        self._jobs, self._arrays, self._team = jobs, list[tuple[Any, ...]]([()] * len(jobs)), team
         self._links = np.array([word for job in jobs for word in (id(job.words), 0)], np.int64)
         self._threads = max((job.threads for job in jobs), default=1)
         self._scratch_bytes = max((job.scratch_bytes for job in jobs), default=0)
         self._launch = _launcher()
         if team:
             self._board, self._join = new_board(), ctypes.c_void_p(int(routine(join_team, int64)))
-            launch, serve = ctypes.cast(self._launch, ctypes.c_void_p).value, routine(scheduler.serve, int64, int64)
+            launch, serve = routine(scheduler.launch_chain, *[int64] * 5), routine(scheduler.serve, int64, int64)
             self._orders = (ctypes.c_int64 * 8)(
-                team.thread_number, launch, int(serve), id(self._board), id(self._links)
+                team.thread_number, int(launch), int(serve), id(self._board), id(self._links)
             )
 
     def give(self, number: int, arrays: tuple[Any, ...]) -> None:
-        self._arrays[number], self._links[2 * number + 1] = arrays, id(arrays)  # type: ignore[call-overload]
+        self._arrays[number], self._links[2 * number + 1] = arrays, id(arrays)
 
     def arrays_of(self, number: int) -> tuple[Any, ...]:
         return self._arrays[number]
@@ -75,7 +75,7 @@ class Chain:
         scratch, team = scratch_of(self._scratch_bytes), self._team
         if team and 1 < self._threads <= (threads := team.threads()):
             self._board[scheduler.RETIRED] = 0
-            self._orders[SCRATCH:] = id(scratch), first, end
+            self._orders[SCRATCH:] = [id(scratch), first, end]
             team.parallel(self._join, self._orders, threads, 0)
             return self._orders[FIRST]
         if self._threads > 1 and (POOL.sleepers or POOL.workers < self._threads - 1):
