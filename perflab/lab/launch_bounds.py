@@ -115,7 +115,9 @@ class LaunchBounds(Notebook):
         return HTML(bounds_text.paragraphs(sentences))
 
     def before_and_after(self) -> go.Figure:
-        return bounds_figures.before_and_after({self._short_names[k]: self._pairs(k) for k in self._drawn}, self._subtitle)
+        return bounds_figures.before_and_after(
+            {self._short_names[k]: self._pairs(k) for k in self._drawn}, self._subtitle
+        )
 
     def inner_loops(self) -> Any:
         listed = self._drawn[:MAX_LISTED]
@@ -123,10 +125,14 @@ class LaunchBounds(Notebook):
 
     def trends(self) -> Any:
         """What `against_bound` draws, in words."""
-        return HTML(bounds_text.paragraphs([bounds_text.trend(self._short_names[k], self._sweeps[k]) for k in self._drawn]))
+        return HTML(
+            bounds_text.paragraphs([bounds_text.trend(self._short_names[k], self._sweeps[k]) for k in self._drawn])
+        )
 
     def against_bound(self) -> go.Figure:
-        return bounds_figures.against_bound({self._short_names[k]: self._sweeps[k] for k in self._drawn}, self._subtitle)
+        return bounds_figures.against_bound(
+            {self._short_names[k]: self._sweeps[k] for k in self._drawn}, self._subtitle
+        )
 
     def recommendations(self) -> Any:
         rows, notes = [], []

@@ -7,8 +7,8 @@ also offered to our nodes as a view. What then goes unused is pruned.
 import inspect
 import operator
 from collections.abc import Callable, Mapping
-from itertools import chain
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np

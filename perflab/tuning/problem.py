@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -101,7 +101,7 @@ def user_kernel(variant: Variant) -> Kernel:
             kind, convert = np.ndarray, _to_numpy
         elif variant.name != REFERENCE and first is not None and is_tensor(first):
             kind, convert = sys.modules["torch"].Tensor, partial(_to_tensor, first.new_empty(0))
-        return Executable(_converting(function, kind, convert), [variant])
+        return Executable(cast(Callable[..., Any], _converting(function, kind, convert)), [variant])
 
     return variant.kernel(build, obstacle)
 

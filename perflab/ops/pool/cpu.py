@@ -12,10 +12,15 @@ from perflab.backends.cpu.maths.primitives import where
 from perflab.backends.cpu.records import compiled
 from perflab.backends.cpu.traffic import threads_for, traffic
 from perflab.backends.cpu.types import Pointer, Vector
-from perflab.backends.cpu.vectors import gather, lanes_of, load, scatter, splat, store
+from perflab.backends.cpu.vectors import gather, lanes_of, load, load_each, scatter, splat, store, store_each
 from perflab.core.kernel import Executable, Work
 from perflab.core.layout import ceil_divide, round_up
 from perflab.ops.pool.problem import PoolProblem
+
+
+def larger(so_far: Vector, value: Vector) -> Vector:
+    """A NaN wins, and stays."""
+    return where(value != value, value, max(value, so_far))
 
 
 class Pooling(Design):
@@ -55,9 +60,15 @@ class Pooling(Design):
         down = self.down + 3 * row
         x += image * self.x[0] + first * self.x[1] + down[0] * self.x[2]
         out += image * self.out[0] + first * self.out[1] + row * self.out[2]
+        lanes = lanes_of(x)
+        in_fours = channels - channels % (4 * lanes) if self.x[1] == self.out[1] == 1 and not self.averages else 0
         for column in range(self.width):
             across = self.across + 3 * column
-            for c in starts(channels, lanes_of(x)):
+            for c in starts(in_fours, 4 * lanes):
+                results = self.four_largest(x + (across[0] * self.x[3] + c), down[1], across[1])
+                store_each(out + (column * self.out[3] + c), lanes, results)
+            for rest in starts(channels - in_fours, lanes):
+                c = in_fours + rest
                 window, count = x + (across[0] * self.x[3] + c * self.x[1]), channels - c
                 if self.averages:
                     result = self.total(window, down[1], across[1], count) / (down[2] * across[2])
@@ -82,17 +93,29 @@ class Pooling(Design):
 
     @compiled
     def largest(self, window: Pointer, rows: int, columns: int, count: int) -> Vector:
-        """A NaN wins."""
-        largest, poison = splat(window, -math.inf), splat(window, 0.0)
+        largest = splat(window, -math.inf)
         for i in range(rows):
             for j in range(columns):
-                value = self.tap(window, i, j, count)
-                largest, poison = max(largest, value), where(value != value, value, poison)
-        return where(poison != poison, poison, largest)
+                largest = larger(largest, self.tap(window, i, j, count))
+        return largest
+
+    @compiled
+    def four_largest(self, window: Pointer, rows: int, columns: int) -> tuple[Vector, ...]:
+        """Of four whole vectors at once, since a window's loops are too short to run fast for one."""
+        a = b = c = d = splat(window, -math.inf)
+        for i in range(rows):
+            for j in range(columns):
+                p, q, r, s = load_each(window + self.offset(i, j), lanes_of(window), 4)
+                a, b, c, d = larger(a, p), larger(b, q), larger(c, r), larger(d, s)
+        return a, b, c, d
+
+    @compiled
+    def offset(self, i: int, j: int) -> int:
+        return i * self.dilation[0] * self.x[2] + j * self.dilation[1] * self.x[3]
 
     @compiled
     def tap(self, window: Pointer, i: int, j: int, count: int) -> Vector:
-        at = i * self.dilation[0] * self.x[2] + j * self.dilation[1] * self.x[3]
+        at = self.offset(i, j)
         return load(window, at, count) if self.x[1] == 1 else gather(window, at, self.x[1], count)
 
 

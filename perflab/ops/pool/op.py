@@ -53,7 +53,7 @@ def samples(rng: np.random.Generator, device: str) -> Iterator[PoolProblem]:
 
 def awkward() -> Iterator[PoolProblem]:
     for averages, layout in product((False, True), LAYOUTS):
-        yield PoolProblem((2, 19, 8, 9), averages, (Windows(5, 3, 2, 1, 1, True), Windows(4)), FLOAT32, layout, layout)
+        yield PoolProblem((2, 83, 8, 9), averages, (Windows(5, 3, 2, 1, 1, True), Windows(4)), FLOAT32, layout, layout)
 
 
 POOL2D = Operation(
