@@ -24,7 +24,8 @@ from perflab.measure.gate import gate
 from perflab.measure.loading import load_results
 from perflab.measure.registration import register, unregister
 from perflab.measure.sweeps import benchmark
-from perflab.ops.conv.op import Conv2d, conv2d
+from perflab.ops.conv.op import Conv1d, Conv2d, Conv3d, conv1d, conv2d, conv3d
+from perflab.ops.conv.transposed_op import conv_transpose2d, conv_transpose3d
 from perflab.ops.fusion.fuse import fuse, fusion_disabled
 from perflab.ops.upsample.op import upsample_trilinear, upsample_trilinear_backward
 from perflab.runtime.explain import explain
@@ -39,7 +40,9 @@ __all__ = [
     "CalibrationWarning",
     "Candidate",
     "CompileError",
+    "Conv1d",
     "Conv2d",
+    "Conv3d",
     "FusionError",
     "GpuUnavailableError",
     "InputError",
@@ -54,7 +57,11 @@ __all__ = [
     "benchmark",
     "calibrate",
     "compare",
+    "conv1d",
     "conv2d",
+    "conv3d",
+    "conv_transpose2d",
+    "conv_transpose3d",
     "explain",
     "fuse",
     "fusion_disabled",

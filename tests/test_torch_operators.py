@@ -131,7 +131,7 @@ def test_opcheck(last):
     operators, volume = torch.ops.perflab, volume.requires_grad_()
     for operator, arguments in (
         (operators.conv2d, (image, W, B, [2, 1], [1, 0, 2, 1], [1, 2], 1, None, None)),
-        (operators.conv2d_layer, (image, RELU_LAYER._name, None, None)),
+        (operators.conv_layer, (image, RELU_LAYER._name, None, None)),
         (operators.upsample_trilinear, (volume, None, [1.5, 2.0, 0.5], False, False, None, None)),
         (operators.upsample_trilinear_backward, (volume, torch.empty(0, 2, 3, 4), None, True, False, None, None)),
     ):

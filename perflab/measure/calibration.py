@@ -13,7 +13,8 @@ from itertools import chain, islice
 
 import numpy as np
 
-import perflab.ops.pool.op  # noqa: F401  (only whole models call it)
+import perflab.ops.moments.op
+import perflab.ops.pool.op  # noqa: F401  (only whole models call these)
 from perflab.backends.cpu.host import host_target
 from perflab.backends.cuda import device as cuda
 from perflab.backends.cuda.work import HOST

@@ -79,7 +79,8 @@ def _takes_images(conv: Conv) -> bool:
     """And has no row of output that sees only padding, which would make a band with no input."""
     span = (conv.weight.shape[2] - 1) * conv.options.dilation[0] + 1
     lifted = conv.x.viewed(conv.lift)
-    return (lifted.shape, lifted.steps) == (conv.x.shape, conv.x.steps) and max(conv.options.padding[0]) < span
+    is_plain = (lifted.shape, lifted.steps) == (conv.x.shape, conv.x.steps) and conv.options.rank == 2
+    return is_plain and max(conv.options.padding[0]) < span
 
 
 def _is_light(node: Node) -> bool:

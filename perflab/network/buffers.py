@@ -7,7 +7,7 @@ from perflab.backends.cpu.memory import CACHE_LINE
 from perflab.core.layout import Shape, round_up
 from perflab.core.problem import Spec
 from perflab.network.choice import Choice
-from perflab.network.nodes import Conv, Node
+from perflab.network.nodes import Conv, Elementwise, Node
 from perflab.network.values import Value
 from perflab.ops.conv.cpu.direct_channels import DirectChannels
 from perflab.ops.conv.cpu.gemm_im2col import Im2col
@@ -35,9 +35,10 @@ def arrange(nodes: Sequence[Node], shared: Collection[Value], choice: Choice) ->
     lives = {root: life for root, life in lifetimes(nodes).items() if root not in shared}
     homes = {root: root for root in lives}
     for number, node in enumerate(nodes):
-        residual = _overwritable(node, choice) if isinstance(node, Conv) and node.output in lives else None
-        if residual in homes and lives[home := homes[residual]][-1] == number:
-            homes[node.output], lives[home] = home, range(lives[home].start, lives.pop(node.output).stop)
+        for spent in _overwritable(node, choice) if node.output in lives else ():
+            if spent in homes and lives[home := homes[spent]][-1] == number:
+                homes[node.output], lives[home] = home, range(lives[home].start, lives.pop(node.output).stop)
+                break
 
     sizes = {
         root: round_up(extent(root.shape, choice.spec(root).steps) * root.dtype.itemsize, CACHE_LINE) for root in lives
@@ -55,15 +56,21 @@ def arrange(nodes: Sequence[Node], shared: Collection[Value], choice: Choice) ->
     return {root: offsets[home] for root, home in homes.items()}, size
 
 
-def _overwritable(conv: Conv, choice: Choice) -> Value | None:
-    """Its residual, if the microkernel reads each element of that just before it writes the output's.
+def _overwritable(node: Node, choice: Choice) -> list[Value]:
+    """The inputs of which each element is read just before the output's is written, and never again.
 
-    Writing over it then saves fetching the output's lines, which is a third of such a layer's traffic.
+    Writing over one saves fetching the output's lines, which is a third of such a step's traffic.
     """
+    roots, output = [value.root for value in node.inputs], choice.spec(node.output)
+    alike = [value for value in node.inputs if roots.count(value) == 1 and choice.spec(value) == output]
+    if isinstance(node, Elementwise):
+        return alike
+    return alike[-1:] if isinstance(node, Conv) and node.inputs[-1] in alike and _adds_inline(node, choice) else []
+
+
+def _adds_inline(conv: Conv, choice: Choice) -> bool:
+    """Whether the microkernel itself adds its one residual."""
     subject: Any = choice.candidate(conv).subject
     epilogue, (_, *operands, output) = conv.with_epilogue(subject[1], choice.target).epilogue, choice.specs(conv)
-    adds_inline = (
-        epilogue and epilogue.inline and epilogue.inline.addend and issubclass(subject[0].code, Im2col | DirectChannels)
-    )
-    is_alike = operands == [output] and output == Spec.dense(output.shape, output.dtype, "channels_last")
-    return conv.inputs[1] if adds_inline and is_alike and conv.inputs[1] is not conv.x.root else None
+    is_able = epilogue and epilogue.inline and issubclass(subject[0].code, Im2col | DirectChannels)
+    return bool(is_able) and operands == [output] and output == Spec.dense(output.shape, output.dtype, "channels_last")

@@ -12,7 +12,8 @@ from operator import attrgetter
 
 import numpy as np
 
-import perflab.ops.pool.op  # noqa: F401  (defines the operation)
+import perflab.ops.moments.op
+import perflab.ops.pool.op  # noqa: F401  (these define operations)
 from perflab.backends.cpu.design import Design
 from perflab.core.layout import LAYOUTS, Layout, Shape, dense_strides
 from perflab.core.problem import Spec

@@ -25,9 +25,25 @@ def pruned(network: Network) -> Network:
 def folded(network: Network) -> Network:
     """Norms go into weights before a residual add can gather two of them into one formula. Formulas then merge, so
     that a conv whose sums are used twice, as in `x * sigmoid(x)`, has one reader to take as its epilogue.
+
+    The result takes over the values, so a network is folded once.
     """
     network = _merged(pruned(network), Conv, epilogues=False)
-    return _merged(_merged(network, Elementwise), Conv)
+    return _without_copies(_merged(_merged(network, Elementwise), Conv))
+
+
+def _without_copies(network: Network) -> Network:
+    """A tensor of ours that is copied into part of another, as by `cat`, lives there from the start."""
+    fixed = network.shared() | {v.root for n in network.nodes for v in n.arrays if any(w.pins for w in v.lineage)}
+    nodes = []
+    for node in network.nodes:
+        source = node.term.operand if isinstance(node, Elementwise) and node.output.base else None
+        is_free = isinstance(source, Value) and not source.base and source.constant is None and source not in fixed
+        if is_free and source.shape == node.output.shape:  # type: ignore[union-attr]
+            source.base = node.output  # type: ignore[union-attr]
+        else:
+            nodes.append(node)
+    return replace(network, nodes=nodes)
 
 
 def _merged(network: Network, kind: type[Node], epilogues: bool = True) -> Network:
@@ -76,7 +92,7 @@ def _with_formula(conv: Conv, formula: Elementwise) -> Conv:
         term = term.replaced({uses[0]: Term.of(sums)})
     weight, dtype = conv.weight, conv.weight.dtype
     if (scale != 1).any():
-        weight = weight * scale.astype(dtype)[:, None, None, None]
+        weight = weight * scale.astype(dtype).reshape(-1, *[1] * (weight.ndim - 1))
     epilogue, parts = None if term.operand is sums else term, conv.parts + formula.parts
     return replace(
         conv, parts=parts, output=formula.output, weight=weight, bias=shift.astype(dtype), epilogue=epilogue, sums=sums
@@ -94,9 +110,9 @@ def _affine(term: Term, conv: Conv) -> tuple[np.ndarray, np.ndarray] | None:
     if constant is None:
         return None
     spread = conv.lift(np.broadcast_to(constant, conv.output.shape))
-    if any(spread.shape[axis] > 1 and spread.strides[axis] for axis in (0, 2, 3)):
+    if any(spread.shape[axis] > 1 and spread.strides[axis] for axis in (0, *range(2, spread.ndim))):
         return None
-    each = spread[0, :, 0, 0].astype(np.float64)
+    each = spread[0, :, *[0] * (spread.ndim - 2)].astype(np.float64)
     with np.errstate(divide="ignore"):
         factor = {"multiply": each, "divide": 1 / each}.get(term.function, np.ones_like(each))
     addend = {"add": each, "subtract": -each}.get(term.function, np.zeros_like(each))

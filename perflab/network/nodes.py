@@ -95,7 +95,7 @@ class Unary(Node):
 
 @dataclass(eq=False)
 class Conv(Node):
-    """`lift` views an array like `x` or the output as (N, C, H, W), which makes a linear layer a 1x1 conv.
+    """`lift` views an array like `x` or the output as images or volumes, which makes a linear layer a 1x1 conv.
 
     The `epilogue` is a term over `sums`, and gives the output.
     """

@@ -17,7 +17,6 @@ from perflab.backends.cpu.pool import current_target
 from perflab.network.bands import banded
 from perflab.network.buffers import arrange, extent, lifetimes
 from perflab.network.choice import Choice
-from perflab.network.folding import folded
 from perflab.network.linking import Link, Store, linked
 from perflab.network.nodes import Foreign, Network, Node
 from perflab.network.plan import Step, steps_of_node
@@ -37,10 +36,9 @@ class Library(NamedTuple):
 
 
 class Pass:
-    """Making one compiles nothing."""
+    """Of a folded network. Making one compiles nothing."""
 
     def __init__(self, network: Network, library: Library, store: Store) -> None:
-        network = folded(network)
         self.library, self.inputs, self.outputs, self._store = library, network.inputs, network.outputs, store
         self.choice, self.shared = Choice(network, current_target()), network.shared()
         self.nodes = banded(network, self.choice)

@@ -65,7 +65,8 @@ def thread_count(threads: int | None) -> Iterator[None]:
 
 
 def all_kernels() -> list[Kernel]:
-    return [kernel for operation in OPERATIONS.values() for kernel in operation.kernels]
+    """Each once, though several operations may share it."""
+    return list({(k.name, k.device): k for operation in OPERATIONS.values() for k in operation.kernels}.values())
 
 
 def own_calibration() -> Calibration | None:

@@ -1,4 +1,4 @@
-"""Four public image classifiers, with random weights, so that measuring one needs no download."""
+"""Four public image classifiers and a 3D U-Net, with random weights, so that measuring one needs no download."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -88,11 +88,36 @@ def inverted_residuals(stages: Sequence[Sequence[int]], activation: Any, squeeze
     return _classifier([unit((3, 32), 3, 2)], blocks, [unit((channels, 1280))], 1280)
 
 
+class UNet(nn.Module):
+    """After Çiçek and others, 2016, with instance norm and trilinear upsampling. Each level holds the next."""
+
+    def __init__(self, channels: int, widths: Sequence[int]) -> None:
+        super().__init__()
+        self.encode = self.twice(channels, widths[0])
+        self.below = UNet(widths[0], widths[1:]) if widths[1:] else None
+        self.decode = self.twice(sum(widths[:2]), widths[0]) if widths[1:] else None
+
+    @staticmethod
+    def twice(channels: int, width: int) -> Any:
+        def unit(inputs: int) -> tuple[Any, ...]:
+            return nn.Conv3d(inputs, width, 3, 1, 1), nn.InstanceNorm3d(width, affine=True), nn.LeakyReLU(inplace=True)
+
+        return nn.Sequential(*unit(channels), *unit(width))
+
+    def forward(self, x: Any) -> Any:
+        skip = self.encode(x)
+        if self.below is None:
+            return skip
+        coarse = self.below(nn.functional.max_pool3d(skip, 2))
+        return self.decode(torch.cat((nn.functional.interpolate(coarse, skip.shape[2:], mode="trilinear"), skip), 1))
+
+
 BUILDERS: dict[str, Callable[[], Any]] = {
     "resnet18": partial(resnet, (2, 2, 2, 2), 1),
     "resnet50": partial(resnet, (3, 4, 6, 3), 4),
     "mobilenet_v2": partial(inverted_residuals, MOBILENET_V2, nn.ReLU6, False),
     "efficientnet_b0": partial(inverted_residuals, EFFICIENTNET_B0, nn.SiLU, True),
+    "unet3d": lambda: nn.Sequential(UNet(1, (16, 32, 64, 128)), nn.Conv3d(16, 4, 1)),
 }
 
 
@@ -101,5 +126,6 @@ def bundled_model(name: str) -> Any:
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = BUILDERS[name]()
-        model(torch.randn(4, 3, 128, 128))
+        if any(isinstance(each, nn.BatchNorm2d) for each in model.modules()):
+            model(torch.randn(4, 3, 128, 128))
     return model.eval()

@@ -14,6 +14,8 @@ from perflab.core.problem import Spec
 from perflab.network.nodes import Conv, Elementwise, Node, Unary
 from perflab.network.values import Term, Value, View
 from perflab.ops.conv.problem import ConvOptions
+from perflab.ops.conv.transposed import TransposedOptions, TransposedProblem
+from perflab.ops.moments.problem import BlockMoments, GroupMoments
 from perflab.ops.pool.problem import PoolProblem, Windows
 from perflab.ops.upsample.problem import UpsampleProblem
 from perflab.torch.formulas import parametric_relu
@@ -46,11 +48,11 @@ def _constant(value: Value, what: str) -> np.ndarray:
     return value.constant
 
 
-def _bias(bias: Value | None, weight: np.ndarray) -> np.ndarray:
-    array = np.zeros((), weight.dtype) if bias is None else _constant(bias, "bias")
+def _bias(bias: Value | None, filters: int, x: Value) -> np.ndarray:
+    array = np.zeros((), x.dtype) if bias is None else _constant(bias, "bias")
     if array.ndim > 1:
         raise Unsupported("its bias has several axes")
-    return np.broadcast_to(array, len(weight)).copy()
+    return np.broadcast_to(array, filters).copy()
 
 
 def _as_image(x: Value, spatial_axes: int) -> View:
@@ -59,10 +61,10 @@ def _as_image(x: Value, spatial_axes: int) -> View:
     return itemgetter((batch, slice(None), None) if spatial_axes == 1 else (batch,))
 
 
-def _pair(given: Any, spatial_axes: int, rows: int) -> tuple[Any, ...]:
+def _each(given: Any, spatial_axes: int, rows: int = 0) -> tuple[Any, ...]:
     """One number stands for every axis. Where there are no rows, `rows` is their setting."""
-    each = per_axis("", given[0] if isinstance(given, Sequence) and len(given) == 1 else given, spatial_axes)
-    return (rows, *each)[-2:]
+    each = per_axis("", given, spatial_axes)
+    return (rows, *each) if spatial_axes == 1 else each
 
 
 def conv(
@@ -71,15 +73,35 @@ def conv(
 ) -> list[Node]:  # fmt: skip
     filters, axes = _constant(weight, "weight"), len(weight.shape) - 2
     filters = filters[:, :, None] if axes == 1 else filters
-    padding = padding if isinstance(padding, str) else _pair(padding, axes, 0)
-    options = ConvOptions.checked(filters.shape, _pair(stride, axes, 1), padding, _pair(dilation, axes, 1), groups)
+    padding = padding if isinstance(padding, str) else _each(padding, axes)
+    options = ConvOptions.checked(filters.shape, _each(stride, axes, 1), padding, _each(dilation, axes, 1), groups)
     name, parts, output = site.heading
     if x in site.paddings and len(site.paddings[x][1]) <= 2 * axes:
         x, widths = site.paddings[x]
-        left, right, top, bottom = (*widths, 0, 0, 0, 0)[:4]
-        sides = np.add(options.padding, ((top, bottom), (left, right))).tolist()
+        last_axis_first = np.reshape((*widths, *[0] * 6)[: 2 * options.rank], (-1, 2))
+        sides = np.add(options.padding, last_axis_first[::-1]).tolist()
         options, parts = replace(options, padding=tuple(map(tuple, sides))), ("pad", *parts)
-    return [Conv(name, parts, output, x, filters, _bias(bias, filters), options, _as_image(x, axes))]
+    return [Conv(name, parts, output, x, filters, _bias(bias, len(filters), x), options, _as_image(x, axes))]
+
+
+def conv_transpose(
+    site: Site, x: Value, weight: Value, bias: Value | None = None,
+    stride: Any = 1, padding: Any = 0, output_padding: Any = 0, groups: int = 1, dilation: Any = 1,
+) -> list[Node]:  # fmt: skip
+    """A conv for each phase, which writes its share of the result."""
+    filters, axes = _constant(weight, "weight"), len(weight.shape) - 2
+    filters, lift = filters[:, :, None] if axes == 1 else filters, _as_image(x, axes)
+    geometry = _each(stride, axes, 1), _each(padding, axes), _each(output_padding, axes)
+    options = TransposedOptions.checked(filters.shape, *geometry, groups, _each(dilation, axes, 1))
+    x, output = x.viewed(lift), site.output.viewed(lift)
+    problem, shift = TransposedProblem.of(options, x.shape, x.dtype, "channels_last"), _bias(bias, output.shape[1], x)
+    everywhere = Value.of(np.broadcast_to(_by_channel(output, shift).constant, output.shape))  # type: ignore[arg-type]
+    nodes: list[Node] = [Elementwise(*site.heading[:2], output, Term.of(everywhere))] * problem.has_bare_outputs
+    for phase in problem.phases:
+        source, target = x.viewed(itemgetter(phase.inputs)), output.viewed(itemgetter(phase.outputs))
+        own = ConvOptions(phase.problem.weight_shape, *phase.problem.options)
+        nodes.append(Conv(*site.heading[:2], target, source, phase.filters(filters), shift, own))
+    return nodes
 
 
 def _product(site: Site, x: Value, rows: np.ndarray, bias: Value | None) -> list[Node]:
@@ -87,8 +109,8 @@ def _product(site: Site, x: Value, rows: np.ndarray, bias: Value | None) -> list
     if rows.ndim != 2 or not 1 <= len(x.shape) <= 4:
         raise Unsupported("it is not a product of up to four axes with a matrix")
     filters, missing = rows[:, :, None, None], (None,) * (4 - len(x.shape))
-    options = ConvOptions.checked(filters.shape, 1, 0, 1, 1)
-    return [Conv(*site.heading, x, filters, _bias(bias, filters), options, lambda a: a[missing].transpose(0, 3, 1, 2))]
+    options, shift = ConvOptions.checked(filters.shape, 1, 0, 1, 1), _bias(bias, len(rows), x)
+    return [Conv(*site.heading, x, filters, shift, options, lambda a: a[missing].transpose(0, 3, 1, 2))]
 
 
 def linear(site: Site, x: Value, weight: Value, bias: Value | None = None) -> list[Node]:
@@ -122,6 +144,40 @@ def batch_norm(
     return site.formula(Term.of(x) * _by_channel(x, scale) + _by_channel(x, shift))
 
 
+def group_norm(
+    site: Site, x: Value, groups: int, weight: Value | None = None, bias: Value | None = None,
+    eps: float = 1e-5, cudnn_enabled: bool = False,
+) -> list[Node]:  # fmt: skip
+    """Two steps take the statistics. What is left is a formula, which the activation after it joins."""
+    if not 3 <= len(x.shape) <= 5:
+        raise Unsupported("it does not have one to three spatial axes")
+    (batch, channels, *size), heading = x.shape, site.heading[:2]
+    volume = x.viewed(itemgetter((slice(None), slice(None), *[None] * (3 - len(size)))))
+    (of_blocks,) = BlockMoments(volume.shape, x.dtype, "channels_first").outputs
+    blocks = Value(of_blocks.shape, x.dtype, of_blocks.steps)
+    moments = Value((batch, 2, channels), x.dtype, (2 * channels, channels, 1))
+    mean, factor = (moments.viewed(itemgetter((slice(None), row, ..., *[None] * len(size)))) for row in (0, 1))
+    term = (Term.of(x) - mean) * factor
+    term = term if weight is None else term * _by_channel(x, _constant(weight, "weight"))
+    term = term if bias is None else term + _by_channel(x, _constant(bias, "bias"))
+    return [
+        Unary(*heading, blocks, volume, lambda x, _: BlockMoments.of_arguments(x)),
+        Unary(*heading, moments, blocks, lambda blocks, _: GroupMoments.of_arguments(blocks, groups, eps)),
+        *site.formula(term),
+    ]
+
+
+def instance_norm(
+    site: Site, x: Value, weight: Value | None, bias: Value | None, mean: Value | None, variance: Value | None,
+    from_input: bool, momentum: float, eps: float, cudnn_enabled: bool = False,
+) -> list[Node]:  # fmt: skip
+    if not from_input:
+        return batch_norm(site, x, weight, bias, mean, variance, False, momentum, eps)
+    if mean or variance:
+        raise Unsupported("it updates running statistics")
+    return group_norm(site, x, x.shape[1], weight, bias, eps)
+
+
 def prelu(site: Site, x: Value, weight: Value) -> list[Node]:
     return site.formula(parametric_relu(Term.of(x), _by_channel(x, _constant(weight, "weight"))))
 
@@ -130,22 +186,27 @@ def _pooling(site: Site, x: Value, averages: bool, windows: Sequence[Windows], o
     def pose(x: Spec, output: Spec) -> PoolProblem:
         return PoolProblem(x.shape, averages, tuple(windows), x.dtype, x.layout, output.layout)
 
-    return [Unary(site.name, (site.operator,), output, x, pose, _as_image(x, 2))]
+    return [Unary(site.name, (site.operator,), output, x, pose, _as_image(x, len(windows)))]
 
 
 def _windows(site: Site, size: Any, stride: Any, padding: Any, dilation: Any, counts_padding: bool) -> list[Windows]:
     """The output's shape already says whether the last window may hang over the edge."""
-    settings = (_pair(each, 2, 0) for each in (size, stride or size, padding, dilation))
-    return list(map(Windows, site.output.shape[-2:], *settings, [counts_padding] * 2))
+    outputs = _pooled_size(site)
+    settings = (_each(each, len(outputs)) for each in (size, stride or size, padding, dilation, counts_padding))
+    return list(map(Windows, outputs, *settings))
 
 
-def max_pool2d(
+def _pooled_size(site: Site) -> Shape:
+    return site.output.shape[-3 if site.operator.endswith("3d") else -2 :]
+
+
+def max_pool(
     site: Site, x: Value, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
 ) -> list[Node]:
     return _pooling(site, x, False, _windows(site, size, stride, padding, dilation, False), site.output)
 
 
-def avg_pool2d(
+def avg_pool(
     site: Site, x: Value, size: Any, stride: Any = (), padding: Any = 0,
     ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None,
 ) -> list[Node]:  # fmt: skip
@@ -154,20 +215,21 @@ def avg_pool2d(
     return _pooling(site, x, True, _windows(site, size, stride, padding, 1, count_include_pad), site.output)
 
 
-def adaptive_pool2d(site: Site, x: Value, size: Any) -> list[Node]:
-    return _pooling(site, x, "avg" in site.operator, list(map(Windows, site.output.shape[-2:])), site.output)
+def adaptive_pool(site: Site, x: Value, size: Any) -> list[Node]:
+    return _pooling(site, x, "avg" in site.operator, list(map(Windows, _pooled_size(site))), site.output)
 
 
 def over_pixels(site: Site, x: Value, dim: Any = None, keepdim: bool = False) -> list[Node]:
-    """A mean or a maximum of each channel of an image."""
-    if len(x.shape) != 4 or sorted(axis % 4 for axis in dim or ()) != [2, 3]:
+    """A mean or a maximum of each channel of an image or a volume."""
+    spatial = list(range(2, len(x.shape)))
+    if len(spatial) not in (2, 3) or sorted(axis % len(x.shape) for axis in dim or ()) != spatial:
         raise Unsupported("it does not reduce over the pixels of an image")
-    output = site.output if keepdim else site.output.viewed(itemgetter((..., None, None)))
-    return _pooling(site, x, site.operator == "mean", [Windows(1)] * 2, output)
+    output = site.output if keepdim else site.output.viewed(itemgetter((..., *[None] * len(spatial))))
+    return _pooling(site, x, site.operator == "mean", [Windows(1)] * len(spatial), output)
 
 
 def cat(site: Site, tensors: Sequence[Value], dim: int = 0) -> list[Node]:
-    """A copy into each slice of the result. A layer that only the copy reads then writes there itself."""
+    """A copy into each slice of the result. Folding then has the layers before write there themselves."""
     before, start, nodes = (slice(None),) * (dim % len(site.output.shape)), 0, list[Node]()
     for tensor in tensors:
         target = site.output.viewed(itemgetter((*before, slice(start, start := start + tensor.shape[dim]))))
@@ -175,14 +237,13 @@ def cat(site: Site, tensors: Sequence[Value], dim: int = 0) -> list[Node]:
     return nodes
 
 
-def upsample_nearest2d(site: Site, x: Value, size: Any, scales: Sequence[float] | None) -> list[Node]:
+def upsample_nearest(site: Site, x: Value, size: Any, scales: Sequence[float] | None) -> list[Node]:
     """By a power of two it is a broadcast copy. By other factors, torch's rounding decides which pixel is nearest."""
-    (batch, channels, height, width), (_, _, rows, columns) = x.shape, site.output.shape
-    factors = tuple(scales or (rows / height, columns / width))
-    if not all(factor >= 1 and math.log2(factor).is_integer() for factor in factors):
+    axes = list(zip(x.shape[2:], site.output.shape[2:], strict=True))
+    if not all(factor >= 1 and math.log2(factor).is_integer() for factor in scales or (b / a for a, b in axes)):
         raise Unsupported("its factor is not a power of two")
-    split: Shape = batch, channels, height, rows // height, width, columns // width
-    repeated = x.viewed(itemgetter((slice(None), slice(None), slice(None), None, slice(None), None)))
+    split: Shape = *x.shape[:2], *(length for a, b in axes for length in (a, b // a))
+    repeated = x.viewed(itemgetter((slice(None), slice(None), *[slice(None), None] * len(axes))))
     target = site.output.viewed(lambda array: array.reshape(split))
     return [Elementwise(site.name, (site.operator,), target, Term.of(repeated))]
 
@@ -192,8 +253,8 @@ def upsample_trilinear3d(site: Site, x: Value, size: Any, align_corners: bool, s
 
 
 LAYERS: dict[str, Callable[..., list[Node]]] = {
-    "conv1d": conv,
-    "conv2d": conv,
+    **{f"conv{rank}d": conv for rank in (1, 2, 3)},
+    **{f"conv_transpose{rank}d": conv_transpose for rank in (1, 2, 3)},
     "linear": linear,
     "matmul": matmul,
     "mm": matmul,
@@ -203,14 +264,15 @@ LAYERS: dict[str, Callable[..., list[Node]]] = {
         site, x, weight, bias, mean, variance, False, momentum, eps
     ),
     "prelu": prelu,
-    "max_pool2d": max_pool2d,
-    "avg_pool2d": avg_pool2d,
-    "adaptive_avg_pool2d": adaptive_pool2d,
-    "adaptive_max_pool2d": adaptive_pool2d,
+    "instance_norm": instance_norm,
+    "group_norm": group_norm,
+    **{f"max_pool{rank}d": max_pool for rank in (2, 3)},
+    **{f"avg_pool{rank}d": avg_pool for rank in (2, 3)},
+    **{f"adaptive_{kind}_pool{rank}d": adaptive_pool for kind in ("avg", "max") for rank in (2, 3)},
     "mean": over_pixels,
     "amax": over_pixels,
     "cat": cat,
     "concat": cat,
-    "upsample_nearest2d.vec": upsample_nearest2d,
+    **{f"upsample_nearest{rank}d.vec": upsample_nearest for rank in (2, 3)},
     "upsample_trilinear3d.vec": upsample_trilinear3d,
 }

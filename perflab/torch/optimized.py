@@ -17,7 +17,7 @@ from perflab.torch.parts import Captured, Part
 from perflab.torch.snapshots import HOOKS, snapshot
 
 # Inside a module that torch must run, only children that hold one of these are worth a pass of their own.
-_WORTH_A_PASS = torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Linear
+_WORTH_A_PASS = torch.nn.modules.conv._ConvNd, torch.nn.Linear
 
 
 def optimize(module: Any, *, progress: bool = True) -> "Optimized":

@@ -18,6 +18,7 @@ import torch
 from perflab.backends.cpu.chain import Team
 from perflab.backends.cpu.compiler import CompileLog
 from perflab.measure.progress import progress_bar
+from perflab.network.folding import folded
 from perflab.network.nodes import Network
 from perflab.network.runner import Library, Pass
 from perflab.runtime.call import Constants
@@ -103,6 +104,7 @@ class Part:
             return found
         try:
             network, results = found[:2] if found else capture(self.module, self.path, form, tensors)
+            network = network if found else folded(network)
             library = Library(_to_array, torch.from_numpy, _team(), surrounded=self._state is not None)
             found = Captured(network, results, Pass(network, library, self._store), cache)
         except Refused as reason:

@@ -5,18 +5,21 @@ import difflib
 import io
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from perflab.core.errors import WorkloadError
+from perflab.core.errors import InputError, WorkloadError
 from perflab.core.files import write_atomically
-from perflab.ops.conv.problem import ConvOptions
-from perflab.workloads.columns import CONV_NEEDS, CONV_OPTIONS, RESIZE_NEEDS, SAVED, column_of, plain
+from perflab.ops.conv.transposed import TransposedOptions
+from perflab.workloads.columns import CONV_NEEDS, RESIZE_NEEDS, SAVED, SIDES, column_of, plain
 from perflab.workloads.row import Row
-from perflab.workloads.shapes import Conv, Entry, Resize
+from perflab.workloads.shapes import Conv, Entry, Resize, found_conv
 from perflab.workloads.table_reader import NUMBERS, read_table
 
 # Unless an apostrophe comes first, a spreadsheet runs a cell that starts with one of these, or it is a comment.
 _ACTIVE = "=", "+", "-", "@", "'", "\t", "\r", "#"
+_LENGTHS = {"d": "depth", "h": "height", "w": "width"}
 
 
 def read_layers(path: Path) -> tuple[list[Entry], list[str]]:
@@ -45,9 +48,9 @@ def read_layers(path: Path) -> tuple[list[Entry], list[str]]:
         name = row.text("name") or f"layer{len(entries) + 1}"
         if name.lower().rstrip(":") in ("total", "totals", "grand total", "subtotal"):
             raise WorkloadError(f"{row.place}: this looks like a row of totals; remove it, or rename the layer")
-        is_volume = conv_lacks or (not resize_lacks and row.cells["out_depth"])
+        is_resize = conv_lacks or (not resize_lacks and row.cells["out_depth"])
         name = name[1:] if name.startswith("'") and name[1:].startswith(_ACTIVE) else name
-        entries.append(Entry(row.place, name, row.integer("count", 1), (_resize if is_volume else _conv)(row)))
+        entries.append(Entry(row.place, name, row.integer("count", 1), (_resize if is_resize else _conv)(row)))
     if not entries:
         raise WorkloadError(f"{path} has a header but no layers")
 
@@ -69,20 +72,7 @@ def write_layers(path: Path, entries: Iterable[Entry]) -> None:
                 zip((*RESIZE_NEEDS, "align_corners"), (*shape, *layer.size, int(layer.align_corners)), strict=True)
             )
         else:
-            o, ((top, bottom), (left, right)) = layer.options, layer.options.padding
-            values = (
-                *shape,
-                o.weight_shape[0],
-                *o.weight_shape[2:],
-                *o.stride,
-                top,
-                left,
-                *o.dilation,
-                bottom,
-                right,
-                o.groups,
-            )
-            cells = dict(zip((*CONV_NEEDS, *CONV_OPTIONS), values, strict=True))
+            cells = _conv_cells(layer)
         rows.append({"name": "'" * name.startswith(_ACTIVE) + name, "batch": batch, **cells, "count": count})
     text = io.StringIO()
     writer = csv.DictWriter(text, [column for column in SAVED if any(column in row for row in rows)])
@@ -102,34 +92,49 @@ def _columns(place: str, headings: list[str]) -> dict[str, int]:
     return columns
 
 
-def _conv(row: Row) -> Conv:
-    def pair(stem: str, default: int | None) -> list[int]:
-        return [row.first_given([f"{stem}_{axis}", stem], i, default) for i, axis in enumerate("hw")]
+def _conv_cells(layer: Conv) -> dict[str, int]:
+    (_, channels, *size), options = layer
+    axes, filters, cells = "dhw"[-options.rank :], options.weight_shape[0], {}
+    by_axis = {"kernel": options.weight_shape[2:], "stride": options.stride, "dilation": options.dilation}
+    if isinstance(options, TransposedOptions):
+        filters, cells["transposed"] = options.weight_shape[1] * options.groups, 1
+        by_axis["output_pad"] = options.output_padding
+    for place, axis in enumerate(axes):
+        cells[f"pad_{axis}"], cells[f"pad_{SIDES[axis][1]}"] = options.padding[place]
+        cells |= {_LENGTHS[axis]: size[place], **{f"{stem}_{axis}": each[place] for stem, each in by_axis.items()}}
+    return cells | {"in_channels": channels, "out_channels": filters, "groups": options.groups}
 
-    channels, height, width, filters = map(row.integer, CONV_NEEDS[:4])
-    groups = row.integer("groups", 1)
+
+def _conv(row: Row) -> Conv:
+    axes = "dhw" if row.is_volume else "hw"
+    row = replace(row, axes=len(axes))
+
+    def each(stem: str, whole: str, default: int | None, least: int = 1) -> list[int]:
+        return [row.first_given([f"{stem}_{axis}", whole], i, default, least) for i, axis in enumerate(axes)]
+
+    def pad(i: int, axis: str, end: int) -> int:
+        columns = [f"pad_{SIDES[axis][end]}", f"pad_{axis}", "padding", "pads"]
+        return row.first_given(columns, i + end * len(axes), 0, least=0)
+
+    channels, *size, filters = map(row.integer, ("in_channels", *map(_LENGTHS.__getitem__, axes), "out_channels"))
+    groups, transposed = row.integer("groups", 1), row.flag("transposed")
     for column, count in (("in_channels", channels), ("out_channels", filters)):
         if count % groups:
             raise row.fault("groups", f"{groups} does not divide {column}={count}")
-    weight_shape, stride, dilation = (
-        (filters, channels // groups, *pair("kernel", None)),
-        pair("stride", 1),
-        pair("dilation", 1),
-    )
-    top, left, bottom, right = (
-        row.first_given([f"pad_{side}", f"pad_{'hw'[i % 2]}", "padding", "pads"], i, 0, least=0)
-        for i, side in enumerate(("top", "left", "bottom", "right"))
-    )
-    options = ConvOptions.checked(weight_shape, stride, ((top, bottom), (left, right)), dilation, groups)
-    return Conv((row.integer("batch", 1), channels, height, width), options)
+    first, second = (channels, filters) if transposed else (filters, channels)
+    weight_shape = first, second // groups, *each("kernel", "kernel", None)
+    stride, dilation = each("stride", "stride", 1), each("dilation", "dilation", 1)
+    pads = [(pad(i, axis, 0), pad(i, axis, 1)) for i, axis in enumerate(axes)]
+    extra = each("output_pad", "output_padding", 0, least=0) if transposed else None
+    try:
+        conv: Any = found_conv(
+            (row.integer("batch", 1), channels, *size), weight_shape, stride, pads, dilation, groups, extra
+        )
+    except InputError as error:
+        raise WorkloadError(f"{row.place}: {error}") from None
+    return conv
 
 
 def _resize(row: Row) -> Resize:
     numbers = tuple(map(row.integer, RESIZE_NEEDS))
-    word = row.text("align_corners").lower()
-    align_corners = word in ("true", "yes") or (
-        word not in ("false", "no") and row.integer("align_corners", 0, least=0)
-    )
-    if align_corners not in (0, 1):
-        raise row.fault("align_corners", f"must be 0 or 1, got {align_corners}")
-    return Resize((row.integer("batch", 1), *numbers[:4]), numbers[4:], bool(align_corners))
+    return Resize((row.integer("batch", 1), *numbers[:4]), numbers[4:], row.flag("align_corners"))

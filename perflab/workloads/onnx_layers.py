@@ -109,7 +109,7 @@ def _layer_nodes(nodes: Any, functions: dict[tuple[str, str], Any], obstacle: st
             others = {key: other for key, other in functions.items() if other is not function}
             inside = f"it is inside the function {function.name}, whose opset could not be converted to the model's"
             yield from _layer_nodes(function.node, others, obstacle or inside)
-        elif node.op_type in ("Conv", "Resize") and node.domain in ("", "ai.onnx"):
+        elif node.op_type in ("Conv", "ConvTranspose", "Resize") and node.domain in ("", "ai.onnx"):
             yield node, obstacle
         elif any(word in node.op_type.replace("Convert", "") for word in ("Conv", "Resize", "Upsample")):
             yield node, "the operator " + f"{node.domain}.{node.op_type}".lstrip(".")
@@ -127,7 +127,7 @@ def _is_fixed(shape: Shape) -> bool:
 
 
 def _sized_by(node: Any) -> list[str]:
-    return node.input[:2] if node.op_type == "Conv" else node.input[:1] + node.output[:1]
+    return node.input[:2] if node.op_type != "Resize" else node.input[:1] + node.output[:1]
 
 
 def _layer(node: Any, attributes: dict[str, Any], shapes: dict[str, Shape]) -> Conv | Resize | str | None:
@@ -152,8 +152,14 @@ def _layer(node: Any, attributes: dict[str, Any], shapes: dict[str, Shape]) -> C
     stride, dilation = (attributes.get(name, [1] * axes) for name in ("strides", "dilations"))
     flat, automatic = attributes.get("pads", [0] * 2 * axes), attributes.get("auto_pad", b"NOTSET")
     pads = list(zip(flat[:axes], flat[axes:], strict=True))
-    if automatic.startswith(b"SAME"):
-        geometry = zip(x[2:], other[2:], stride, dilation, strict=True)
-        totals = [max((ceil_divide(n, s) - 1) * s + d * (k - 1) + 1 - n, 0) for n, k, s, d in geometry]
+    geometry = [(n, s, d * (k - 1) + 1) for n, k, s, d in zip(x[2:], other[2:], stride, dilation, strict=True)]
+    extra = attributes.get("output_padding", [0] * axes) if node.op_type == "ConvTranspose" else None
+    if automatic.startswith(b"SAME") or "output_shape" in attributes:
+        totals = [max((ceil_divide(n, s) - 1) * s + span - n, 0) for n, s, span in geometry]
+        if extra is not None:
+            size = attributes.get("output_shape", [n * s for n, s, _ in geometry])[-axes:]
+            surplus = [(n - 1) * s + span - wanted for (n, s, span), wanted in zip(geometry, size, strict=True)]
+            extra = [max(given, -each) for given, each in zip(extra, surplus, strict=True)]
+            totals = [given + each for given, each in zip(extra, surplus, strict=True)]
         pads = [(t // 2, t - t // 2) if automatic == b"SAME_UPPER" else (t - t // 2, t // 2) for t in totals]
-    return found_conv(x, other, stride, pads, dilation, attributes.get("group", 1))
+    return found_conv(x, other, stride, pads, dilation, attributes.get("group", 1), extra)

@@ -8,8 +8,9 @@ from perflab.core.errors import WorkloadError
 
 # 64.0, 64,00 and 6.4E+01 are whole. 1.000 and 1,024 could be either one or a thousand, so they are not.
 _WHOLE = re.compile(r"[+-]?\d{1,18}([.,](0{1,2}|0{4,})|([.,]\d{1,18})?[eE][+-]?[0-9]{1,2})?")
-# The columns whose cells may hold several numbers. `pads` has ONNX's order: top, left, bottom, right.
-_SIZES = {"kernel": 2, "stride": 2, "dilation": 2, "padding": 2, "pads": 4}
+# The columns whose cells may hold so many numbers for each axis. `pads` has ONNX's order: the starts, then the ends.
+_SIZES = {"kernel": 1, "stride": 1, "dilation": 1, "padding": 1, "output_padding": 1, "pads": 2}
+_BETWEEN = re.compile(r"\s*[,;xX\xd7\s]\s*")
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Row:
     cells: dict[str, str]
     delimiter: str
     read: set[str]
+    axes: int = 2
 
     def fault(self, column: str, problem: str) -> WorkloadError:
         return WorkloadError(f"{self.place}, column {column}: {problem}")
@@ -27,6 +29,21 @@ class Row:
     def text(self, column: str) -> str:
         self.read.add(column)
         return self.cells.get(column, "")
+
+    def flag(self, column: str) -> bool:
+        if (word := self.text(column).lower()) in ("true", "yes", "false", "no"):
+            return word in ("true", "yes")
+        if (number := self.integer(column, 0, least=0)) > 1:
+            raise self.fault(column, f"must be 0 or 1, got {number}")
+        return bool(number)
+
+    @property
+    def is_volume(self) -> bool:
+        """For a conv. Beside a filter that is plainly flat, a depth may be any other number, such as the network's."""
+        given = {name for name, text in self.cells.items() if text}
+        taps = len(_parts(self.cells.get("kernel", "")))
+        is_cube = {"depth", "kernel"} <= given and not given & {"kernel_h", "kernel_w"} and _whole(self.cells["kernel"])
+        return bool("kernel_d" in given or taps == 3 or is_cube)
 
     def integer(self, column: str, default: int | None = None, least: int = 1) -> int:
         return self.first_given([column], 0, default, least)
@@ -36,24 +53,30 @@ class Row:
         column = next(filter(self.text, columns), None)
         if column is None:
             if default is None:
-                raise self.fault(next(filter(self.cells.__contains__, columns)), "the cell is empty")
+                column = next(filter(self.cells.__contains__, columns), None)
+                raise self.fault(column or columns[0], "the cell is empty" if column else "this row needs the column")
             return default
         # A no-break space can only group thousands.
-        text, size = re.sub(r"[\xa0\u202f](?=\d{3})", "", self.cells[column]), _SIZES.get(column, 1)
+        text, size = re.sub(r"[\xa0\u202f](?=\d{3})", "", self.cells[column]), _SIZES.get(column, 0) * self.axes or 1
         # Only a padding of 3,0 can be a pair as well as a decimal. A height of 56,0 shows that it is a decimal.
-        pair = size > 1 and least == 0 and re.fullmatch("[1-9][0-9]*,0", text) and "," not in self.cells["height"]
+        is_padding = size > 1 and least == 0 and self.axes == 2
+        pair = is_padding and re.fullmatch("[1-9][0-9]*,0", text) and "," not in self.cells["height"]
         if pair and self.delimiter == ";":
             raise self.fault(column, f"{text!r} could be one number or two; write {text[:-2]} or ({text})")
         parts = [text]
         if size > 1 and (pair or not _WHOLE.fullmatch(text)) and not re.fullmatch("[0-9]+,[0-9]{3}", text):
-            parts = re.split(r"\s*[,;xX\xd7\s]\s*", text.strip("()[], "))
+            parts = _parts(text)
         value = _whole(parts[axis % len(parts)])
-        if value is None or size % len(parts):
+        if value is None or len(parts) not in (1, min(self.axes, size), size):
             also = f", or up to {size} of them" * (size > 1)
             raise self.fault(column, f"{text!r} is not a plain whole number, such as 1024{also}")
         if not least <= value < 1 << 31:
             raise self.fault(column, f"must be at least {least} and below 2**31, got {value}")
         return value
+
+
+def _parts(text: str) -> list[str]:
+    return _BETWEEN.split(text.strip("()[], "))
 
 
 def _whole(text: str) -> int | None:

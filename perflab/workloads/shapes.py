@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 from perflab.core.layout import Shape
 from perflab.ops.conv.problem import ConvOptions
+from perflab.ops.conv.transposed import TransposedOptions
 
 MAX_LAYERS = 10_000
 
 
 class Conv(NamedTuple):
     input_shape: Shape
-    options: ConvOptions
+    options: ConvOptions | TransposedOptions
 
 
 class Resize(NamedTuple):
@@ -35,12 +36,16 @@ Found = tuple[str, Conv | Resize | str]
 
 
 def found_conv(
-    x: Shape, weight: Shape, stride: Sequence[int], pads: Sequence[Any], dilation: Sequence[int], groups: int
-) -> Conv | str:
+    x: Shape, weight: Shape, stride: Sequence[int], pads: Sequence[Any], dilation: Sequence[int], groups: int,
+    output_padding: Sequence[int] | None = None,
+) -> Conv | str:  # fmt: skip
+    """It is transposed if it has `output_padding`."""
     if len(x) == 3:  # along one axis: an image one row high
-        return found_conv(
-            (*x[:2], 1, x[2]), (*weight[:2], 1, weight[2]), (1, *stride), (0, *pads), (1, *dilation), groups
-        )
-    if len(x) != 4:
+        image, filters = ((*shape[:2], 1, shape[2]) for shape in (x, weight))
+        extra = output_padding and (0, *output_padding)
+        return found_conv(image, filters, (1, *stride), (0, *pads), (1, *dilation), groups, extra)
+    if len(x) > 5:
         return f"a convolution over {len(x) - 2} axes"
-    return Conv(x, ConvOptions.checked(weight, tuple(stride), tuple(pads), tuple(dilation), groups))
+    if output_padding is None:
+        return Conv(x, ConvOptions.checked(weight, stride, pads, dilation, groups))
+    return Conv(x, TransposedOptions.checked(weight, stride, pads, output_padding, groups, dilation))

@@ -36,13 +36,9 @@ def layers_of_module(module: Any, example: Any) -> tuple[list[Shape], list[Found
                         return result
             result = operator(*args, **kwargs)
             if kind in ("convolution", "_convolution"):
-                x, weight, _, stride, padding, dilation, transposed, _, groups = args[:9]
-                layer = (
-                    "a transposed convolution"
-                    if transposed
-                    else found_conv(tuple(x.shape), tuple(weight.shape), stride, padding, dilation, groups)
-                )
-                found.append((names[-1], layer))
+                x, weight, _, stride, padding, dilation, transposed, extra, groups = args[:9]
+                options = stride, padding, dilation, groups, extra if transposed else None
+                found.append((names[-1], found_conv(tuple(x.shape), tuple(weight.shape), *options)))
             elif kind == "upsample_trilinear3d":
                 found.append((names[-1], Resize(tuple(args[0].shape), tuple(result.shape[2:]), args[2])))
             elif kind == "to_mkldnn":

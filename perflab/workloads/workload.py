@@ -21,6 +21,7 @@ from perflab.core.files import bundled
 from perflab.core.layout import FLOAT_TYPES, LAYOUTS, Layout, Shape
 from perflab.core.problem import Problem
 from perflab.ops.conv.problem import ConvProblem
+from perflab.ops.conv.transposed import TransposedOptions, TransposedProblem
 from perflab.ops.upsample.problem import UpsampleProblem
 from perflab.workloads.layer_table import read_layers, write_layers
 from perflab.workloads.onnx_layers import layers_of_onnx
@@ -141,9 +142,12 @@ def _merged(model: str, inputs: list[Shape], found: list[Found]) -> _Reading:
 
 def _problems(shapes: Conv | Resize, layout: Layout, dtype: np.dtype) -> Iterator[tuple[str, Problem]]:
     if isinstance(shapes, Conv):
-        conv = ConvProblem.of(shapes.options, shapes.input_shape, dtype, layout, prepared=True)
-        if max(conv.filter_size) > MAX_FILTER_SIDE:
-            raise ValueError(f"a filter of {conv.filter_size} is beyond the limit of {MAX_FILTER_SIDE} a side")
+        if isinstance(shapes.options, TransposedOptions):
+            conv: Any = TransposedProblem.of(shapes.options, shapes.input_shape, dtype, layout)
+        else:
+            conv = ConvProblem.of(shapes.options, shapes.input_shape, dtype, layout, prepared=True)
+        if max(size := conv.weight_shape[2:]) > MAX_FILTER_SIDE:
+            raise ValueError(f"a filter of {size} is beyond the limit of {MAX_FILTER_SIDE} a side")
         _check_sizes(conv.input_shape, conv.weight_shape, conv.output_shape)
         yield "", conv
         return

@@ -1,4 +1,4 @@
-"""conv2d and Conv2d."""
+"""conv1d, conv2d and conv3d, and their layers."""
 
 from __future__ import annotations
 
@@ -6,20 +6,22 @@ import sys
 import uuid
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from perflab.core.arguments import Settled, frozen
+from perflab.core.kernel import Kernel
 from perflab.core.layout import compute_type
 from perflab.core.operation import Operation
 from perflab.core.problem import Spec
 from perflab.dispatch.plan import Plan
 from perflab.ops.conv import cpu, cuda
 from perflab.ops.conv.activation import Activation
+from perflab.ops.conv.adapted import on_one_row
 from perflab.ops.conv.peers import peers
-from perflab.ops.conv.problem import ConvOptions, ConvProblem
+from perflab.ops.conv.problem import ConvOptions, ConvProblem, check_bias, check_weight
 from perflab.ops.conv.reference import reference
 from perflab.ops.conv.samples import awkward, samples
 from perflab.runtime.arrays import is_on_gpu, on_host
@@ -28,7 +30,7 @@ from perflab.runtime.explain import plan_of_call
 from perflab.runtime.tensors import DYNAMO, is_watched
 
 # A graph of torch's can hold only the name of a layer.
-LAYERS: WeakValueDictionary[str, Conv2d] = WeakValueDictionary()
+LAYERS: WeakValueDictionary[str, ConvLayer] = WeakValueDictionary()
 
 
 def conv2d(
@@ -50,21 +52,44 @@ def conv2d(
     and memory order of `x`. `kernel` forces a candidate; see `explain`. Weights are read afresh on every
     call: use `Conv2d` to pack them once.
     """
-    if (type(x) is not np.ndarray or DYNAMO in sys.modules) and (
-        is_watched(x) or is_watched(weight) or is_watched(bias)
+    return convolve(CONV2D, (x, weight, bias), (stride, padding, dilation, groups), out, kernel, device)
+
+
+def conv1d(
+    x: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1,
+    *, out: Any = None, kernel: str | None = None, device: str | None = None,
+) -> Any:  # fmt: skip
+    """As `conv2d`, for `x` (N, C, L) or (C, L) and `weight` (O, C / groups, K)."""
+    return convolve(CONV1D, (x, weight, bias), (stride, padding, dilation, groups), out, kernel, device)
+
+
+def conv3d(
+    x: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1,
+    *, out: Any = None, kernel: str | None = None, device: str | None = None,
+) -> Any:  # fmt: skip
+    """As `conv2d`, for `x` (N, C, D, H, W) or (C, D, H, W) and `weight` (O, C / groups, KD, KH, KW)."""
+    return convolve(CONV3D, (x, weight, bias), (stride, padding, dilation, groups), out, kernel, device)
+
+
+def convolve(operation: Operation, arrays: Any, options: Any, out: Any, kernel: Any, device: Any) -> Any:
+    """Through an operator of torch's, if torch is recording the call."""
+    if (type(arrays[0]) is not np.ndarray or DYNAMO in sys.modules) and (
+        is_watched(arrays[0]) or is_watched(arrays[1]) or is_watched(arrays[2])
     ):
         from perflab.ops.conv.torch_operator import convolved
 
-        return convolved((x, weight, bias), (stride, padding, dilation, groups), out, kernel, device)
-    return call(CONV2D, (x, weight, bias), frozen(stride, padding, dilation, groups), out, kernel, device)
+        return convolved(operation.name, arrays, options, out, kernel, device)
+    return call(operation, arrays, frozen(*options), out, kernel, device)
 
 
-class Conv2d:
+class ConvLayer:
     """A convolution with fixed weights. It copies them, and keeps their packed forms between calls.
 
     The arguments are those of `conv2d`. `activation` is an elementwise NumPy function, traced as by `fuse` and
     applied to each block of the output before it leaves the cache.
     """
+
+    _rank: ClassVar[int]
 
     def __init__(
         self,
@@ -80,7 +105,9 @@ class Conv2d:
         weight = on_host("weight", weight)
         weight = weight.astype(weight.dtype.newbyteorder("="))
         bias = np.zeros(weight.shape[:1], weight.dtype) if bias is None else on_host("bias", bias)
-        ConvOptions.check_bias(Spec.of(weight), Spec.of(bias))
+        check_weight(weight.shape, self._rank)
+        check_bias(Spec.of(weight), Spec.of(bias), len(weight))
+        self._operation = CONVS[self._rank]
         self._options = ConvOptions.checked(weight.shape, stride, padding, dilation, groups).options
         self._settled = Settled(frozen(*self._options, None))
         self._constants = Constants(weight, bias.astype(weight.dtype))
@@ -94,20 +121,21 @@ class Conv2d:
 
             return through_layer(self, x, out, kernel, device)
         if self._activation is None:
-            return call(CONV2D, (x,), self._settled, out, kernel, device, self._constants)
+            return call(self._operation, (x,), self._settled, out, kernel, device, self._constants)
         return self._run(x, out, kernel, device)
 
     def _run(self, x: Any, out: Any, kernel: str | None, device: str | None) -> Any:
         activation = self._activation
         if activation and not is_on_gpu(x) and (epilogue := activation.epilogue()):
-            return call(CONV2D, (x,), ((*self._options, epilogue), self._name), out, kernel, device, self._constants)
-        result = call(CONV2D, (x,), self._settled, out, kernel, device, self._constants)
+            options = (*self._options, epilogue), self._name
+            return call(self._operation, (x,), options, out, kernel, device, self._constants)
+        result = call(self._operation, (x,), self._settled, out, kernel, device, self._constants)
         if activation:
             activation.apply(result)
         return result
 
     def __perflab_plan__(self, x: Any, **keywords: Any) -> Plan:
-        return plan_of_call(CONV2D, (x,), (*self._options, None), self._constants, **keywords)
+        return plan_of_call(self._operation, (x,), (*self._options, None), self._constants, **keywords)
 
     @property
     def activation(self) -> Any:
@@ -120,32 +148,50 @@ class Conv2d:
         return dict(zip(names, (*self._constants.arrays, *self._options, self.activation), strict=True))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Conv2d.__init__(self, **state)
+        ConvLayer.__init__(self, **state)
 
     def __repr__(self) -> str:
         weight, (stride, padding, dilation, groups) = self._constants.arrays[0], self._options
-        return (
-            f"Conv2d(weight_shape={weight.shape}, {stride=}, {padding=}, {dilation=}, {groups=}, dtype={weight.dtype})"
-        )
+        settings = f"weight_shape={weight.shape}, {stride=}, {padding=}, {dilation=}, {groups=}, dtype={weight.dtype}"
+        return f"Conv{self._rank}d({settings})"
 
 
-def _call(problem: ConvProblem, inputs: Sequence[Any]) -> Callable[..., Any]:
-    if problem.prepared:
-        layer = Conv2d(*inputs[1:], *problem.options)
+class Conv1d(ConvLayer):
+    __doc__, _rank = ConvLayer.__doc__, 1
+
+
+class Conv2d(ConvLayer):
+    __doc__, _rank = ConvLayer.__doc__, 2
+
+
+class Conv3d(ConvLayer):
+    __doc__, _rank = ConvLayer.__doc__, 3
+
+
+def _operation(function: Callable[..., Any], layer: type[ConvLayer], kernels: Sequence[Kernel]) -> Operation:
+    def as_written(problem: ConvProblem, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if not problem.prepared:
+            return partial(function, *inputs, *problem.options)
+        prepared = layer(*inputs[1:], *problem.options)
         if problem.cold:
-            layer._settled = Settled(frozen(*problem.options, None, True))
-        return partial(layer, inputs[0])
-    return partial(conv2d, *inputs, *problem.options)
+            prepared._settled = Settled(frozen(*problem.options, None, True))
+        return partial(prepared, inputs[0])
+
+    return Operation(
+        function=function,
+        arrays=("x", "weight", "bias"),
+        problem=partial(ConvProblem.of_arguments, layer._rank),
+        kernels=tuple(kernels),
+        reference=reference,
+        samples=partial(samples, layer._rank),
+        awkward=partial(awkward, layer._rank),
+        call=as_written,
+        peers=peers,
+    )
 
 
-CONV2D = Operation(
-    function=conv2d,
-    arrays=("x", "weight", "bias"),
-    problem=ConvProblem.of_arguments,
-    kernels=cpu.KERNELS + cuda.KERNELS,
-    reference=reference,
-    samples=samples,
-    awkward=awkward,
-    call=_call,
-    peers=peers,
-)
+KERNELS = cpu.KERNELS + cuda.KERNELS
+CONV2D = _operation(conv2d, Conv2d, KERNELS)
+CONV1D = _operation(conv1d, Conv1d, [*map(on_one_row, KERNELS)])
+CONV3D = _operation(conv3d, Conv3d, KERNELS)
+CONVS = {1: CONV1D, 2: CONV2D, 3: CONV3D}

@@ -1,4 +1,4 @@
-"""One convolution, validated and without its arrays."""
+"""One convolution along one, two or three axes, validated and without its arrays."""
 
 from __future__ import annotations
 
@@ -14,47 +14,80 @@ from perflab.core.errors import InputError
 from perflab.core.layout import LAYOUTS, Layout, Shape, compute_type, settled_layout
 from perflab.core.problem import Problem, Spec
 
-Pair = tuple[int, ...]
+# The spatial axes, by their number.
+AXES = {1: "L", 2: "H, W", 3: "D, H, W"}
+
+
+def check_weight(shape: Shape, rank: int, channel_axes: str = "O, I") -> None:
+    if len(shape) != rank + 2 or 0 in shape:
+        count = ("three", "four", "five")[rank - 1]
+        raise InputError(f"weight must have {count} non-empty axes ({channel_axes}, {AXES[rank]}), got shape {shape}")
+
+
+def check_input(shape: Shape, rank: int) -> None:
+    if len(shape) != rank + 2:
+        raise InputError(f"x must have shape (N, C, {AXES[rank]}) or (C, {AXES[rank]}), got {shape}")
+    if 0 in shape[2:]:
+        raise InputError(f"x has an empty spatial axis: shape {shape}")
+
+
+def check_bias(weight: Spec, bias: Spec | None, filters: int) -> None:
+    check_floats(weight=weight, bias=bias or weight)
+    if bias and bias.shape != (filters,):
+        raise InputError(f"bias has shape {bias.shape}, but weight of shape {weight.shape} needs {(filters,)}")
+
+
+def sides_of(padding: Any, rank: int) -> tuple[Shape, ...]:
+    pairs = (per_axis("padding", part, 2) for part in per_axis("padding", padding, rank))
+    return tuple(tuple(integer("padding", side, 0, padding) for side in pair) for pair in pairs)
+
+
+def batched(x: Spec, rank: int) -> Spec:
+    return Spec((1, *x.shape), (0, *x.strides), x.dtype) if len(x.shape) == rank + 1 else x
+
+
+def described(problem: Any, *further: str) -> str:
+    options = [f"stride {problem.stride}"] * (max(problem.stride) > 1)
+    options += [f"padding {problem.padding}"] * any(map(any, problem.padding))
+    options += [f"dilation {problem.dilation}"] * (max(problem.dilation) > 1)
+    options += [f"groups {problem.groups}"] * (problem.groups != 1)
+    shapes = " by ".join("x".join(map(str, shape)) for shape in (problem.input_shape, problem.weight_shape))
+    return ", ".join([f"{problem.operation} of {shapes}", *options, *further, str(problem.dtype), problem.layout])
 
 
 @dataclass(frozen=True)
 class ConvOptions:
-    """`padding` is ((top, bottom), (left, right))."""
+    """`padding` has a pair for each axis, such as ((top, bottom), (left, right))."""
 
     weight_shape: Shape
-    stride: Pair
-    padding: tuple[Pair, ...]
-    dilation: Pair
+    stride: Shape
+    padding: tuple[Shape, ...]
+    dilation: Shape
     groups: int
 
     @staticmethod
     def checked(weight_shape: Shape, stride: Any, padding: Any, dilation: Any, groups: Any) -> ConvOptions:
-        if len(weight_shape) != 4 or 0 in weight_shape:
-            raise InputError(f"weight must have four non-empty axes (O, I, H, W), got shape {weight_shape}")
-        strides, dilations = integers("stride", stride, 2, 1), integers("dilation", dilation, 2, 1)
+        check_weight(weight_shape, rank := min(max(len(weight_shape) - 2, 1), 3))
+        strides, dilations = integers("stride", stride, rank, 1), integers("dilation", dilation, rank, 1)
         if weight_shape[0] % integer("groups", groups, 1):
             raise InputError(f"groups={groups} does not divide the {weight_shape[0]} filters of weight")
         if not isinstance(padding, str):
-            sides = [per_axis("padding", part, 2) for part in per_axis("padding", padding, 2)]
-            pads = tuple(tuple(integer("padding", side, 0, padding) for side in pair) for pair in sides)
+            pads = sides_of(padding, rank)
         elif padding == "valid":
-            pads = (0, 0), (0, 0)
+            pads = sides_of(0, rank)
         elif padding != "same":
             raise InputError(f"padding must be integers, 'same' or 'valid', got {padding!r}")
-        elif strides != (1, 1):
+        elif max(strides) > 1:
             raise InputError(f"padding='same' needs stride 1, got stride={stride!r}")
         else:
             totals = [d * (k - 1) for d, k in zip(dilations, weight_shape[2:], strict=True)]
             pads = tuple((total // 2, total - total // 2) for total in totals)
         return ConvOptions(tuple(weight_shape), strides, pads, dilations, int(groups))
 
-    @staticmethod
-    def check_bias(weight: Spec, bias: Spec | None) -> None:
-        check_floats(weight=weight, bias=bias or weight)
-        if bias and bias.shape != weight.shape[:1]:
-            raise InputError(
-                f"bias has shape {bias.shape}, but weight of shape {weight.shape} needs {weight.shape[:1]}"
-            )
+    @property
+    def rank(self) -> int:
+        """The number of spatial axes."""
+        return len(self.stride)
 
     @property
     def options(self) -> tuple[Any, ...]:
@@ -79,16 +112,17 @@ class ConvProblem(ConvOptions, Problem):
     changes_layout: bool = field(default=False, repr=False)
     cold: bool = field(default=False, repr=False)
 
-    operation = "conv2d"
+    @property
+    def operation(self) -> str:
+        return f"conv{self.rank}d"
 
     @staticmethod
-    def of_arguments(x: Spec, weight: Spec, bias: Spec | None, *options: Any) -> ConvProblem:
-        """`Conv2d` passes its epilogue, or None, after the options of `conv2d`. A calibration then passes `cold`."""
+    def of_arguments(rank: int, x: Spec, weight: Spec, bias: Spec | None, *options: Any) -> ConvProblem:
+        """A layer passes its epilogue, or None, after the function's options. A calibration then passes `cold`."""
         check_floats(weight=weight, x=x)
-        checked = ConvOptions.checked(weight.shape, *options[:4])
-        checked.check_bias(weight, bias)
-        if len(x.shape) == 3:
-            x = Spec((1, *x.shape), (0, *x.strides), x.dtype)
+        check_weight(weight.shape, rank)
+        checked, x = ConvOptions.checked(weight.shape, *options[:4]), batched(x, rank)
+        check_bias(weight, bias, weight.shape[0])
         problem = ConvProblem.of(checked, x.shape, x.dtype, x.layout, prepared=len(options) > 4)
         return replace(problem, epilogue=options[4], cold=any(options[5:])) if problem.prepared else problem
 
@@ -100,11 +134,7 @@ class ConvProblem(ConvOptions, Problem):
         )  # fmt: skip
 
     def __post_init__(self) -> None:
-        shape = self.input_shape
-        if len(shape) != 4:
-            raise InputError(f"x must have shape (N, C, H, W) or (C, H, W), got {shape}")
-        if 0 in shape[2:]:
-            raise InputError(f"x has an empty spatial axis: shape {shape}")
+        check_input(shape := self.input_shape, self.rank)
         if shape[1] != self.channels * self.groups:
             raise InputError(
                 f"x has {shape[1]} channels, but weight of shape {self.weight_shape} with "
@@ -128,7 +158,7 @@ class ConvProblem(ConvOptions, Problem):
         return self.weight_shape[0] // self.groups
 
     @property
-    def filter_size(self) -> Pair:
+    def filter_size(self) -> Shape:
         return self.weight_shape[2:]
 
     @property
@@ -141,21 +171,21 @@ class ConvProblem(ConvOptions, Problem):
         return self.channels * self.taps
 
     @property
-    def span(self) -> Pair:
+    def span(self) -> Shape:
         return tuple(d * (k - 1) + 1 for d, k in zip(self.dilation, self.filter_size, strict=True))
 
     @property
     def tap_positions(self) -> list[np.ndarray]:
-        """The rows, and the columns, that the filter's taps fall on."""
+        """Along each axis, where the filter's taps fall."""
         return [np.arange(k) * d for k, d in zip(self.filter_size, self.dilation, strict=True)]
 
-    def window_of(self, outputs: Shape) -> Pair:
+    def window_of(self, outputs: Shape) -> Shape:
         """The input rows and columns that so many output rows and columns see."""
         return tuple((outputs[axis] - 1) * self.stride[axis] + self.span[axis] for axis in (0, 1))
 
     @property
     def is_padded(self) -> bool:
-        return self.padding != ((0, 0), (0, 0))
+        return any(map(any, self.padding))
 
     @property
     def is_depthwise(self) -> bool:
@@ -202,10 +232,23 @@ class ConvProblem(ConvOptions, Problem):
         read = batch * channels * math.prod(min(length, outputs * taps) for length, outputs, taps in axes)
         return (read + math.prod(self.weight_shape) + math.prod(self.output_shape)) * self.dtype.itemsize
 
+    def as_image(self) -> ConvProblem:
+        """A conv along one axis, on an image one row high."""
+        (batch, channels, length), (*filters, taps) = self.input_shape, self.weight_shape
+        return replace(
+            self, input_shape=(batch, channels, 1, length), weight_shape=(*filters, 1, taps),
+            stride=(1, *self.stride), padding=((0, 0), *self.padding), dilation=(1, *self.dilation),
+        )  # fmt: skip
+
+    def by_planes(self) -> ConvProblem:
+        """One volume's conv as that of a batch of images: for each output plane, the planes under the filter, stacked
+        as further channels."""
+        (_, channels, _, *size), (filters, _, deep, *taps) = self.input_shape, self.weight_shape
+        return replace(
+            self, input_shape=(self.output_shape[2], deep * channels, *size),
+            weight_shape=(filters, deep * self.channels, *taps),
+            stride=self.stride[1:], padding=self.padding[1:], dilation=self.dilation[1:],
+        )  # fmt: skip
+
     def __str__(self) -> str:
-        options = [f"stride {self.stride}"] * (self.stride != (1, 1))
-        options += [f"padding {self.padding}"] * self.is_padded
-        options += [f"dilation {self.dilation}"] * (self.dilation != (1, 1))
-        options += [f"groups {self.groups}"] * (self.groups != 1)
-        shapes = ("x".join(map(str, shape)) for shape in (self.input_shape, self.weight_shape))
-        return ", ".join([f"conv2d of {' by '.join(shapes)}", *options, str(self.dtype), self.layout])
+        return described(self)

@@ -13,8 +13,11 @@ import numpy as np
 from perflab.core.layout import LAYOUTS
 from perflab.core.sampling import log_uniform, sized_for
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
+from perflab.ops.conv.transposed import TransposedOptions, TransposedProblem
 
-SAMPLES = {"cpu": 700, "cuda": 300}
+# By rank. All ranks run the same kernels, and share their rates.
+SAMPLES = {"cpu": {1: 10, 2: 700, 3: 70}, "cuda": {1: 5, 2: 300, 3: 20}}
+TRANSPOSED_SAMPLES = 8
 # Larger problems teach the model nothing new, and would make calibration slow.
 MAX_FLOPS = 4e8
 MAX_BYTES = 12 << 20
@@ -25,29 +28,66 @@ COLD_SAMPLES, COLD_WEIGHTS = 80, range(1 << 16, 3 << 20)
 KINDS = {"pointwise": 0.28, "3x3": 0.22, "depthwise": 0.27, "other": 0.08, "stem": 0.04, "grouped": 0.11}
 
 
-def samples(rng: np.random.Generator, device: str) -> list[ConvProblem]:
-    problems = sized_for(device, [_sample(rng) for _ in range(SAMPLES[device])], rng)
-    return problems + [_cold_sample(rng) for _ in range(COLD_SAMPLES if device == "cpu" else 0)]
+def samples(rank: int, rng: np.random.Generator, device: str) -> list[ConvProblem]:
+    problems = sized_for(device, [_sample(rank, rng) for _ in range(SAMPLES[device][rank])], rng)
+    return problems + [_cold_sample(rng) for _ in range(COLD_SAMPLES if (device, rank) == ("cpu", 2) else 0)]
 
 
-def awkward() -> Iterator[ConvProblem]:
-    """Axes that all differ, sizes that divide by nothing, and every option."""
+def transposed_samples(rank: int, rng: np.random.Generator, device: str) -> list[TransposedProblem]:
+    """Doublings, by each of the three usual filters."""
+    problems = []
+    for side in rng.integers(2, 5, TRANSPOSED_SAMPLES).tolist():
+        channels, pixels = 16 * log_uniform(rng, 1, 4), log_uniform(rng, *((32, 96) if rank == 2 else (10, 16)))
+        shape = channels, channels // 2, *[side] * rank
+        options = TransposedOptions.checked(shape, 2, (side - 1) // 2, side % 2, 1, 1)
+        problems.append(TransposedProblem.of(options, (1, channels, *[pixels] * rank), "f4", LAYOUTS[rng.integers(2)]))
+    return sized_for(device, problems, rng)
+
+
+def awkward(rank: int) -> Iterator[ConvProblem]:
+    """Axes that all differ, sizes that divide by nothing, and every option. Other ranks have every seventh."""
     channels = (5, 7, 1), (16, 16, 1), (6, 9, 3), (5, 5, 5), (38, 38, 19)
-    geometries = (1, "same", 1), (1, 0, 1), (2, 1, 1), ((2, 1), ((0, 2), (1, 0)), 1), (1, "same", (1, 2))
-    for side, (inputs, filters, groups), geometry, layout in product(
-        ((3, 3), (1, 1), (5, 5), (7, 7), (2, 3)), channels, geometries, LAYOUTS[::-1]
-    ):
-        options = ConvOptions.checked((filters, inputs // groups, *side), *geometry, groups)
-        yield ConvProblem.of(options, (2, inputs, 8, 9), "float32", layout, prepared=False)
+    sides = (3, 3, 3), (1, 1, 1), (2, 5, 5), (1, 7, 7), (3, 2, 3)
+    geometries = (
+        ((1, 1, 1), "same", (1, 1, 1)), ((1, 1, 1), "valid", (1, 1, 1)), ((2, 2, 2), (1, 1, 1), (1, 1, 1)),
+        ((3, 2, 1), ((2, 1), (0, 2), (1, 0)), (1, 1, 1)), ((1, 1, 1), "same", (2, 1, 2)),
+    )  # fmt: skip
+    cases = list(product(sides, channels, geometries, LAYOUTS[::-1]))
+    for side, (inputs, filters, groups), geometry, layout in cases[:: 1 if rank == 2 else 7]:
+        stride, padding, dilation = (each if isinstance(each, str) else each[-rank:] for each in geometry)
+        options = ConvOptions.checked((filters, inputs // groups, *side[-rank:]), stride, padding, dilation, groups)
+        yield ConvProblem.of(options, (2, inputs, *(5, 8, 9)[-rank:]), "float32", layout, prepared=False)
 
 
-def _sample(rng: np.random.Generator) -> ConvProblem:
+def awkward_transposed(rank: int) -> Iterator[TransposedProblem]:
+    """Size, stride, padding, output padding and dilation. The last leaves outputs that no input reaches."""
+    geometries = (2, 2, 0, 0, 1), (3, 2, 1, 1, 1), (3, 1, 1, 0, 1), (2, 4, 1, 3, 2)
+    for (side, *geometry, dilation), groups, layout in product(geometries, (1, 6), LAYOUTS[::-1]):
+        options = TransposedOptions.checked((6, 1 if groups > 1 else 7, *[side] * rank), *geometry, groups, dilation)
+        yield TransposedProblem.of(options, (2, 6, *(3, 4, 5)[-rank:]), "float32", layout)
+
+
+def _sample(rank: int, rng: np.random.Generator) -> ConvProblem:
     kind = rng.choice(list(KINDS), p=list(KINDS.values()))
     large = kind in ("pointwise", "depthwise") and rng.random() < LARGE_SHARE
     while True:
-        problem = _draw(str(kind), rng)
+        problem = _of_rank(rank, _draw(str(kind), rng), rng)
         if problem.flops <= MAX_FLOPS and problem.least_bytes in (LARGE_BYTES if large else range(MAX_BYTES)):
             return problem
+
+
+def _of_rank(rank: int, image: ConvProblem, rng: np.random.Generator) -> ConvProblem:
+    """A signal as long as the image has pixels, or a volume with some planes like it."""
+    if rank == 2:
+        return image
+    fields = {name: getattr(image, name) for name in ("stride", "padding", "dilation")}
+    (batch, channels, height, width), (*filters, rows, columns) = image.input_shape, image.weight_shape
+    if rank == 1:
+        fields = {name: each[1:] for name, each in fields.items()}
+        return replace(image, input_shape=(batch, channels, height * width), weight_shape=(*filters, columns), **fields)
+    shape = batch, channels, log_uniform(rng, 4, 32), height, width
+    fields = {name: (each[0], *each) for name, each in fields.items()}
+    return replace(image, input_shape=shape, weight_shape=(*filters, rows, rows, columns), **fields)
 
 
 def _cold_sample(rng: np.random.Generator) -> ConvProblem:

@@ -1,7 +1,7 @@
 """Pooling with vectors along the channels. A task makes one row of outputs, for a run of channels.
 
 There is one operation for each element loaded, so memory sets the pace. Where the channels are not neighbours in
-memory, a vector is gathered lane by lane.
+memory, a vector is gathered lane by lane. An image is a volume of one plane.
 """
 
 import math
@@ -11,11 +11,11 @@ from perflab.backends.cpu.internals import starts
 from perflab.backends.cpu.maths.primitives import where
 from perflab.backends.cpu.records import compiled
 from perflab.backends.cpu.traffic import threads_for, traffic
-from perflab.backends.cpu.types import Pointer, Vector
+from perflab.backends.cpu.types import Pointer, Vector, Vectors
 from perflab.backends.cpu.vectors import gather, lanes_of, load, load_each, scatter, splat, store, store_each
 from perflab.core.kernel import Executable, Work
-from perflab.core.layout import ceil_divide, round_up
-from perflab.ops.pool.problem import PoolProblem
+from perflab.core.layout import Shape, ceil_divide, round_up
+from perflab.ops.pool.problem import PoolProblem, Windows
 
 
 def larger(so_far: Vector, value: Vector) -> Vector:
@@ -24,18 +24,22 @@ def larger(so_far: Vector, value: Vector) -> Vector:
 
 
 class Pooling(Design):
+    """`taps` are a window's numbers of planes, rows and columns."""
+
     problem: PoolProblem
 
     def plan(self) -> None:
-        problem, (batch, self.channels, self.height, self.width) = self.problem, self.problem.output_shape
-        self.x, self.out = map(tuple, self.strides)
-        self.averages, self.dilation = problem.averages, tuple(each.dilation for each in problem.windows)
+        problem, (batch, self.channels, *size) = self.problem, self.problem.output_shape
+        self.x, self.out = ((*steps[:2], *(0, *steps[2:])[-3:]) for steps in self.strides)
+        self.size, self.averages = (1, *size)[-3:], problem.averages
+        dilations = (1, *(each.dilation for each in problem.windows))[-3:]
+        self.tap_steps = tuple(step * dilation for step, dilation in zip(self.x[2:], dilations, strict=True))
         self.threads = threads_for(2 * problem.flops / self.lanes, problem.least_bytes, self.target)
         # Only with too few rows to go round are the channels shared out too.
-        parts = self.threads if batch * self.height < 4 * self.threads else 1
-        self.run = round_up(ceil_divide(self.channels, parts), self.lanes)
+        rows = batch * math.prod(size[:-1])
+        self.run = round_up(ceil_divide(self.channels, self.threads if rows < 4 * self.threads else 1), self.lanes)
         self.runs = ceil_divide(self.channels, self.run)
-        self.tasks = batch * self.height * self.runs
+        self.tasks = rows * self.runs
 
     def work(self) -> Work:
         problem, share = self.problem, 1 / min(self.threads, self.tasks or 1)
@@ -49,74 +53,78 @@ class Pooling(Design):
         }
 
     def build(self) -> Executable:
-        self.down, self.across = self.problem.tables
+        self.deep, self.down, self.across = [Windows(1).table(1), *self.problem.tables][-3:]
         job = self.job((self.stored, self.stored, self.computed), self.tasks, self.threads)
         return Executable(job.run, job.routines)
 
     @compiled
     def task(self, x: Pointer, out: Pointer, scratch: Pointer, index: int) -> int:
+        (depth, height, width), lanes = self.size, lanes_of(x)
         rest, first = index // self.runs, index % self.runs * self.run
-        image, row, channels = rest // self.height, rest % self.height, min(self.run, self.channels - first)
-        down = self.down + 3 * row
-        x += image * self.x[0] + first * self.x[1] + down[0] * self.x[2]
-        out += image * self.out[0] + first * self.out[1] + row * self.out[2]
-        lanes = lanes_of(x)
+        rest, row = rest // height, rest % height
+        image, plane, channels = rest // depth, rest % depth, min(self.run, self.channels - first)
+        deep, down = self.deep + 3 * plane, self.down + 3 * row
+        x += image * self.x[0] + first * self.x[1] + deep[0] * self.x[2] + down[0] * self.x[3]
+        out += image * self.out[0] + first * self.out[1] + plane * self.out[2] + row * self.out[3]
         in_fours = channels - channels % (4 * lanes) if self.x[1] == self.out[1] == 1 and not self.averages else 0
-        for column in range(self.width):
+        for column in range(width):
             across = self.across + 3 * column
+            window, target, taps = x + across[0] * self.x[4], out + column * self.out[4], (deep[1], down[1], across[1])
             for c in starts(in_fours, 4 * lanes):
-                results = self.four_largest(x + (across[0] * self.x[3] + c), down[1], across[1])
-                store_each(out + (column * self.out[3] + c), lanes, results)
+                store_each(target + c, lanes, self.four_largest(window + c, taps))
             for rest in starts(channels - in_fours, lanes):
-                c = in_fours + rest
-                window, count = x + (across[0] * self.x[3] + c * self.x[1]), channels - c
+                c, count = in_fours + rest, channels - in_fours - rest
                 if self.averages:
-                    result = self.total(window, down[1], across[1], count) / (down[2] * across[2])
+                    result = self.total(window + c * self.x[1], taps, count) / (deep[2] * down[2] * across[2])
                 else:
-                    result = self.largest(window, down[1], across[1], count)
+                    result = self.largest(window + c * self.x[1], taps, count)
                 if self.out[1] == 1:
-                    store(out, column * self.out[3] + c, result, count)
+                    store(target, c, result, count)
                 else:
-                    scatter(out, column * self.out[3] + c * self.out[1], self.out[1], result, count)
+                    scatter(target, c * self.out[1], self.out[1], result, count)
         return 0
 
     @compiled
-    def total(self, window: Pointer, rows: int, columns: int, count: int) -> Vector:
-        """Row by row, since short sums round less than long ones."""
+    def total(self, window: Pointer, taps: Shape, count: int) -> Vector:
+        """Row by row and plane by plane, since short sums round less than long ones."""
         total = splat(window, 0.0)
-        for i in range(rows):
-            part = splat(window, 0.0)
-            for j in range(columns):
-                part += self.tap(window, i, j, count)
-            total += part
+        for d in range(taps[0]):
+            plane = splat(window, 0.0)
+            for i in range(taps[1]):
+                row = splat(window, 0.0)
+                for j in range(taps[2]):
+                    row += self.tap(window + self.offset(d, i, j), count)
+                plane += row
+            total += plane
         return total
 
     @compiled
-    def largest(self, window: Pointer, rows: int, columns: int, count: int) -> Vector:
+    def largest(self, window: Pointer, taps: Shape, count: int) -> Vector:
         largest = splat(window, -math.inf)
-        for i in range(rows):
-            for j in range(columns):
-                largest = larger(largest, self.tap(window, i, j, count))
+        for d in range(taps[0]):
+            for i in range(taps[1]):
+                for j in range(taps[2]):
+                    largest = larger(largest, self.tap(window + self.offset(d, i, j), count))
         return largest
 
     @compiled
-    def four_largest(self, window: Pointer, rows: int, columns: int) -> tuple[Vector, ...]:
+    def four_largest(self, window: Pointer, taps: Shape) -> Vectors:
         """Of four whole vectors at once, since a window's loops are too short to run fast for one."""
-        a = b = c = d = splat(window, -math.inf)
-        for i in range(rows):
-            for j in range(columns):
-                p, q, r, s = load_each(window + self.offset(i, j), lanes_of(window), 4)
-                a, b, c, d = larger(a, p), larger(b, q), larger(c, r), larger(d, s)
-        return a, b, c, d
+        a = b = c = e = splat(window, -math.inf)
+        for d in range(taps[0]):
+            for i in range(taps[1]):
+                for j in range(taps[2]):
+                    p, q, r, s = load_each(window + self.offset(d, i, j), lanes_of(window), 4)
+                    a, b, c, e = larger(a, p), larger(b, q), larger(c, r), larger(e, s)
+        return a, b, c, e
 
     @compiled
-    def offset(self, i: int, j: int) -> int:
-        return i * self.dilation[0] * self.x[2] + j * self.dilation[1] * self.x[3]
+    def offset(self, d: int, i: int, j: int) -> int:
+        return d * self.tap_steps[0] + i * self.tap_steps[1] + j * self.tap_steps[2]
 
     @compiled
-    def tap(self, window: Pointer, i: int, j: int, count: int) -> Vector:
-        at = self.offset(i, j)
-        return load(window, at, count) if self.x[1] == 1 else gather(window, at, self.x[1], count)
+    def tap(self, first: Pointer, count: int) -> Vector:
+        return load(first, 0, count) if self.x[1] == 1 else gather(first, 0, self.x[1], count)
 
 
 KERNEL = Pooling.kernel("pool_channels", "max or average of each window, vectors along channels")

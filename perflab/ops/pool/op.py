@@ -1,4 +1,4 @@
-"""pool2d as an operation: its reference, and the problems that it is checked and calibrated on."""
+"""Pooling as an operation: its reference, and the problems that it is checked and calibrated on."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -19,7 +19,7 @@ SAMPLES = 40
 FLOAT32 = np.dtype(np.float32)
 
 
-def pool2d(
+def pool(
     x: Any,
     averages: bool,
     windows: tuple[Windows, ...],
@@ -28,12 +28,12 @@ def pool2d(
     kernel: str | None = None,
     device: str | None = None,
 ) -> Any:
-    return call(POOL2D, (x,), frozen(averages, windows), out, kernel, device)
+    return call(POOL, (x,), frozen(averages, windows), out, kernel, device)
 
 
 def reference(problem: PoolProblem, x: np.ndarray) -> np.ndarray:
     result = x.astype(np.float64)
-    for axis, windows, table in zip((2, 3), problem.windows, problem.tables, strict=True):
+    for axis, (windows, table) in enumerate(zip(problem.windows, problem.tables, strict=True), 2):
         lines = []
         for first, taps, divisor in table:
             seen = result.take(first + windows.dilation * np.arange(taps), axis)
@@ -52,17 +52,18 @@ def samples(rng: np.random.Generator, device: str) -> Iterator[PoolProblem]:
 
 
 def awkward() -> Iterator[PoolProblem]:
-    for averages, layout in product((False, True), LAYOUTS):
-        yield PoolProblem((2, 83, 8, 9), averages, (Windows(5, 3, 2, 1, 1, True), Windows(4)), FLOAT32, layout, layout)
+    windows = Windows(2, 2, 2, 0, 2), Windows(5, 3, 2, 1, 1, True), Windows(4)
+    for averages, layout, rank in product((False, True), LAYOUTS, (2, 3)):
+        yield PoolProblem((2, 83, *(5, 8, 9)[-rank:]), averages, windows[-rank:], FLOAT32, layout, layout)
 
 
-POOL2D = Operation(
-    function=pool2d,
+POOL = Operation(
+    function=pool,
     arrays=("x",),
     problem=PoolProblem.of_arguments,
     kernels=(KERNEL,),
     reference=reference,
     samples=samples,
     awkward=awkward,
-    call=lambda problem, inputs: partial(pool2d, *inputs, *problem.options),
+    call=lambda problem, inputs: partial(pool, *inputs, *problem.options),
 )

@@ -1,7 +1,8 @@
-"""One pooling, without its arrays. Plain, adaptive and global pooling differ only in their windows."""
+"""One 2D or 3D pooling, without its arrays. Plain, adaptive and global pooling differ only in their windows."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -49,7 +50,7 @@ class PoolProblem(Problem):
     layout: Layout
     output_layout: Layout
 
-    operation = "pool2d"
+    operation = "pool"
 
     @staticmethod
     def of_arguments(x: Spec, averages: bool, windows: tuple[Windows, ...]) -> PoolProblem:
@@ -78,8 +79,7 @@ class PoolProblem(Problem):
 
     @property
     def flops(self) -> int:
-        (batch, channels, height, width), (down, across) = self.input_shape, self.windows
-        return batch * channels * down.outputs * down.widest(height) * across.outputs * across.widest(width)
+        return math.prod((*self.output_shape, *map(Windows.widest, self.windows, self.input_shape[2:])))
 
     def __str__(self) -> str:
         source, result = ("x".join(map(str, shape)) for shape in (self.input_shape, self.output_shape[2:]))

@@ -1,4 +1,4 @@
-"""The conv2d kernels for the CPU."""
+"""The conv kernels for the CPU."""
 
 from perflab.ops.conv.cpu import depthwise, direct_channels, direct_pixels, gemm_1x1, gemm_im2col, gemm_taps, winograd
 

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 from itertools import product
+from typing import Any
 
-from perflab.backends.cpu.design import Design
 from perflab.backends.cpu.gemm.macrokernel import BLOCK_SIZES
 from perflab.backends.cpu.records import Record
 from perflab.backends.cpu.traffic import threads_for
@@ -12,7 +12,7 @@ from perflab.core.layout import Shape, ceil_divide, pieces, round_up
 
 
 class Blocking(Record):
-    """`whole` and `block` are (rows, columns, filters). There are `repeats` wholes: the groups, times the batch in
+    """`whole` and `block` are (rows, columns, filters). There are `repeats` wholes: the groups, times the planes in
     bundles of `images`. The busiest thread runs `turns` tasks."""
 
     def __init__(self, whole: Shape, block: Shape, repeats: int, threads: int, images: int = 1) -> None:
@@ -28,12 +28,12 @@ class Blocking(Record):
             yield rows, columns, filters, a * b * c * share
 
 
-def threads_of(design: Design) -> int:
-    return threads_for(design.problem.flops / 2 / design.lanes, design.problem.least_bytes, design.target)
+def threads_of(design: Any) -> int:
+    return threads_for(design.given.flops / 2 / design.lanes, design.given.least_bytes, design.target)
 
 
 def block_output(
-    design: Design,
+    design: Any,
     max_pixels: int,
     unit: Shape,
     pixel_cost: float = 8,
@@ -61,7 +61,7 @@ def block_output(
         piece = even(length, cuts, step)
         filters = even(problem.filters, max(filter_parts, ceil_divide(problem.filters, max_filters)), unit_filters)
         block = (piece, other, filters) if whole_rows else (other, piece, filters)
-        repeats = ceil_divide(batch, images) * problem.groups
+        repeats = design.stack.volumes * ceil_divide(batch, images) * problem.groups
         return Blocking((height, width, problem.filters), block, repeats, threads, images)
 
     def cost(blocking: Blocking) -> float:

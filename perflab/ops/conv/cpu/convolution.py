@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perflab.backends.cpu.boxes import Box
-from perflab.backends.cpu.design import Design
+from perflab.backends.cpu.boxes import Box, clear
+from perflab.backends.cpu.design import Design, Rejected
 from perflab.backends.cpu.gemm.macrokernel import Gemm
 from perflab.backends.cpu.gemm.pack import Packer
 from perflab.backends.cpu.machine import call, data_of, integers_at, retyped
@@ -20,9 +20,10 @@ from perflab.backends.cpu.records import compiled
 from perflab.backends.cpu.traffic import summed, traffic
 from perflab.backends.cpu.types import Pointer
 from perflab.core.kernel import Executable, Packing, Work
-from perflab.core.layout import Shape, arranged, dense_strides, layout_of, round_up
+from perflab.core.layout import Shape, arranged, ceil_divide, dense_strides, layout_of, round_up
 from perflab.ops.conv.cpu.blocks import Blocking
 from perflab.ops.conv.cpu.epilogue import NO_SWEEP, Inline
+from perflab.ops.conv.cpu.stack import Stack
 from perflab.ops.conv.problem import ConvProblem
 
 # A core multiplies a weight by about so many rows of A in the time that memory takes to deliver it.
@@ -33,20 +34,24 @@ COLD_CALLS = "cold calls"
 
 
 class Block(NamedTuple):
-    """`at` is its first output's (image, group, row, column, filter). `top` and `left` place its first window."""
+    """`at` is its first output's (volume, plane, group, row, column, filter).
+
+    `front`, `top` and `left` place its first window.
+    """
 
     at: Shape
     rows: int
     columns: int
     filters: int
+    front: int
     top: int
     left: int
 
 
 def offset(block: Block, steps: Shape) -> int:
-    """Where a block starts in an array that has these steps for the five coordinates."""
-    (image, group, row, column, filter_), (a, b, c, d, e) = block.at, steps
-    return image * a + group * b + row * c + column * d + filter_ * e
+    """Where a block starts in an array that has these steps for the six coordinates."""
+    (volume, plane, group, row, column, filter_), (a, b, c, d, e, f) = block.at, steps
+    return volume * a + plane * b + group * c + row * d + column * e + filter_ * f
 
 
 class Convolution(Design):
@@ -54,6 +59,8 @@ class Convolution(Design):
 
     The `task` takes x, the weights, the bias, all arrays for the epilogue, and the output. With no `_packer`, it reads
     the weights where they lie.
+
+    `given` is the problem as it was posed. `problem` and `strides` are those of its planes, as a batch of images.
     """
 
     # A block shrinks to one pixel and no further, so a huge dilation can still ask for a huge window.
@@ -64,24 +71,35 @@ class Convolution(Design):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._weight_shape, self.converts = self.problem.weight_shape, self.dtype != self.problem.dtype
-        self.addend, self.addend_steps, self._is_inlined = 0, (0,) * 5, False
+        given, (x, weight, bias, *others) = self.problem, self.strides
+        self.given, self._given_strides, self.stack = given, self.strides, Stack(given)
+        self.converts, self.addend, self.addend_steps, self._is_inlined = self.dtype != given.dtype, 0, (0,) * 6, False
         # With one channel or one tap the two orders are the same, and count as channels-first.
-        layout = layout_of(self._weight_shape, self.strides[1])
-        self.weight_layout = layout if self.problem.channels > 1 else "channels_first"
+        self.weight_layout = layout_of(given.weight_shape, weight) if given.channels > 1 else "channels_first"
+        self._volume_steps = [steps[0] * (given.rank == 3) for steps in (x, *others)]
+        if given.rank == 3:
+            x, *others = ((steps[2], steps[1], *steps[3:]) for steps in (x, *others))
+            self.problem = given.by_planes()
+        self.x_plane, self.strides = x[0], [(x[0] * self.stack.stride, *x[1:]), weight, bias, *others]
+
+    def needs_flat_filter(self) -> None:
+        if not self.stack.is_flat:
+            raise Rejected("needs a filter one plane deep, and no padding along the depth")
 
     def cut(self, blocking: Blocking, depthwise: bool = False) -> None:
         """In `depthwise` blocks the filters are the channels, and the groups are the channel multiplier."""
-        problem, (image, channel, row, column) = self.problem, self.strides[0]
-        self.blocking, self.channels = blocking, problem.channels
+        problem, (plane, channel, row, column), volumes = self.problem, self.strides[0], self._volume_steps
+        self.blocking, self.channels = blocking, problem.channels // self.stack.taps
+        self.bundles = ceil_divide(problem.input_shape[0], blocking.images)
         self.groups = problem.filters if depthwise else problem.groups
         self.input_size, self.stride, self.span = problem.input_shape[2:], problem.stride, problem.span
         self.padding, self.x_strides = (problem.padding[0][0], problem.padding[1][0]), (row, column, channel)
-        self.x_steps = (image, 0, 0, 0, channel) if depthwise else (image, channel * problem.channels, 0, 0, 0)
+        self.x_steps = volumes[0], plane, *((0, 0, 0, channel) if depthwise else (channel * self.channels, 0, 0, 0))
         group, filter_ = (1, problem.filters) if depthwise else (problem.filters, 1)
+        arrays = zip((0, *volumes[1:]), ((0, 1, 0, 0), *self.strides[3:]), strict=True)
         self.bias_steps, *self._operand_steps, self.out_steps = (
-            (image, channel * group, row, column, channel * filter_)
-            for image, channel, row, column in ((0, 1, 0, 0), *self.strides[3:])
+            (volume, plane, channel * group, row, column, channel * filter_)
+            for volume, (plane, channel, row, column) in arrays
         )
         self.weight_steps = tuple(step * problem.depth for step in self.bias_steps)
 
@@ -89,20 +107,22 @@ class Convolution(Design):
         """Takes the epilogue into the kernel's own arithmetic if it can. `can_add` is asked of a residual's steps."""
         inline = self.problem.epilogue and self.problem.epilogue.inline
         steps = self._operand_steps[inline.addend - 3] if inline and inline.addend else self.addend_steps
-        if not inline or (inline.addend and (self.converts or not can_add(steps[2:]))):
+        if not inline or (inline.addend and (self.converts or not can_add(steps[3:]))):
             return None
         self.addend, self.addend_steps, self._is_inlined = inline.addend, steps, True
         return inline
 
     def pack_weights(self, packer: Packer, depth: int) -> None:
         """Each filter takes `depth` elements of a panel."""
-        self._packer, self.weight_steps = packer, (0, packer.group_size, 0, 0, depth)
+        self._packer, self.weight_steps = packer, (0, 0, packer.group_size, 0, 0, depth)
 
     def place_window(self, extents: Shape, strides: Shape, size: int, skip: Shape = (1, 1), packs: int = 1) -> None:
         """Scratch starts with `size` elements of window, into which a task `packs` so many boxes of `extents`.
 
-        A box holds every `skip`-th row and column of the input. With no size, x is read where it lies.
+        A box holds every `skip`-th row and column of one plane, and that of the next tap in depth starts `next_tap`
+        further on. With no size, x is read where it lies.
         """
+        self.next_tap = extents[2] * strides[2]
         (row, column, channel), self.skip, self.packs, self.window_size = self.x_strides, skip, packs, size
         reads = row * skip[0], column * skip[1], channel
         self.window = Box(extents, reads, strides, (self.stored, self.computed) if size else ())
@@ -110,7 +130,7 @@ class Convolution(Design):
 
     def place_results(self, strides: Shape, size: int, in_place: bool) -> None:
         """Results have `strides` in `size` elements of scratch, unless they can be written `in_place`."""
-        out, pointers = self.out_steps[2:], (self.computed, self.stored)
+        out, pointers = self.out_steps[3:], (self.computed, self.stored)
         if in_place and not self.converts:
             strides, size, pointers = out, 0, ()  # type: ignore[assignment]
         self.results, self.results_size = Box(self.blocking.block, strides, out, pointers), size
@@ -118,7 +138,7 @@ class Convolution(Design):
 
     def place_results_by_pixel(self, flat: bool = False) -> None:
         """For vectors along the filters. `flat` asks that the block's pixels be evenly spaced from row to row."""
-        (rows, columns, filters), (row, column, channel) = self.blocking.block, self.out_steps[2:]
+        (rows, columns, filters), (row, column, channel) = self.blocking.block, self.out_steps[3:]
         pixel, evenly = round_up(filters, self.lanes), not flat or rows == 1 or row == columns * column
         self.place_results((columns * pixel, pixel, 1), rows * columns * pixel, 1 in (channel, filters) and evenly)
 
@@ -130,9 +150,14 @@ class Convolution(Design):
         rest, column = index // across, index % across * columns
         rest, row = rest // down, rest % down * rows
         rest, first = rest // deep, rest % deep * filters
-        at = rest // self.groups * self.blocking.images + image, rest % self.groups, row, column, first
+        rest, group = rest // self.groups, rest % self.groups
+        volume, plane = rest // self.bundles, rest % self.bundles * self.blocking.images + image
         top, left = row * self.stride[0] - self.padding[0], column * self.stride[1] - self.padding[1]
-        return Block(at, min(rows, height - row), min(columns, width - column), min(filters, total - first), top, left)
+        return Block(
+            (volume, plane, group, row, column, first),
+            min(rows, height - row), min(columns, width - column), min(filters, total - first),
+            plane * self.stack.stride - self.stack.padding, top, left,
+        )  # fmt: skip
 
     @compiled
     def window_of(self, block: Block) -> Shape:
@@ -146,10 +171,24 @@ class Convolution(Design):
     @compiled
     def input_at(self, block: Block, x: Pointer) -> Pointer:
         """The corner of the block's first window, which may lie in the padding."""
-        return x + (offset(block, self.x_steps) + block.top * self.x_strides[0] + block.left * self.x_strides[1])
+        corner = block.top * self.x_strides[0] + block.left * self.x_strides[1] - self.stack.padding * self.x_plane
+        return x + (offset(block, self.x_steps) + corner)
+
+    @compiled
+    def clear_padding(self, block: Block, scratch: Pointer) -> None:
+        if self.meets_padding(block, self.window_of(block)) or self.stack.taps_inside(block.front)[1] < self.stack.taps:
+            clear(scratch, self.window_size)
 
     @compiled
     def pack_window(self, block: Block, x: Pointer, target: Pointer, shift: Shape, extents: Shape) -> None:
+        """The same box of each plane under the filter."""
+        first, taps = self.stack.taps_inside(block.front)
+        for tap in range(first, first + taps):
+            source = x + tap * self.stack.dilation * self.x_plane
+            self.pack_plane(block, source, target + tap * self.next_tap, shift, extents)
+
+    @compiled
+    def pack_plane(self, block: Block, x: Pointer, target: Pointer, shift: Shape, extents: Shape) -> None:
         """Copy a box that starts `shift` from the block's first window. What falls on padding is left alone."""
         (skip_y, skip_x), (down, across), (rows, columns, channels), window = self.skip, shift, extents, self.window
         top, left = block.top + down, block.left + across
@@ -189,9 +228,13 @@ class Convolution(Design):
         pixels = sum(rows * columns * count for rows, columns, _, count in self.blocking.shapes())
         return self.blocking.images * pixels / math.prod(self.blocking.block[:2])
 
+    def planes_packed(self) -> float:
+        """For each plane of the output."""
+        return self.stack.taps
+
     def work(self) -> Work:
         problem, blocking, packer, copied = self.problem, self.blocking, self._packer, self.blocks_copied()
-        given, (rows, columns, filter_blocks) = math.prod(problem.weight_shape), blocking.counts
+        plain, (rows, columns, filter_blocks) = math.prod(problem.weight_shape), blocking.counts
         weights = self.weight_elements() * self.dtype.itemsize
         # A task's weights are still there for the next task only if they fit in the core's own cache.
         spill = weights / (problem.groups * filter_blocks) > self.target.l2_bytes / 2
@@ -200,9 +243,9 @@ class Convolution(Design):
         return summed(
             {"tasks": blocking.turns, "weight bytes reread": weights * rereads / threads},
             self.fetching(weights / min(threads, problem.groups * filter_blocks)),
-            traffic(problem.least_bytes - given * problem.dtype.itemsize + weights, threads, self.target),
+            traffic(self.given.least_bytes - plain * problem.dtype.itemsize + weights, threads, self.target),
             packer.work() if packer and not problem.prepared else {},
-            self.window.work(self.lanes, copied * self.packs),
+            self.window.work(self.lanes, copied * self.packs * self.planes_packed()),
             self.results.work(self.lanes, copied),
             *self.arithmetic(),
         )
@@ -215,8 +258,11 @@ class Convolution(Design):
         return {COLD_CALLS: self.problem.cold, **fetched}
 
     def gemm_rows(self) -> int:
-        """How many rows of A share a weight, in one image."""
-        return math.prod(self.problem.output_shape[2:])
+        """How many rows of A share a weight, in one image or volume."""
+        return math.prod(self.problem.output_shape[2:]) * self.planes_of_one()
+
+    def planes_of_one(self) -> int:
+        return self.problem.input_shape[0] if self.given.rank == 3 else 1
 
     def prefetches(self) -> bool:
         """It costs two instructions in each step of the sum, which a weight that many rows share does not repay."""
@@ -231,11 +277,10 @@ class Convolution(Design):
     ) -> None:
         """From the offsets in the window of each channel and tap. The sum runs in the order that the weights lie in."""
         if inline := self.inline_epilogue(can_add):
-            self.gemm.finish_with(inline.bounds, self.addend_steps[2:4] if inline.addend else None)
-        offsets = channels[:, None, None] + rows[:, None] + columns
-        self.gemm.link(
-            offsets if self.weight_layout == "channels_first" else np.moveaxis(offsets, 0, -1), self.prefetches()
-        )
+            self.gemm.finish_with(inline.bounds, self.addend_steps[3:5] if inline.addend else None)
+        offsets = sum(np.ix_(channels, np.arange(self.stack.taps) * self.next_tap, rows, columns))
+        in_order = offsets if self.weight_layout == "channels_first" else np.moveaxis(offsets, 0, -1)
+        self.gemm.link(np.asarray(in_order), self.prefetches())
 
     def build(self) -> Executable:
         """Weights may have gaps, and the bias may have gaps, be float16 or be left out."""
@@ -247,7 +292,8 @@ class Convolution(Design):
         pointers = self.stored, self.computed, self.computed, ..., self.stored, self.computed
         job = self.job(pointers, self.blocking.tasks, self.blocking.threads)
 
-        steps = zip(self._weight_shape, self.strides[1], dense_strides(self._weight_shape, layout), strict=True)
+        shape = self.given.weight_shape
+        steps = zip(shape, self.strides[1], dense_strides(shape, layout), strict=True)
         has_gaps, packings = any(length > 1 and step != dense for length, step, dense in steps), {}
         if packer:
             pack = (lambda weight: packer.pack(arranged(weight, layout))) if has_gaps else packer.pack
@@ -255,6 +301,6 @@ class Convolution(Design):
         elif has_gaps or self.converts:
             packings[1] = Packing("in place", lambda weight: arranged(weight, layout, dtype))
         if self.strides[2] != (1,) or self.converts:
-            zeros = np.zeros(self._weight_shape[0], dtype)
+            zeros = np.zeros(shape[0], dtype)
             packings[2] = Packing("bias", lambda bias: zeros if bias is None else np.ascontiguousarray(bias, dtype))
         return Executable(job.run, job.routines + (packer.link() if packer else []), packings)

@@ -47,7 +47,7 @@ class Depthwise(Convolution):
     def plan(self, along: Along, side: int, members: int = 1) -> None:
         """`side` is the filter size to compile in, or 0 for any. Groups may have several `members`."""
         problem, lanes = self.problem, self.lanes
-        if not problem.is_depthwise:
+        if problem.groups == 1 or problem.channels > self.stack.taps:
             raise Rejected("needs several groups of one input channel")
         if side and problem.filter_size != (side, side):
             raise Rejected(f"needs a {side}x{side} filter")
@@ -64,7 +64,8 @@ class Depthwise(Convolution):
         length = min((n for n in TILE_LENGTHS if n <= shortest), key=lambda n: ceil_divide(longest, n) * (n + 2))
         self.length = self.parameter("mr", length, range(1, 9)[:shortest], "outputs in a tile, a vector for each")
         fixed, ragged = (side, problem.stride[0]) if side else None, not run_axis or problem.groups % lanes > 0
-        self._tile = tile = DepthwiseTile(along, fixed, problem.filters, self.length, ragged, lanes, members > 1)
+        deep = not self.stack.is_flat
+        self._tile = tile = DepthwiseTile(along, fixed, problem.filters, self.length, ragged, lanes, members > 1, deep)
         self.in_place = self.strides[0][1 if run_axis else 3] == 1 and not self.converts
         pads = zip(problem.padding, problem.dilation, strict=True)
         self.clips = problem.is_padded and all(max(sides) <= tile.clips * dilation for sides, dilation in pads)
@@ -73,20 +74,23 @@ class Depthwise(Convolution):
 
         (rows, columns), (height, width, channels) = problem.window_of(self.blocking.block), self.blocking.block
         if self.along_channels:
-            pixel, depth = round_up(channels, lanes), members * problem.taps
-            self.place_window((rows, columns, channels), (columns * pixel, pixel, 1), packs * rows * columns * pixel)
+            pixel, depth = round_up(channels, lanes), members * problem.depth
+            plane = rows * columns * pixel
+            self.place_window((rows, columns, channels), (columns * pixel, pixel, 1), packs * self.stack.taps * plane)
             self.place_results_by_pixel()
             self.weight_step = lanes if members > 1 else round_up(problem.groups, lanes)
             steps = depth, problem.filters * depth
             packer = Packer(self, problem.filters, problem.groups, depth, self.weight_step, steps)
             self.pack_weights(packer, depth if members > 1 else 1)
         else:
-            row, self.weight_step = round_up(columns, lanes), problem.taps
-            self.place_window((rows, columns, channels), (row, 1, rows * row), packs * channels * rows * row)
-            self.place_results((width, 1, height * width), height * width * channels, self.out_steps[3] == 1)
+            row, self.weight_step = round_up(columns, lanes), problem.depth
+            plane = channels * rows * row
+            self.place_window((rows, columns, channels), (row, 1, rows * row), packs * self.stack.taps * plane)
+            self.place_results((width, 1, height * width), height * width * channels, self.out_steps[4] == 1)
+        self.next_tap = plane
 
     def weight_elements(self) -> int:
-        return self.problem.filters * round_up(self.problem.groups, self.lanes) * self.members * self.problem.taps
+        return self.problem.filters * round_up(self.problem.groups, self.lanes) * self.members * self.problem.depth
 
     def blocks_copied(self) -> float:
         return sum(map(math.prod, self.blocking.shapes())) / math.prod(self.blocking.block)
@@ -100,8 +104,8 @@ class Depthwise(Convolution):
             runs = min(self.phases, outputs) * ceil_divide(ceil_divide(outputs, self.phases), length)
             tiles = count * lines * ceil_divide(width, self.lanes) * runs
             yield {
-                "multiply-adds": tiles * self.members * max(length, 7) * taps,
-                "tile loads": tiles * self.members * loads,
+                "multiply-adds": tiles * self.members * self.stack.taps * max(length, 7) * taps,
+                "tile loads": tiles * self.members * self.stack.taps * loads,
                 "tile stores": tiles * length,
                 "tile calls": count * runs,
             }
@@ -122,14 +126,17 @@ class Depthwise(Convolution):
                 steps = row, column * self.phases, column * stride[1]
             return dict(zip((f"{name}_row", f"{name}_step", f"{name}_next"), steps, strict=True))
 
+        weight_plane = self.problem.taps * (self.weight_step if self.along_channels else 1)
+        planes = self.x_plane * self.stack.dilation, self.next_tap
         self.in_x, self.in_window = (
             Record(
                 **walk("image", strides, self.stride), **walk("out", self.results.reads, (1, 1)),
-                weight_step=self.weight_step, members=members, member_step=member_step, picks=picks, bounds=bounds,
-                filter_columns=self.filter_size[1], stride_y=self.stride[0], stride_x=self.stride[1],
+                image_plane=plane, weight_plane=weight_plane, weight_step=self.weight_step, members=members,
+                member_step=member_step, picks=picks, bounds=bounds, filter_columns=self.filter_size[1],
+                stride_y=self.stride[0], stride_x=self.stride[1],
                 dilation_y=self.dilation[0], dilation_x=self.dilation[1],
             )
-            for strides in (self.x_strides, self.window.writes)
+            for strides, plane in zip((self.x_strides, self.window.writes), planes, strict=True)
         )  # fmt: skip
         signature = Signature(f"microkernel_{self._tile.along}", ARGUMENTS, self.dtype, record=type_of(self.in_x))
         self.microkernel = generated(depthwise_schedule, self._tile._replace(clamps=bool(inline)), signature)
@@ -165,6 +172,9 @@ class Depthwise(Convolution):
         lines, outputs, lanes = block.filters, block.rows, block.columns
         if self.along_channels:
             lines, outputs, lanes = block.rows, block.columns, block.filters
+        # Planes of padding are left out of the sum.
+        front, planes = self.stack.taps_inside(block.front)
+        weights += front * walk.weight_plane
         line = 0
         while line < lines:
             # Rows that meet the padding go one at a time, each with the filter rows that fall inside the image.
@@ -174,7 +184,7 @@ class Depthwise(Convolution):
                 first = max(-(top // dilation), 0)
                 rows = min(filter_rows, ceil_divide(height - top, dilation)) - first
                 count = min(count, (height - self.span[0] - top) // stride_y + 1) if rows == filter_rows else 1
-            sources = image.start + (line * stride_y + first * dilation) * walk.image_row
+            sources = image.start + (front * walk.image_plane + (line * stride_y + first * dilation) * walk.image_row)
             taps = weights + first * filter_columns * self.weight_step
             for phase in range(min(phases, outputs)):
                 own = ceil_divide(outputs - phase, phases)
@@ -185,7 +195,9 @@ class Depthwise(Convolution):
                     target = results + (line * walk.out_row + at * walk.out_next)
                     left = image.left + at * stride_x
                     missing, present = max(-(left // phases), 0), ceil_divide(width - left, phases)
-                    call(self.microkernel, walk, source, taps, bias, target, count, lanes, rows, missing, present)
+                    call(
+                        self.microkernel, walk, source, taps, bias, target, count, lanes, planes, rows, missing, present
+                    )
             line += count
 
 
@@ -193,6 +205,7 @@ class NarrowGroups(Depthwise):
     def plan(self, along: Along, side: int, members: int = 1) -> None:
         """As a depthwise layer with as many channels, whose sum also runs over the members of a group."""
         problem, channels = self.problem, self.problem.input_shape[1]
+        self.needs_flat_filter()
         if problem.groups == 1 or not 1 < problem.channels == problem.filters or self.lanes % problem.channels:
             raise Rejected(f"needs groups that keep their channels, with a width from 2 that divides {self.lanes}")
         self.problem = replace(problem, groups=channels, weight_shape=(channels, 1, *problem.filter_size))

@@ -1,8 +1,8 @@
 """Cuts a depthwise output into blocks. Its filters are the channels, so every cut divides the input too."""
 
 import math
+from typing import Any
 
-from perflab.backends.cpu.design import Design
 from perflab.core.layout import ceil_divide
 from perflab.ops.conv.cpu.blocks import Blocking, threads_of
 from perflab.ops.conv.cpu.depthwise_tiles import DepthwiseTile
@@ -16,15 +16,16 @@ TASK_VECTORS = 64
 SIZES = 1, 2, 4, 8, 16, 32, 64
 
 
-def block_depthwise(design: Design, tile: DepthwiseTile, packs: bool, phases: int) -> Blocking:
+def block_depthwise(design: Any, tile: DepthwiseTile, packs: bool, phases: int) -> Blocking:
     problem, lanes = design.problem, design.lanes
     length = tile.length * phases if tile.length > 1 else 1
-    batch, _, height, width = problem.output_shape
+    planes, _, height, width = problem.output_shape
+    batch = design.stack.volumes * planes
     budget = design.target.l1_bytes // design.dtype.itemsize if packs else design.in_l2(1)
 
     def room(rows: int, columns: int) -> int:
         """How many channels of such a block's window fit."""
-        return budget // math.prod(problem.window_of((rows, columns)))
+        return budget // math.prod(problem.window_of((rows, columns)), start=design.stack.taps)
 
     if tile.along == "channels":
         unit, max_rows = lanes, design.parameter("rows", MAX_ROWS, SIZES, "most rows in a block")

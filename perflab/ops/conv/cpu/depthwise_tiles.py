@@ -9,7 +9,8 @@ Groups of a few channels fit the same tile. A vector then holds several whole gr
 group's members, each spread across its group's lanes by one shuffle.
 
 A call takes a record with the strides and the filter's geometry, and then ARGUMENTS. It sums over `filter_rows` rows of
-the filter. Of the columns that a tile sees, it reads those from `missing` up to `present`, and takes the rest as zero.
+the filter, in `filter_planes` planes if it is `deep`. Of the columns that a tile sees, it reads those from `missing`
+up to `present`, and takes the rest as zero.
 """
 
 from dataclasses import replace
@@ -21,7 +22,7 @@ from perflab.loops.nest import Buffer, Nest, Operation, axis
 from perflab.loops.schedule import Schedule
 
 Along = Literal["channels", "pixels"]
-ARGUMENTS = "image", "weights", "bias", "out", "lines", "width", "filter_rows", "missing", "present"
+ARGUMENTS = "image", "weights", "bias", "out", "lines", "width", "filter_planes", "filter_rows", "missing", "present"
 
 
 class DepthwiseTile(NamedTuple):
@@ -38,6 +39,7 @@ class DepthwiseTile(NamedTuple):
     partial_vector: bool
     lanes: int
     grouped: bool = False
+    deep: bool = False
     clamps: bool = False
 
     @property
@@ -61,29 +63,31 @@ def depthwise_schedule(tile: DepthwiseTile) -> Schedule:
 
     if tile.along == "channels":
         y, x, c = axis("y", size("lines")), axis("x", tile.length), axis("c", width)
-        image = Buffer("image", strides=(stride("image_row"), stride("image_step"), 1))
+        image = Buffer("image", strides=(stride("image_plane"), stride("image_row"), stride("image_step"), 1))
         out = Buffer("out", strides=(stride("out_row"), stride("out_step"), 1))
-        weights = Buffer("weights", strides=(size("member_step"), size("weight_step"), 1))
+        weights = Buffer("weights", strides=(size("member_step"), size("weight_plane"), size("weight_step"), 1))
         lines, vector, across, along, run = "y", "c", "i", "j", "x"
     else:
         c, y, x = axis("c", size("lines")), axis("y", tile.length), axis("x", width)
-        image = Buffer("image", strides=(stride("image_row"), 1, stride("image_step")))
+        image = Buffer("image", strides=(stride("image_plane"), stride("image_row"), 1, stride("image_step")))
         out = Buffer("out", strides=(stride("out_row"), 1, stride("out_step")))
-        weights = Buffer("weights", strides=(1, 1, size("weight_step")))
+        weights = Buffer("weights", strides=(1, size("weight_plane"), 1, size("weight_step")))
         lines, vector, across, along, run = "c", "x", "j", "i", "y"
 
-    column = x * stride_x + j * dilation_x
-    seen = image[y * stride_y + i * dilation_y, column, c]
+    column, plane = x * stride_x + j * dilation_x, axis("plane", size("filter_planes")) if tile.deep else 0
+    seen = image[plane, y * stride_y + i * dilation_y, column, c]
     if tile.clips:
         columns = column.bounds()[1] + 1
         missing, present = size("missing", 0, tile.clips), size("present", columns - tile.clips)
         seen = replace(seen, margins=(column + 1 - missing, present - column))
     bias = Buffer("bias", strides=(tile.multiplier,))
     tap, summed, middle = i * filter_columns + j, [i, j], [across]
-    product = weights[0, tap, c] * seen
+    product = weights[0, plane, tap, c] * seen
+    if not isinstance(plane, int):
+        summed, middle = [plane, i, j], ["plane", across]
     if tile.grouped:
         member, picks = axis("member", size("members")), Buffer("picks", strides=(tile.lanes, 1))
-        product = weights[member, tap, c] * Operation("permute", (seen, picks[member, c]))
+        product = weights[member, 0, tap, c] * Operation("permute", (seen, picks[member, c]))
         summed, middle = [i, member, j], [across, "member"]
     nest = Nest(
         out[y, x, c], product, summed, lambda total: clamped(total + bias[c]) if tile.clamps else total + bias[c]

@@ -10,7 +10,6 @@ and 64 in float32. A block takes a quarter of L2, and leaves the rest to the wei
 
 import numpy as np
 
-from perflab.backends.cpu.boxes import clear
 from perflab.backends.cpu.gemm.macrokernel import BLOCK_SIZES, Gemm
 from perflab.backends.cpu.gemm.pack import Packer
 from perflab.backends.cpu.records import compiled
@@ -31,7 +30,7 @@ class DirectChannels(Convolution):
 
         rows, columns = problem.window_of(self.blocking.block)
         row = columns * channels
-        self.place_window((rows, columns, channels), (row, channels, 1), rows * row)
+        self.place_window((rows, columns, self.channels), (row, channels, 1), rows * row)
         self.place_results_by_pixel()
         blocks = [(columns, filters, rows * count) for rows, columns, filters, count in self.blocking.shapes()]
         gemm.cover(blocks, (stride_y * row, stride_x * channels), self.results.reads[:2])
@@ -46,9 +45,8 @@ class DirectChannels(Convolution):
         self, x: Pointer, weights: Pointer, bias: Pointer, arrays: Pointer, out: Pointer, scratch: Pointer, index: int
     ) -> int:
         block = self.locate(index, 0)
-        rows, columns = window = self.window_of(block)
-        if self.meets_padding(block, window):
-            clear(scratch, self.window_size)
+        rows, columns = self.window_of(block)
+        self.clear_padding(block, scratch)
         self.pack_window(block, x, scratch, (0, 0), (rows, columns, self.channels))
 
         results = self.results_of(block, out, scratch)

@@ -40,15 +40,15 @@ class DirectPixels(Convolution):
         nc = self.parameter("nc", fitting, BLOCK_SIZES, "most pixels in a block")
         self.cut(block_output(self, nc, (1, gemm.nr, gemm.mr), filter_cost=16, side="mc"))
 
-        (rows, columns, filters), (out_row, out_column, _) = self.blocking.block, self.out_steps[2:]
+        (rows, columns, filters), (out_row, out_column, _) = self.blocking.block, self.out_steps[3:]
         tall, row = rows + self.reach[0], columns + self.reach[1]
         plane, result_plane = odd_lines(tall * row, lanes), odd_lines(rows * row, lanes)
-        self.phase_size, count = self.channels * plane, len(self.phases)
+        self.phase_size, count = problem.channels * plane, len(self.phases)
         self.place_window((tall, row, self.channels), (row, 1, plane), count * self.phase_size, self.stride, count)
         in_place = out_column == 1 and (rows == 1 or out_row == columns == row)
         self.place_results((row, 1, result_plane), filters * result_plane, in_place)
         # The dropped sums read elements that no copy writes, and stale ones may be slow subnormals.
-        self.needs_clearing = problem.is_padded or (count > 1 and self.reach != (0, 0))
+        self.needs_clearing = self.given.is_padded or (count > 1 and self.reach != (0, 0))
         blocks = [
             (filters, (rows - 1) * row + columns, count) for rows, columns, filters, count in self.blocking.shapes()
         ]

@@ -56,11 +56,11 @@ class Epilogue:
         axes = tuple(sorted(range(3), key=lambda axis: (results.extents[axis] > 1, -abs(results.reads[axis]))))
         table, motions = [], []
         for i, (place, size) in enumerate(zip(self.places, self.itemsizes, strict=True)):
-            own = steps[place - 3] if place > 0 else (0,) * 5
-            plane, row, step = in_order(results.reads if place == SUMS else own[2:], axes)
+            own = steps[place - 3] if place > 0 else (0,) * 6
+            plane, row, step = in_order(results.reads if place == SUMS else own[3:], axes)
             table.append((place, self._constant(i), plane * size, row, step, *(each * size for each in own)))
             motions.append("contiguous" if step == 1 else "strided" if step or place == SUMS else "broadcast")
-        apply = routine(apply_epilogue, NO_SWEEP, (0,) * 5, axes, 0, INTEGERS, INTEGERS)
+        apply = routine(apply_epilogue, NO_SWEEP, (0,) * 6, axes, 0, INTEGERS, INTEGERS)
         return Sweep(apply, self.loop(tuple(motions)), np.array(table, np.int64), len(table), axes, self.constants)
 
     def _constant(self, operand: int) -> int:
@@ -70,8 +70,8 @@ class Epilogue:
 class Sweep(NamedTuple):
     """An epilogue's way through a block, in which `axes` ends with the one that the loop's vectors run along.
 
-    Each array has ten words in `arrays`: its place, its address if it is a constant, bytes to the next plane,
-    elements to the next row and along it, and bytes for each of the block's five coordinates.
+    Each array has eleven words in `arrays`: its place, its address if it is a constant, bytes to the next plane,
+    elements to the next row and along it, and bytes for each of the block's six coordinates.
     """
 
     apply: Any
@@ -89,7 +89,7 @@ def apply_epilogue(sweep: Any, at: Shape, extents: Shape, sums: int, arrays: Poi
     """`table` is scratch for what the loop takes: each array's address, row stride and step."""
     (planes, rows, length), one_row = in_order(extents, sweep.axes), True
     for i in range(sweep.length):
-        array, entry = sweep.arrays + 10 * i, table + 3 * i
+        array, entry = sweep.arrays + 11 * i, table + 3 * i
         entry[0] = sums if array[0] == SUMS else array[1] if array[0] == CONSTANT else data_of(arrays[array[0]])
         entry[1], entry[2] = array[3], array[4]
         for axis, coordinate in enumerate(at):
@@ -98,5 +98,5 @@ def apply_epilogue(sweep: Any, at: Shape, extents: Shape, sums: int, arrays: Poi
     for _ in range(planes):
         call(sweep.loop, 1 if one_row else rows, rows * length if one_row else length, table)
         for i in range(sweep.length):
-            table[3 * i] += sweep.arrays[10 * i + 2]
+            table[3 * i] += sweep.arrays[11 * i + 2]
     return 0

@@ -14,9 +14,9 @@ from perflab.ops.conv.cpu.gemm_im2col import Im2col
 
 def flatten(design: Convolution) -> None:
     problem, (x, weight, bias, *others) = design.problem, design.strides
-    if problem.filter_size != (1, 1):
+    if design.given.taps > 1:
         raise Rejected("needs a 1x1 filter")
-    if problem.is_padded:
+    if design.given.is_padded:
         raise Rejected("needs no padding")
     arrays = [[x[0], x[1], x[2] * problem.stride[0], x[3] * problem.stride[1]], *map(list, others)]
     shape = [*problem.input_shape[:2], *problem.output_shape[2:]]

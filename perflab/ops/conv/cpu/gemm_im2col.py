@@ -11,7 +11,6 @@ import math
 
 import numpy as np
 
-from perflab.backends.cpu.boxes import clear
 from perflab.backends.cpu.gemm.macrokernel import BLOCK_SIZES, Gemm
 from perflab.backends.cpu.gemm.pack import Packer
 from perflab.backends.cpu.machine import retyped
@@ -40,8 +39,8 @@ class Im2col(Convolution):
 
         (rows, columns, _), (x_row, x_column, x_channel) = self.blocking.block, self.x_strides
         x_steps = x_row * self.stride[0], x_column * self.stride[1], x_channel
-        in_place = problem.taps == 1 and not problem.is_padded and self.is_one_run(x_steps) and not self.converts
-        self.filter_size, self.dilation = problem.filter_size, problem.dilation
+        in_place = self.given.taps == 1 and not (self.given.is_padded or self.converts) and self.is_one_run(x_steps)
+        self.filter_size, self.dilation, self.stacked = problem.filter_size, problem.dilation, problem.channels
         size = 0 if in_place else rows * columns * depth
         self.place_window((rows, columns, self.channels), (columns * depth, depth, 1), size, self.stride, problem.taps)
         self.place_results_by_pixel(flat=True)
@@ -49,7 +48,7 @@ class Im2col(Convolution):
         gemm.cover(blocks, (0, x_steps[1] if in_place else depth), self.results.reads[:2])
 
     def build(self) -> Executable:
-        tap_rows, tap_columns = (np.arange(length) * self.channels for length in self.filter_size)
+        tap_rows, tap_columns = (np.arange(length) * self.stacked for length in self.filter_size)
         self.link_gemm(np.arange(self.channels), tap_rows * len(tap_columns), tap_columns, self.is_one_run)
         return super().build()
 
@@ -64,11 +63,10 @@ class Im2col(Convolution):
     ) -> int:
         block, taps_across = self.locate(index, 0), self.filter_size[1]
         patches = scratch if self.window.copier else retyped(self.input_at(block, x), scratch)
-        if self.meets_padding(block, self.window_of(block)):
-            clear(scratch, self.window_size)
+        self.clear_padding(block, scratch)
         for tap in range(self.packs if self.window.copier else 0):
             shift = tap // taps_across * self.dilation[0], tap % taps_across * self.dilation[1]
-            self.pack_window(block, x, patches + tap * self.channels, shift, (block.rows, block.columns, self.channels))
+            self.pack_window(block, x, patches + tap * self.stacked, shift, (block.rows, block.columns, self.channels))
 
         results = self.results_of(block, out, scratch)
         weights, bias = weights + offset(block, self.weight_steps), bias + offset(block, self.bias_steps)

@@ -18,18 +18,12 @@ from perflab.backends.cpu.records import compiled
 from perflab.backends.cpu.types import Pointer
 from perflab.backends.cpu.vectors import lanes_of, load, store
 from perflab.core.kernel import Executable
-from perflab.core.layout import Shape
 from perflab.ops.conv.cpu.blocks import block_output
 from perflab.ops.conv.cpu.convolution import Convolution, offset
+from perflab.ops.conv.cpu.stack import inside
 
 # With less padding than this, whole microkernels matter more.
 MAX_SHARE_INSIDE = 0.85
-
-
-def inside(start: int, stride: int, outputs: int, length: int) -> Shape:
-    """The first of the outputs whose input, at `start + output * stride`, is in the image; and how many there are."""
-    first = max(-(start // stride), 0)
-    return first, max(min(outputs, -((start - length) // stride)) - first, 0)
 
 
 class GemmTaps(Convolution):
@@ -37,6 +31,7 @@ class GemmTaps(Convolution):
         problem, (height, width) = self.problem, self.problem.output_shape[2:]
         if problem.groups > 1:
             raise Rejected("needs one group")
+        self.needs_flat_filter()
         heights, widths = self._runs(0, height), self._runs(1, width)
         if sum(heights) * sum(widths) > MAX_SHARE_INSIDE * problem.taps * height * width or not max(widths):
             raise Rejected(f"needs {1 - MAX_SHARE_INSIDE:.0%} of its taps to fall in the padding, and some not to")
@@ -99,7 +94,7 @@ class GemmTaps(Convolution):
             if rows and columns:
                 self.pack_window(block, x, scratch, (down, across), (block.rows, block.columns, self.channels))
                 a = scratch + (top * self.window.writes[0] + left * self.channels)
-                b, c = weights + tap * self.weight_steps[1], results + (top * row + left * column)
+                b, c = weights + tap * self.weight_steps[2], results + (top * row + left * column)
                 self.gemm.multiply(a, b, c, c, c, columns, block.filters, rows)
         self.finish(block, results, arrays, out, scratch)
         return 0

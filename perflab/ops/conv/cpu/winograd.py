@@ -8,6 +8,9 @@ A square brings 36 points of `channels` inputs and of NR sums, which is 11 KiB a
 half of L2, so the stages meet in the cache. The price is weights four times as large (2x2: 16/9), which every block
 reads and a small image cannot repay. So small images of a batch share a block.
 
+In a volume the taps in depth are further channels. A block is a run of planes, so each input plane is transformed once
+for all the output planes that see it, and the GEMM finds the next tap's points one plane further on.
+
 An outlier, a NaN or an overflow spoils a whole square. On seeing one the task returns 1, and the whole call is redone
 by the direct sum.
 """
@@ -28,7 +31,7 @@ from perflab.backends.cpu.records import compiled
 from perflab.backends.cpu.types import Pointer
 from perflab.backends.cpu.vectors import any_lane, broadcast, clamp, fma, lanes_of, load, splat, store, store_each
 from perflab.core.kernel import Executable, Work
-from perflab.core.layout import ceil_divide, pieces, round_up
+from perflab.core.layout import Shape, ceil_divide, pieces, round_up
 from perflab.ops.conv.cpu import gemm_im2col
 from perflab.ops.conv.cpu.blocks import block_output
 from perflab.ops.conv.cpu.convolution import Block, Convolution, offset
@@ -38,6 +41,8 @@ from perflab.ops.conv.cpu.winograd_weights import WinogradPacker
 
 # Each block reads all the transformed weights, so it takes this many squares even if they overflow the cache.
 MIN_SQUARES = 64
+# A block transforms two planes more than it makes, under three taps.
+PLANES = 8
 
 
 class Winograd(Convolution):
@@ -49,46 +54,59 @@ class Winograd(Convolution):
             raise Rejected("needs stride 1, and three taps or more along an axis")
         if form.side == 2 and min(size) == 1:
             raise Rejected("along one axis alone it saves too little")
-        if problem.is_depthwise:
+        if self.given.is_depthwise:
             raise Rejected("a depthwise layer has no channels to share the transforms")
         self.down, self.across = down, across = [
             (form if n > 1 else Axis)(n, d) for n, d in zip(size, problem.dilation, strict=True)
         ]
         self.points, self.batch, area = down.points * across.points, problem.output_shape[0], down.side * across.side
-        self.pixel = round_up(problem.channels, lanes)
+        self.pixel = round_up(self.given.channels, lanes)
         self.square = down.pieces * across.pieces * self.pixel
 
         fitting = max(self.in_l2(1 / 2) // (self.points * (self.square + 4 * lanes)), MIN_SQUARES)
         mc = self.parameter("mc", fitting, BLOCK_SIZES, "most squares in a block")
         images = min(mc, MIN_SQUARES) // self.squares(*problem.output_shape[2:])
+        if self.stack.taps > 1:
+            images = self.parameter("planes", max(images, PLANES), (1, 2, 4, 8, 16, 32), "most planes in a block")
+            mc = ceil_divide(mc, min(images, self.batch))
         cut = partial(block_output, self, mc * area, pixel_cost=24, filter_cost=4 * area, max_images=images)
         # The microkernel suits the block, and the block must then hold whole panels of that microkernel.
         trial, depth = cut((down.run, across.run, lanes)), down.pieces * across.pieces * problem.channels
-        self.gemm = gemm = Gemm(self, trial.images * self.squares(*trial.block[:2]), problem.filters, depth)
+        rows = self.squares(*trial.block[:2]) * (trial.images if self.stack.stride == 1 else 1)
+        self.gemm = gemm = Gemm(self, rows, problem.filters, depth)
         self.cut(blocking := cut((down.run, across.run, gemm.nr)))
         self.pack_weights(packer := WinogradPacker(self), packer.k)
         self._cut_weights = math.prod(problem.weight_shape) * (packer.is_cut and not problem.prepared)
-        self.gain_steps, self.packed_gains = (0, packer.group_size, 0, 0, 0), packer.gains_at
-        self.gain_rows = packer.panels * down.pieces * across.pieces
+        self.gain_steps, self.packed_gains = (0, 0, packer.group_size, 0, 0, 0), packer.gains_at
+        self.gain_rows = packer.panels * depth // self.channels
         self.lay_out_scratch()
 
-        bundles = ceil_divide(self.batch or 1, blocking.images)
         self._blocks = [
-            (images * self.squares(rows, columns), filters, count * self.points * times / bundles)
+            (images, self.squares(rows, columns), filters, count * self.points * times / (self.bundles or 1))
             for rows, columns, filters, count in blocking.shapes()
             for images, times in pieces(self.batch or 1, blocking.images)
         ]
-        gemm.cover(self._blocks, (0, self.square), (0, gemm.nr))
+        products = [(*self.lines(images, squares), filters, times) for images, squares, filters, times in self._blocks]
+        a_strides, c_strides = (
+            (self.stack.stride * self.pitch * self.square, self.square),
+            (self.pitch * gemm.nr, gemm.nr),
+        )
+        gemm.cover([(m, n, lines * times) for lines, m, n, times in products], a_strides, c_strides)
 
     def lay_out_scratch(self) -> None:
-        """Transformed inputs and sums each lie point after point, and within a point square after square."""
+        """Transformed inputs and sums each lie point after point, and within a point square after square.
+
+        In a volume, planes lie `pitch` squares apart even in a block that has fewer.
+        """
         block, lanes, nr = self.blocking.block, self.lanes, self.gemm.nr
         rows, columns = self.down.window(block[0]), self.across.window(block[1])
         row = columns * self.pixel
         self.place_window((rows, columns, self.channels), (row, self.pixel, 1), rows * row)
         self.place_results_by_pixel()
-        squares = self.blocking.images * self.squares(*block[:2])
-        self.input_point, self.sum_point = odd_lines(squares * self.square, lanes), odd_lines(squares * nr, lanes)
+        images, squares = self.blocking.images, self.squares(*block[:2])
+        self.pitch = squares * (self.given.rank == 3)
+        self.input_point = odd_lines(self.stack.window(images) * squares * self.square, lanes)
+        self.sum_point = odd_lines(images * squares * nr, lanes)
         self.inputs_at = self.reserve(self.points * self.input_point)
         self.sums_at = self.reserve(self.points * self.sum_point)
         self.halfway_at, self.zeros_at, self.gains_at = map(self.reserve, (self.points * lanes, nr, self.pixel))
@@ -96,14 +114,17 @@ class Winograd(Convolution):
     def arithmetic(self) -> Iterator[Work]:
         yield from self.gemm.work()
         yield {"weights cut into pieces": self._cut_weights}
-        for squares, filters, times in self._blocks:
+        for images, squares, filters, times in self._blocks:
             yield {
-                "input transforms": times * squares * (self.square // self.lanes),
-                "output transforms": times * squares * ceil_divide(filters, self.lanes),
+                "input transforms": times * images * self.planes_packed() * squares * (self.square // self.lanes),
+                "output transforms": times * images * squares * ceil_divide(filters, self.lanes),
             }
 
+    def planes_packed(self) -> float:
+        return min(self.stack.window(self.blocking.images) / self.blocking.images, self.stack.taps)
+
     def gemm_rows(self) -> int:
-        return self.squares(*self.problem.output_shape[2:])
+        return self.squares(*self.problem.output_shape[2:]) * self.planes_of_one()
 
     def build(self) -> Executable:
         axes, (row, column, _) = (self.down, self.across), self.window.writes
@@ -113,12 +134,12 @@ class Winograd(Convolution):
         self.taps = self.down.dilation * row, self.across.dilation * column
         self.pieces = Pixels(self.taps, *(range(0, axis.length, axis.taps) for axis in axes))
         self.outliers = Outliers(*axes, self.taps, self.pixel)
-        self.gemm.link(
-            np.arange(self.pieces.length)[:, None] * self.pixel + np.arange(self.channels), self.prefetches()
-        )
+        planes = np.arange(self.stack.taps) * self.stack.dilation * self.pitch * self.square
+        offsets = sum(np.ix_(planes, np.arange(self.pieces.length) * self.pixel, np.arange(self.channels)))
+        self.gemm.link(np.asarray(offsets), self.prefetches())
         inline = self.inline_epilogue(lambda steps: steps[2] == 1)
         self.bounds = np.array(inline.bounds if inline else UNBOUNDED, self.dtype)
-        fallback = partial(gemm_im2col.KERNEL.build, self.problem, self.target, self.strides)
+        fallback = partial(gemm_im2col.KERNEL.build, self.given, self.target, self._given_strides)
         return super().build()._replace(fallback=cache(fallback))
 
     @compiled
@@ -126,11 +147,17 @@ class Winograd(Convolution):
         return self.down.squares(rows) * self.across.squares(columns)
 
     @compiled
+    def lines(self, images: int, squares: int) -> Shape:
+        """A block's rows of A as so many lines of so many rows. Planes with no gaps between them make one line."""
+        return (1, images * squares) if self.pitch <= squares and self.stack.stride == 1 else (images, squares)
+
+    @compiled
     def task(
         self, x: Pointer, weights: Pointer, bias: Pointer, arrays: Pointer, out: Pointer, scratch: Pointer, index: int
     ) -> int:
         block, lanes, nr = self.locate(index, 0), lanes_of(scratch), self.gemm.nr
-        images, squares = min(self.blocking.images, self.batch - block.at[0]), self.squares(block.rows, block.columns)
+        images, squares = min(self.blocking.images, self.batch - block.at[1]), self.squares(block.rows, block.columns)
+        pitch, (lines, m) = max(self.pitch, squares), self.lines(images, squares)
         inputs, sums, zeros = scratch + self.inputs_at, scratch + self.sums_at, scratch + self.zeros_at
         rows, columns = window = self.down.window(block.rows), self.across.window(block.columns)
         if self.meets_padding(block, window) or self.channels < self.pixel:
@@ -138,25 +165,30 @@ class Winograd(Convolution):
         clear(zeros, nr)
         self.gather_gains(weights + (offset(block, self.gain_steps) + self.packed_gains), scratch + self.gains_at)
 
-        for image in range(images):
-            self.pack_window(block, x + image * self.x_steps[0], scratch, (0, 0), (rows, columns, self.channels))
-            if not self.input_transform(block, inputs + image * squares * self.square, scratch):
+        for plane in range(self.stack.window(images)):
+            if not self.stack.is_seen(plane, images):
+                continue
+            if 0 <= block.front + plane < self.stack.length:
+                self.pack_plane(block, x + plane * self.x_plane, scratch, (0, 0), (rows, columns, self.channels))
+            else:
+                clear(scratch, self.window_size)
+            if not self.input_transform(block, inputs + plane * pitch * self.square, scratch):
                 return 1
 
         results = self.results_of(block, out, scratch)
         weights, bias = weights + offset(block, self.weight_steps), bias + offset(block, self.bias_steps)
-        next_image = self.results_size or self.out_steps[0]
+        next_image = self.results_size or self.out_steps[1]
         for first in starts(block.filters, nr):
             filters = min(nr, block.filters - first)
             if filters % lanes:
                 clear(sums, self.points * self.sum_point)
             for point in range(self.points):
                 a, c = inputs + point * self.input_point, sums + point * self.sum_point
-                self.gemm.multiply(a, weights, zeros, c, c, images * squares, filters, 1)
+                self.gemm.multiply(a, weights, zeros, c, c, m, filters, lines)
                 weights += self.gemm.k * round_up(filters, lanes)
             for image in range(images):
-                source, target = sums + image * squares * nr, results + (image * next_image + first)
-                addend = self.addend_of(block, arrays, scratch) + (image * self.addend_steps[0] + first)
+                source, target = sums + image * pitch * nr, results + (image * next_image + first)
+                addend = self.addend_of(block, arrays, scratch) + (image * self.addend_steps[1] + first)
                 if not self.output_transform(block, source, bias + first, addend, target, filters, scratch):
                     return 1
 
@@ -214,7 +246,7 @@ class Winograd(Convolution):
         """Of one panel, likewise down and then across. False if a result is not finite."""
         down, across, lanes, (row, column, _) = self.down, self.across, lanes_of(scratch), self.results.reads
         halfway, line, poison = scratch + self.halfway_at, across.points * lanes, splat(scratch, 0.0)
-        bounds, (_, _, addend_row, addend_column, _) = retyped(self.bounds, scratch), self.addend_steps
+        bounds, (_, _, _, addend_row, addend_column, _) = retyped(self.bounds, scratch), self.addend_steps
         low, high, wide = broadcast(bounds, 0), broadcast(bounds, 1), across.squares(block.columns)
         for i in range(down.squares(block.rows)):
             for j in range(wide):

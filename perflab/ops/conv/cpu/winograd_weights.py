@@ -27,7 +27,8 @@ class WinogradPacker(Packer):
         super().__init__(design, problem.groups, problem.filters, self.channels * design.points, nr)
         self.key, self.gains_at = (self.key, self.down.points, self.across.points), self.group_size
         self.group_size += round_up(self.panels * self.channels, CACHE_LINE)
-        self.is_cut = problem.filter_size != (self.down.taps, self.across.taps)
+        self._filter_shape = design.channels, design.stack.taps, *problem.filter_size
+        self.is_cut = self._filter_shape[1:] != (1, self.down.taps, self.across.taps)
         if design.weight_layout == "channels_first" and not self.is_cut:
             reads, writes = (1, taps * self.channels, taps), (nr, 1, taps * nr)
         else:
@@ -67,10 +68,11 @@ class WinogradPacker(Packer):
         return super().pack(self._in_pieces(b) if self.is_cut else b)
 
     def _in_pieces(self, weight: np.ndarray) -> np.ndarray:
-        """Each piece of the filter as a run of further channels."""
-        down, across, (filters, channels, _, _) = self.down, self.across, weight.shape
-        pieces = np.zeros((filters, down.taps, across.taps, down.pieces, across.pieces, channels), weight.dtype)
+        """Each plane and piece of the filter as a run of further channels."""
+        down, across, weight = self.down, self.across, weight.reshape(-1, *self._filter_shape)
+        filters, channels, planes = weight.shape[:3]
+        pieces = np.zeros((filters, down.taps, across.taps, planes, down.pieces, across.pieces, channels), weight.dtype)
         for i, j in np.ndindex(down.pieces, across.pieces):
-            part = weight[:, :, i * down.taps :, j * across.taps :][:, :, : down.taps, : across.taps]
-            pieces[:, : part.shape[2], : part.shape[3], i, j] = part.transpose(0, 2, 3, 1)
+            part = weight[..., i * down.taps :, j * across.taps :][..., : down.taps, : across.taps]
+            pieces[:, : part.shape[3], : part.shape[4], :, i, j] = part.transpose(0, 3, 4, 2, 1)
         return pieces

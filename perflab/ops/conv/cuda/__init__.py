@@ -1,4 +1,4 @@
-"""The conv2d kernels for the GPU. Each .cu file has a .py beside it, which plans its launch."""
+"""The conv kernels for the GPU. Each .cu file has a .py beside it, which plans its launch."""
 
 from perflab.ops.conv.cuda import cublas, depthwise, direct, implicit_gemm
 

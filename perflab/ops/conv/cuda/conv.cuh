@@ -2,42 +2,60 @@
 #include "perflab.cuh"
 
 constexpr bool channels_last = PERFLAB_CHANNELS_LAST;
+// An image is a volume of one plane, whose arithmetic along the depth is compiled out.
+constexpr bool volume = PERFLAB_VOLUME;
 // A float32 sum of more products than this, added one by one, can lose more than we allow.
 constexpr int longest_sum = 1024;
 
-// An image's axes. The channels are those of all groups.
+// A volume's axes. The channels are those of all groups.
 struct Extent {
-    offset_t channels, rows, columns;
+    offset_t channels, planes, rows, columns;
 };
 
 // `channels` and `filters` are those of one group.
 struct Conv {
     Extent x, out;
-    offset_t channels, filters, filter_rows, filter_columns;
-    offset_t stride_y, stride_x, top, left, dilation_y, dilation_x;
+    offset_t channels, filters, filter_planes, filter_rows, filter_columns;
+    offset_t stride_z, stride_y, stride_x, front, top, left, dilation_z, dilation_y, dilation_x;
 };
-
-DEVICE offset_t offset_in(const Extent& e, offset_t image, offset_t channel, offset_t y, offset_t x) {
-    if constexpr (channels_last) return ((image * e.rows + y) * e.columns + x) * e.channels + channel;
-    return ((image * e.channels + channel) * e.rows + y) * e.columns + x;
-}
 
 struct Place {
-    offset_t image, channel, y, x;
+    offset_t image, channel, z, y, x;
 };
+
+DEVICE offset_t offset_in(const Extent& e, const Place& at) {
+    const offset_t outer = channels_last ? at.image : at.image * e.channels + at.channel;
+    const offset_t pixel = ((volume ? outer * e.planes + at.z : outer) * e.rows + at.y) * e.columns + at.x;
+    return channels_last ? pixel * e.channels + at.channel : pixel;
+}
+
+DEVICE bool holds(const Extent& e, const Place& at) {
+    return (!volume || within(at.z, e.planes)) && within(at.y, e.rows) && within(at.x, e.columns);
+}
+
+// Where an output's window starts, in the input's `channel`.
+DEVICE Place corner_of(const Place& out, offset_t channel, const Conv& conv) {
+    return {out.image, channel, volume ? out.z * conv.stride_z - conv.front : 0, out.y * conv.stride_y - conv.top,
+            out.x * conv.stride_x - conv.left};
+}
+
+DEVICE Place operator+(const Place& a, const Place& b) {
+    return {a.image + b.image, a.channel + b.channel, a.z + b.z, a.y + b.y, a.x + b.x};
+}
 
 // How many threads there are along each axis of the output.
 struct Threads {
     offset_t count;
-    Divisor channels, rows, columns;
+    Divisor channels, planes, rows, columns;
 };
 
 // Neighbouring threads get neighbours in memory.
 DEVICE Place place_of(offset_t number, const Threads& threads) {
-    Place place;
+    Place place{};
     if constexpr (channels_last) place.channel = take(number, threads.channels);
     place.x = take(number, threads.columns);
     place.y = take(number, threads.rows);
+    if constexpr (volume) place.z = take(number, threads.planes);
     if constexpr (!channels_last) place.channel = take(number, threads.channels);
     place.image = number;
     return place;
@@ -45,7 +63,7 @@ DEVICE Place place_of(offset_t number, const Threads& threads) {
 
 // The axes of one filter, which a sum's terms run through.
 struct Terms {
-    Divisor channels, rows, columns;
+    Divisor channels, planes, rows, columns;
 };
 
 // The channel that a term reads, and how far from the window's corner. Terms are numbered as the weights lie.
@@ -53,16 +71,15 @@ DEVICE Place tap_of(offset_t term, const Terms& terms, const Conv& conv) {
     Place tap{};
     if constexpr (channels_last) tap.channel = take(term, terms.channels);
     tap.x = take(term, terms.columns) * conv.dilation_x;
-    tap.y = (channels_last ? term : take(term, terms.rows)) * conv.dilation_y;
+    tap.y = (channels_last && !volume ? term : take(term, terms.rows)) * conv.dilation_y;
+    if constexpr (volume) tap.z = (channels_last ? term : take(term, terms.planes)) * conv.dilation_z;
     if constexpr (!channels_last) tap.channel = term;
     return tap;
 }
 
 // Zero in the padding.
-DEVICE sum_t pixel(const real_t* __restrict__ x, const Extent& e, offset_t image, offset_t channel, offset_t y,
-                   offset_t column) {
-    return within(y, e.rows) && within(column, e.columns) ? sum_t(x[offset_in(e, image, channel, y, column)])
-                                                          : sum_t(0);
+DEVICE sum_t pixel(const real_t* __restrict__ x, const Extent& e, const Place& at) {
+    return holds(e, at) ? sum_t(x[offset_in(e, at)]) : sum_t(0);
 }
 
 DEVICE sum_t bias_of(const real_t* bias_or_null, offset_t filter) {

@@ -35,6 +35,8 @@ def _slab(unfolds: bool, problem: ConvProblem) -> int:
 
 def _rejects(unfolds: bool, problem: ConvProblem, gpu: Gpu) -> str | None:
     pointwise = problem.taps == 1 and problem.stride == (1, 1) and not problem.is_padded
+    if problem.rank > 2:
+        return "needs an image, not a volume"
     if problem.is_depthwise:
         return "depthwise: a product's filters share no input"
     if pointwise == unfolds:

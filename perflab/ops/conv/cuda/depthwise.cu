@@ -18,16 +18,15 @@ depthwise_generic(const real_t* __restrict__ x, const real_t* __restrict__ weigh
     const Place place = place_of(thread_number(), threads);
     offset_t channel = place.channel;
     take(channel, multiplier);
-    const offset_t top = place.y * conv.stride_y - conv.top, left = place.x * conv.stride_x - conv.left;
+    const Place corner = corner_of(place, channel, conv);
     const offset_t taps = conv.filter_rows * conv.filter_columns;
 
     sum_t total = bias_of(bias_or_null, place.channel);
     for (offset_t row = 0; row < conv.filter_rows; ++row) {
         sum_t sum = 0;
         for (offset_t column = 0; column < conv.filter_columns; ++column) {
-            sum +=
-                pixel(x, conv.x, place.image, channel, top + row * conv.dilation_y, left + column * conv.dilation_x) *
-                weight_of(weight, conv, place.channel, row * conv.filter_columns + column, taps);
+            sum += pixel(x, conv.x, corner + Place{0, 0, 0, row * conv.dilation_y, column * conv.dilation_x}) *
+                   weight_of(weight, conv, place.channel, row * conv.filter_columns + column, taps);
         }
         total += sum;
     }
@@ -55,18 +54,18 @@ depthwise_tiled(const real_t* __restrict__ x, const real_t* __restrict__ weight,
     for (int dy = 0; dy < (rows - 1) * stride + size; ++dy) {
 #pragma unroll
         for (int dx = 0; dx < (columns - 1) * stride + size; ++dx) {
-            const sum_t value = pixel(x, conv.x, place.image, place.channel, first_y * stride - conv.top + dy,
-                                      first_x * stride - conv.left + dx);
+            const offset_t y = first_y * stride - conv.top + dy, column = first_x * stride - conv.left + dx;
+            const sum_t value = pixel(x, conv.x, {place.image, place.channel, 0, y, column});
             EACH_LANE(rows * columns) {
-                const int row = dy - lane / columns * stride, column = dx - lane % columns * stride;
-                if (within(row, size) && within(column, size)) sums[lane] += value * filter[row * size + column];
+                const int i = dy - lane / columns * stride, j = dx - lane % columns * stride;
+                if (within(i, size) && within(j, size)) sums[lane] += value * filter[i * size + j];
             }
         }
     }
     EACH_LANE(rows * columns) {
         const offset_t y = first_y + lane / columns, column = first_x + lane % columns;
         if (y < conv.out.rows && column < conv.out.columns) {
-            out[offset_in(conv.out, place.image, place.channel, y, column)] = sums[lane];
+            out[offset_in(conv.out, {place.image, place.channel, 0, y, column})] = sums[lane];
         }
     }
 }

@@ -23,6 +23,8 @@ _INDEXING = 4
 def _rejects(size: int | None, problem: ConvProblem, gpu: Gpu, **sides: int) -> str | None:
     if not problem.is_depthwise:
         return "not depthwise"
+    if problem.rank > 2:
+        return "needs an image, not a volume"
     if size is None:
         return f"a filter side over {_WIDEST_FILTER}" if max(problem.filter_size) > _WIDEST_FILTER else None
     if problem.filter_size != (size, size):

@@ -12,8 +12,8 @@ direct(const real_t* __restrict__ x, const real_t* __restrict__ weight, const re
     offset_t group = place.channel;
     const offset_t in_group = take(group, threads_per_group) * filters_per_thread;
     const offset_t filter = group * conv.filters + in_group, count = conv.filters - in_group;
-    const offset_t top = place.y * conv.stride_y - conv.top, left = place.x * conv.stride_x - conv.left;
-    const offset_t depth = conv.channels * conv.filter_rows * conv.filter_columns;
+    const Place corner = corner_of(place, group * conv.channels, conv);
+    const offset_t depth = conv.channels * conv.filter_planes * conv.filter_rows * conv.filter_columns;
 
     // Spare lanes repeat the last filter, which is cheaper than a branch in the loop.
     const real_t* weights[filters_per_thread];
@@ -26,13 +26,11 @@ direct(const real_t* __restrict__ x, const real_t* __restrict__ weight, const re
     for (offset_t start = 0; start < depth; start += longest_sum) {
         Vector<sum_t, filters_per_thread> sums{};
         for (offset_t term = start; term < lesser(start + longest_sum, depth); ++term) {
-            const Place tap = tap_of(term, terms, conv);
-            const sum_t value =
-                pixel(x, conv.x, place.image, group * conv.channels + tap.channel, top + tap.y, left + tap.x);
+            const sum_t value = pixel(x, conv.x, corner + tap_of(term, terms, conv));
             EACH_LANE(filters_per_thread) sums[lane] += value * sum_t(weights[lane][term]);
         }
         EACH_LANE(filters_per_thread) totals[lane] += sums[lane];
     }
-    store(out + offset_in(conv.out, place.image, filter, place.y, place.x), totals, offset_in(conv.out, 0, 1, 0, 0),
-          count);
+    const Place first{place.image, filter, place.z, place.y, place.x};
+    store(out + offset_in(conv.out, first), totals, offset_in(conv.out, {0, 1, 0, 0, 0}), count);
 }

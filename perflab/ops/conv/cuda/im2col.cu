@@ -8,7 +8,5 @@ extern "C" __global__ void __launch_bounds__(256) im2col(const real_t* __restric
     const Place place = place_of(thread_number(), threads);
     offset_t group = place.channel;
     const Place tap = tap_of(take(group, depth), terms, conv);
-    windows[thread_number()] =
-        pixel(x, conv.x, place.image, group * conv.channels + tap.channel, place.y * conv.stride_y - conv.top + tap.y,
-              place.x * conv.stride_x - conv.left + tap.x);
+    windows[thread_number()] = pixel(x, conv.x, corner_of(place, group * conv.channels, conv) + tap);
 }

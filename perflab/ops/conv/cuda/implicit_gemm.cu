@@ -13,16 +13,18 @@ constexpr int row_length = tile + 4;
 
 struct Product {
     offset_t pixels, depth, outputs, depth_per_split;
-    Divisor rows, columns, filter_tiles, pixel_tiles, groups;
+    Divisor planes, rows, columns, filter_tiles, pixel_tiles, groups;
 };
 
 // A thread owns runs of four, 64 apart, so that a warp's reads of shared memory do not collide.
 DEVICE int owned_position(int thread, int index) { return index / 4 * 64 + thread * 4 + index % 4; }
 
-DEVICE Place place_of_pixel(offset_t number, const Product& product) {
+DEVICE Place place_of_pixel(offset_t number, offset_t channel, const Product& product) {
     Place place{};
+    place.channel = channel;
     place.x = take(number, product.columns);
     place.y = take(number, product.rows);
+    if constexpr (volume) place.z = take(number, product.planes);
     place.image = number;
     return place;
 }
@@ -47,17 +49,16 @@ DEVICE void deliver(T* out, bool add, const real_t* bias_or_null, const sum_t (&
                 values[lane] = sums[down][across + lane];
                 if (lane < count) values[lane] += bias_of(bias_or_null, channels_last ? filter + lane : filter);
             }
-            Place place = place_of_pixel(number, product);
-            T* first = out + offset_in(conv.out, place.image, filter, place.y, place.x);
+            const Place place = place_of_pixel(number, filter, product);
+            T* first = out + offset_in(conv.out, place);
             if (channels_last || place.y * conv.out.columns + place.x + 4 <= conv.out.rows * conv.out.columns) {
                 const auto earlier = add ? load<sum_t, 4>(first, 1, count) : Vector<sum_t, 4>{};
                 EACH_LANE(4) values[lane] += earlier[lane];
                 store(first, values, 1, count);
                 continue;
             }
-            EACH_LANE(4) if (lane < count) {  // the run goes on in the next image
-                place = place_of_pixel(number + lane, product);
-                T& target = out[offset_in(conv.out, place.image, filter, place.y, place.x)];
+            EACH_LANE(4) if (lane < count) {  // the run goes on in the next plane
+                T& target = out[offset_in(conv.out, place_of_pixel(number + lane, filter, product))];
                 target = add ? values[lane] + target : values[lane];
             }
         }
@@ -89,12 +90,12 @@ implicit_gemm(const real_t* __restrict__ x, const real_t* __restrict__ weight, c
     };
 
     // Rows past the end repeat the last one. Their sums are never delivered.
-    offset_t corner[copies], top[copies], left[copies], filter_start[copies];
+    Place corner[copies];
+    offset_t corner_offset[copies], filter_start[copies];
     EACH_LANE(copies) {
-        const Place place = place_of_pixel(lesser(first_pixel + input_row(lane), product.pixels - 1), product);
-        top[lane] = place.y * conv.stride_y - conv.top;
-        left[lane] = place.x * conv.stride_x - conv.left;
-        corner[lane] = offset_in(conv.x, place.image, group * conv.channels, top[lane], left[lane]);
+        const Place place = place_of_pixel(lesser(first_pixel + input_row(lane), product.pixels - 1), 0, product);
+        corner[lane] = corner_of(place, group * conv.channels, conv);
+        corner_offset[lane] = offset_in(conv.x, corner[lane]);
         filter_start[lane] =
             (group * conv.filters + lesser(first_filter + own_row(lane), conv.filters - 1)) * product.depth;
     }
@@ -104,10 +105,8 @@ implicit_gemm(const real_t* __restrict__ x, const real_t* __restrict__ weight, c
         EACH_LANE(copies) {
             const offset_t term = start + input_term(lane);
             const Place tap = tap_of(lesser(term, end - 1), terms, conv);
-            const bool inside =
-                term < end && within(top[lane] + tap.y, conv.x.rows) && within(left[lane] + tap.x, conv.x.columns);
-            next_inputs[lane] =
-                inside ? sum_t(x[corner[lane] + offset_in(conv.x, 0, tap.channel, tap.y, tap.x)]) : sum_t(0);
+            const bool inside = term < end && holds(conv.x, corner[lane] + tap);
+            next_inputs[lane] = inside ? sum_t(x[corner_offset[lane] + offset_in(conv.x, tap)]) : sum_t(0);
             next_weights[lane] =
                 start + own_term < end ? sum_t(weight[filter_start[lane] + start + own_term]) : sum_t(0);
         }

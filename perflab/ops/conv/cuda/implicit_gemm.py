@@ -14,7 +14,7 @@ from perflab.backends.cuda.work import grid_work
 from perflab.core.kernel import Executable, Kernel, Parameter, Work
 from perflab.core.layout import ceil_divide, compute_type, round_up
 from perflab.core.target import Gpu
-from perflab.ops.conv.cuda.arguments import conv_of, filter_by_filter, source_for, terms_of
+from perflab.ops.conv.cuda.arguments import by_axis, conv_of, filter_by_filter, source_for, terms_of
 from perflab.ops.conv.problem import ConvProblem
 
 # The terms copied in one step, by tile. Either way a thread copies four inputs and four weights.
@@ -81,8 +81,7 @@ def _build(tile: int, problem: ConvProblem, gpu: Gpu, strides: object, splits: i
         "depth": problem.depth,
         "outputs": outputs,
         "depth_per_split": tiling.depth_per_split,
-        "rows": problem.output_shape[2],
-        "columns": problem.output_shape[3],
+        **by_axis(problem.output_shape[2:]),
         "filter_tiles": tiling.filter_tiles,
         "pixel_tiles": tiling.pixel_tiles,
         "groups": problem.groups,
