@@ -59,6 +59,7 @@ def test_the_limit_is_the_slower_of_arithmetic_and_traffic():
     assert limits.seconds(1000, 100, np.dtype("float64")) == 20
     assert limits.seconds(1, 100, single) == 2
     assert limits.seconds(1, 2000, single) == 400
+    assert replace(limits, fills={80: 7.0}).seconds(1, 100, single, result_bytes=80) == 7
 
 
 def test_a_format_1_results_file_still_opens():

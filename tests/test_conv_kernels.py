@@ -18,6 +18,7 @@ from perflab.backends.cpu.host import host_target
 from perflab.backends.cpu.printer import Signature, generated
 from perflab.backends.cpu.records import Record, type_of
 from perflab.core.layout import LAYOUTS, arranged
+from perflab.core.operation import OPERATIONS
 from perflab.core.problem import Spec
 from perflab.dispatch.rates import shipped_calibration
 from perflab.measure.checking import TOLERANCES
@@ -100,7 +101,7 @@ def check(kernel, problem, at_end=True, weight_layout="channels_first"):
     """Against guard pages, into an output full of NaN, and with the same bits on one thread and on three."""
     x, weight, bias = problem.random_inputs()
     inputs = [guarded(array, at_end) for array in (x, arranged(weight, weight_layout), bias)]
-    expected, call = reference(problem, *inputs), public_call(problem, inputs)
+    expected, call = OPERATIONS[problem.operation].reference(problem, *inputs), public_call(problem, inputs)
     answers = []
     for threads in (1, 3):
         perflab.set_num_threads(threads)

@@ -32,6 +32,8 @@ def problems(dtype, layout):
     for side, stride, groups in ((3, 1, 1), (1, 1, 1), (3, 1, 16), (3, 2, 16), (5, 1, 16), (5, 2, 16)):
         options = ConvOptions.checked((16, 16 // groups, side, side), stride, side // 2, 1, groups)
         yield ConvProblem.of(options, (2, 16, 11, 13), dtype, layout, False)
+    if dtype == "float32":
+        yield ConvProblem.of(ConvOptions.checked((16, 16, 3, 3, 3), 1, 1, 1, 1), (2, 16, 5, 7, 9), dtype, layout, False)
     for backward in (False, True):
         yield UpsampleProblem(backward, (2, 4, 5, 7, 9), (7, 5, 18), None, False, np.dtype(dtype), layout)
 

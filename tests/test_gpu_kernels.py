@@ -13,10 +13,11 @@ from perflab.core.layout import LAYOUTS, arranged
 from perflab.core.operation import OPERATIONS
 from perflab.ops.conv.cuda import cublas
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
-from tests import test_conv_kernels, test_upsample
+from tests import test_conv_kernels, test_conv_ranks, test_upsample
 from tests.helpers import assert_close, ones, public_call, randn
 
-KERNELS = {k.name: (op, k) for op in OPERATIONS.values() if not op.elementwise for k in op.kernels_on("cuda")}
+OWNERS = [OPERATIONS[name] for name in ("conv2d", "upsample_trilinear", "upsample_trilinear_backward")]
+KERNELS = {k.name: (op, k) for op in OWNERS for k in op.kernels_on("cuda")}
 
 
 def problems(name, dtype="float32"):
@@ -34,7 +35,7 @@ def problems(name, dtype="float32"):
 
 def check(gpu, name, problem):
     """Into an output full of NaN. The emulator runs threads in both orders, and guards each end of the arrays."""
-    operation, kernel = KERNELS[name]
+    operation, kernel = OPERATIONS[problem.operation], KERNELS[name][1]
     inputs, answers = problem.random_inputs(), []
     expected = operation.reference(problem, *inputs)
     for again in (False, True):
@@ -85,6 +86,17 @@ def test_other_types(gpu, name, dtype, data):
 def test_64_bit_offsets(gpu, monkeypatch, name, data):
     monkeypatch.setattr(source, "_MAX_NARROW", 0)
     check(gpu, name, data.draw(runnable(gpu, name)))
+
+
+@pytest.mark.parametrize("operation", test_conv_ranks.NAMES)
+@settings(max_examples=8)
+@given(data=st.data())
+def test_other_ranks_and_transposed_convs(gpu, operation, data):
+    problem = data.draw(test_conv_ranks.problems(operation))
+    kernels = [kernel for kernel in OPERATIONS[operation].kernels_on("cuda") if not kernel.rejects(problem, gpu.gpu)]
+    assert kernels
+    for kernel in kernels:
+        check(gpu, kernel.name, problem)
 
 
 def conv(x, weight, layout, dtype="float32", groups=1, padding=0):

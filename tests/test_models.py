@@ -29,17 +29,21 @@ def test_a_module_and_its_export_give_the_same_workload(tmp_path):
             self.stem = nn.Sequential(nn.Conv2d(3, 8, (3, 5), (2, 1), (1, 2), bias=False), nn.BatchNorm2d(8))
             self.twice = nn.Conv2d(8, 8, 3, padding=2, dilation=2, groups=8)
             self.up = nn.ConvTranspose2d(8, 4, 2, 2)
+            self.mix = nn.Conv3d(1, 4, (1, 3, 2), (2, 1, 3), (0, 1, 2))
+            self.spread = nn.ConvTranspose3d(4, 2, 3, (2, 1, 1), (1, 0, 2), (1, 0, 0), groups=2)
 
         def forward(self, x):
-            volume = self.up(self.twice(self.twice(self.stem(x))))[:, None]
+            volume = self.spread(self.mix(self.up(self.twice(self.twice(self.stem(x))))[:, None]))
             return nn.functional.interpolate(volume, (6, 9, 9), mode="trilinear", align_corners=True)
 
     net, example = Net(), torch.ones(2, 3, 10, 7)
-    with pytest.warns(perflab.SkippedLayerWarning, match="'up': a transposed convolution"):
-        live = perflab.load_workload(net, example)
+    live = perflab.load_workload(net, example)
     assert [(layer.name, layer.count) for layer in live.layers] == [
         ("stem.0", 1),
         ("twice", 2),
+        ("up", 1),
+        ("mix", 1),
+        ("spread", 1),
         ("Net forward", 1),
         ("Net backward", 1),
     ]
@@ -51,21 +55,20 @@ def test_a_module_and_its_export_give_the_same_workload(tmp_path):
         torch.onnx.export(
             net, example, tmp_path / "net.onnx", dynamo=False, input_names=["x"], dynamic_axes={"x": {0: "n"}}
         )
-    with pytest.warns(perflab.SkippedLayerWarning, match="ConvTranspose"):
-        assert shapes(perflab.load_workload(tmp_path / "net.onnx", batch=2)) == shapes(live)
+    assert shapes(perflab.load_workload(tmp_path / "net.onnx", batch=2)) == shapes(live)
     live.save(tmp_path / "net.csv")
     assert perflab.load_workload(tmp_path / "net.csv").layers == live.layers
-    assert len(ConvDispatch(workload=live)._workload.skipped) == 3
+    assert len(ConvDispatch(workload=live)._workload.skipped) == 2
     with pytest.raises(WorkloadError, match="needs an example"):
         perflab.load_workload(net)
 
 
-def onnx_file(folder, image, attributes):
+def onnx_file(folder, image, attributes, operator="Conv"):
     """Its weights are in a file that does not exist."""
     onnx = pytest.importorskip("onnx")
     model = onnx.parser.parse_model(
         '<ir_version: 9, opset_import: ["" : 19]> '
-        f"g (float[{image}] x) => (float y) {{ y = Conv <{attributes}> (x, w) }}"
+        f"g (float[{image}] x) => (float y) {{ y = {operator} <{attributes}> (x, w) }}"
     )
     weight = model.graph.initializer.add(
         name="w", data_type=1, dims=[4, 3, 2, 3], data_location=onnx.TensorProto.EXTERNAL
@@ -87,6 +90,19 @@ def onnx_file(folder, image, attributes):
 def test_onnx_padding(tmp_path, attributes, padding):
     (layer,) = perflab.load_workload(onnx_file(tmp_path, "N, 3, 9, 8", attributes)).layers
     assert (layer.problem.input_shape, layer.problem.padding) == ((1, 3, 9, 8), padding)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "size"),
+    [
+        ('auto_pad = "SAME_UPPER", strides = [2, 2]', (18, 16)),
+        ("strides = [2, 3], output_shape = [17, 22]", (17, 22)),
+        ("strides = [2, 2], pads = [0, 1, 2, 0], output_padding = [1, 0]", (17, 16)),
+    ],
+)
+def test_onnx_transposed_padding(tmp_path, attributes, size):
+    (layer,) = perflab.load_workload(onnx_file(tmp_path, "N, 4, 9, 8", attributes, "ConvTranspose")).layers
+    assert layer.problem.output_shape == (1, 3, *size)
 
 
 def test_onnx_files_that_give_no_layers(tmp_path):

@@ -56,7 +56,7 @@ FIGURES = {
     "conv_dispatch": 6,
     "depthwise": 2,
     "loop_schedules": 5,
-    "trilinear": 6,
+    "trilinear": 7 if find_spec("torch") else 6,
     "fusion": 4,
     "device_crossover": 3,
     "launch_bounds": 3,

@@ -28,7 +28,7 @@ def few_kernels(monkeypatch):
     can_join = choice._can_join
 
     def only_one(candidate, is_piece):
-        is_conv = candidate.subject[1].operation == "conv2d"
+        is_conv = candidate.subject[1].operation.startswith("conv")
         return can_join(candidate, is_piece) and (not is_conv or candidate.name.startswith("gemm_im2col"))
 
     monkeypatch.setattr(choice, "_can_join", only_one)
@@ -151,7 +151,7 @@ def test_graphs_that_are_all_ours(forward):
 @pytest.mark.parametrize(
     ("forward", "reason"),
     [
-        (lambda self, x: self.b(F.group_norm(self.a(x), 4)).softmax(1), "no kernel for group_norm"),
+        (lambda self, x: self.b(F.layer_norm(self.a(x), [6])).softmax(1), "no kernel for layer_norm"),
         (lambda self, x: self.b(y) if (y := self.a(x)).sum() > 0 else -self.b(y), "depends on the values"),
         (lambda self, x: self.b(self.a(x.relu_())), "user input mutation"),
         (lambda self, x: (self.b(self.a(x)), self.a.bias), "returns one of its own weights"),
@@ -207,6 +207,73 @@ def test_pooling_is_torchs(layout):
     x = torch.randn(2, 19, 8, 9).to(memory_format=layout)
     x[0, 3, 2, 2], x[1, 4, 5, 5] = math.nan, -math.inf
     assert in_torch(steps_after_checking(Model(forward), x)) == []
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d])
+def test_volumes_are_torchs(layout):
+    def forward(self, x):
+        return [
+            F.max_pool3d(x, (2, 3, 2), 2, (1, 1, 0), (2, 1, 1), ceil_mode=True),
+            F.avg_pool3d(x, 3, 2, 1),
+            F.adaptive_avg_pool3d(x[0], (2, 3, 13)),
+            x.amax((2, 3, 4)),
+            1 - F.interpolate(x, scale_factor=(1.0, 2.0, 4.0)),
+            self.norm(self.conv(F.pad(x, (1, 0, 0, 2, 1, 1)))).relu(),
+            self.up(x).relu(),
+            self.sparse(x[0, :, 0]),
+            self.along_one_axis(x[:, :, 0, 0]),
+        ]
+
+    layers = {
+        "conv": nn.Conv3d(35, 16, (1, 3, 2), (2, 1, 1)),
+        "norm": nn.InstanceNorm3d(16, affine=True, track_running_stats=True),
+        "up": nn.ConvTranspose3d(35, 5, 3, 2, 1, (1, 0, 1), groups=5),
+        "sparse": nn.ConvTranspose2d(35, 16, 2, 3, output_padding=2),
+        "along_one_axis": nn.ConvTranspose1d(35, 16, 4, 2, 1),
+    }
+    x = torch.randn(2, 35, 5, 8, 9).to(memory_format=layout)
+    x[0, 3, 2, 2, 2] = math.nan
+    assert in_torch(steps_after_checking(Model(forward, **layers), x)) == []
+
+
+@pytest.mark.parametrize("shape", [(2, 18, 3, 41, 27), (1, 18, 2, 1100), (3, 18, 7)])
+@pytest.mark.parametrize("order", ["channels first", "channels last", "spaced"])
+def test_norms_keep_their_accuracy_far_from_zero(shape, order):
+    def forward(self, x):
+        return F.leaky_relu(self.grouped(x)), F.instance_norm(x, eps=0.1), F.group_norm(x, 1)
+
+    module, x = Model(forward, grouped=nn.GroupNorm(3, 18)), torch.randn(shape) + 1000
+    nn.init.normal_(module.grouped.weight), nn.init.normal_(module.grouped.bias)
+    x = x.movedim(1, -1).contiguous().movedim(-1, 1) if order == "channels last" else x
+    x = x.repeat_interleave(2, -1)[..., ::2] if order == "spaced" else x
+    fast = optimize(module)
+    for got, expected in zip(fast(x), module.double()(x.double()), strict=True):
+        torch.testing.assert_close(got.double(), expected, rtol=0, atol=1e-3)
+    assert in_torch(steps := perflab.explain(fast, x).steps) == []
+    assert steps[2].fused == ("group_norm", "leaky_relu")
+
+
+def test_a_unet_is_all_ours_and_its_cats_copy_nothing():
+    from perflab.torch.architectures import UNet
+
+    module, x = UNet(1, (16, 16, 16)), torch.randn(1, 1, 16, 12, 20)
+    steps = steps_after_checking(module, x)
+    assert in_torch(steps) == []
+    assert not [step for step in steps if "cat" in step.fused]
+
+
+def test_cats_of_cats_and_of_values_that_others_read():
+    def forward(self, x):
+        y = self.a(x)
+        pair = torch.cat([y, z := self.b(y)], 1)
+        return torch.cat([pair, self.a(pair[:, 8:24]), z, y + z], 1), torch.cat([y, y], 3)
+
+    module, x = Model(forward), image(2)
+    assert in_torch(steps_after_checking(module, x)) == []
+    fast = optimize(module)
+    for threads in (2, 1):
+        perflab.set_num_threads(threads)
+        assert_same(fast(x), module(x))
 
 
 def test_keywords_new_shapes_and_views():
@@ -308,7 +375,7 @@ def test_a_sum_takes_the_place_of_a_residual_that_nothing_else_reads():
     assert perflab.explain(fast, x).arena_bytes == 2 * x.nbytes
 
 
-@pytest.mark.parametrize("middle", [nn.ReLU(), nn.GroupNorm(4, 16)])
+@pytest.mark.parametrize("middle", [nn.GroupNorm(4, 16), nn.Softmax(1)])
 def test_several_threads_and_thread_counts(middle):
     module = nn.Sequential(conv(), middle, conv())
     fast, inputs = optimize(module), [image(1 + n % 2, side=48) for n in range(24)]

@@ -131,6 +131,12 @@ def test_opcheck(last):
     operators, volume = torch.ops.perflab, volume.requires_grad_()
     for operator, arguments in (
         (operators.conv2d, (image, W, B, [2, 1], [1, 0, 2, 1], [1, 2], 1, None, None)),
+        (operators.conv1d, (image[:, :, 0], W[:, :, 0], B, [2], [1, 0], [1], 1, None, None)),
+        (operators.conv3d, (image[:, :, None], W[:, :, None], B, [1, 2, 1], [1] * 6, [1] * 3, 1, None, None)),
+        (
+            operators.conv_transpose2d,
+            (image, W.transpose(0, 1), B, [2, 1], [1, 0, 2, 1], [1, 0], 1, [1, 2], None, None),
+        ),
         (operators.conv_layer, (image, RELU_LAYER._name, None, None)),
         (operators.upsample_trilinear, (volume, None, [1.5, 2.0, 0.5], False, False, None, None)),
         (operators.upsample_trilinear_backward, (volume, torch.empty(0, 2, 3, 4), None, True, False, None, None)),

@@ -256,3 +256,48 @@ def test_bundled_workloads():
     assert operations == {"upsample_trilinear", "upsample_trilinear_backward"}
     with pytest.raises(WorkloadError, match="Did you mean 'resnet50'"):
         load_workload("resnet-50")
+
+
+@pytest.mark.parametrize(
+    ("columns", "cells", "problem"),
+    [
+        ("depth,kernel,padding", "6,3,1", "conv3d of 1x4x6x8x9 by 2x4x3x3x3, padding ((1, 1), (1, 1), (1, 1))"),
+        ("depth,kernel_size,stride", '6,1x3x3,"(1, 2, 2)"', "conv3d of 1x4x6x8x9 by 2x4x1x3x3, stride (1, 2, 2)"),
+        (
+            "D,kd,kh,kw,pads",
+            "6,2,1,1,1 0 0 2 0 0",
+            "conv3d of 1x4x6x8x9 by 2x4x2x1x1, padding ((1, 2), (0, 0), (0, 0))",
+        ),
+        ("depth,kernel", ",3", "conv2d of 1x4x8x9 by 2x4x3x3"),
+        (
+            "kernel,stride,transposed,output_padding",
+            "3,2,yes,1",
+            "conv_transpose2d of 1x4x8x9 by 4x2x3x3, stride (2, 2), output padding (1, 1)",
+        ),
+    ],
+)
+def test_volumes_and_transposed_convs(tmp_path, columns, cells, problem):
+    (tmp_path / "layers.csv").write_text(f"in_channels,height,width,out_channels,{columns}\n4,8,9,2,{cells}\n")
+    (layer,) = perflab.load_workload(tmp_path / "layers.csv").layers
+    assert str(layer.problem) == f"{problem}, float32, channels_last"
+
+
+@pytest.mark.parametrize(
+    ("columns", "cells", "message"),
+    [
+        ("kernel", "3x3x3", "line 2, column depth: this row needs the column"),
+        ("depth,kernel,stride", "6,3,2x2", "line 2, column stride: '2x2' is not"),
+        ("kernel,transposed,output_padding", "3,1,1", "line 2: output_padding=.* must be less than"),
+    ],
+)
+def test_bad_volumes_and_transposed_convs(tmp_path, columns, cells, message):
+    (tmp_path / "layers.csv").write_text(f"in_channels,height,width,out_channels,{columns}\n4,8,9,2,{cells}\n")
+    with pytest.raises(perflab.WorkloadError, match=message):
+        perflab.load_workload(tmp_path / "layers.csv")
+
+
+def test_a_depth_beside_a_flat_filter_is_not_read(tmp_path):
+    (tmp_path / "layers.csv").write_text("in_channels,depth,height,width,out_channels,kernel_h,kernel_w\n4,6,8,9,2,3,3")
+    with pytest.warns(perflab.SkippedLayerWarning, match="'depth': its numbers are not read"):
+        (layer,) = perflab.load_workload(tmp_path / "layers.csv").layers
+    assert layer.problem.input_shape == (1, 4, 8, 9)

@@ -3,20 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from perflab.backends.cpu.job import Job
-from perflab.backends.cpu.memory import aligned_empty
-from perflab.backends.cpu.pool import current_target
-from perflab.backends.cpu.traffic import threads_for
-from perflab.backends.cpu.types import Pointer, PointerType
-from perflab.backends.cpu.vectors import lanes_of, splat, store
-from perflab.core.layout import Layout, Shape, ceil_divide
+from perflab.core.layout import Layout, Shape
 from perflab.core.problem import Spec
-from perflab.measure.limits import FLOAT32, Span
-from perflab.measure.timing import Effort, best, time_calls
+from perflab.measure.limits import FLOAT32
 from perflab.ops.upsample.problem import UpsampleProblem
 from perflab.workloads.workload import Layer, Workload
 
@@ -47,27 +39,3 @@ def size_ladder(shape: Shape, scale: Sequence[float], align_corners: bool, layou
             name = f"{'x'.join(map(str, sides))} {direction}"
             layers[name] = Layer(name, 1, problem)
     return Workload("volumes", tuple(layers.values()))
-
-
-def fill_share(p: Span, out: Pointer, _: Pointer, index: int) -> int:
-    for at in range(index * p.length, (index + 1) * p.length, lanes_of(out)):
-        store(out, at, splat(out, 1.0))
-    return 0
-
-
-def fill_seconds(element_counts: Sequence[int], effort: Effort) -> list[float]:
-    """The time to allocate a float32 array and fill it on all threads, page faults included, as a kernel must."""
-    target = current_target()
-    lanes = target.lanes(FLOAT32)
-
-    def fill(job: Job, elements: int) -> None:
-        job.run(aligned_empty((elements,), FLOAT32))
-
-    calls = {}
-    for elements in element_counts:
-        threads = threads_for(0, elements * FLOAT32.itemsize, target)
-        length = ceil_divide(elements, threads * lanes) * lanes
-        job = Job(fill_share, [PointerType(FLOAT32, lanes)] * 2, Span(length), threads, threads, 0)
-        calls[elements] = partial(fill, job, length * threads)
-    samples = time_calls(calls, effort)
-    return [best(samples[elements]) for elements in element_counts]

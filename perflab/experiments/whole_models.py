@@ -4,8 +4,8 @@ import copy
 import io
 import sys
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -14,21 +14,21 @@ import pandas as pd
 import torch
 from torch.utils._pytree import tree_leaves
 
+from perflab.core.layout import Shape
 from perflab.measure.checking import check_answer
-from perflab.measure.timing import Call, Effort, best, time_calls
+from perflab.measure.timing import Call, Effort, best, time_calls, wait_for_idle
 from perflab.ops.peers import installed
 from perflab.runtime.state import get_num_threads
-from perflab.torch.optimized import Optimized
+from perflab.torch.optimized import Optimized, optimize
 
 # Against torch in float32, whose own rounding grows from layer to layer.
 TOLERANCE = 1e-3
+OPERATORS = "conv", "norm", "upsample", "pool", "cat"
 
 
 def time_engines(module: Any, optimized: Optimized, x: Any, effort: Effort) -> pd.DataFrame:
     """A row for each engine, with its `seconds` or else a `note` on why it has none. Answers are checked first."""
-    with ExitStack() as cleanup, torch.no_grad():
-        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(get_num_threads())
+    with _on_our_threads():
         expected = _numbers(module(x.clone()))
         calls: dict[str, Call] = {"perflab": partial(optimized.__call__, x)}
         check_answer("perflab", _numbers(calls["perflab"]()), expected, TOLERANCE)
@@ -67,6 +67,37 @@ def time_steps(optimized: Optimized, x: Any, effort: Effort) -> pd.DataFrame:
         for place, (steps, _) in enumerate(passes[0])
     ]
     return pd.DataFrame(rows, columns=["step", "kernel", "predicted", "seconds", "fused", "bands", "reason"])
+
+
+def time_by_operator(module: Any, shape: Shape, effort: Effort) -> pd.DataFrame:
+    """Seconds in one pass for each of `OPERATORS`, in perflab and in torch. torch's come from its profiler."""
+    x, optimized = torch.randn(shape, generator=torch.Generator().manual_seed(0)), optimize(module, progress=False)
+
+    def totals(steps: Iterable[tuple[str, float]]) -> pd.Series:
+        kinds = [(next((k for k in OPERATORS if k in name), "the rest"), seconds) for name, seconds in steps]
+        return pd.DataFrame(kinds).groupby(0)[1].sum().reindex([*OPERATORS, "the rest"], fill_value=0.0)
+
+    def profiled() -> pd.Series:
+        with torch.autograd.profiler.profile() as profile:
+            module(x)
+        return totals((e.name, e.cpu_time_total / 1e6) for e in profile.function_events if not e.cpu_parent)
+
+    with _on_our_threads():
+        check_answer("perflab", _numbers(optimized(x)), _numbers(module(x)), TOLERANCE)
+        wait_for_idle()
+        ours = time_steps(optimized, x, effort)
+        wait_for_idle()
+        theirs = pd.DataFrame([profiled() for _ in range(min(effort.rounds, 5))]).min()
+    return pd.DataFrame({"perflab": totals(zip(ours.fused, ours.seconds, strict=True)), "torch": theirs})
+
+
+@contextmanager
+def _on_our_threads() -> Iterator[None]:
+    """torch gets as many threads as perflab has."""
+    with ExitStack() as cleanup, torch.no_grad():
+        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(get_num_threads())
+        yield
 
 
 def _numbers(result: Any) -> np.ndarray:

@@ -31,13 +31,13 @@ class ConvDispatch(Notebook):
         self, *, workload: Any = "resnet18", batch: Any = None, threads: Any = None,
         layout: Any = "channels_last", effort: Any = "standard", results: Any = None, replay: Any = None,
     ) -> None:  # fmt: skip
-        super().__init__(threads, effort, results, replay, "conv2d")
+        super().__init__(threads, effort, results, replay, "conv")
         self._batch = None if parameters.is_unset(batch) else parameters.count("batch", batch)
         self._layout: Layout = parameters.choice("layout", layout, LAYOUTS)
         loaded = load_workload(workload, batch=self._batch, layout=self._layout)
-        convs = tuple(layer for layer in loaded.layers if isinstance(layer.problem, ConvProblem))
+        convs = tuple(layer for layer in loaded.layers if layer.problem.operation.startswith("conv"))
         if not convs:
-            raise InputError(f"parameter workload must list conv layers, and {loaded.name} lists only volumes")
+            raise InputError(f"parameter workload must list conv layers, and {loaded.name} lists only resamplings")
         volumes = (f"{layer.name!r}: not a conv" for layer in loaded.layers if layer not in convs)
         self._workload = replace(loaded, layers=convs, skipped=(*loaded.skipped, *volumes))
         if self._replayed:

@@ -18,6 +18,7 @@ _LOOKS = {
     "gemm_im2col": (GREEN, "square"),
     "gemm_taps": (OLIVE, "star-triangle-up"),
     "pool_channels": (SAND, "star-square"),
+    **dict.fromkeys(("block_moments", "group_moments"), (WINE, "star")),
     "gemm_1x1": (ORANGE, "triangle-up"),
     "gemm_1x1_pixels": (SAND, "triangle-down"),
     "winograd_f2": (PINK, "pentagon"),

@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,9 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from perflab.core.layout import LAYOUTS, Layout
+from perflab.core.layout import LAYOUTS, Layout, round_up
 from perflab.core.problem import Spec
-from perflab.experiments.volumes import fill_seconds, phantom, size_ladder
+from perflab.experiments.volumes import phantom, size_ladder
 from perflab.lab import parameters, result_figures, style
 from perflab.lab.notebook import Notebook, explore
 from perflab.ops.upsample.coordinates import Axis
@@ -38,18 +39,12 @@ class Trilinear(Notebook):
 
     @cached_property
     def results(self) -> pd.DataFrame:
-        """Every measurement, with the resized volume's `megabytes` and the `fill_seconds` of an array that large."""
+        """Every measurement, with the resized volume's `megabytes`, and the forward limit again as `fill_seconds`."""
         table = self._benchmark(self._workload)
-        elements = table.flops // FLOPS_PER_ELEMENT
-        fills: dict[int, float] = {}
-        if not self._replayed:
-            with self._on_threads():
-                fills = dict(
-                    zip(elements.unique(), fill_seconds(elements.unique().tolist(), self._effort), strict=True)
-                )
         itemsizes = table.problem.str.extract(r"float(\d+)")[0].astype(int) / 8
+        forward = table[table.operation == DIRECTIONS["forward"]].groupby("flops").limit_seconds.first()
         return table.assign(
-            megabytes=elements * itemsizes / 1e6, fill_seconds=elements.map(fills).astype(float)
+            megabytes=table.flops // FLOPS_PER_ELEMENT * itemsizes / 1e6, fill_seconds=table.flops.map(forward)
         ).sort_values("megabytes")
 
     def finding(self) -> None:
@@ -59,11 +54,9 @@ class Trilinear(Notebook):
             rows = largest[largest.operation == operation]
             chosen = rows[rows.chosen].iloc[0]
             peers = "".join(f"; {row.contender} {row.seconds * 1e3:.2f} ms" for row in rows[rows.peer].itertuples())
-            parts.append(f"{direction} takes {chosen.seconds * 1e3:.2f} ms ({chosen.contender}{peers})")
-        self._finding(
-            f"For a resized volume of {chosen.megabytes:.3g} MB, {' and '.join(parts)}."
-            + f" Merely filling an array that large takes {chosen.fill_seconds * 1e3:.2f} ms." * (not self._replayed)
-        )
+            speed = f"{chosen.seconds * 1e3:.2f} ms, at {chosen.share_of_limit:.0%} of the limit"
+            parts.append(f"{direction} takes {speed} ({chosen.contender}{peers})")
+        self._finding(f"For a resized volume of {chosen.megabytes:.3g} MB, {' and '.join(parts)}.")
 
     def slices(self) -> go.Figure:
         return _slices(self._shape[1:], self._scale, self._align_corners)
@@ -87,20 +80,37 @@ class Trilinear(Notebook):
 
     def times(self) -> go.Figure:
         table = self.results
-        figure = self._side_by_side(table.seconds * 1e3, table.fill_seconds * 1e3, "time (ms)")
+        figure = self._side_by_side(table.seconds * 1e3, table.limit_seconds * 1e3, "time (ms)")
         return style.finished(figure, "Time against size", self._measured_on, height=540)
 
     def bandwidth(self) -> go.Figure:
         table = self.results
         figure = self._side_by_side(
             table.megabytes / table.seconds / 1e3,
-            table.megabytes / table.fill_seconds / 1e3,
+            table.megabytes / table.limit_seconds / 1e3,
             "resized volume per second (GB/s)",
         )
         return style.finished(figure, "Speed against size", self._measured_on, height=540)
 
     def choices(self) -> Any:
         return result_figures.choices_table(self.results)
+
+    def in_a_unet(self) -> go.Figure | None:
+        """None without torch, and in a replay."""
+        if self._replayed or not find_spec("torch"):
+            return None
+        from perflab.experiments.whole_models import time_by_operator
+        from perflab.torch.architectures import bundled_model
+
+        side = min(max(round_up(min(self._shape[1:]), 8), 16), 64)
+        with self._on_threads():
+            table = time_by_operator(bundled_model("unet3d"), (1, 1, side, side, side), self._effort)
+        figure = go.Figure()
+        for engine, seconds in table.items():
+            marks = {"marker_color": style.colour(engine), "texttemplate": "%{y:.1f}"}
+            figure.add_bar(x=table.index, y=seconds * 1e3, name=engine, **marks)
+        figure.update_layout(yaxis_title="time in one pass (ms)")
+        return style.finished(figure, f"A 3D U-Net on a patch of {side} voxels a side", self._measured_on)
 
     def explore(self) -> None:
         def draw(channels: int, depth: int, height: int, width: int, scale: float, align_corners: bool) -> list[Any]:
@@ -129,11 +139,11 @@ class Trilinear(Notebook):
         listed: set[str] = set()
         for column, operation in enumerate(DIRECTIONS.values(), start=1):
             rows = self.results[self.results.operation == operation]
-            fill = go.Scatter(
-                x=list(rows[rows.chosen].megabytes), y=list(limit[rows[rows.chosen].index]), name="plain fill",
-                mode="lines", line={"color": style.GREY, "dash": "dash"}, legendgroup="plain fill",
+            line = go.Scatter(
+                x=list(rows[rows.chosen].megabytes), y=list(limit[rows[rows.chosen].index]), name="the limit",
+                mode="lines", line={"color": style.GREY, "dash": "dash"}, legendgroup="the limit",
             )  # fmt: skip
-            for trace in (*result_figures.by_contender(rows, rows.megabytes, values, "lines+markers"), fill):
+            for trace in (*result_figures.by_contender(rows, rows.megabytes, values, "lines+markers"), line):
                 figure.add_trace(trace.update(showlegend=trace.name not in listed), 1, column)
                 listed.add(trace.name)
         figure.update_xaxes(style.log_axis("resized volume (MB)")).update_yaxes(style.log_axis(""))

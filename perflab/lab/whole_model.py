@@ -16,7 +16,9 @@ from perflab.lab.notebook import Notebook, is_live
 from perflab.measure.calibration import ensure_calibrated
 from perflab.runtime.explain import explain
 
-MODELS = "resnet18", "resnet50", "mobilenet_v2", "efficientnet_b0"
+IMAGE = 1, 3, 224, 224
+MODELS: dict[str, tuple[int, ...]] = {"unet3d": (1, 1, 64, 64, 64)}
+MODELS |= dict.fromkeys(("resnet18", "resnet50", "mobilenet_v2", "efficientnet_b0"), IMAGE)
 NEEDS_TORCH = "Whole models need PyTorch: `pip install torch`. For its peers, add `onnx onnxruntime openvino`."
 
 
@@ -26,17 +28,18 @@ class WholeModel(Notebook):
     def __init__(
         self,
         *,
-        model: Any = "resnet18",
-        input_shape: Any = "1,3,224,224",
+        model: Any = "unet3d",
+        input_shape: Any = None,
         threads: Any = None,
         effort: Any = "standard",
     ) -> None:
         """`model` is a bundled name, a module, or "FILE.py:NAME" for a module or a function that makes one."""
         super().__init__(threads, effort)
-        self._model, self._shape = model, parameters.several("input_shape", input_shape, parameters.count)
-        self._name = model if isinstance(model, str) else type(model).__name__
+        self._model, self._name = model, model if isinstance(model, str) else type(model).__name__
+        shape = MODELS.get(self._name, IMAGE) if parameters.is_unset(input_shape) else input_shape
+        self._shape = parameters.several("input_shape", shape, parameters.count)
         file, _, name = self._name.rpartition(":")
-        if not hasattr(model, "named_modules") and model not in MODELS and not (name and Path(file).is_file()):
+        if not hasattr(model, "named_modules") and self._name not in MODELS and not (name and Path(file).is_file()):
             raise InputError(
                 f"parameter model must be one of {', '.join(MODELS)}, or FILE.py:NAME for a file that exists, "
                 f"got {model!r}.{did_you_mean(self._name, MODELS)}"

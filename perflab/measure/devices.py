@@ -1,6 +1,6 @@
 """All that differs between measuring on the CPU and on a GPU."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,7 +20,8 @@ from perflab.measure.timing import Call, Timer, wall_seconds
 class Device(NamedTuple):
     """`control(is_peer)` is fixed arithmetic, whose time says how fast the device is just now.
 
-    `further_timers` each give another kind of time. `place` brings an input here.
+    `further_timers` each give another kind of time. `place` brings an input here. `limits` takes the sizes of
+    the results in bytes.
     """
 
     name: str
@@ -30,7 +31,7 @@ class Device(NamedTuple):
     place: Callable[[np.ndarray], Any]
     warm_up: Call
     control: Callable[[bool], Call]
-    limits: Callable[[], limits.Limits]
+    limits: Callable[[Iterable[int]], limits.Limits]
     machine: Mapping[str, Any]
     versions: Mapping[str, str]
 
@@ -69,7 +70,7 @@ def device_named(name: str | None) -> Device:
         place=lambda array: arrays.upload(array) if array.ndim else array,
         warm_up=gpu.warm_up,
         control=lambda is_peer: gpu.control(),
-        limits=partial(gpu.measure_limits, current),
+        limits=lambda results_bytes: gpu.measure_limits(current),
         machine=describe_machine(cpu) | {"name": current.gpu.name, "cpu": cpu.name},
         versions=library_versions() | {"cupy": current.cupy.__version__},
     )

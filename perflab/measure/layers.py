@@ -70,7 +70,7 @@ def measure_layers(layers: Sequence[Layer], benchmark: Benchmark, journal: Journ
         contenders = {
             (c.layer.name, c.name): c for layer in layers for c in _checked(layer, benchmark, device, cleanup)
         }
-        limits = device.limits()
+        limits = device.limits(layer.problem.outputs[0].nbytes for layer in layers)
         device.warm_up()
         for number, key in in_rounds(contenders, benchmark.effort.rounds, lambda key: contenders[key].pool):
             if number >= len(journal.rounds[key]):
@@ -126,7 +126,7 @@ def _recorded(
         problem_fields=problem.to_dict(),
         flops=problem.flops,
         least_bytes=problem.least_bytes,
-        limit_seconds=limits.seconds(problem.flops, problem.least_bytes, problem.dtype),
+        limit_seconds=limits.seconds(problem.flops, problem.least_bytes, problem.dtype, problem.outputs[0].nbytes),
         limits=limits.summary(),
         busy=limits.busy,
         contenders=rivals,

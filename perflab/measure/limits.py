@@ -3,8 +3,8 @@
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from perflab.backends.cpu.memory import aligned_empty
 from perflab.backends.cpu.types import Pointer, PointerType
 from perflab.backends.cpu.vectors import fma, lanes_of, load, splat, store
 from perflab.core.errors import BusyHostWarning
+from perflab.core.layout import ceil_divide
 from perflab.core.target import Target
 from perflab.measure.timing import Call, Effort, best, time_calls
 
@@ -24,6 +25,8 @@ STEPS = 100_000
 FLOAT32 = np.dtype(np.float32)
 # One rival thread leaves two of ours about three quarters.
 MIN_SHARE_OF_CORES = 0.85
+# A smaller array fills in little more than the time of the call.
+MIN_FILLED_BYTES = 256 << 10
 _measured: dict[Target, "Limits"] = {}
 
 
@@ -31,12 +34,14 @@ _measured: dict[Target, "Limits"] = {}
 class Limits:
     """`flops` is the float32 peak. `bandwidth` maps a working set in bytes to bytes per second.
 
-    `busy` says that other work had a share of the cores, so that both are too low.
+    `busy` says that other work had a share of the cores, so that both are too low. `fills` has the seconds that it
+    takes to write a new result, for some sizes in bytes.
     """
 
     flops: float
     bandwidth: Mapping[int, float]
     busy: bool = False
+    fills: Mapping[int, float] = field(default_factory=dict)
 
     def bandwidth_at(self, size_bytes: int) -> float:
         """That of the next smaller working set measured, which errs towards a limit that nothing beats."""
@@ -49,10 +54,10 @@ class Limits:
         }
         return {"flops": self.flops, **bandwidths}
 
-    def seconds(self, flops: int, size_bytes: int, dtype: np.dtype) -> float:
-        """The roofline: the longer of the arithmetic at peak and the traffic at full speed."""
+    def seconds(self, flops: int, size_bytes: int, dtype: np.dtype, result_bytes: int = 0) -> float:
+        """The longest of the arithmetic at peak, the traffic at full speed, and the filling of the result."""
         peak = self.flops / (2 if dtype == np.float64 else 1)
-        return max(flops / peak, size_bytes / self.bandwidth_at(size_bytes))
+        return max(flops / peak, size_bytes / self.bandwidth_at(size_bytes), self.fills.get(result_bytes, 0.0))
 
 
 class Span(NamedTuple):
@@ -88,6 +93,30 @@ def copy_half(p: Span, data: Pointer, _: Pointer, index: int) -> int:
     return 0
 
 
+def fill_share(p: Span, out: Pointer, _: Pointer, index: int) -> int:
+    for at in range(index * p.length, (index + 1) * p.length, lanes_of(out)):
+        store(out, at, splat(out, 1.0))
+    return 0
+
+
+def fill_seconds(target: Target, sizes_bytes: Iterable[int]) -> dict[int, float]:
+    """The time to allocate an array of each size and fill it, page faults included, as a call with such a result must.
+
+    That is far slower than reading one, and jumps where the allocator changes its ways. So each size is measured.
+    """
+    threads, lanes = target.threads, target.lanes(FLOAT32)
+
+    def fill(job: Job, elements: int) -> None:
+        job.run(aligned_empty((elements,), FLOAT32))
+
+    calls = {}
+    for size in {size for size in sizes_bytes if size >= MIN_FILLED_BYTES}:
+        length = ceil_divide(size // FLOAT32.itemsize, threads * lanes) * lanes
+        job = Job(fill_share, [PointerType(FLOAT32, lanes)] * 2, Span(length), threads, threads, 0)
+        calls[size] = partial(fill, job, length * threads)
+    return {size: best(rounds) for size, rounds in time_calls(calls, Effort(6, 0.001)).items()}
+
+
 def _on_each_thread(task: Callable[..., int], length: int, data: np.ndarray, target: Target) -> Call:
     pointers = [PointerType(FLOAT32, target.lanes(FLOAT32))] * 2
     job = Job(task, pointers, Span(length), target.threads, target.threads, target.vector_bytes)
@@ -115,12 +144,12 @@ def warn_if_busy(shares: Sequence[float], what: str) -> bool:
     return busy
 
 
-def measure_limits(target: Target) -> Limits:
-    """Once for a process, unless the host was busy."""
+def measure_limits(target: Target, results_bytes: Iterable[int] = ()) -> Limits:
+    """The peaks are taken once for a process, unless the host was busy."""
     if target not in _measured or _measured[target].busy:
         before, limits, after = share_of_cores(target, 0.1), _limits(target), share_of_cores(target, 0.1)
         _measured[target] = replace(limits, busy=warn_if_busy([before, after], "its peak"))
-    return _measured[target]
+    return replace(_measured[target], fills=fill_seconds(target, results_bytes))
 
 
 def _limits(target: Target) -> Limits:

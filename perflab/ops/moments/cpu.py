@@ -10,6 +10,7 @@ import numpy as np
 
 from perflab.backends.cpu.design import Design
 from perflab.backends.cpu.internals import starts
+from perflab.backends.cpu.maths.primitives import sqrt
 from perflab.backends.cpu.records import compiled
 from perflab.backends.cpu.traffic import threads_for, traffic
 from perflab.backends.cpu.types import Pointer, Vector
@@ -139,14 +140,16 @@ class OfGroups(Design):
         for block in range(self.blocks):
             own = blocks + block * 3 * channels
             for c in range(members):
-                count, total = count + own[c], total + np.float64(own[c]) * own[channels + c]
+                count, total = count + own[c], total + 1.0 * own[c] * own[channels + c]
         mean = total / count
         for block in range(self.blocks):
             own = blocks + block * 3 * channels
             for c in range(members):
                 squares += own[2 * channels + c] + own[c] * (own[channels + c] - mean) * (own[channels + c] - mean)
-        for c in range(members):
-            out[c], out[channels + c] = mean, 1 / math.sqrt(squares / count + self.eps[0])
+        factor = 1 / sqrt(splat(out, squares / count + self.eps[0]))
+        for c in starts(members, lanes_of(out)):
+            store(out, c, splat(out, mean), members - c)
+            store(out, channels + c, factor, members - c)
         return 0
 
 
