@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import perflab
 from perflab.core.errors import SkippedLayerWarning, WorkloadError
 from perflab.workloads.workload import bundled_workloads, load_workload
 
