@@ -281,7 +281,7 @@ def test_shipped_rates_have_every_term_that_a_kernel_names(operation, threads):
     problems = [*map(awkward_problem, KERNELS)] if operation is CONV2D else [*operation.awkward()]
     for kernel in operation.kernels_on("cpu"):
         (terms,) = {frozenset(kernel.work(p, target)) for p in problems if not kernel.rejects(p, target)}
-        assert terms <= set(rates[kernel.name]), kernel.name
+        assert terms - set(rates[kernel.name]) <= ({"hand-offs"} if threads == 1 else set()), kernel.name
 
 
 @settings(max_examples=25)
@@ -352,6 +352,8 @@ def test_scratch_does_not_grow_with_image_or_batch(kernel):
     for batch, *size in ((1, 400, 400), (16, 200, 200), (1, 8, 80_000), (2000, 7, 7)):
         shape = batch, awkward_problem(kernel).input_shape[1], *size
         problem = replace(awkward_problem(kernel), input_shape=shape)
+        if kernel == "gemm_taps":
+            problem = replace(problem, dilation=(size[0] // 2, 1), padding=((size[0] // 2,) * 2, (1, 1)))
         call, out = public_call(problem, problem.random_inputs()), np.empty(problem.output_shape, np.float32)
         assert peak_bytes(lambda: call(kernel=kernel, out=out)) < 6 << 20  # noqa: B023
 

@@ -298,6 +298,8 @@ def quick(x):
     return x + x
 """
 TUNE = """
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 perflab.tuning.search.MAX_SIZES = 12
 print(len(double.tune(600, timeout=600, out="results.jsonl").results))
 """

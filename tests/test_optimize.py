@@ -9,13 +9,15 @@ import threading
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import scipy.special
 
 import perflab
-from perflab.network import choice
+from perflab.backends.cpu.host import host_target
+from perflab.network import choice, runner
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -330,7 +332,8 @@ def test_a_nan_under_winograd_reaches_only_its_window(monkeypatch):
 
 @pytest.mark.parametrize(("stride", "projects"), [(1, True), (2, True), (2, False)])
 def test_bands_give_the_whole_layers_answer(machine, monkeypatch, stride, projects):
-    machine(l2_bytes=32 << 10)
+    machine()
+    monkeypatch.setattr(runner, "current_target", lambda: replace(host_target(2), l2_bytes=32 << 10))
     monkeypatch.setattr(choice, "_can_join", lambda each, _: each.name in ("gemm_im2col", "depthwise_3x3"))
 
     def forward(self, x):

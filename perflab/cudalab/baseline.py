@@ -11,8 +11,7 @@ from typing import Any
 from perflab.core.errors import InputError
 from perflab.cudalab.records import BoundRecord, is_sweep, read_bound_records
 from perflab.measure import comparison
-from perflab.measure.comparison import Comparison
-from perflab.measure.comparison import _escaped as escaped
+from perflab.measure.comparison import Comparison, markdown_text
 
 # GitHub takes a job summary of up to 1 MiB, and a library's names are long.
 MAX_LISTED = 200
@@ -38,13 +37,15 @@ class SweepComparison(Comparison):
     removed: tuple[str, ...] = ()
 
     def markdown(self) -> str:
-        lines = [f"### perflab bounds: {self.verdict}", "", *(escaped(note) + "\n" for note in self.notes)]
+        lines = [f"### perflab bounds: {self.verdict}", "", *(markdown_text(note) + "\n" for note in self.notes)]
         changed = self.table[self.table.verdict != "unchanged"].to_dict("records")
         if changed:
             lines += [f"| kernel | arch | bound | {' | '.join(_FIGURES.values())} | verdict |"]
             lines += [f"|---|---|---|{'--:|' * len(_FIGURES)}---|", *_at_most(list(map(_table_line, changed))), ""]
         for heading, kernels in (("New kernels", self.added), ("Kernels that are gone", self.removed)):
-            lines += [f"{heading}:", "", *_at_most([f"- {escaped(name)}" for name in kernels]), ""] if kernels else []
+            lines += (
+                [f"{heading}:", "", *_at_most([f"- {markdown_text(name)}" for name in kernels]), ""] if kernels else []
+            )
         return "\n".join(lines)
 
     _repr_markdown_ = markdown
@@ -55,8 +56,8 @@ def compare(old: str | os.PathLike[str], new: str | os.PathLike[str], threshold:
 
     `threshold` is the least slowdown that counts. A sweep's figures have no noise, so any change in them counts.
     """
-    sweeps = [path for path in (old, new) if is_sweep(Path(path))]
-    if len(sweeps) == 1:
+    sweeps = [path for path in (old, new) if os.path.exists(path) and is_sweep(Path(path))]
+    if len(sweeps) == 1 and os.path.exists(old) and os.path.exists(new):
         raise InputError(f"{sweeps[0]} is a launch-bounds sweep, and the other file is not")
     if sweeps:
         return compare_sweeps(read_bound_records(Path(old)), read_bound_records(Path(new)))
@@ -155,7 +156,7 @@ def _table_line(row: dict[str, Any]) -> str:
         return "unknown" if is_missing else f"{value:.0%}" if name == "occupancy" else f"{value:.0f}"
 
     figures = [" → ".join(dict.fromkeys(shown(n, row[f"{side}_{n}"]) for side in ("old", "new"))) for n in _FIGURES]
-    return f"| {' | '.join([escaped(row['kernel']), row['arch'], row['bound'], *figures, row['verdict']])} |"
+    return f"| {' | '.join([markdown_text(row['kernel']), row['arch'], row['bound'], *figures, row['verdict']])} |"
 
 
 def _at_most(lines: list[str]) -> list[str]:

@@ -110,13 +110,14 @@ def time_kernels(
     problems: Sequence[Problem], kernels: Mapping[str, Sequence[Kernel]], device: Device
 ) -> tuple[list[tuple[str, Sample]], float]:
     """A sample of each operation's `kernels` on each problem that it takes, and the seconds spent after compiling."""
-    calls = {}
+    calls, work = {}, {}
     for problem in problems:
         call = OPERATIONS[problem.operation].call(problem, device.blank_inputs(problem))
         for kernel in kernels[problem.operation]:
             if not kernel.rejects(problem, device.target):
-                calls[problem, kernel] = partial(call, kernel=kernel.name)
-                calls[problem, kernel]()
+                key = problem, kernel.name
+                calls[key], work[key] = partial(call, kernel=kernel.name), kernel.work(problem, device.target)
+                calls[key]()
     start = time.perf_counter()
     if problems[0].is_cold:
         rounds = [{key: device.timer(call) for key, call in calls.items()} for _ in range(COLD_ROUNDS)]
@@ -124,7 +125,7 @@ def time_kernels(
     else:
         times = {key: best(each) for key, each in time_calls(calls, EFFORTS[device.name], device.timer).items()}
     fastest = {problem: seconds for (problem, _), seconds in sorted(times.items(), key=lambda item: -item[1])}
-    samples = [(k.name, Sample(k.work(p, device.target), seconds, fastest[p])) for (p, k), seconds in times.items()]
+    samples = [(name, Sample(work[p, name], seconds, fastest[p])) for (p, name), seconds in times.items()]
     return samples, time.perf_counter() - start
 
 

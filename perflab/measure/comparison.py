@@ -51,7 +51,7 @@ class Comparison:
     paired: bool = False
 
     def markdown(self) -> str:
-        lines = [f"### perflab: {self.verdict}", "", *(_escaped(note) + "\n" for note in self.notes)]
+        lines = [f"### perflab: {self.verdict}", "", *(markdown_text(note) + "\n" for note in self.notes)]
         lines += self._lines(self.table)
         if len(self.unchosen):
             lines += ["", "Slower, but not chosen:", "", *self._lines(self.unchosen)]
@@ -69,7 +69,7 @@ class Comparison:
                 f"{seconds * 1e6:,.{1 if seconds > 1e-5 else 3}f}" for seconds in (row.old_seconds, row.new_seconds)
             )
             changes = f"{row.host_drift:+.0%}", f"{row.change:+.0%}", f"{row.low:+.0%} to {row.high:+.0%}"
-            rows.append([_escaped(row.layer), _escaped(kernel), *times, *changes, row.verdict])
+            rows.append([markdown_text(row.layer), markdown_text(kernel), *times, *changes, row.verdict])
         shown = [place for place, name in enumerate(rows[0]) if not (self.paired and name in ("kernel", "host drift"))]
         return [f"| {' | '.join(row[place] for place in shown)} |" for row in rows] if len(table) else []
 
@@ -224,5 +224,5 @@ def _why_not(old: Sequence[Measurement], new: Sequence[Measurement]) -> str:
     return "The runs have no layer in common with the same name, shapes, type and layout."
 
 
-def _escaped(text: str) -> str:
+def markdown_text(text: str) -> str:
     return _MARKUP.sub(lambda mark: f"&#{ord(mark[0])};", "".join(c if c.isprintable() else " " for c in text))

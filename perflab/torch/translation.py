@@ -78,7 +78,7 @@ class _Translator:
             self.name_of(node), (_operator_of(node),), output, [self.held[n] for n in reads], function, ""
         )
         foreign.effects, self.in_torch[node] = effects, foreign
-        if self.is_view(node) or (node.target is operator.getitem and source is node) or not tensors_in(node):
+        if source is node and (self.is_view(node) or node.target is operator.getitem or not tensors_in(node)):
             foreign.is_view = True
             return
         try:

@@ -42,20 +42,25 @@ def awkward() -> Iterator[ConvProblem]:
 
 
 def _sample(rng: np.random.Generator) -> ConvProblem:
-    kind = rng.choice(list(KINDS), p=list(KINDS.values()))
+    kind = _kind(KINDS, rng)
     large = kind in ("pointwise", "depthwise") and rng.random() < LARGE_SHARE
     while True:
-        problem = _draw(str(kind), rng)
+        problem = _draw(kind, rng)
         if problem.flops <= MAX_FLOPS and problem.least_bytes in (LARGE_BYTES if large else range(MAX_BYTES)):
             return problem
 
 
 def _cold_sample(rng: np.random.Generator) -> ConvProblem:
-    kind = str(rng.choice(["pointwise", "3x3"], p=[0.35, 0.65]))
+    kind = _kind({"pointwise": 0.35, "3x3": 0.65}, rng)
     while True:
         problem = _draw(kind, rng)
         if problem.flops <= MAX_FLOPS and math.prod(problem.weight_shape) in COLD_WEIGHTS:
             return replace(problem, layout="channels_last", prepared=True, cold=True)
+
+
+def _kind(chances: dict[str, float], rng: np.random.Generator) -> str:
+    """By its number, since NumPy drops a Ctrl-C that lands while it makes a string."""
+    return list(chances)[rng.choice(len(chances), p=list(chances.values()))]
 
 
 def _draw(kind: str, rng: np.random.Generator) -> ConvProblem:

@@ -24,6 +24,8 @@ from perflab.ops.conv.cpu.convolution import Convolution, offset
 
 # With less padding than this, whole microkernels matter more.
 MAX_SHARE_INSIDE = 0.85
+# A block of whole rows needs fewer microkernels, so a row this long may overflow the cache.
+MAX_ROW = 256
 
 
 def inside(start: int, stride: int, outputs: int, length: int) -> Shape:
@@ -41,7 +43,7 @@ class GemmTaps(Convolution):
         if sum(heights) * sum(widths) > MAX_SHARE_INSIDE * problem.taps * height * width or not max(widths):
             raise Rejected(f"needs {1 - MAX_SHARE_INSIDE:.0%} of its taps to fall in the padding, and some not to")
         self.gemm = gemm = Gemm(self, max(widths), problem.filters, problem.channels, accumulates=True)
-        fitting = max(self.in_l2(1 / 2) // (problem.channels + problem.filters), 16 * gemm.mr, width)
+        fitting = max(self.in_l2(1 / 2) // (problem.channels + problem.filters), 16 * gemm.mr, min(width, MAX_ROW))
         mc = self.parameter("mc", fitting, BLOCK_SIZES, "most pixels in a block")
         self.cut(block_output(self, mc, (1, gemm.mr, gemm.nr), filter_cost=16))
         self.weight_layout, self.filter_size, self.dilation = "channels_last", problem.filter_size, problem.dilation
