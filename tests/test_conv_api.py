@@ -7,6 +7,7 @@ import pytest
 
 import perflab
 from perflab import Conv2d, conv2d
+from perflab.backends.cpu import memory
 from tests.helpers import ar, assert_close, awkward_views, channels_last, eligible, on_every_kernel, ones, randn
 
 
@@ -194,3 +195,21 @@ def test_out_is_checked_on_a_repeated_call_too():
     with pytest.raises(ValueError, match="read-only"):
         perflab.conv2d(x, weight, padding=1, out=out)
     np.testing.assert_array_equal(perflab.conv2d(x, weight, padding=1, out=x), expected)
+
+
+def test_a_large_result_takes_the_memory_of_a_dropped_one_and_never_of_a_living_one():
+    x, weight = ones(1, 1, 1024, 1024), ones(4, 1, 1, 1)
+    first = perflab.conv2d(x, weight)
+    address, view = first.ctypes.data, first[0, 1:, ::2].T[3]
+    del first
+    second = perflab.conv2d(2 * x, weight)
+    assert (view == 1).all() and not np.shares_memory(view, second)
+    del view
+    assert perflab.conv2d(x, weight).ctypes.data == address
+    assert (second == 2).all()
+
+
+def test_the_memory_that_is_kept_is_bounded():
+    for extra in range(20):
+        memory.output_allocator((extra + (8 << 20),), np.dtype("f4"), (1,))()
+    assert 128 << 20 < sum(each.nbytes for each in memory._spare.values()) <= 256 << 20

@@ -12,7 +12,7 @@ import numpy as np
 
 from perflab.backends.cpu.host import usable_cores
 from perflab.backends.cpu.job import Job
-from perflab.backends.cpu.memory import aligned_empty
+from perflab.backends.cpu.memory import aligned_empty, output_allocator
 from perflab.backends.cpu.types import Pointer, PointerType
 from perflab.backends.cpu.vectors import fma, lanes_of, load, splat, store
 from perflab.core.errors import BusyHostWarning
@@ -100,20 +100,20 @@ def fill_share(p: Span, out: Pointer, _: Pointer, index: int) -> int:
 
 
 def fill_seconds(target: Target, sizes_bytes: Iterable[int]) -> dict[int, float]:
-    """The time to allocate an array of each size and fill it, page faults included, as a call with such a result must.
+    """The time to allocate an array of each size and fill it, as a call with such a result must.
 
-    That is far slower than reading one, and jumps where the allocator changes its ways. So each size is measured.
+    That is slower than reading one, and jumps at a cache's size and where page faults begin. So each size is measured.
     """
     threads, lanes = target.threads, target.lanes(FLOAT32)
 
-    def fill(job: Job, elements: int) -> None:
-        job.run(aligned_empty((elements,), FLOAT32))
+    def fill(job: Job, allocate: Callable[[], np.ndarray]) -> None:
+        job.run(allocate())
 
     calls = {}
     for size in {size for size in sizes_bytes if size >= MIN_FILLED_BYTES}:
         length = ceil_divide(size // FLOAT32.itemsize, threads * lanes) * lanes
         job = Job(fill_share, [PointerType(FLOAT32, lanes)] * 2, Span(length), threads, threads, 0)
-        calls[size] = partial(fill, job, length * threads)
+        calls[size] = partial(fill, job, output_allocator((length * threads,), FLOAT32, (1,)))
     return {size: best(rounds) for size, rounds in time_calls(calls, Effort(6, 0.001)).items()}
 
 

@@ -19,7 +19,7 @@ from perflab.core.layout import LAYOUTS, Layout, Shape, dense_strides
 from perflab.core.problem import Spec
 from perflab.core.target import Target
 from perflab.dispatch.plan import Candidate
-from perflab.network.nodes import Conv, Elementwise, Foreign, Network, Node
+from perflab.network.nodes import Conv, Elementwise, Foreign, Network, Node, Unary
 from perflab.network.values import Value, stand_in
 from perflab.ops.conv.cpu.convolution import COLD_CALLS
 from perflab.ops.conv.cpu.winograd import Winograd
@@ -72,6 +72,9 @@ class Choice:
         crossed = sum(
             spec.shape == output.shape and _fastest(spec) not in (None, _fastest(output)) for spec in operands
         )
+        if isinstance(node, Unary):
+            # Its problem may have no other layout to price than that of its input.
+            crossed = _fastest(node.problem([*inputs, output], self.cold).outputs[0]) != _fastest(output)
         gathering = crossed * math.prod(output.shape) * SECONDS_PER_GATHERED_ELEMENT / self.target.threads
         return self.candidate(node).seconds + gathering
 

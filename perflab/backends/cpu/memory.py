@@ -1,7 +1,9 @@
-"""Arrays that start on a cache line, and a quick refusal of those that cannot fit."""
+"""Arrays that start on a cache line, large results in memory that is already mapped, and a quick refusal of those
+that cannot fit."""
 
 import ctypes
 import math
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,6 +18,10 @@ CACHE_LINE = 64
 _WORTH_ALIGNING = 8 << 10
 # Below this, asking how much memory is free costs more than filling the array.
 _WORTH_ASKING = 256 << 20
+# The C library hands a block of about this size back to the system, and faulting it in again costs more than most
+# kernels do. So the memory of a dropped result is kept for the next of its size, up to a total.
+_WORTH_KEEPING, _MAX_KEPT = 16 << 20, 256 << 20
+_spare: dict[int, np.ndarray] = {}
 
 
 def check_fits(what: str, shape: Shape, dtype: np.dtype) -> None:
@@ -38,7 +44,8 @@ def output_allocator(shape: Shape, dtype: np.dtype, steps: Shape) -> Callable[[]
     """`steps` are strides in elements, with no gaps."""
     strides = tuple(step * dtype.itemsize for step in steps)
     size, byte = math.prod(shape) * dtype.itemsize, np.dtype(np.uint8)
-    empty, array, address_of, first_byte = np.empty, np.ndarray, ctypes.addressof, ctypes.c_char.from_buffer
+    array, address_of, first_byte = np.ndarray, ctypes.addressof, ctypes.c_char.from_buffer
+    empty: Any = np.empty if size < _WORTH_KEEPING else _recycled
 
     def aligned() -> np.ndarray:
         """`aligned_empty` with everything looked up once, which saves a microsecond."""
@@ -48,6 +55,22 @@ def output_allocator(shape: Shape, dtype: np.dtype, steps: Shape) -> Callable[[]
     if 0 < size < _WORTH_ALIGNING:
         return lambda: array(shape, dtype, None, 0, strides)
     return aligned if size <= _WORTH_ASKING else partial(aligned_empty, shape, dtype, strides, "the output")
+
+
+def _recycled(size: int, byte: np.dtype) -> np.ndarray:
+    """Every view of the result keeps the lease alive. NumPy would skip it, but for the memoryview in between."""
+    memory = _spare.pop(size, None)
+    memory = np.empty(size, byte) if memory is None else memory
+    lease = np.frombuffer(memory.data, byte)
+    weakref.finalize(lease, _keep, memory)
+    return lease
+
+
+def _keep(memory: np.ndarray) -> None:
+    _spare[len(memory)] = memory
+    sizes = list(_spare)
+    while sum(sizes) > _MAX_KEPT:
+        _spare.pop(sizes.pop(0), None)
 
 
 def odd_lines(elements: int, lanes: int) -> int:

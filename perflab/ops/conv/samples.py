@@ -23,6 +23,8 @@ MAX_FLOPS = 4e8
 MAX_BYTES = 12 << 20
 # Except for a few, which price traffic beyond the last cache.
 LARGE_SHARE, LARGE_BYTES = 0.04, range(12 << 20, 48 << 20)
+# And a few first layers on volumes, which price it for the kernels that take no 1x1 or depthwise layer.
+SCAN_SAMPLES = 10
 # Layers as they run inside a large model, with weights enough for their coming from memory to show.
 COLD_SAMPLES, COLD_WEIGHTS = 80, range(1 << 16, 3 << 20)
 KINDS = {"pointwise": 0.28, "3x3": 0.22, "depthwise": 0.27, "other": 0.08, "stem": 0.04, "grouped": 0.11}
@@ -30,7 +32,11 @@ KINDS = {"pointwise": 0.28, "3x3": 0.22, "depthwise": 0.27, "other": 0.08, "stem
 
 def samples(rank: int, rng: np.random.Generator, device: str) -> list[ConvProblem]:
     problems = sized_for(device, [_sample(rank, rng) for _ in range(SAMPLES[device][rank])], rng)
-    return problems + [_cold_sample(rng) for _ in range(COLD_SAMPLES if (device, rank) == ("cpu", 2) else 0)]
+    if device == "cpu" and rank == 2:
+        problems += [_cold_sample(rng) for _ in range(COLD_SAMPLES)]
+    if device == "cpu" and rank == 3:
+        problems += [_first_layer_of_a_scan(rng) for _ in range(SCAN_SAMPLES)]
+    return problems
 
 
 def transposed_samples(rank: int, rng: np.random.Generator, device: str) -> list[TransposedProblem]:
@@ -88,6 +94,13 @@ def _of_rank(rank: int, image: ConvProblem, rng: np.random.Generator) -> ConvPro
     shape = batch, channels, log_uniform(rng, 4, 32), height, width
     fields = {name: (each[0], *each) for name, each in fields.items()}
     return replace(image, input_shape=shape, weight_shape=(*filters, rows, rows, columns), **fields)
+
+
+def _first_layer_of_a_scan(rng: np.random.Generator) -> ConvProblem:
+    channels, filters, side = log_uniform(rng, 1, 3), 8 * log_uniform(rng, 2, 6), log_uniform(rng, 40, 120)
+    planes = int(rng.integers(LARGE_BYTES.stop // 2, LARGE_BYTES.stop)) // (4 * filters * side**2)
+    options = ConvOptions.checked((filters, channels, 3, 3, 3), 1, 1, 1, 1)
+    return ConvProblem.of(options, (1, channels, planes, side, side), np.float32, LAYOUTS[rng.integers(2)], True)
 
 
 def _cold_sample(rng: np.random.Generator) -> ConvProblem:

@@ -12,10 +12,13 @@ from perflab.backends.cpu.maths.primitives import where
 from perflab.backends.cpu.records import compiled
 from perflab.backends.cpu.traffic import threads_for, traffic
 from perflab.backends.cpu.types import Pointer, Vector, Vectors
-from perflab.backends.cpu.vectors import gather, lanes_of, load, load_each, scatter, splat, store, store_each
+from perflab.backends.cpu.vectors import gather, lanes_of, load, load_each, prefetch, scatter, splat, store, store_each
 from perflab.core.kernel import Executable, Work
 from perflab.core.layout import Shape, ceil_divide, round_up
 from perflab.ops.pool.problem import PoolProblem, Windows
+
+# A window's short loops keep the processor from running far enough ahead to hide memory by itself.
+WINDOWS_AHEAD = 8
 
 
 def larger(so_far: Vector, value: Vector) -> Vector:
@@ -34,6 +37,7 @@ class Pooling(Design):
         self.size, self.averages = (1, *size)[-3:], problem.averages
         dilations = (1, *(each.dilation for each in problem.windows))[-3:]
         self.tap_steps = tuple(step * dilation for step, dilation in zip(self.x[2:], dilations, strict=True))
+        self.ahead = WINDOWS_AHEAD * problem.windows[-1].stride * self.x[4]
         self.threads = threads_for(2 * problem.flops / self.lanes, problem.least_bytes, self.target)
         # Only with too few rows to go round are the channels shared out too.
         rows = batch * math.prod(size[:-1])
@@ -124,7 +128,10 @@ class Pooling(Design):
 
     @compiled
     def tap(self, first: Pointer, count: int) -> Vector:
-        return load(first, 0, count) if self.x[1] == 1 else gather(first, 0, self.x[1], count)
+        if self.x[1] != 1:
+            return gather(first, 0, self.x[1], count)
+        prefetch(first, self.ahead)
+        return load(first, 0) if count >= lanes_of(first) else load(first, 0, count)
 
 
 KERNEL = Pooling.kernel("pool_channels", "max or average of each window, vectors along channels")
