@@ -112,7 +112,7 @@ def _affine(term: Term, conv: Conv) -> tuple[np.ndarray, np.ndarray] | None:
     spread = conv.lift(np.broadcast_to(constant, conv.output.shape))
     if any(spread.shape[axis] > 1 and spread.strides[axis] for axis in (0, *range(2, spread.ndim))):
         return None
-    each = spread[0, :, *[0] * (spread.ndim - 2)].astype(np.float64)
+    each = spread[0].reshape(spread.shape[1], -1)[:, 0].astype(np.float64)
     with np.errstate(divide="ignore"):
         factor = {"multiply": each, "divide": 1 / each}.get(term.function, np.ones_like(each))
     addend = {"add": each, "subtract": -each}.get(term.function, np.zeros_like(each))

@@ -106,7 +106,7 @@ class UNet(nn.Module):
 
     def forward(self, x: Any) -> Any:
         skip = self.encode(x)
-        if self.below is None:
+        if self.below is None or self.decode is None:
             return skip
         coarse = self.below(nn.functional.max_pool3d(skip, 2))
         return self.decode(torch.cat((nn.functional.interpolate(coarse, skip.shape[2:], mode="trilinear"), skip), 1))

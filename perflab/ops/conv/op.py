@@ -90,6 +90,8 @@ class ConvLayer:
     """
 
     _rank: ClassVar[int]
+    _constants: Constants
+    _options: tuple[Any, ...]
 
     def __init__(
         self,

@@ -68,8 +68,9 @@ def awkward(rank: int) -> Iterator[ConvProblem]:
 def awkward_transposed(rank: int) -> Iterator[TransposedProblem]:
     """Size, stride, padding, output padding and dilation. The last leaves outputs that no input reaches."""
     geometries = (2, 2, 0, 0, 1), (3, 2, 1, 1, 1), (3, 1, 1, 0, 1), (2, 4, 1, 3, 2)
-    for (side, *geometry, dilation), groups, layout in product(geometries, (1, 6), LAYOUTS[::-1]):
-        options = TransposedOptions.checked((6, 1 if groups > 1 else 7, *[side] * rank), *geometry, groups, dilation)
+    for (side, stride, padding, extra, dilation), groups, layout in product(geometries, (1, 6), LAYOUTS[::-1]):
+        shape = 6, 1 if groups > 1 else 7, *[side] * rank
+        options = TransposedOptions.checked(shape, stride, padding, extra, groups, dilation)
         yield TransposedProblem.of(options, (2, 6, *(3, 4, 5)[-rank:]), "float32", layout)
 
 

@@ -7,6 +7,7 @@ with one inner loop.
 
 import math
 from collections.abc import Callable, Iterable
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -278,9 +279,9 @@ class Convolution(Design):
         """From the offsets in the window of each channel and tap. The sum runs in the order that the weights lie in."""
         if inline := self.inline_epilogue(can_add):
             self.gemm.finish_with(inline.bounds, self.addend_steps[3:5] if inline.addend else None)
-        offsets = sum(np.ix_(channels, np.arange(self.stack.taps) * self.next_tap, rows, columns))
+        offsets = reduce(np.add.outer, (channels, np.arange(self.stack.taps) * self.next_tap, rows, columns))
         in_order = offsets if self.weight_layout == "channels_first" else np.moveaxis(offsets, 0, -1)
-        self.gemm.link(np.asarray(in_order), self.prefetches())
+        self.gemm.link(in_order, self.prefetches())
 
     def build(self) -> Executable:
         """Weights may have gaps, and the bias may have gaps, be float16 or be left out."""

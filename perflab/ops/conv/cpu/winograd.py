@@ -17,7 +17,7 @@ by the direct sum.
 
 import math
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import cache, partial, reduce
 
 import numpy as np
 
@@ -86,12 +86,12 @@ class Winograd(Convolution):
             for rows, columns, filters, count in blocking.shapes()
             for images, times in pieces(self.batch or 1, blocking.images)
         ]
-        products = [(*self.lines(images, squares), filters, times) for images, squares, filters, times in self._blocks]
+        products = [(self.lines(images, squares), filters, times) for images, squares, filters, times in self._blocks]
         a_strides, c_strides = (
             (self.stack.stride * self.pitch * self.square, self.square),
             (self.pitch * gemm.nr, gemm.nr),
         )
-        gemm.cover([(m, n, lines * times) for lines, m, n, times in products], a_strides, c_strides)
+        gemm.cover([(m, n, lines * times) for (lines, m), n, times in products], a_strides, c_strides)
 
     def lay_out_scratch(self) -> None:
         """Transformed inputs and sums each lie point after point, and within a point square after square.
@@ -135,8 +135,8 @@ class Winograd(Convolution):
         self.pieces = Pixels(self.taps, *(range(0, axis.length, axis.taps) for axis in axes))
         self.outliers = Outliers(*axes, self.taps, self.pixel)
         planes = np.arange(self.stack.taps) * self.stack.dilation * self.pitch * self.square
-        offsets = sum(np.ix_(planes, np.arange(self.pieces.length) * self.pixel, np.arange(self.channels)))
-        self.gemm.link(np.asarray(offsets), self.prefetches())
+        offsets = reduce(np.add.outer, (planes, np.arange(self.pieces.length) * self.pixel, np.arange(self.channels)))
+        self.gemm.link(offsets, self.prefetches())
         inline = self.inline_epilogue(lambda steps: steps[2] == 1)
         self.bounds = np.array(inline.bounds if inline else UNBOUNDED, self.dtype)
         fallback = partial(gemm_im2col.KERNEL.build, self.given, self.target, self._given_strides)
