@@ -15,10 +15,22 @@ from perflab.backends.cpu.nests import NestRunner
 from perflab.core.errors import ScheduleError
 from perflab.loops.interpreter import Visit, run_program
 from perflab.loops.lowering import lower
-from perflab.loops.nest import Buffer, Nest, axis
+from perflab.loops.nest import Buffer, Nest, axis, exp, maximum
 from perflab.loops.schedule import Schedule
 
-__all__ = ["Buffer", "CompiledSchedule", "Nest", "Schedule", "ScheduleError", "Visit", "axis", "interpret", "visits"]
+__all__ = [
+    "Buffer",
+    "CompiledSchedule",
+    "Nest",
+    "Schedule",
+    "ScheduleError",
+    "Visit",
+    "axis",
+    "exp",
+    "interpret",
+    "maximum",
+    "visits",
+]
 
 _TYPES = np.dtype("float32"), np.dtype("float64")
 

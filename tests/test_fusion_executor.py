@@ -121,8 +121,8 @@ def test_side_effects_happen_once_a_call(strict):
         np.testing.assert_array_equal(second, x)
 
 
-def add_in_place(x):
-    x += 0
+def add_at_indices(x):
+    x[[0]] = 1
     return x
 
 
@@ -142,16 +142,18 @@ def keeping(x):
     ("function", "x", "reason"),
     [
         (lambda x: x if x > 0 else -x, X[1:], "a branch on data"),
-        (lambda x: x - x.mean(), X, "unsupported attribute mean"),
+        (lambda x: x - x.prod(), X, "unsupported method prod"),
+        (lambda x: x - x.strides[0], X, "unsupported attribute strides"),
         (lambda x: np.cumsum(x), X, "unsupported function cumsum"),
-        (lambda x: np.add.reduce(x) * x, X, "add.reduce"),
-        (lambda x: x[::-1] + 1, X, "indexing"),
-        (lambda x: np.asarray(x) + 1, X, "values"),
+        (lambda x: np.add.accumulate(x) * x, X, "add.accumulate"),
+        (lambda x: x[[1, 0]] + 1, X, "indexing"),
+        (lambda x: x[x > 0] + 1, X, "depends on the data"),
+        (lambda x: x + float(x[0]), X, "values"),
         (lambda x: x * 1j, X, "complex"),
         (lambda x: x * 2, np.ma.array(X, mask=[0, 1]), "subclass MaskedArray"),
         (lambda x: x * np.ma.array(X, mask=[0, 1]), X, "MaskedArray"),
         (lambda x: x * 2, 3.0, "no array"),
-        (add_in_place, X, "a write"),
+        (add_at_indices, X, "a write"),
         (forgiving, X, "unsupported function sort"),
         (keeping, X, "keeps"),
     ],

@@ -1,5 +1,6 @@
 """Each transcendental within 4 ulp: swept over float32's range, and sampled over float64's."""
 
+import math
 import os
 
 import numpy as np
@@ -7,16 +8,16 @@ import pytest
 import scipy.special
 
 import perflab
-from perflab.ops.fusion.tracing.recorder import TRANSCENDENTAL
+from perflab.ops.fusion.graph import TRANSCENDENTAL
 
 BINARY = ["arctan2", "hypot", "power"]
-UNARY = sorted(TRANSCENDENTAL - {*BINARY, "power_by_scalar", "logaddexp"})
+UNARY = sorted(TRANSCENDENTAL - {*BINARY, "power_by_scalar", "logaddexp", "erfc", "ndtr"})
 # Every 1021st bit pattern reaches each binade 8,000 times. PERFLAB_TEST_SWEEP_STEP=1 tries every float32.
 STEP = int(os.environ.get("PERFLAB_TEST_SWEEP_STEP", 1021))
 
 
 def ufunc(name):
-    return getattr(scipy.special if name in ("erf", "expit") else np, name)
+    return getattr(scipy.special if name in ("erf", "erfc", "ndtr", "expit") else np, name)
 
 
 def special_values(dtype):
@@ -83,6 +84,20 @@ def test_two_arguments(name, dtype):
     worst = worst_ulps(name, perflab.fuse(ufunc(name), strict=True), *pair)
     print(f"{name} {dtype.__name__}: {worst:.2f} ulp")
     assert worst <= 4
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_tails_of_erfc_and_ndtr_keep_their_digits(dtype):
+    """Against the C library's erfc, since SciPy's loses hundreds of ulp. A first-order term mends x / sqrt(2)."""
+    x = np.concatenate([np.random.default_rng(0).uniform(-39, 28, 20_000), np.linspace(-3, 3, 20_001)]).astype(dtype)
+    erfc, scaled = np.vectorize(math.erfc), -x.astype(np.longdouble) / np.sqrt(np.longdouble(2))
+    near = scaled.astype(float)
+    ndtr = erfc(near) / 2 - (scaled - near) * np.exp(-scaled * scaled) / math.sqrt(math.pi)
+    for function, exact in (scipy.special.erfc, erfc(x.astype(float))), (scipy.special.ndtr, ndtr):
+        fused = perflab.fuse(function, strict=True)
+        assert np.max(np.abs(fused(x) - exact) / np.spacing(exact.astype(dtype))) <= 7
+        ends = np.array([0, np.inf, -np.inf, np.nan, 1e30, -1e30], dtype)
+        np.testing.assert_allclose(fused(ends), function(ends), rtol=np.finfo(dtype).eps)
 
 
 def test_logaddexp():

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import perflab
-from perflab.ops.fusion import fused_call
+from perflab.ops.fusion import executor, fused_call
 from perflab.ops.fusion.executor import Executor
+from perflab.ops.fusion.tracing.breaks import run_in_numpy
 
 PROGRAMS = int(os.environ.get("PERFLAB_TEST_PROGRAMS", "40"))
 CALLS = 6
@@ -114,3 +115,74 @@ def test_programs_do_the_same_decorated(monkeypatch):
         assert events == expected[: len(events)], f"seed {seed}, strict:{source}"
     print(f"{fused} of {PROGRAMS} programs ran fused")
     assert fused >= PROGRAMS // 4
+
+
+VIEWS = ["{}", "{}", "{}[::-1]", "{}.T", "{}[:, ::-1]", "{}.reshape(4, 4)", "{}[None][0]", "np.asarray({})"]
+PIECES = [("[1:]", "[:-1]"), ("[0]", "[:, 1]"), ("[::2, 1:]", "[1::2, :3]"), ("[2, 3]", "[0, 1]"), ("[...]", "[1]")]
+REDUCED = [
+    "{}.sum(1, keepdims=True)", "{}.sum(0)", "{}.max(1)[:, None]", "{}.min()", "{}.sum(1)", "({} > 3).any(0)",
+]  # fmt: skip
+STATEMENTS = [
+    "{new} = {a} + {b}", "{new} = {a} + {b}", "{new} = {a}", "{new} = {a}.copy()", "{new} = {a} + {reduced}",
+    "{new} = np.zeros_like({a})", "{new} = np.zeros((4, 4), 'f4')", "{new} = np.sort({a}) + {b}", "{new} = {a} @ x",
+    "{new} = np.select([{a} > 3], [{b}], 1)", "{name} += {a}", "{name} += {reduced}", "{a}[...] = {b}",
+    "{name}{to} = {a}{of}", "{name}{to} += {a}{of}", "{name}{to} = 2", "{name}[{a} > 3] = 1",
+    "m = {a} > 3; {name}[m] = {b}[m] + 1", "{name}[{a}[0] > 3] += 1", "np.add({a}, {b}, out={name})",
+    "{name}.ravel()[3] = 5",
+]  # fmt: skip
+
+
+def array_program(rng):
+    names, lines = ["x", "y"], []
+    for number in range(rng.randrange(1, 5)):
+        a, b, c = (rng.choice(VIEWS).format(rng.choice(names)) for _ in range(3))
+        (to, of), statement = rng.choice(PIECES), rng.choice(STATEMENTS)
+        parts = {"new": f"t{number}", "name": rng.choice(names), "reduced": rng.choice(REDUCED).format(c)}
+        lines.append(statement.format(a=a, b=b, to=to, of=of, **parts))
+        names += [parts["new"]] * statement.startswith("{new}")
+    results = [rng.choice([*VIEWS, *REDUCED[:2], "{}[1, 1]"]).format(name) for name in (names[-1], rng.choice(names))]
+    return "\n    ".join(["def program(x, y):", *lines, f"return {', '.join(results)}"])
+
+
+def array_history(function, seed):
+    """Whole numbers, so that every order of a sum gives the same. The last call's arguments overlap."""
+    events = []
+    for first, second in (0, 4), (0, 4), (0, 4), (4, 0), (1, 0):
+        memory = np.random.default_rng(seed).integers(0, 7, (8, 4)).astype(np.float32)
+        arguments = memory[first : first + 4], memory[second : second + 4]
+        results = function(*arguments)
+        shared = [np.shares_memory(a, b) for a in results for b in (*arguments, results[0])]
+        events.append((described(results, [*arguments]), memory.tolist(), shared))
+    return events
+
+
+@pytest.mark.parametrize("share", range(2))
+def test_programs_of_views_writes_reductions_and_breaks(monkeypatch, share):
+    """In NumPy's interpreter of graphs, but for a few, since each would compile loops of its own."""
+    monkeypatch.setattr(Executor, "debt", lambda self, loops: 0.0)
+    monkeypatch.setattr(executor, "MAX_VARIANTS", 200)
+    monkeypatch.setattr(fused_call, "trace_seconds", lambda graph: -1.0)
+    monkeypatch.setattr(fused_call, "STAGE_SECONDS", -1.0)
+    seeds, fused = range(share, 10 * PROGRAMS, 2), 0
+    for seed in seeds:
+        source, scope = array_program(random.Random(seed)), {"np": np}
+        exec(source, scope)
+        with monkeypatch.context() as patch:
+            if seed >= PROGRAMS // 10:
+                interpreted(patch)
+            function = perflab.fuse(scope["program"])
+            assert array_history(function, seed) == array_history(scope["program"], seed), f"seed {seed}:\n{source}"
+        fused += function.stats.fused_calls > 0
+    print(f"{fused} of {len(seeds)} programs ran fused")
+    assert fused >= 0.8 * len(seeds)
+
+
+def interpreted(patch):
+    def run(call, calls, values, out):
+        slots = [*values, *[None] * call.trace.slots]
+        for stage in call.trace.stages:
+            run_in_numpy(stage, slots)
+        return call.trace.result(slots)
+
+    patch.setattr(Executor, "missing", lambda self, variants: [])
+    patch.setattr(fused_call.FusedCall, "run", run)

@@ -10,6 +10,7 @@ from tests.test_fusion_meaning import fuse  # noqa: F401
 from tests.test_fusion_numpy import strictly
 
 torch = pytest.importorskip("torch")
+F = torch.nn.functional
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 
 V = torch.tensor([[1.0, 2.0], [3.0, 6.0]])
@@ -25,11 +26,15 @@ def assert_same(got, expected):
 @pytest.mark.parametrize(
     ("function", "x"),
     [
-        (lambda v: v.var(), V),
+        (lambda v: v.var(0, False), V),
+        (lambda v: v.max(), V),
         (lambda v: v.transpose(0, 1), V),
         (lambda v: v.repeat(2, 1), V),
-        (lambda v: torch.tanh(v), V),
-        (torch.tanh, V),
+        (lambda v: torch.tanh(v), INTEGERS),
+        (lambda v: v.sum(), INTEGERS.int()),
+        (lambda v: v[0], V),
+        (lambda v: F.relu(v - 2, inplace=True), V),
+        (torch.lgamma, V),
         (lambda v: v * v.size(0), V),
         (lambda v: v * 2 if v.dtype == torch.float32 else v, V),
         (lambda v: v if v.dtype == np.float32 else v * 2, V),
@@ -56,6 +61,29 @@ def test_torchs_answer(function, x):
     assert "Falls back" in perflab.explain(fused, x).status
     with perflab.fusion_disabled():
         assert_same(fused(x), function(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_torchs_spellings_are_fused(dtype):
+    def elementwise(v):
+        smooth = torch.tanh(v), F.gelu(v), F.gelu(v, approximate="tanh"), F.silu(v), v.sigmoid(), v.abs().pow(1.5)
+        return *smooth, torch.clamp(v, -1, 1), v.clamp(min=0), torch.where(v > 0, v, 0.0), F.leaky_relu(v, 0.2)
+
+    def in_rows(v):
+        centred = v[:, 1:] - v[:, 1:].mean(-1, keepdim=True)
+        return F.softmax(centred, dim=-1) * torch.rsqrt(centred.var(dim=-1, keepdim=True)), torch.sum(centred**2, 1)
+
+    for function in elementwise, in_rows, torch.tanh:
+        fused, x = strictly(function), NOISE.view(10, 20).to(dtype)
+        torch.testing.assert_close(fused(x), function(x))
+        assert (fused.stats.fused_calls, fused.stats.fallbacks) == (1, {})
+
+
+def test_numpys_reductions_follow_numpy():
+    def function(v):
+        return v - np.var(v, axis=1, keepdims=True)
+
+    assert_same(strictly(function)(V), torch.from_numpy(function(V.numpy())))
 
 
 def test_promotion_is_torchs_even_when_strict():

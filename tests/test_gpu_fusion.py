@@ -7,7 +7,9 @@ import pytest
 
 import perflab
 from perflab.backends.cuda import arrays
+from perflab.ops.fusion.tracing.stages import Break
 from tests import test_fusion_maths as maths
+from tests.emulator import Emulator
 from tests.helpers import ar, randn
 from tests.test_fusion_numpy import (
     BINARY,
@@ -49,7 +51,7 @@ def exact_functions(dtype):
 
 def transcendentals(a, b):
     return [
-        *(maths.ufunc(name)(a) for name in maths.UNARY),
+        *(maths.ufunc(name)(a) for name in [*maths.UNARY, "erfc", "ndtr"]),
         *(maths.ufunc(name)(a, b) for name in [*maths.BINARY, "logaddexp"]),
     ]
 
@@ -129,10 +131,36 @@ def test_a_host_array_is_refused_as_an_argument_and_copied_from_a_closure(gpu):
 
 
 def test_fallback_runs_the_function_on_the_device_arrays(gpu):
-    fused, x = perflab.fuse(lambda x: x[::-1]), arrays.upload(ar(5))
+    fused, x = perflab.fuse(lambda x: x[:: -x.itemsize // 4]), arrays.upload(ar(5))
     assert fused(x, out=x) is x
     assert_same(fetched(x), ar(5)[::-1])
     assert sum(fused.stats.fallbacks.values()) == 1
+
+
+def test_views_and_writes_to_new_arrays(gpu):
+    def function(u):
+        t = u[:-2, 1:-1] + u[2:, 1:-1] - u.T[1:-1, 1:-1]
+        t[0] = t[1] * u[0, 0]
+        return t[1:] - t[:-1], t
+
+    check(function, arrays.upload(ar(9, 9)))
+
+
+def test_groups_lie_around_cupys_own_reductions_and_calls(gpu, monkeypatch):
+    def function(x):
+        return np.sort(x * 2 - x.max(axis=1, keepdims=True)) + 1
+
+    def through_the_host(stage, slots, called=Break.called):
+        result = called(stage, [arrays.download(a) if arrays.is_device_array(a) else a for a in slots])
+        return arrays.upload(result) if any(map(arrays.is_device_array, slots)) else result
+
+    if isinstance(gpu, Emulator):  # which cannot run CuPy's kernels
+        monkeypatch.setattr(Break, "called", through_the_host)
+    fused, x = perflab.fuse(function), randn(5, 9)
+    assert [bool(group.reason) for group in perflab.explain(fused, arrays.upload(x)).groups] == [True, False] * 2
+    assert_same(fetched(fused(arrays.upload(x))), function(x))
+    assert fused.stats.fused_calls == 1
+    check(lambda x: x - x.max(axis=1, keepdims=True), arrays.upload(x))
 
 
 def test_results_and_arguments_keep_their_identities(gpu):

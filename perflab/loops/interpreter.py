@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
@@ -39,7 +38,7 @@ def _fused_multiply_add(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarr
     return result.astype(a.dtype)
 
 
-_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+_ARITHMETIC = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide, "exp": np.exp, "maximum": np.maximum}
 
 
 class _Machine:
@@ -79,6 +78,7 @@ class _Machine:
                 return _fused_multiply_add(*map(self.vector, operands))
             case ir.Apply(symbol, operands):
                 return _ARITHMETIC[symbol](*map(self.vector, operands))
+        assert isinstance(expression, ir.Access)
         places = self.places(expression)
         lanes = np.zeros(expression.lanes.width, self.dtype)
         lanes[: len(places)] = self.arrays[expression.buffer][places]

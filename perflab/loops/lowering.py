@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
+from typing import cast
 
 from perflab.core.errors import ScheduleError
 from perflab.loops import nest as source
@@ -17,6 +18,7 @@ from perflab.loops.program import (
     For,
     IfPositive,
     Lanes,
+    Masked,
     Prefetch,
     Program,
     Register,
@@ -26,12 +28,23 @@ from perflab.loops.program import (
     Store,
     Visit,
 )
-from perflab.loops.schedule import Schedule, tree_of
+from perflab.loops.schedule import Schedule, summed_lanes, tree_of
 from perflab.loops.tree import Guard, Node, Range, Step
 
+_COMBINED_BY = {"sum": "+", "compensated_sum": "compensated_sum", "max": "maximum", "min": "minimum"}
+_CACHE_LINE_LANES = 16
 
-def lower(schedule: Schedule) -> Program:
-    return Program(schedule.nest, _Lowerer(schedule.nest).block(tree_of(schedule), _Scope()))
+
+def lower(*schedules: Schedule) -> Program:
+    """Several schedules must have the same outermost loop. They then take turns within it."""
+    lowerer, bodies = _Lowerer(), []
+    for schedule in schedules:
+        lowerer.nest, lowerer.summed_lanes = schedule.nest, summed_lanes(schedule)
+        bodies.append(lowerer.block(tree_of(schedule), _Scope()))
+    if bodies[1:]:
+        loops = [cast(For, loop) for (loop,) in bodies]
+        bodies = [(replace(loops[0], body=tuple(statement for loop in loops for statement in loop.body)),)]
+    return Program(tuple(schedule.nest for schedule in schedules), bodies[0])
 
 
 @dataclass(frozen=True)
@@ -55,8 +68,10 @@ class _Block:
 
 
 class _Lowerer:
-    def __init__(self, nest: source.Nest) -> None:
-        self.nest = nest
+    nest: source.Nest
+    summed_lanes: int
+
+    def __init__(self) -> None:
         self.sums: dict[tuple[object, ...], Register] = {}
         self.load_numbers = count()
 
@@ -103,30 +118,38 @@ class _Lowerer:
         output = _access(source.at_point(self.nest.output, step.point), scope)
         total = output if step.register is None else self.sum_register(step.register, scope)
 
+        finished = self.finished(total) if step.action == "write" and self.nest.summed_axes else total
+
         def lowered(value: source.Value) -> Expression:
-            return self.expression(source.at_point(value, step.point), total, scope, block)
+            return self.expression(source.at_point(value, step.point), finished, scope, block)
 
-        for name, definition in self.nest.definitions:
-            block.statements.append(Assign(Register(name.name), lowered(definition)))
-        for element, further in self.nest.further_outputs:
-            block.statements.append(Store(_access(source.at_point(element, step.point), scope), lowered(further)))
-
-        for element in self.nest.prefetches if step.action == "add" else ():
-            hint = Prefetch(_access(source.at_point(element, step.point), scope))
-            block.statements += [hint] * (hint not in block.statements)
+        is_innermost = step.action == ("add" if self.nest.summed_axes else "write")
+        if is_innermost:
+            for name, definition in self.nest.definitions:
+                block.statements.append(Assign(Register(name.name), lowered(definition)))
+            for element, further in self.nest.further_outputs:
+                block.statements.append(Store(_access(source.at_point(element, step.point), scope), lowered(further)))
+            for element in self.nest.prefetches:
+                first = _access(source.at_point(element, step.point), scope)
+                for lane in range(0, scope.lanes.width if first.step.constant == 1 else 1, _CACHE_LINE_LANES):
+                    hint = Prefetch(replace(first, offset=first.offset + lane))
+                    block.statements += [hint] * (hint not in block.statements)
 
         value: Expression
-        term = self.nest.value
+        term, reduction = self.nest.value, self.nest.reduction
+        neutral = Splat(self.nest.neutral, self.summed_lanes or scope.lanes.width, output.buffer)
         if step.action == "clear":
-            value = Splat(0.0, scope.lanes.width)
+            value = Apply("compensated", (neutral,)) if reduction == "compensated_sum" else neutral
         elif step.action == "write":
             value = lowered(self.nest.result)
-        elif isinstance(term, source.Operation) and term.symbol == "*":
+        elif self.summed_lanes and scope.lanes.limits:
+            value = Apply(_COMBINED_BY[reduction], (total, Masked(lowered(term), neutral, scope.lanes)))
+        elif reduction == "sum" and isinstance(term, source.Operation) and term.symbol == "*":
             value = Apply("fma", (*map(lowered, term.operands), total))
         else:
-            value = Apply("+", (total, lowered(term)))
+            value = Apply(_COMBINED_BY[reduction], (total, lowered(term)))
 
-        if step.action == ("add" if self.nest.summed_axes else "write"):
+        if is_innermost:
             point = {name: scope.across_lanes(index) for name, index in step.point.items()}
             block.statements.append(Visit(point, scope.lanes))
         if isinstance(total, Register) and step.action != "write":
@@ -134,8 +157,14 @@ class _Lowerer:
         elif value != output:
             block.statements.append(Store(output, value))
 
+    def finished(self, total: Expression) -> Expression:
+        if self.summed_lanes:
+            return Apply(f"{self.nest.reduction}_of_lanes", (total,))
+        return Apply("rounded", (total,)) if self.nest.reduction == "compensated_sum" else total
+
     def sum_register(self, identity: tuple[Index, ...], scope: _Scope) -> Register:
-        key = (scope.lanes.width, *(scope.across_lanes(index)[0] for index in identity))
+        width = self.summed_lanes or scope.lanes.width
+        key = (self.nest.output.buffer.name, width, *(scope.across_lanes(index)[0] for index in identity))
         return self.sums.setdefault(key, Register(f"_sum{len(self.sums)}"))
 
     def expression(self, value: source.Value, total: Expression, scope: _Scope, block: _Block) -> Expression:
@@ -144,7 +173,7 @@ class _Lowerer:
 
         match value:
             case source.Number(number):
-                return Splat(number, scope.lanes.width)
+                return Splat(number, scope.lanes.width, self.nest.output.buffer.name)
             case source.Operation(symbol, operands):
                 return Apply(symbol, tuple(map(lowered, operands)))
             case source.Choice(flag, chosen, otherwise):

@@ -1,4 +1,4 @@
-"""What to compute: one value per output point, optionally summed over further axes."""
+"""What to compute: one value per output point, optionally reduced over further axes."""
 
 from __future__ import annotations
 
@@ -139,6 +139,15 @@ def as_value(value: Value | float) -> Value:
     raise TypeError(f"a value is made of buffer elements and numbers, not {value}")
 
 
+def exp(value: Value | float) -> Value:
+    return Operation("exp", (as_value(value),))
+
+
+def maximum(a: Value | float, b: Value | float) -> Value:
+    """NaN if either is."""
+    return Operation("maximum", (as_value(a), as_value(b)))
+
+
 def parts_of(value: Value) -> Iterator[Value]:
     yield value
     if isinstance(value, Operation | Choice):
@@ -193,7 +202,10 @@ class Buffer:
 
 @dataclass(frozen=True, init=False)
 class Nest:
-    """`output = epilogue(sum of value over the axes in sum_over)`, at every point of the output."""
+    """`output = epilogue(sum of value over the axes in sum_over)`, at every point of the output.
+
+    With `max_over` in place of `sum_over`, it is the greatest value that is taken.
+    """
 
     output: Element
     value: Value
@@ -203,6 +215,8 @@ class Nest:
     definitions: tuple[tuple[Defined, Value], ...] = ()
     further_outputs: tuple[tuple[Element, Value], ...] = ()
     prefetches: tuple[Element, ...] = ()
+    reduction: str = "sum"
+    neutral: float = 0.0
 
     def __init__(
         self,
@@ -210,7 +224,14 @@ class Nest:
         value: Value | float,
         sum_over: Sequence[Index] = (),
         epilogue: Callable[[Value], Value] | None = None,
+        *,
+        max_over: Sequence[Index] = (),
     ) -> None:
+        if max_over:
+            if sum_over:
+                raise ScheduleError("a nest takes sum_over or max_over, and not both")
+            sum_over = max_over
+            reducing(self, "max", -math.inf)
         if not isinstance(output, Element):
             raise TypeError(f"output must be a buffer indexed by axes, such as out[y, x], got {output!r}")
         summed = (sum_over,) if isinstance(sum_over, Index) else sum_over
@@ -219,7 +240,7 @@ class Nest:
         object.__setattr__(self, "value", as_value(value))
         object.__setattr__(self, "result", as_value(epilogue(total)) if epilogue else total)
         object.__setattr__(self, "output_axes", tuple(_bare_axis(i, "output") for i in output.indices))
-        object.__setattr__(self, "summed_axes", tuple(_bare_axis(i, "sum_over") for i in summed))
+        object.__setattr__(self, "summed_axes", tuple(_bare_axis(i, f"{self.reduction}_over") for i in summed))
         self._check()
 
     @property
@@ -285,8 +306,20 @@ def elementwise_nest(definitions: Sequence[tuple[Defined, Value]], outputs: Sequ
     return nest
 
 
+def reducing(
+    nest: Nest,
+    reduction: str,
+    neutral: float,
+    definitions: Sequence[tuple[Defined, Value]] = (),
+    saved: Sequence[tuple[Element, Value]] = (),
+) -> Nest:
+    """By "sum", "compensated_sum", "max" or "min". Each term first computes `definitions`, and writes `saved`."""
+    vars(nest).update(reduction=reduction, neutral=neutral, definitions=(*definitions,), further_outputs=(*saved,))
+    return nest
+
+
 def prefetching(nest: Nest, *elements: Element) -> Nest:
-    """Each step of the sum also asks for `elements`, and does not wait for them."""
+    """Each innermost step also asks for `elements`, and does not wait for them."""
     object.__setattr__(nest, "prefetches", elements)
     return nest
 

@@ -29,8 +29,11 @@ class Access:
 
 @dataclass(frozen=True)
 class Splat:
+    """In the type of the buffer that it is `like`."""
+
     value: float
     width: int
+    like: str
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,16 @@ class Select:
     otherwise: Expression
 
 
-Expression = Access | Splat | Register | Apply | Select
+@dataclass(frozen=True)
+class Masked:
+    """`active` in the active lanes, and `otherwise` in the rest."""
+
+    active: Expression
+    otherwise: Expression
+    lanes: Lanes
+
+
+Expression = Access | Splat | Register | Apply | Select | Masked
 
 
 @dataclass(frozen=True)
@@ -102,8 +114,12 @@ Statement = Assign | Store | Prefetch | Visit | For | IfPositive
 
 @dataclass(frozen=True)
 class Program:
-    nest: Nest
+    nests: tuple[Nest, ...]
     body: tuple[Statement, ...]
+
+    @property
+    def nest(self) -> Nest:
+        return self.nests[-1]
 
 
 def walk(statements: Sequence[Statement]) -> Iterator[Statement]:

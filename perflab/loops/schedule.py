@@ -135,6 +135,19 @@ class Schedule:
         return self
 
 
+def across_lanes(schedule: Schedule, loop: str) -> Schedule:
+    """`vectorize`, of a summed loop too. Each lane then keeps a total, and the back end combines them at the end."""
+    return schedule._mark(loop, "vector", "vectorize")
+
+
+def summed_lanes(schedule: Schedule) -> int:
+    """The width of the summed loop that is a vector, or 0."""
+    names = [loop.name for loop in schedule._order.loops if loop.summed and loop.mark == "vector"]
+    return next(
+        (node.extent.constant or 0 for name in names for node in _ranges(tree_of(schedule)) if node.name == name), 0
+    )
+
+
 def tree_of(schedule: Schedule) -> tuple[Node, ...]:
     return grow_tree(schedule._order)
 

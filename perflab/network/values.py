@@ -78,6 +78,10 @@ class Term:
     def of(argument: Any) -> Term:
         return argument if isinstance(argument, Term) else Term("operand", argument)
 
+    @staticmethod
+    def computed(function: str, *arguments: Any) -> Term:
+        return Term(function, *arguments)
+
     @property
     def operand(self) -> Any:
         """None unless this is a leaf."""

@@ -96,6 +96,16 @@ class Call:
         key = self.problem, self.plan.chosen, self.on_gpu and cuda.current(), self.strides
         return self.cache.found(key, lambda: self.plan[self.plan.chosen].build(self.strides))
 
+    def allocators(self) -> list[Callable[[], Any]]:
+        """Of new results, where the caller gets them."""
+        return _allocators(self.results, self.resident)
+
+    @property
+    def runs_as_given(self) -> bool:
+        """Whether the executable takes these very arrays, `out` too, on the host."""
+        is_direct = not (self.on_gpu or self.is_empty) and bool(self._in_place) == bool(self.outs)
+        return is_direct and all(map(operator.is_, self.values, self.given))
+
     def run(self) -> list[Any]:
         """Gives the outputs, which are the views of `out` if there was one."""
         outputs = self.outs if self._in_place else [allocate() for allocate in _allocators(self.results, self.on_gpu)]
@@ -103,7 +113,7 @@ class Call:
             gpu = cuda.current() if self.on_gpu else None
             _execute(self.executable(), self.given[: len(self.values)], self._constants, outputs, gpu)
         if not self._in_place and (self.outs or self.resident != self.on_gpu):
-            targets = self.outs or [allocate() for allocate in _allocators(self.results, self.resident)]
+            targets = self.outs or [allocate() for allocate in self.allocators()]
             for output, target in zip(outputs, targets, strict=True):
                 gpu_arrays.transfer(output, target)
             outputs = targets

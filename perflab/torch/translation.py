@@ -19,8 +19,8 @@ from torch import fx
 from perflab.core.layout import Shape
 from perflab.network.nodes import Elementwise, Foreign, Network, Node
 from perflab.network.values import Term, Value
+from perflab.ops.fusion.torch_formulas import FORMULAS
 from perflab.torch.aliasing import memory_of, tensors_in, written_by
-from perflab.torch.formulas import FORMULAS
 from perflab.torch.layers import LAYERS, Site, Unsupported
 
 DTYPES = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}

@@ -30,6 +30,11 @@ def integers_at(e: Emitter, address: ir.Value) -> ir.Value:
     return e.builder.inttoptr(address, I64.as_pointer())
 
 
+@primitive(lambda pointer: types.int64)
+def address_of(e: Emitter, pointer: ir.Value) -> ir.Value:
+    return e.builder.ptrtoint(pointer, I64)
+
+
 def data_of(array: int) -> int:
     """The address of the first element of a NumPy array, from the address of the object."""
     return integers_at(array)[DATA]

@@ -21,8 +21,8 @@ from perflab.loops.schedule import Schedule
 Spec = TypeVar("Spec")
 
 _PRIMITIVES = (
-    "as_wide_as", "broadcast", "clamp", "fma", "gather", "load", "load_even", "permute", "prefetch", "scatter",
-    "select", "splat", "store",
+    "as_wide_as", "broadcast", "clamp", "first_lanes", "fma", "gather", "load", "load_even", "permute", "prefetch",
+    "scatter", "select", "splat", "store",
 )  # fmt: skip
 # Underscores keep these clear of the names in a nest.
 _GLOBALS: dict[str, Any] = {f"_{name}": getattr(vectors, name) for name in _PRIMITIVES} | {
@@ -94,8 +94,9 @@ class _Printer:
 
     def __init__(self, program: ir.Program) -> None:
         self.program = program
-        self.buffers = {element.buffer.name for element in program.nest.elements}
-        widths = {s.target.lanes.width for s in ir.walk(program.body) if isinstance(s, ir.Store)}
+        self.buffers = {element.buffer.name for nest in program.nests for element in nest.elements}
+        widths = {s.lanes.width for s in ir.walk(program.body) if isinstance(s, ir.Visit)}
+        widths |= {s.target.lanes.width for s in ir.walk(program.body) if isinstance(s, ir.Store)}
         self.width = max(widths, default=1)
         self.other_widths = widths - {self.width}
         self.lines: list[str] = []
@@ -107,7 +108,7 @@ class _Printer:
     def function(self, signature: Signature) -> str:
         self.pinned, self.unroll = signature.pinned, signature.unroll
         self.block(f"def {signature.name}({', '.join(signature.all_parameters)}):", self.program.body)
-        used = {*self.program.nest.sizes, *self.program.nest.tables, *self.buffers}
+        used = self.buffers.union(*(nest.sizes + nest.tables for nest in self.program.nests))
         for name in sorted(used - {*signature.parameters}, reverse=True):
             value = f"_table[{signature.packed.index(name)}]" if signature.packed else f"_record.{name}"
             if name in self.buffers:
@@ -156,11 +157,13 @@ class _Printer:
         match expression:
             case ir.Register(name):
                 return name
-            case ir.Splat(value, width):
+            case ir.Splat(value, width, like):
                 number = repr(value).replace("inf", "_inf").replace("nan", "_nan")
-                return f"_splat({self.sized(self.program.nest.output.buffer.name, width)}, {number})"
+                return f"_splat({self.sized(like, width)}, {number})"
             case ir.Select(flag, chosen, otherwise):
                 return f"_select({flag}, {self.expression(chosen)}, {self.expression(otherwise)})"
+            case ir.Masked(active, otherwise, lanes):
+                return f"_first_lanes({self.count(lanes)}, {self.expression(active)}, {self.expression(otherwise)})"
             case ir.Apply(symbol, operands) if symbol.isidentifier():
                 return f"_{symbol}({', '.join(map(self.expression, operands))})"
             case ir.Apply(symbol, operands):

@@ -172,6 +172,11 @@ def select(e: Emitter, flag: ir.Value, chosen: ir.Value, otherwise: ir.Value) ->
     return e.builder.select(e.builder.icmp_signed("!=", flag, flag.type(0)), chosen, otherwise)
 
 
+@primitive(lambda count, chosen, otherwise: chosen)
+def first_lanes(e: Emitter, count: ir.Value, chosen: ir.Value, otherwise: ir.Value) -> ir.Value:
+    return e.builder.select(_mask(e, count, e.result.lanes), chosen, otherwise)
+
+
 @primitive(lambda mask: types.boolean)
 def any_lane(e: Emitter, mask: ir.Value) -> ir.Value:
     return e.call(f"llvm.vector.reduce.or.{suffix(mask.type)}", ir.IntType(1), mask)

@@ -34,7 +34,7 @@ DEVICE auto wrapping(T x) {
     DEVICE float name(float a, float b) { return ::c_name##f(a, b); } \
     DEVICE double name(double a, double b) { return ::c_name(a, b); }
 
-LIBRARY(absolute, fabs) LIBRARY(sqrt, sqrt) LIBRARY(cbrt, cbrt) LIBRARY(erf, erf)
+LIBRARY(absolute, fabs) LIBRARY(sqrt, sqrt) LIBRARY(cbrt, cbrt) LIBRARY(erf, erf) LIBRARY(erfc, erfc)
 LIBRARY(floor, floor) LIBRARY(ceil, ceil) LIBRARY(trunc, trunc) LIBRARY(rint, rint)
 LIBRARY(exp, exp) LIBRARY(exp2, exp2) LIBRARY(expm1, expm1)
 LIBRARY(log, log) LIBRARY(log2, log2) LIBRARY(log10, log10) LIBRARY(log1p, log1p)
@@ -59,6 +59,7 @@ UNARY(negative, -wrapping(x))
 UNARY(absolute, x < T(0) ? negative(x) : x)
 UNARY(square, multiply(x, x))
 UNARY(reciprocal, 1 / x)
+UNARY(ndtr, T(0.5 * erfc(x * -0.7071067811865476)))
 UNARY(sign, x > T(0) ? T(1) : x < T(0) ? T(-1) : absolute(x))
 BINARY(heaviside, a == 0 ? b : a < 0 ? T(0) : a > 0 ? T(1) : a)
 BINARY(maximum, a > b || a != a ? a : b)

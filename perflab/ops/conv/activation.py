@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -64,8 +64,8 @@ class Activation:
         if isinstance(traced, Refusal):
             return traced
         (part,) = traced.parts
-        constants = tuple(None if isinstance(s, int) else s.tobytes() for s in part.operands)
-        if traced.reaches_arrays or None not in constants:
+        constants = tuple(None if isinstance(s, int) else cast(np.ndarray, s).tobytes() for s in part.operands)
+        if traced.is_particular or None not in constants:
             return Refusal("an activation that reads an array other than its argument")
         try:
             return _compiled(part.graph, constants, span_of(current_target()))

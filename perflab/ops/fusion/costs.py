@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from perflab.core.layout import Shape
-from perflab.ops.fusion.graph import Graph
-from perflab.ops.fusion.tracing.recorder import TRANSCENDENTAL
+from perflab.ops.fusion.graph import REDUCTIONS, TRANSCENDENTAL, Graph
 
 SECONDS_PER_BYTE = 1 / 30e9
 NUMPY_STEP_SECONDS, FUSED_CALL_SECONDS = 0.5e-6, 1.5e-6
 NUMPY_TRANSCENDENTAL_SECONDS, FUSED_TRANSCENDENTAL_SECONDS = 1e-9, 0.25e-9
+NUMPY_REDUCTION_SECONDS, STAGE_SECONDS = 2e-6, 2e-6
 TRACE_SECONDS, TRACE_STEP_SECONDS = 20e-6, 8e-6
 COMPILE_SECONDS, COMPILE_STEP_SECONDS, COMPILE_TRANSCENDENTAL_SECONDS = 0.3, 0.01, 0.5
 
@@ -36,29 +36,37 @@ class Costs(NamedTuple):
 
 
 @lru_cache(256)
-def costs_of(graph: Graph, operand_shapes: tuple[Shape, ...], shape: Shape) -> Costs:
+def costs_of(graph: Graph, operand_shapes: tuple[Shape, ...], shape: Shape, axes: Shape, kept: frozenset[int]) -> Costs:
+    kept_shape = tuple(1 if axis in axes else length for axis, length in enumerate(shape))
+    # NumPy makes no wide copy of what it sums.
+    widened = {n for at in graph.reductions for n in graph.steps[at].arguments if graph.steps[n].function == "cast"}
     shapes: list[Shape] = []
     sizes: list[int] = []
     unfused = fused = calls = transcendentals = 0
-    for function, arguments, dtype in graph.steps:
-        operand = function == "operand"
-        shapes.append(operand_shapes[arguments[0]] if operand else np.broadcast_shapes(*(shapes[n] for n in arguments)))
-        sizes.append(math.prod(shapes[-1]) * dtype.itemsize)
-        if operand:
-            fused += sizes[-1]
+    for at, (function, arguments, dtype) in enumerate(graph.steps):
+        if function == "operand":
+            shapes.append(operand_shapes[arguments[0]])
         else:
+            shapes.append(
+                kept_shape if function in REDUCTIONS else np.broadcast_shapes(*(shapes[n] for n in arguments))
+            )
+        sizes.append(sizes[arguments[0]] if at in widened else math.prod(shapes[-1]) * dtype.itemsize)
+        if function == "operand":
+            fused += sizes[-1]
+        elif at not in widened:
             unfused += sizes[-1] + sum(sizes[number] for number in set(arguments))
             calls += 1
             transcendentals += math.prod(shapes[-1]) * (function in TRANSCENDENTAL)
     elements = math.prod(shape)
-    fused += elements * sum(dtype.itemsize for dtype in graph.output_types)
+    for place, dtype in enumerate(graph.output_types):
+        fused += math.prod(kept_shape if place in kept else shape) * dtype.itemsize
     # Fused, a step is repeated for every element of the result, even one whose own inputs are broadcast.
     repeated = elements * sum(step.function in TRANSCENDENTAL for step in graph.steps)
     return Costs(
         unfused,
         fused,
         {
-            "calls": calls * NUMPY_STEP_SECONDS,
+            "calls": calls * NUMPY_STEP_SECONDS + len(graph.reductions) * NUMPY_REDUCTION_SECONDS,
             "memory traffic": unfused * SECONDS_PER_BYTE,
             "transcendentals": transcendentals * NUMPY_TRANSCENDENTAL_SECONDS,
         },

@@ -23,8 +23,8 @@ Variants = Sequence[Variant | GpuVariant]
 class FusionStats:
     """`compiles` counts variants made ready, by the compiler or from the disk cache.
 
-    Each call is counted once: as fused, as profiled (run in NumPy while compiling would not yet pay), or in
-    `fallbacks` under the reason that it could not be fused.
+    A call is counted as fused, as profiled (run in NumPy while compiling would not yet pay), or in `fallbacks` under
+    the reason that it could not be fused. One that is in groups is also in `fallbacks`, under its first break.
     """
 
     compiles: int = 0

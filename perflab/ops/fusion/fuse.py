@@ -8,18 +8,18 @@ import inspect
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from types import MethodType
 from typing import Any
 
-from numpy import ndarray
+from numpy import memmap, ndarray
 
-from perflab.backends.cuda.arrays import duplicate, is_device_array
+from perflab.backends.cuda.arrays import is_device_array
 from perflab.core.errors import FusionError
 from perflab.ops.fusion import tensors
 from perflab.ops.fusion.executor import Executor, FusionStats
-from perflab.ops.fusion.fused_call import FusedCall, call_through, loop_of, stand_ins
+from perflab.ops.fusion.fused_call import Diverged, FusedCall, call_through, loop_of
 from perflab.ops.fusion.plan import FusionPlan, plan_fused
 from perflab.ops.fusion.shortcut import Shortcut
 from perflab.ops.fusion.tracing.guards import NOT_YET_READ, Guards, is_immutable, key_of
@@ -46,7 +46,7 @@ def fusion_disabled() -> Iterator[None]:
 
 
 def fuse(fn: Callable[..., Any] | None = None, *, strict: bool = False) -> Any:
-    """Make an elementwise NumPy function run in one pass over memory, once compiling it pays.
+    """Make a NumPy function run in as few passes over memory as it can, once compiling it pays.
 
     The result takes the same arguments, and `out=`. What cannot be fused runs as written, with the reason in
     `.stats.fallbacks`. With `strict=True` it compiles on the first call, and raises `FusionError` instead.
@@ -69,6 +69,15 @@ def _takes_out(function: Callable[..., Any]) -> bool:
 
 def _key_of_view(view: Any) -> object:
     return (view.shape, view.dtype) if is_device_array(view) else key_of(view)
+
+
+def _kind_of(values: Sequence[Any], keywords: Iterable[str]) -> tuple[object, ...]:
+    """The same for calls that differ only in their scalars' values."""
+    kind: list[object] = [*keywords]
+    for value in values:
+        kind += (value.shape, value.strides, value.dtype) if type(value) in (ndarray, memmap) else ()
+        kind.append(type(value))
+    return tuple(kind)
 
 
 class FusedFunction:
@@ -109,14 +118,24 @@ class FusedFunction:
         for value in values:
             key += (value.shape, value.strides, value.dtype) if type(value) is ndarray else (key_of(value),)
         if usual and (call := self._calls.get(tuple(key))):
-            if call.direct and (out is None or (type(out) is ndarray and out.strides == call.out_strides)):
+            fits = out is None or (type(out) is ndarray and out.strides == call.out_strides)
+            if call.direct and fits and call.is_unconditional:
                 self.stats.fused_calls += 1
                 self._shortcut = None if kwargs else call.shortcut
                 return call.direct(values, out)
+            if call.direct and out is None and call.suits(values):
+                run = functools.partial(call.direct, values, None)
+                return self._fused(call, run, values, kwargs, lambda: self.__wrapped__(*args, **kwargs))
             if call.skipped < call.patience and out is None:
                 call.skipped += 1
-                self.stats.profiled_calls += 1
+                self._count_unfused(call)
                 return self.__wrapped__(*args, **kwargs)
+        elif usual and out is None and (kind := _kind_of(values, kwargs)) in self._untraced:
+            if refusal := self._untraced[kind]:
+                self.stats.fallbacks[refusal.reason] += 1
+            else:
+                self.stats.profiled_calls += 1
+            return self.__wrapped__(*args, **kwargs)
         return self._decide(tuple(key), values, tuple(kwargs), out)
 
     def _decide(self, key: object, values: Sequence[Any], keywords: tuple[str, ...], out: Any) -> Any:
@@ -143,37 +162,62 @@ class FusedFunction:
             else:
                 key = key if library == "numpy" else (library, keywords, *map(_key_of_view, views))
                 call = self.switch_refusal() or self._call_for(key, views, keywords, library)
-                result = self._run(call, views, out, original)
+                result = self._run(call, views, keywords, out, original)
+                if isinstance(call, Refusal) and call.raised and library == "numpy":
+                    self._untraced[_kind_of(views, keywords)] = Refusal(call.reason)  # as written, it did not raise
             mark_written(out)
             if out is not None or library in ("numpy", "cupy"):
                 return result
             return self._on_tensors.wrapped(result, dict(zip(map(id, views), values, strict=True)))
 
-    def _run(self, call: FusedCall | Refusal | None, values: Sequence[Any], out: Any, original: Any) -> Any:
+    def _run(
+        self, call: FusedCall | Refusal | None, values: Sequence[Any], keywords: Sequence[str], out: Any, original: Any
+    ) -> Any:
         if isinstance(call, Refusal):
             return self._refused(call, original)
         if call is None:
             self.stats.profiled_calls += 1
             return original()
+        as_written = functools.partial(original, call.trace)
         if call.direct and out is None:
-            self.stats.fused_calls += 1
-            return call.direct(values, None)
+            return self._fused(call, functools.partial(call.direct, values, None), values, keywords, as_written)
 
         executor, calls = self.executor, call.bound(values, out)
-        variants = [loop_of(bound).variant for bound in calls if not bound.is_empty]
+        variants = [variant for bound in calls if not bound.is_empty for variant in loop_of(bound).variants]
         if executor.missing(variants) and not executor.obstacle(variants):
             saving = max(call.saving, 0.0)
             executor.profile(variants, saving * call.skipped)
             if (debt := executor.debt(variants)) > 0:
                 call.wait(debt)
-                self.stats.profiled_calls += 1
+                self._count_unfused(call)
                 executor.profile(variants, saving)
-                return original(call.trace)
+                return as_written()
             executor.compile(variants)
         if reason := executor.obstacle(variants):
-            return self._refused(Refusal(reason), functools.partial(original, call.trace))
-        self.stats.fused_calls += 1
-        return call.run(calls, values, out)
+            return self._refused(Refusal(reason), as_written)
+        return self._fused(call, lambda: call.run(calls, values, out), values, keywords, as_written)
+
+    def _fused(
+        self, call: FusedCall, run: Callable[[], Any], values: Sequence[Any], keywords: Iterable[str], as_written: Any
+    ) -> Any:
+        try:
+            result = run()
+        except Diverged as error:
+            refusal = error.refusal
+        else:
+            self.stats.fused_calls += 1
+            if call.first_break:
+                self.stats.fallbacks[call.first_break.reason] += 1
+            return result
+        if not refusal.provisional:
+            self._calls, self._untraced[_kind_of(values, keywords)] = {}, refusal
+        self.stats.fallbacks[refusal.reason] += 1
+        return as_written()
+
+    def _count_unfused(self, call: FusedCall) -> None:
+        self.stats.profiled_calls += 1
+        if call.first_break:
+            self.stats.fallbacks[call.first_break.reason] += 1
 
     def _refused(self, refusal: Refusal, original: Callable[[], Any]) -> Any:
         # If the function itself is at fault, its own error is the one to show.
@@ -186,9 +230,9 @@ class FusedFunction:
     ) -> FusedCall | Refusal | None:
         """None when tracing would cost more than fusing saves."""
         self.current_guards()
-        if known := self._calls.get(key):
+        if (known := self._calls.get(key)) and known.suits(views):
             return known
-        kind = library, keywords, *(key_of(view) if is_plain_array(view) else type(view) for view in views)
+        kind = _kind_of(views, keywords) if library == "numpy" else (library, *_kind_of(views, keywords))
         if kind in self._untraced:
             return self._untraced[kind]
 
@@ -196,25 +240,26 @@ class FusedFunction:
             if len(cache) >= MAX_CALLS:
                 cache.clear()
         call, is_optional = self.traced(views, keywords, library), not (self.executor.strict or library in ON_GPU)
+        if is_optional and isinstance(call, FusedCall) and call.first_break and not call.pays:
+            call = call.first_break
         if isinstance(call, Refusal):
-            if is_optional and not call.raised:
+            if is_optional and not (call.provisional or call.raised):
                 self._untraced[kind] = call
             return call
         if call.reusable:
             self._calls[key] = call
-        if is_optional and call.saving <= call.tracing * call.reusable and not call.trace.needs_numpy:
+        if is_optional and not call.pays and not call.trace.needs_numpy:
             self._untraced[kind] = None
         return call
 
-    def traced(self, views: Sequence[Any], keywords: Sequence[str], library: Library) -> FusedCall | Refusal:
-        values = stand_ins(views)
-        behind = dict(zip(map(id, values), views, strict=True))
-        copy = (lambda array: duplicate(behind[id(array)])) if library in ON_GPU else None
-        traced = trace(self.__wrapped__, values, keywords, library, self.executor.strict, copy_behind=copy)
+    def traced(
+        self, views: Sequence[Any], keywords: Sequence[str], library: Library, waits: bool = True
+    ) -> FusedCall | Refusal:
+        traced = trace(self.__wrapped__, views, keywords, library, self.executor.strict, waits=waits)
         if isinstance(traced, Refusal):
             return traced
-        reusable = not self._guards.volatile and all(is_plain_array(each) or is_immutable(each) for each in values)
-        return FusedCall(traced, values, reusable, library in ON_GPU)
+        is_fixed = all(is_plain_array(each) or is_device_array(each) or is_immutable(each) for each in views)
+        return FusedCall(traced, is_fixed and not self._guards.volatile, library in ON_GPU)
 
     def current_guards(self) -> Guards:
         """If something that the function reads has changed, every trace is forgotten."""
@@ -230,8 +275,8 @@ class FusedFunction:
 
     def fall_back(self, refusal: Refusal) -> None:
         if self.executor.strict and not refusal.excused:
-            raise FusionError(f"cannot fuse {self.name} because of {refusal.reason}")
-        self.stats.fallbacks[refusal.reason] = self.stats.fallbacks.get(refusal.reason, 0) + 1
+            raise FusionError(f"cannot fuse {self.name} because of {refusal}")
+        self.stats.fallbacks[refusal.reason] += 1
 
     def __perflab_plan__(self, /, *args: Any, **kwargs: Any) -> FusionPlan:
         return plan_fused(self, *args, **kwargs)

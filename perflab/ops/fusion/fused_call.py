@@ -10,14 +10,25 @@ from perflab.backends.cuda import arrays
 from perflab.core.arguments import items_of
 from perflab.core.layout import Shape
 from perflab.core.problem import Spec
-from perflab.ops.fusion.costs import costs_of, trace_seconds
+from perflab.ops.fusion.costs import STAGE_SECONDS, costs_of, trace_seconds
 from perflab.ops.fusion.op import FUSED, ON_CPU, ON_GPU, options_of
 from perflab.ops.fusion.shortcut import Shortcut
-from perflab.ops.fusion.tracing.trace import Part, Trace, split
+from perflab.ops.fusion.tracing.breaks import container_of
+from perflab.ops.fusion.tracing.memory import are_entangled
+from perflab.ops.fusion.tracing.stages import Blank, Break, Part, View, fetch
+from perflab.ops.fusion.tracing.trace import Refusal, Trace, split
 from perflab.runtime.arrays import may_overlap, views_of_out
 from perflab.runtime.call import Call, call
+from perflab.runtime.state import State
 
 MAX_PATIENCE = 1000
+
+
+class Diverged(Exception):
+    """A call between groups did not do as it was traced to. No argument has been changed yet."""
+
+    def __init__(self, refusal: Refusal) -> None:
+        self.refusal = refusal
 
 
 def call_through(
@@ -41,12 +52,6 @@ def delivered(result: Any, out: Any, on_gpu: bool = False) -> Any:
     return out
 
 
-def stand_ins(values: Sequence[Any]) -> list[Any]:
-    """For arrays on a GPU. A trace reads only shapes and types, so these have no memory behind them."""
-    made = {id(v): np.broadcast_to(np.zeros((), v.dtype), v.shape) for v in values if arrays.is_device_array(v)}
-    return [made.get(id(value), value) for value in values]
-
-
 def loop_of(bound: Call) -> Any:
     """The `Loop` or `GpuLoop` that it would be built from."""
     kernel, problem, target = cast(Any, bound.plan[bound.plan.chosen].subject)
@@ -54,21 +59,34 @@ def loop_of(bound: Call) -> Any:
 
 
 class FusedCall:
-    """`direct` is the short path for later calls like this one, set once the loop has run on the CPU.
+    """`direct` is the short path for later calls like this one, set once the loops have run on the CPU.
 
     It takes an `out` that has `out_strides`. A small call also gets a `shortcut`. `saving` is the seconds that each
-    fused call is predicted to save.
+    fused call is predicted to save. `first_break` is why any of it is left to NumPy.
     """
 
-    def __init__(self, trace: Trace, values: Sequence[Any], reusable: bool, on_gpu: bool) -> None:
-        self.trace, self.reusable, self.on_gpu = trace, reusable and not trace.reaches_arrays, on_gpu
+    def __init__(self, trace: Trace, reusable: bool, on_gpu: bool) -> None:
+        self.trace, self.reusable, self.on_gpu = trace, reusable and not trace.is_particular, on_gpu
         self.direct: Callable[[Sequence[Any], Any], Any] | None = None
         self.out_strides: Shape | None = None
         self.shortcut: Shortcut | None = None
         self.skipped, self.patience = 0, 0.0
-        self.tracing = sum(trace_seconds(part.graph) for part in trace.parts)
-        self.costs = [costs_of(p.graph, tuple(a.shape for a in p.arrays(values)), p.shape) for p in trace.parts]
-        self.saving = sum(costs.saving for costs in self.costs) - self.tracing * (not self.reusable)
+        parts, stages = trace.parts, trace.stages
+        self.first_break = next((Refusal(each.reason, line=each.line) for each in trace.breaks), None)
+        self.tracing = sum(trace_seconds(part.graph) for part in parts)
+        self.costs = [costs_of(part.graph, part.operand_shapes, part.shape, part.axes, part.kept) for part in parts]
+        self.staging = STAGE_SECONDS * max(len(stages) - 1, 0)
+        self.saving = sum(costs.saving for costs in self.costs) - self.staging - self.tracing * (not self.reusable)
+        self.pays = self.saving > self.tracing * self.reusable
+        self.is_unconditional = not (trace.written or self.first_break)
+        # One loop makes all the results, so it can write them to `out` itself.
+        self._is_one_loop = len(stages) == 1 and bool(parts) and [*parts[0].outputs] == [*trace.items]
+        self._keys, self._unfilled = [object() for _ in stages], [None] * trace.slots
+
+    def suits(self, values: Sequence[Any]) -> bool:
+        """Beyond its key: what it writes must be writable, and apart from the other arguments."""
+        written = self.trace.written
+        return all(values[place].flags.writeable for place in written) and not are_entangled(values, written)
 
     def wait(self, debt: float) -> None:
         """Let the next calls go straight to NumPy, since deciding again costs more than a small call does."""
@@ -76,48 +94,108 @@ class FusedCall:
         self.skipped, self.patience = 0, min(2 * self.patience + 1, calls_to_repay, MAX_PATIENCE)
 
     def bound(self, values: Sequence[Any], out: Any) -> list[Call]:
-        """One call for each part. A lone part writes to `out` itself."""
-        parts, kernel, calls = self.trace.parts, ON_GPU if self.on_gpu else ON_CPU, []
-        for part in parts:
-            operands, own_out = self._operands(part, values), None if parts[1:] else out
-            options = options_of(part.graph, part.shape, operands)
-            calls.append(Call(FUSED, operands, options, own_out, kernel.name, None, resident=self.on_gpu).bind())
-        results = self.trace.in_order([bound.results for bound in calls])
-        if out is not None and parts[1:]:
-            views_of_out(out, results, self.on_gpu, casts=True)
-        for spec in results if out is None and not self.on_gpu else ():
-            check_fits("the output", spec.shape, spec.dtype)
+        """One call for each part, on arrays that nothing has filled. So what is wrong with `out` is found first."""
+        slots, calls = [*values, *self._unfilled], []
+        if self._is_one_loop:
+            calls = [self._bind(self.trace.parts[0], slots, out)]
+            for spec in calls[0].results if out is None and not self.on_gpu else ():
+                check_fits("the output", spec.shape, spec.dtype)
+            return calls
+        for stage in self.trace.stages:
+            if isinstance(stage, Part):
+                calls.append(
+                    self._bind(stage, slots, self._outputs(stage, slots, self._bind(stage, slots).allocators()))
+                )
+            else:
+                for slot, spec in [stage] if isinstance(stage, Blank) else stage.results.items():
+                    slots[slot] = self._allocator(spec)()
+        if out is not None:
+            results = [
+                each if hasattr(each, "dtype") else np.asarray(each) for each in items_of(self.trace.result(slots))
+            ]
+            views_of_out(out, [*map(Spec.of, results)], self.on_gpu, casts=True)
         return calls
 
     def run(self, calls: Sequence[Call], values: Sequence[Any], out: Any) -> Any:
-        outputs = self.trace.in_order([bound.run() for bound in calls])
-        if self.reusable and calls[0].is_dense and not (self.on_gpu or self.direct or calls[1:] or calls[0].is_empty):
+        may_shorten = self.reusable and not (self.on_gpu or self.direct)
+        if not self._is_one_loop:
+            result = delivered(self._in_stages(values, None), out, self.on_gpu)
+            self.direct = self._in_stages if may_shorten else self.direct
+            return result
+        outputs = calls[0].run()
+        if may_shorten and calls[0].is_dense and calls[0].runs_as_given:
             self._shorten(calls[0], values)
         if out is not None:
-            return delivered(outputs, out, self.on_gpu) if calls[1:] else out
-        return self.trace.result(outputs, values)
+            return out
+        return self.trace.container(outputs) if self.trace.container else outputs[0]
 
-    def _operands(self, part: Part, values: Sequence[Any]) -> list[Any]:
-        if not self.on_gpu:
-            return part.arrays(values)
-        given = (values[source] if isinstance(source, int) else source for source in part.operands)
-        return [each if arrays.is_device_array(each) else np.asarray(each, order="C") for each in given]
+    def _in_stages(self, values: Sequence[Any], out: None) -> Any:
+        slots, cache = [*values, *self._unfilled], State.cache
+        for stage, key in zip(self.trace.stages, self._keys, strict=True):
+            if isinstance(stage, Break):
+                self._leave_to_library(stage, slots)
+            elif isinstance(stage, Blank):
+                slots[stage.slot] = (cache.get(key) or cache.keep(key, self._allocator(stage.spec)))()
+            elif ready := cache.get(key):
+                ready[0].run(*[fetch(each, slots) for each in stage.operands], *self._outputs(stage, slots, ready[1]))
+            else:
+                allocators = self._bind(stage, slots).allocators()
+                (bound := self._bind(stage, slots, self._outputs(stage, slots, allocators))).run()
+                if self.reusable and bound.runs_as_given:
+                    cache.keep(key, (bound.executable(), allocators))
+        return self.trace.result(slots)
+
+    def _leave_to_library(self, stage: Break, slots: list[Any]) -> None:
+        try:
+            result = stage.called(slots)
+        except Exception:
+            raise Diverged(Refusal(stage.reason, provisional=True, line=stage.line)) from None
+        items = result if container_of(result) else [result]
+        found = [(item.shape, item.dtype, self.on_gpu or item.strides) for item in items if hasattr(item, "strides")]
+        if found != [(spec.shape, spec.dtype, self.on_gpu or spec.strides) for spec in stage.results.values()]:
+            raise Diverged(Refusal(f"{stage.reason}, whose result's shape depends on the data", line=stage.line))
+        for slot, item in zip(stage.results, items, strict=True):
+            slots[slot] = item if self.on_gpu else np.asarray(item)
+
+    def _allocator(self, spec: Spec) -> Callable[[], Any]:
+        if self.on_gpu:
+            return lambda: arrays.empty(spec.shape, spec.dtype, spec.steps)
+        return output_allocator(spec.shape, spec.dtype, spec.steps)
+
+    @staticmethod
+    def _outputs(part: Part, slots: list[Any], allocators: Sequence[Callable[[], Any]]) -> list[Any]:
+        for output, allocate in zip(part.outputs, allocators, strict=True):
+            if type(output) is int:
+                slots[output] = allocate()
+        return [fetch(output, slots) for output in part.outputs]
+
+    def _bind(self, part: Part, slots: Sequence[Any], out: Any = None) -> Call:
+        if self.on_gpu:
+            given = (fetch(source, slots) for source in part.operands)
+            operands = [each if arrays.is_device_array(each) else np.asarray(each, order="C") for each in given]
+        else:
+            operands = part.arrays(slots)
+        options, kernel = (
+            options_of(part.graph, part.shape, operands, part.axes, part.kept),
+            ON_GPU if self.on_gpu else ON_CPU,
+        )
+        return Call(FUSED, operands, options, out, kernel.name, None, resident=self.on_gpu).bind()
 
     def _shorten(self, bound: Call, values: Sequence[Any]) -> None:
-        trace, (part,), loop, result = self.trace, self.trace.parts, loop_of(bound), bound.results[0]
-        sources = part.operands
-        if any(given is not values[at] for given, at in zip(bound.given, sources, strict=True) if isinstance(at, int)):
+        container, (part,), loop, result = self.trace.container, self.trace.parts, loop_of(bound), bound.results[0]
+        sources, key = part.operands, self._keys[0]
+        if any(type(value) is np.memmap for value in values):
             return
-        options, key = options_of(part.graph, part.shape, bound.given), object()
+        options = options_of(part.graph, part.shape, bound.given, part.axes, part.kept)
 
         def outputs(values: Sequence[Any], out: Any = None) -> Any:
-            operands = [values[at] if type(at) is int else at for at in sources]
+            operands = [values[at] if type(at) is int else fetch(at, values) for at in sources]
             return call(FUSED, operands, options, out, ON_CPU.name, None, None, key)
 
-        if trace.container or trace.scalars or trace.picks != (0,):
-            self.direct = lambda values, out: trace.result(items_of(outputs(values)), values)
+        if container:
+            self.direct = lambda values, out: container(items_of(outputs(values)))
             return
         self.direct, self.out_strides = outputs, result.strides
-        if Shortcut.suits(loop.walk, values):
+        if Shortcut.suits(loop.walk) and not part.axes and not any(type(source) is View for source in sources):
             allocate = output_allocator(result.shape, result.dtype, result.steps)
-            self.shortcut = Shortcut(loop.variant.compile(), loop.walk, values, sources, allocate)
+            self.shortcut = Shortcut(loop.variants[0].compile(), loop.walk, values, cast(Any, sources), allocate)

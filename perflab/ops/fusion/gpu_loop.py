@@ -23,7 +23,9 @@ from perflab.loops.program import Program
 from perflab.loops.schedule import Schedule
 from perflab.ops.fusion.graph import Graph
 from perflab.ops.fusion.problem import FusedProblem
-from perflab.ops.fusion.variant import Motion, buffers_of, nest_of
+from perflab.ops.fusion.steps import nest_of
+from perflab.ops.fusion.variant import Motion, buffers_of
+from perflab.ops.fusion.walk import walk_over
 
 NAME = "fused"
 # NumPy rounds a product before it adds to it.
@@ -87,7 +89,7 @@ class GpuLoop:
 
     def __init__(self, problem: FusedProblem, gpu: Gpu, strides: Sequence[Shape] = ()) -> None:
         self._problem, self._gpu, graph, shape = problem, gpu, problem.graph, problem.shape
-        walk = problem.walk(strides or [spec.steps for spec in (*problem.inputs, *problem.outputs)])
+        walk = walk_over(shape, problem.laid_out(strides) if strides else (*problem.inputs, *problem.outputs))
         lengths = walk.lengths[:1] if walk.lengths[1:] == [1] else walk.lengths
         values = {f"length{n}": length for n, length in enumerate(lengths)}
         reach = math.prod(shape)
@@ -103,6 +105,7 @@ class GpuLoop:
             motion if is_array else None for motion, is_array in zip(walk.motions(on_gpu), on_gpu, strict=True)
         )
         self.variant = GpuVariant(graph, motions, len(lengths), offset_type(reach))
+        self.variants = [self.variant]
 
         program, signature, _ = _printed(self.variant)
         extents = [loop.extent.evaluate(values, lambda table, at: 0) for loop in loops_of(program)]

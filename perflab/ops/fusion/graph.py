@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+
+TRANSCENDENTAL = frozenset({
+    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "arcsin", "arccos", "arctan",
+    "arctan2", "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "cbrt", "hypot", "power", "power_by_scalar",
+    "logaddexp", "erf", "erfc", "ndtr", "expit",
+})  # fmt: skip
+# Over the axes that the graph's problem names.
+REDUCTIONS = frozenset({"sum", "compensated_sum", "max", "min"})
 
 
 class Step(NamedTuple):
@@ -21,6 +29,15 @@ class Step(NamedTuple):
     dtype: np.dtype
 
 
+def needed(steps: Sequence[Step], wanted: Iterable[int], known: Collection[int] = ()) -> list[int]:
+    """In order, the steps that lead to those `wanted`, as far back as the operands and those `known`."""
+    found = set(wanted)
+    for number in range(max(found, default=-1), -1, -1):
+        if number in found and number not in known and steps[number].function != "operand":
+            found.update(steps[number].arguments)
+    return sorted(found)
+
+
 @dataclass(frozen=True)
 class Graph:
     steps: tuple[Step, ...]
@@ -29,11 +46,7 @@ class Graph:
     @staticmethod
     def reaching(steps: Sequence[Step], outputs: Sequence[int]) -> tuple[Graph, list[int]]:
         """Only the steps that the outputs need, and the old numbers of the operands that remain."""
-        needed = set(outputs)
-        for number in range(max(outputs), -1, -1):
-            if number in needed and steps[number].function != "operand":
-                needed.update(steps[number].arguments)
-        places = {number: place for place, number in enumerate(sorted(needed))}
+        places = {number: place for place, number in enumerate(needed(steps, outputs))}
         kept, operands = [], []
         for step in (steps[number] for number in places):
             if step.function == "operand":
@@ -42,6 +55,13 @@ class Graph:
             else:
                 kept.append(step._replace(arguments=tuple(places[argument] for argument in step.arguments)))
         return Graph(tuple(kept), tuple(places[number] for number in outputs)), operands
+
+    def needed(self, wanted: Iterable[int], known: Collection[int] = ()) -> list[int]:
+        return needed(self.steps, wanted, known)
+
+    @cached_property
+    def reductions(self) -> list[int]:
+        return [number for number, step in enumerate(self.steps) if step.function in REDUCTIONS]
 
     @cached_property
     def operand_types(self) -> list[np.dtype]:

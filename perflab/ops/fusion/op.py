@@ -23,9 +23,11 @@ def fused(graph: Graph, shape: Shape, *operands: Any, kernel: str | None = None,
     return call(FUSED, operands, options_of(graph, shape, operands), None, kernel, device)
 
 
-def options_of(graph: Graph, shape: Shape, operands: Sequence[Any]) -> Frozen:
+def options_of(
+    graph: Graph, shape: Shape, operands: Sequence[Any], axes: Shape = (), kept: frozenset[int] = frozenset()
+) -> Frozen:
     on_gpu = frozenset(place for place, array in enumerate(operands) if not array.ndim and is_device_array(array))
-    return (graph, shape, on_gpu), ""
+    return (graph, shape, on_gpu, axes, kept), ""
 
 
 ON_CPU = Kernel(

@@ -7,15 +7,16 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from perflab.backends.cpu.traffic import summed
 from perflab.core.kernel import Executable
 from perflab.dispatch.plan import Candidate, Plan
-from perflab.ops.fusion.fused_call import loop_of, stand_ins
+from perflab.ops.fusion.fused_call import FusedCall, loop_of
 from perflab.ops.fusion.tensors import viewed
 from perflab.ops.fusion.tracing.recorder import is_plain_array
-from perflab.ops.fusion.tracing.trace import ON_GPU, Refusal
+from perflab.ops.fusion.tracing.stages import Break, Part
+from perflab.ops.fusion.tracing.trace import ON_GPU, Refusal, stand_ins
 from perflab.ops.fusion.variant import buffers_of
 from perflab.runtime.arrays import is_on_gpu
 from perflab.runtime.state import get_num_threads
@@ -36,6 +37,20 @@ class _Loops(Candidate):
         return built[0]._replace(routines=[routine for each in built for routine in each.routines])
 
 
+class Group(NamedTuple):
+    """Operations that are fused, or a call between groups, which has a `reason` and the `line` that makes it."""
+
+    operations: tuple[str, ...]
+    shape: tuple[int, ...]
+    reason: str = ""
+    line: str = ""
+
+    def __str__(self) -> str:
+        if self.reason:
+            return f"break  {self.reason}, at {self.line}"
+        return f"fused  {', '.join(self.operations)} over {list(self.shape)}"
+
+
 @dataclass(frozen=True, repr=False)
 class FusionPlan(Plan):
     """`chosen` is what the next call would run: "numpy" or "fused". `status` says why."""
@@ -46,12 +61,14 @@ class FusionPlan(Plan):
     unfused_bytes: int = 0
     fused_bytes: int = 0
     guards: tuple[str, ...] = ()
+    groups: tuple[Group, ...] = ()
 
     def _details(self) -> str:
-        if not self.graph:
+        if not self.groups:
             return self.status
         moved = f"Bytes moved: {self.unfused_bytes:,} unfused, {self.fused_bytes:,} fused"
-        sections = {"Guards": "\n".join(self.guards), "Graph": self.graph, "Source": self.source}
+        groups = "\n  |\n".join(map(str, self.groups))
+        sections = {"Groups": groups, "Guards": "\n".join(self.guards), "Graph": self.graph, "Source": self.source}
         return "\n\n".join([f"{self.status}\n{moved}", *(f"{name}:\n{text}" for name, text in sections.items())])
 
     def __repr__(self) -> str:
@@ -62,29 +79,33 @@ class FusionPlan(Plan):
 
 
 def plan_fused(function: FusedFunction, /, *args: Any, **kwargs: Any) -> FusionPlan:
-    """Traces the function, so with `strict=True` its side effects do happen."""
+    """Traces the function. That runs its side effects if it is strict, and otherwise any calls between its groups."""
     out = None if function.takes_out else kwargs.pop("out", None)
     given, keywords = [*args, *kwargs.values()], tuple(kwargs)
     library, views = viewed(given, out, any(map(is_on_gpu, given)))
     guards, on_gpu = function.current_guards(), library in ON_GPU
-    call = (
-        views if isinstance(views, Refusal) else function.switch_refusal() or function.traced(views, keywords, library)
-    )
+    call: FusedCall | Refusal
+    if isinstance(views, Refusal):
+        call = views
+    else:
+        call = function.switch_refusal() or function.traced(views, keywords, library, waits=False)
     values = given if isinstance(views, Refusal) else stand_ins(views)
     described = [f"{v.dtype}{list(v.shape)}" if is_plain_array(v) else type(v).__name__ for v in values]
     heading = f"{function.name}({', '.join(described)})", get_num_threads()
     device, falls_back = ("cuda", "Falls back to CuPy") if on_gpu else ("cpu", "Falls back")
     if isinstance(call, Refusal):
         candidates = _candidates({}, {}, call.reason, device)
-        return FusionPlan(*heading, "no rates", "numpy", candidates, f"{falls_back}: {call.reason}.")
+        return FusionPlan(*heading, "no rates", "numpy", candidates, f"{falls_back}: {call}.")
 
     executor, calls = function.executor, call.bound(views, out)
-    variants = [loop_of(bound).variant for bound in calls]
-    needed = [variant for variant, bound in zip(variants, calls, strict=True) if not bound.is_empty]
+    variants = [variant for bound in calls for variant in loop_of(bound).variants]
+    needed = [variant for bound in calls if not bound.is_empty for variant in loop_of(bound).variants]
     obstacle, debt = executor.obstacle(needed), executor.debt(needed)
     chosen, status = "fused", "Compiles on the next call." if executor.missing(needed) else "Compiled."
     if obstacle:
         chosen, status = "numpy", f"{falls_back}: {obstacle}."
+    elif call.first_break and not (call.pays or on_gpu):
+        chosen, status = "numpy", f"Falls back: {call.first_break}. Fusing the rest would gain too little."
     elif not (call.reusable or executor.strict or on_gpu) and call.saving <= 0:
         chosen, status = "numpy", "Stays in NumPy: tracing each call would cost more than fusing saves."
     elif debt > 0:
@@ -92,7 +113,8 @@ def plan_fused(function: FusedFunction, /, *args: Any, **kwargs: Any) -> FusionP
         chosen, status = "numpy", f"Profiling: compiling will pay {when}."
 
     parts = [(bound.plan[bound.plan.chosen], bound.strides) for bound in calls]
-    fused = summed(*(part.terms for part, _ in parts), {} if call.reusable else {"tracing": call.tracing})
+    overheads = {"tracing": call.tracing * (not call.reusable), "calls": call.staging}
+    fused = summed(*(part.terms for part, _ in parts), {name: time for name, time in overheads.items() if time})
     numpy = {} if on_gpu else summed(*(costs.numpy for costs in call.costs))
     conditions = [
         f"{name}: {dtype}, {motion or 'by value'}"
@@ -105,16 +127,25 @@ def plan_fused(function: FusedFunction, /, *args: Any, **kwargs: Any) -> FusionP
         conditions.append(f"traced on every call, because of {guards.volatile or 'a mutable argument or array'}")
     return FusionPlan(
         *heading,
-        calls[0].plan.rates if on_gpu else "round figures",
+        calls[0].plan.rates if on_gpu and calls else "round figures",
         chosen,
         _candidates(numpy, fused, obstacle, device, () if obstacle else parts),
         status,
-        "\n".join(str(variant.graph) for variant in variants),
+        "\n".join(str(part.graph) for part in call.trace.parts),
         "\n".join(variant.source() for variant in variants),
         sum(costs.unfused_bytes for costs in call.costs),
         sum(costs.fused_bytes for costs in call.costs),
         tuple(conditions),
+        tuple(_group(stage) for stage in call.trace.stages if isinstance(stage, Part | Break)),
     )
+
+
+def _group(stage: Part | Break) -> Group:
+    if isinstance(stage, Break):
+        name = getattr(stage.function, "__name__", None) or getattr(stage.function, "name", "")
+        return Group((name,), next((spec.shape for spec in stage.results.values()), ()), stage.reason, stage.line)
+    names = (step.function.removeprefix("compensated_").removesuffix("_by_scalar") for step in stage.graph.steps)
+    return Group(tuple(name for name in names if name not in ("operand", "cast")) or ("copy",), stage.shape)
 
 
 def _candidates(

@@ -13,13 +13,14 @@ from perflab.core.layout import Shape
 from perflab.core.problem import Problem, Spec
 from perflab.ops.fusion.costs import Costs, costs_of
 from perflab.ops.fusion.graph import Graph
-from perflab.ops.fusion.walk import Walk, memory_order, spread, strides_in_order
+from perflab.ops.fusion.walk import memory_order, spread, strides_in_order
 
 
 @dataclass(frozen=True)
 class FusedProblem(Problem):
     """An operand with no axes is a number on the host, unless its place is in `on_gpu`.
 
+    The graph's reductions are over `axes`. The outputs at the places in `kept` have length one along those.
     A problem that was made to be measured has its `formula`.
     """
 
@@ -27,14 +28,16 @@ class FusedProblem(Problem):
     shape: Shape
     operands: tuple[Spec, ...] = field(repr=False)
     on_gpu: frozenset[int] = field(default=frozenset(), repr=False)
+    axes: Shape = field(default=(), repr=False)
+    kept: frozenset[int] = field(default=frozenset(), repr=False)
     formula: Any = field(default=None, repr=False, compare=False)
 
     operation = "fused"
 
     @staticmethod
     def of_arguments(*arguments: Any) -> FusedProblem:
-        *operands, graph, shape, on_gpu = arguments
-        return FusedProblem(graph, shape, tuple(operands), on_gpu)
+        *operands, graph, shape, on_gpu, axes, kept = arguments
+        return FusedProblem(graph, shape, tuple(operands), on_gpu, axes, kept)
 
     @property
     def dtype(self) -> np.dtype:  # type: ignore[override]
@@ -45,26 +48,30 @@ class FusedProblem(Problem):
     def inputs(self) -> tuple[Spec, ...]:
         return self.operands
 
+    @property
+    def kept_shape(self) -> Shape:
+        return tuple(1 if axis in self.axes else length for axis, length in enumerate(self.shape))
+
     @cached_property
     def outputs(self) -> tuple[Spec, ...]:
-        """Their axes lie in the order of the operands', as NumPy's do."""
-        order = memory_order(self.shape, [spread(self.shape, spec.shape, spec.strides) for spec in self.operands])
-        steps = strides_in_order(self.shape, order)
-        return tuple(Spec(self.shape, tuple(step * t.itemsize for step in steps), t) for t in self.graph.output_types)
+        shapes = [self.kept_shape if place in self.kept else self.shape for place in range(len(self.graph.outputs))]
+        return tuple(map(self.laid_like, shapes, self.graph.output_types))
 
-    def walk(self, strides: Sequence[Shape]) -> Walk:
-        """Through the operands and the outputs, given their strides in elements."""
-        specs = (*self.operands, *self.outputs)
-        sizes = [spec.dtype.itemsize for spec in specs]
-        in_bytes = [
-            spread(self.shape, spec.shape, tuple(step * size for step in steps))
-            for spec, steps, size in zip(specs, strides, sizes, strict=True)
+    def laid_like(self, shape: Shape, dtype: np.dtype) -> Spec:
+        """Its axes lie in the order of the operands', as those of NumPy's results do."""
+        order = memory_order(self.shape, [spread(self.shape, spec.shape, spec.strides) for spec in self.operands])
+        return Spec(shape, tuple(step * dtype.itemsize for step in strides_in_order(shape, order)), dtype)
+
+    def laid_out(self, strides: Sequence[Shape]) -> list[Spec]:
+        """The operands and the outputs, given their strides in elements."""
+        return [
+            Spec(spec.shape, tuple(step * spec.dtype.itemsize for step in steps), spec.dtype)
+            for spec, steps in zip((*self.operands, *self.outputs), strides, strict=True)
         ]
-        return Walk.over(tuple(n or 1 for n in self.shape), memory_order(self.shape, in_bytes), in_bytes, sizes)
 
     @cached_property
     def costs(self) -> Costs:
-        return costs_of(self.graph, tuple(spec.shape for spec in self.operands), self.shape)
+        return costs_of(self.graph, tuple(spec.shape for spec in self.operands), self.shape, self.axes, self.kept)
 
     @property
     def flops(self) -> int:

@@ -83,7 +83,7 @@ class Shortcut:
         self.run, self.allocate = partial(_runner(), np.array(words, np.int64)), allocate
 
     @staticmethod
-    def suits(walk: Walk, values: Sequence[Any]) -> bool:
+    def suits(walk: Walk) -> bool:
         small = len(walk.lengths) == 2 and walk.lengths[0] * walk.lengths[1] <= TASK_ELEMENTS
         has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
-        return small and has_gil and not any(type(value) is np.memmap for value in values)
+        return small and has_gil

@@ -1,6 +1,6 @@
 """From a graph to machine code, through the same lowering as the conv tiles."""
 
-from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -9,15 +9,15 @@ from perflab.backends.cpu import compiler
 from perflab.backends.cpu.printer import Signature, definition, print_program
 from perflab.core.identity import loaded_digest
 from perflab.core.target import Target
-from perflab.loops.index import Index, size, stride
 from perflab.loops.lowering import lower
-from perflab.loops.nest import Buffer, Defined, Element, Nest, Operation, Value, axis, elementwise_nest
+from perflab.loops.nest import Nest
 from perflab.loops.program import Program
-from perflab.loops.schedule import MAX_LANES, Schedule
-from perflab.ops.fusion.graph import Graph, Step
+from perflab.loops.schedule import MAX_LANES, Schedule, across_lanes
+from perflab.ops.fusion.graph import Graph
+from perflab.ops.fusion.passes import RowPasses, down_columns, element_of
+from perflab.ops.fusion.steps import nest_of
 
 Motion = Literal["contiguous", "broadcast", "strided"]
-_INTEGER_FORMS = "floor_divide", "remainder", "fmod", "power"
 
 
 def span_of(target: Target) -> int:
@@ -28,14 +28,16 @@ def span_of(target: Target) -> int:
 class Variant(NamedTuple):
     """All that a loop is specialised on. `motions` say how each operand, then each output, moves along a row.
 
-    The routine takes `rows`, `length`, the names in `direct`, and a table of the rest: an address, a row
-    stride and a step for each array.
+    Reductions are along each row, unless the graph's one output is a reduction `down` the columns.
+
+    The routine takes `rows`, `length` and a table: an address, a row stride and a step for each array, and then an
+    address for each buffer of `scratch`.
     """
 
     graph: Graph
     motions: tuple[Motion, ...]
     span_bytes: int
-    direct: tuple[str, ...] = ()
+    down: bool = False
 
     @property
     def lanes(self) -> int:
@@ -45,6 +47,10 @@ class Variant(NamedTuple):
     @property
     def buffers(self) -> dict[str, np.dtype]:
         return buffers_of(self.graph)
+
+    @property
+    def scratch(self) -> dict[str, np.dtype]:
+        return _passes(self).scratch if self.graph.reductions and not self.down else {}
 
     def is_compiled(self) -> bool:
         return self.routine().is_compiled()
@@ -74,38 +80,24 @@ def _identity(variant: Variant) -> str:
 
 
 def _signature(variant: Variant) -> Signature:
-    names = [name + part for name in variant.buffers for part in ("", "_row", "_step")]
-    packed = ["" if name in variant.direct else name for name in names]
-    return Signature("fused", ["rows", "length", *variant.direct], variant.buffers, packed)
+    packed = [name + part for name in variant.buffers for part in ("", "_row", "_step")]
+    return Signature("fused", ["rows", "length"], variant.buffers | variant.scratch, [*packed, *variant.scratch])
+
+
+@lru_cache(256)
+def _passes(variant: Variant) -> RowPasses:
+    return RowPasses(variant.graph, dict(zip(variant.buffers, variant.motions, strict=True)))
 
 
 def _program(variant: Variant) -> Program:
-    row, x = axis("row", size("rows")), axis("x", size("length"))
-    elements = {}
-    for name, motion in zip(variant.buffers, variant.motions, strict=True):
-        step: Index | int = {"contiguous": 1, "broadcast": 1}.get(motion) or stride(f"{name}_step")
-        elements[name] = Buffer(name, strides=(stride(f"{name}_row"), step))[row, 0 if motion == "broadcast" else x]
-    return lower(Schedule(nest_of(variant.graph, elements)).split("x", variant.lanes, "tail").vectorize("x_inner"))
+    def in_vectors(nest: Nest) -> Schedule:
+        if "x" not in nest.names:
+            return Schedule(nest)
+        return across_lanes(Schedule(nest).split("x", variant.lanes, "tail"), "x_inner")
 
-
-def nest_of(graph: Graph, elements: Mapping[str, Element]) -> Nest:
-    """For either device. `elements` says how each buffer is indexed."""
-    names = [Defined(f"v{number}") for number in range(len(graph.steps))]
-    values = [
-        elements[f"in{step.arguments[0]}"] if step.function == "operand" else _operation(step, names, graph.steps)
-        for step in graph.steps
-    ]
-    outputs = [(elements[f"out{place}"], names[number]) for place, number in enumerate(graph.outputs)]
-    return elementwise_nest(list(zip(names, values, strict=True)), outputs)
-
-
-def _operation(step: Step, names: Sequence[Value], steps: Sequence[Step]) -> Value:
-    """Float16 is held as float32 and rounded after each step, as NumPy does."""
-    function = step.function
-    if function == "cast":
-        narrows_twice = (steps[step.arguments[0]].dtype, step.dtype) == (np.float64, np.float16)
-        function = "to_odd_float32" if narrows_twice else f"to_{'float32' if step.dtype == np.float16 else step.dtype}"
-    elif function in _INTEGER_FORMS and step.dtype.kind != "f":
-        function += "_integer"
-    value = Operation(function, tuple(names[number] for number in step.arguments))
-    return Operation("round_to_half", (value,)) if step.dtype == np.float16 else value
+    motions = dict(zip(variant.buffers, variant.motions, strict=True))
+    if variant.down:
+        return lower(in_vectors(down_columns(variant.graph, motions)).reorder("row", "x_inner"))
+    if variant.graph.reductions:
+        return lower(*map(in_vectors, _passes(variant).nests))
+    return lower(in_vectors(nest_of(variant.graph, {name: element_of(name, m) for name, m in motions.items()})))

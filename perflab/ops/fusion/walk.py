@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from perflab.backends.cpu.compiler import Routine
 from perflab.backends.cpu.job import Job
-from perflab.backends.cpu.machine import call, data_of
+from perflab.backends.cpu.machine import address_of, call, data_of
+from perflab.backends.cpu.memory import CACHE_LINE
 from perflab.backends.cpu.types import INTEGERS, Pointer
-from perflab.core.layout import Shape, ceil_divide
-from perflab.ops.fusion.variant import Motion
+from perflab.core.layout import Shape, ceil_divide, round_up
+from perflab.core.problem import Spec
+from perflab.ops.fusion.variant import Motion, Variant
 
 # Some microseconds of work, so that threads share evenly. A multiple of every vector's lanes.
 TASK_ELEMENTS = 16384
@@ -52,7 +55,7 @@ class Walk(NamedTuple):
     itemsizes: list[int]
 
     @staticmethod
-    def over(shape: Shape, order: Sequence[int], strides: Sequence[Shape], itemsizes: list[int]) -> "Walk":
+    def over(shape: Shape, order: Sequence[int], strides: Sequence[Sequence[int]], itemsizes: list[int]) -> "Walk":
         lengths: list[int] = []
         axes: list[list[int]] = []
         for axis in (axis for axis in reversed(order) if shape[axis] != 1):
@@ -75,21 +78,41 @@ class Walk(NamedTuple):
             motions.append("contiguous" if step == itemsize else "strided" if step else "broadcast")
         return tuple(motions)
 
-    def job(self, routine: Routine, threads: int) -> Job:
-        length = min(self.lengths[0], TASK_ELEMENTS)
-        rows = min(self.lengths[1], max(TASK_ELEMENTS // length, 1))
+    def with_rows_along(self, axis: int) -> "Walk":
+        order = [0, axis, *(other for other in range(1, len(self.lengths)) if other != axis)]
+        lengths, *steps = ([each[at] for at in order] for each in (self.lengths, *self.steps))
+        return Walk(lengths, steps, self.itemsizes)
+
+    def block(self, longest: int) -> tuple[int, int]:
+        """The length and the rows that one call of the routine takes."""
+        length = min(self.lengths[0], longest)
+        return length, min(self.lengths[1], max(TASK_ELEMENTS // length, 1))
+
+    def job(self, variant: Variant, threads: int, longest: int, partials: tuple[int, int]) -> Job:
+        """`partials` is an axis, and the further bytes that the last array moves for each block along it."""
+        length, rows = self.block(longest)
         pieces = ceil_divide(self.lengths[0], length), ceil_divide(self.lengths[1], rows), *self.lengths[2:]
         blocks, per_task = math.prod(pieces), max(TASK_ELEMENTS // (length * rows), 1)
         arrays = [
-            (steps[1] // itemsize, steps[0] // itemsize, steps[0] * length, steps[1] * rows, *steps[2:])
+            [steps[1] // itemsize, steps[0] // itemsize, steps[0] * length, steps[1] * rows, *steps[2:]]
             for steps, itemsize in zip(self.steps, self.itemsizes, strict=True)
         ]
+        arrays[-1][2 + partials[0]] += partials[1]
+        # A thread's scratch holds the routine's table, and then its own buffers.
+        sizes = [t.itemsize * (length if name.startswith("saved") else 1) for name, t in variant.scratch.items()]
+        *offsets, total = accumulate(round_up(size, CACHE_LINE) for size in (24 * len(arrays) + 8 * len(sizes), *sizes))
         parameters = Parameters(
-            routine, np.array(arrays, np.int64), len(arrays), np.array(pieces, np.int64), len(pieces),
-            (length, rows), tuple(self.lengths[:2]), blocks, per_task,
+            variant.routine(), np.array(arrays, np.int64), len(arrays), np.array(pieces, np.int64), len(pieces),
+            (length, rows), tuple(self.lengths[:2]), blocks, per_task, np.array(offsets, np.int64), len(offsets),
         )  # fmt: skip
         tasks = ceil_divide(blocks, per_task)
-        return Job(elementwise, [..., INTEGERS], parameters, tasks, threads, 24 * len(arrays))
+        return Job(elementwise, [..., INTEGERS], parameters, tasks, threads, total)
+
+
+def walk_over(shape: Shape, arrays: Sequence[Spec]) -> Walk:
+    strides = [spread(shape, array.shape, array.strides) for array in arrays]
+    itemsizes = [array.dtype.itemsize for array in arrays]
+    return Walk.over(tuple(n or 1 for n in shape), memory_order(shape, strides), strides, itemsizes)
 
 
 class Parameters(NamedTuple):
@@ -104,9 +127,13 @@ class Parameters(NamedTuple):
     whole: tuple[int, ...]
     blocks: int
     per_task: int
+    scratch: Pointer
+    scratch_count: int
 
 
 def elementwise(p: Parameters, items: Pointer, table: Pointer, index: int) -> int:
+    for i in range(p.scratch_count):
+        table[3 * p.array_count + i] = address_of(table) + p.scratch[i]
     for block in range(index * p.per_task, min((index + 1) * p.per_task, p.blocks)):
         width, rest = 2 + p.axes, block
         for i in range(p.array_count):

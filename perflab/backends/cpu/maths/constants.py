@@ -95,3 +95,19 @@ def _scaled_erfc(offset: Decimal) -> Decimal:
 # Below 1, erf(x) = x + x P(x^2). Above it, erf(x) = 1 - exp(-x^2) P(1 / x - ERF_CENTRE), up to where it rounds to 1.
 ERF_NEAR = _polynomials(lambda square: _erf_over_x(square) - 1, 0, 1, 7, 13)
 ERF_FAR = _polynomials(_scaled_erfc, 1 / 6 - ERF_CENTRE, 1 - ERF_CENTRE, 9, 24)
+
+ERFC_PIVOT, ERFC_END = 4, 27.4
+
+
+def _flattened_erfc(ratio: Decimal) -> Decimal:
+    """By Laplace's continued fraction, where the series would cancel."""
+    x = fraction = ERFC_PIVOT * (1 + ratio) / (1 - ratio)
+    if x < ERFC_PIVOT:
+        return (1 + 2 * x) * (1 - x * _erf_over_x(x * x)) * (x * x).exp() - 1
+    for k in range(100, 0, -1):
+        fraction = x + k / (2 * fraction)
+    return (1 + 2 * x) / (fraction * _PI.sqrt()) - 1
+
+
+# From 0 to where it rounds to 0, erfc(x) = exp(-x^2) (1 + P((x - ERFC_PIVOT) / (x + ERFC_PIVOT))) / (1 + 2 x).
+ERFC = _polynomials(_flattened_erfc, -1, (ERFC_END - ERFC_PIVOT) / (ERFC_END + ERFC_PIVOT), 11, 23)

@@ -10,6 +10,9 @@ from perflab.backends.cpu.maths.constants import (
     ERF_CENTRE,
     ERF_FAR,
     ERF_NEAR,
+    ERFC,
+    ERFC_END,
+    ERFC_PIVOT,
     EXP,
     EXPONENT_BIAS,
     LEAST_NORMAL,
@@ -37,8 +40,8 @@ from perflab.backends.cpu.types import Vector
 from perflab.backends.cpu.vectors import any_lane
 
 __all__ = [
-    "arccosh", "arcsinh", "arctanh", "cbrt", "cosh", "erf", "exp", "exp2", "expit", "expm1", "hypot", "log", "log1p",
-    "log2", "log10", "logaddexp", "power", "power_by_scalar", "sinh", "tanh",
+    "arccosh", "arcsinh", "arctanh", "cbrt", "cosh", "erf", "erfc", "exp", "exp2", "expit", "expm1", "hypot", "log",
+    "log1p", "log2", "log10", "logaddexp", "ndtr", "power", "power_by_scalar", "sinh", "tanh",
 ]  # fmt: skip
 
 LOG2_E, LOG10_E, LOG10_2, ROOT_HALF = math.log2(math.e), math.log10(math.e), math.log10(2), math.sqrt(0.5)
@@ -130,6 +133,29 @@ def erf(x: Vector) -> Vector:
     far = _clamped(abs(x), 1.0, 6.0)
     tail = exp(-(far * far)) * polynomial(1 / far - ERF_CENTRE, ERF_FAR)
     return copysign(where(abs(x) < 1, fused(x, polynomial(x * x, ERF_NEAR), x), 1 - tail), x)
+
+
+def _scaled_erfc(x: Vector) -> Vector:
+    return (1 + polynomial((x - ERFC_PIVOT) / (x + ERFC_PIVOT), ERFC)) / (1 + 2 * x)
+
+
+def _gaussian(x: Vector, factor: float) -> Vector:
+    """exp(-factor x^2), for a power of two. What the square loses by rounding would be magnified, and is put back."""
+    square = x * x
+    rough = exp(square * -factor)
+    return fused(fused(x, x, -square) * -factor, rough, rough)
+
+
+def erfc(x: Vector) -> Vector:
+    a = _clamped(abs(x), 0.0, ERFC_END)
+    tail = _scaled_erfc(a) * _gaussian(a, 1.0)
+    return where(x < 0, 2 - tail, tail)
+
+
+def ndtr(x: Vector) -> Vector:
+    a = _clamped(abs(x), 0.0, ERFC_END / ROOT_HALF)
+    tail = 0.5 * _scaled_erfc(a * ROOT_HALF) * _gaussian(a, 0.5)
+    return where(x > 0, 1 - tail, tail)
 
 
 def _log_parts(x: Vector) -> tuple[Vector, Vector]:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from perflab.ops.fusion.tracing.functions import FUNCTIONS
 from perflab.ops.fusion.tracing.recorder import SCALAR_TYPES, scalar_key
-from perflab.ops.fusion.tracing.tracer import FUNCTIONS
 
 ABSENT = object()
 _IMMUTABLE_TYPES = SCALAR_TYPES | {str, bytes, np.ufunc}

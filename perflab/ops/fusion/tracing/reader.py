@@ -14,7 +14,7 @@ import numpy as np
 
 from perflab.ops.fusion.tracing.guards import ABSENT, Guard, Guards, is_immutable
 from perflab.ops.fusion.tracing.recorder import is_plain_array
-from perflab.ops.fusion.tracing.tracer import FUNCTIONS
+from perflab.ops.fusion.tracing.torch_rules import spelling_of
 
 # A longer list is not worth reading on every call.
 MAX_ITEMS = 1000
@@ -23,21 +23,24 @@ _ATTRIBUTE_LOADS = "LOAD_ATTR", "LOAD_METHOD"
 _STORES = {"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR", "IMPORT_NAME", "LOAD_BUILD_CLASS"}
 # The methods of arrays, lists and dicts, and the functions and keyword of NumPy, that write in place.
 _WRITERS = frozenset({
-    "append", "at", "byteswap", "clear", "copyto", "extend", "fill", "fill_diagonal", "insert", "nan_to_num", "out",
-    "overwrite_input", "partition", "place", "pop", "popitem", "put", "put_along_axis", "putmask", "remove", "resize",
-    "reverse", "setdefault", "setfield", "setflags", "sort", "tofile", "update",
+    "append", "at", "byteswap", "clear", "copyto", "extend", "fill", "fill_diagonal", "inplace", "insert", "out",
+    "output", "overwrite_a", "overwrite_b", "overwrite_input", "overwrite_x", "nan_to_num", "partition", "place", "pop",
+    "popitem", "put", "put_along_axis", "putmask", "remove", "resize", "reverse", "setdefault", "setfield", "setflags",
+    "sort", "tofile", "update",
 })  # fmt: skip
 # Callables of these modules only compute, unless their names start so.
 _IMPURE_PREFIXES = {
-    "numpy": ("from", "load", "memmap", "save", "set"),
+    "numpy": ("from", "gen", "get", "load", "memmap", "open", "save", "set"),
+    "scipy": ("clarkson", "get", "register", "set", "skip"),
     "_operator": ("attr", "del", "i", "meth", "set"),
 }
+_PURE_SCIPY = "linalg", "signal", "ndimage", "special", "fft", "spatial.distance"
 # Getting an attribute that is stored as one of these runs no code of the user's.
 _PLAIN_DESCRIPTORS = FunctionType, classmethod, staticmethod, MemberDescriptorType, type(vars(Guard)["key"])
 
 
 class Load(NamedTuple):
-    """A variable and the attributes taken from it. If that is called there, it is with so many `arguments`."""
+    """A variable and the attributes taken from it. If that is called there, `arguments` are positional ones."""
 
     is_global: bool
     name: str
@@ -45,17 +48,41 @@ class Load(NamedTuple):
     arguments: int | None
 
 
+def is_library_code(function: Any) -> bool:
+    module = str(getattr(function, "__module__", ""))
+    return module.partition(".")[0] in _LIBRARIES or module.startswith(("perflab.api", "perflab.backends"))
+
+
+def only_computes(function: Any) -> bool:
+    """Whether it is a library's own callable, whose result depends on its arguments alone."""
+    module, name = (str(getattr(function, each, "")) for each in ("__module__", "__name__"))
+    library, _, package = module.partition(".")
+    if library == "scipy" and (isinstance(function, type) or not package.startswith(_PURE_SCIPY)):
+        return False
+    is_random = "random" in module or "interpolative" in module
+    return library in _IMPURE_PREFIXES and not is_random and not name.startswith(_IMPURE_PREFIXES[library])
+
+
+def _positional_count(code: CodeType, steps: Sequence[dis.Instruction], at: int) -> int:
+    """The names of a call's keywords come just before it."""
+    named = steps[at - 1 - (steps[at - 1].opname == "PRECALL")]
+    has_keywords = named.opname == "KW_NAMES" or steps[at].opname == "CALL_KW"
+    return (steps[at].arg or 0) - (len(code.co_consts[named.arg or 0]) if has_keywords else 0)
+
+
 @lru_cache(1024)
-def _scanned(code: CodeType) -> tuple[list[Load], set[str], set[str]]:
+def scanned(code: CodeType) -> tuple[list[Load], set[str], set[str]]:
     """Its loads, its words (attributes, keywords, "is", "in place" and "store"), and the cells that it sets."""
     steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     # A call's text starts where its function's does.
     starts = [(each.positions.lineno, each.positions.col_offset) if each.positions else None for each in steps]
-    counts = {starts[at]: each.arg for at, each in enumerate(steps) if each.opname in ("CALL", "CALL_KW")}
+    calls = [at for at, each in enumerate(steps) if each.opname in ("CALL", "CALL_KW")]
+    # In `f(a).g()` both start there, and the first is the one that calls the name.
+    counts = {starts[at]: _positional_count(code, steps, at) for at in reversed(calls)}
     loads, words, cells = list[Load](), set[str](), set[str]()
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            inner_loads, inner_words, inner_cells = _scanned(constant)
+            inner_loads, inner_words, inner_cells = scanned(constant)
             loads, words, cells = loads + inner_loads, words | inner_words, cells | inner_cells
         words |= {*_WRITERS, "raise"}.intersection(constant if type(constant) is tuple else [constant])
     for at, step in enumerate(steps):
@@ -132,19 +159,19 @@ class Reader:
         kind, kwargs = type(value), kwargs or {}
         module, name = (str(getattr(value, each, "")) if callable(value) else "" for each in ("__module__", "__name__"))
         library = module.partition(".")[0]
-        if kind is np.ufunc or library == "numpy" or value is isinstance:
+        if kind is np.ufunc or library in ("numpy", "scipy") or value is isinstance:
             self.words.add(name)
             # An argument after the inputs may be an output.
-            inputs = value.nin if kind is np.ufunc else 3 if any(value is f for f in FUNCTIONS) else 2
+            inputs = value.nin if kind is np.ufunc else 3 if name in ("where", "clip", "select", "full_like") else 2
             if kind is not type and (count is None or count > inputs):
                 self.words.add("out")
         if (is_immutable(value) and kind is not tuple) or (key := (id(value), *map(id, args))) in self._seen:
             return
         self._seen[key] = value, args
-        is_library = value is not self._root and (
-            library in _LIBRARIES or module.startswith(("perflab.api", "perflab.backends"))
-        )
-        if kind is FunctionType and not is_library:
+        is_pure = callable(value) and (only_computes(value) or spelling_of(value) is not None)
+        if is_pure and kind is not type and getattr(sys.modules.get(module), name, None) is value and not args:
+            return
+        if kind is FunctionType and (value is self._root or not is_library_code(value)):
             return self._function(value, args, kwargs)
         self.volatile = self.volatile or (None if kind is tuple else label)
         parts: Any = [each for each in (*args, *kwargs.values()) if not is_plain_array(each)]
@@ -161,7 +188,7 @@ class Reader:
             parts += [value.value]
         elif any(value is f for f in (type, id, dir, vars, eval, exec, locals)):
             self.obstacle = f"a use of {name}"
-        elif library in _IMPURE_PREFIXES and "random" not in module and not name.startswith(_IMPURE_PREFIXES[library]):
+        elif is_pure:
             pass
         elif count is not None and type(method := inspect.getattr_static(kind, "__call__", None)) is FunctionType:
             return self._visit(method, label, count, [value, *args], kwargs)
@@ -191,7 +218,7 @@ class Reader:
             self.volatile = self.volatile or f"{title}.{name}"
             self._visit(vars(function)[name], f"{title}.{name}")
 
-        loads, words, stored = _scanned(code)
+        loads, words, stored = scanned(code)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         self.words |= words
         if "store" in words or not stored.isdisjoint(cells):

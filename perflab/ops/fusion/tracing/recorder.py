@@ -10,18 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perflab.ops.fusion.graph import Step
+from perflab.core.layout import Shape
+from perflab.ops.fusion.graph import TRANSCENDENTAL, Step
+from perflab.ops.fusion.tracing.stages import Source
 
 BOOL = np.dtype(bool)
 # Compiling takes about 10 ms a step, and more for the longest graphs.
 MAX_STEPS = 1000
 SCALAR_TYPES = frozenset({bool, int, float, complex, *(np.dtype(code).type for code in "?bhilqBHILQefdgFDG")})
 
-TRANSCENDENTAL = frozenset({
-    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "arcsin", "arccos", "arctan",
-    "arctan2", "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "cbrt", "hypot", "power", "power_by_scalar",
-    "logaddexp", "erf", "expit",
-})  # fmt: skip
 COMPARISONS = frozenset(["less", "less_equal", "greater", "greater_equal", "equal", "not_equal"])
 _ROUNDING = frozenset(["floor", "ceil", "trunc", "rint"])
 _CLASSIFYING = frozenset(["isnan", "isinf", "isfinite"])
@@ -31,6 +28,7 @@ _EXACT = frozenset({
     "bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift",
 })  # fmt: skip
 _SUPPORTED = TRANSCENDENTAL | COMPARISONS | _ROUNDING | _CLASSIFYING | _EXACT | {"positive"}
+_IN_SCIPY = "erf", "erfc", "ndtr", "expit"
 _ALIASES = {"fabs": "absolute", "float_power": "power", "conjugate": "positive"}
 _LOGICAL = {
     "logical_and": "bitwise_and",
@@ -46,12 +44,42 @@ class Untraceable(BaseException):
     """Not an Exception, so that the traced function's own `except Exception` does not swallow it."""
 
 
+class Unsupported(BaseException):
+    """An operation that is not fused. The trace goes on if it can be left to its library."""
+
+
+class Domain(NamedTuple):
+    """What the reductions of one group share: a shape with no leading ones, and axes counted from its end."""
+
+    shape: Shape
+    axes: Shape
+
+    def holds(self, shape: Shape) -> bool:
+        kept = tuple(1 if axis in self.axes else self.shape[axis] for axis in range(-len(self.shape), 0))
+        return trimmed(shape) in (self.shape, trimmed(kept))
+
+
 class Node(NamedTuple):
-    """A step and the shape that it has in this call."""
+    """A step and the shape that it has in this call. It has a `domain` if a reduction leads to it."""
 
     step: int
     shape: tuple[int, ...]
     dtype: np.dtype
+    domain: Domain | None = None
+
+
+def trimmed(shape: Shape) -> Shape:
+    return shape[next((axis for axis, length in enumerate(shape) if length != 1), len(shape)) :]
+
+
+def users_line() -> str:
+    """Where the innermost code that is not a library's has got to."""
+    frame: Any = sys._getframe()
+    while frame and str(frame.f_globals.get("__name__")).startswith(("perflab.ops.", "numpy.", "scipy.", "torch.")):
+        if frame.f_code.co_name == "_attempt":
+            return ""
+        frame = frame.f_back
+    return f"line {frame.f_lineno} of {frame.f_code.co_name}" if frame else ""
 
 
 def is_plain_array(value: object) -> bool:
@@ -77,28 +105,62 @@ def _kind(value: Any) -> Any:
 
 
 class Recorder:
-    """`operands` holds an argument's position, or else an array: a constant or one that the function reached.
+    """An operand is in a slot, or is an array: a constant, or one that the function reached.
 
-    If the function `writes` in place, such an array is copied as it stands when it is read.
+    If the function `writes` in place, such an array is copied as it stands when it is read. `layouts` has each
+    operand's shape and strides. It `has_other_orders` once the axes of one do not lie as in C.
     """
 
-    def __init__(self, scalar_arguments: Sequence[object], writes: bool) -> None:
+    def __init__(self, arguments: Sequence[object], writes: bool) -> None:
         self.writes = writes
         self._copies: dict[Hashable, tuple[np.ndarray, Node]] = {}
         self.steps: list[Step] = []
-        self.operands: list[int | np.ndarray] = []
-        self.reaches_arrays = False
+        self.operands: list[Source] = []
+        self.layouts: list[tuple[Shape, Shape]] = []
+        self.reaches_arrays = self.has_other_orders = self.is_excused = False
         self.refusal: str | None = None
+        self.line = ""
         self._seen: dict[Hashable, int] = {}
-        self._scalar_arguments = {id(value) for value in scalar_arguments}
+        self._scalar_arguments = {id(value) for value in arguments if type(value) in SCALAR_TYPES}
 
     def refuse(self, reason: str) -> Untraceable:
-        self.refusal = self.refusal or reason
+        if not self.refusal:
+            self.refusal, self.line = reason, users_line()
         return Untraceable(reason)
 
-    def operand(self, source: int | np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> Node:
+    def is_given(self, number: object) -> bool:
+        return id(number) in self._scalar_arguments
+
+    def operand(self, source: Source, shape: Shape, dtype: np.dtype, strides: Shape = ()) -> Node:
+        step = Step("operand", (len(self.operands),), self._checked(dtype))
         self.operands.append(source)
-        return self._append(Step("operand", (len(self.operands) - 1,), self._checked(dtype)), shape)
+        self.layouts.append((shape, strides))
+        if strides[1:]:
+            moves = [abs(stride) for stride, length in zip(strides, shape, strict=True) if stride and length > 1]
+            self.has_other_orders |= moves != sorted(moves, reverse=True)
+        return self._append(step, shape)
+
+    def stored(self, node: Node) -> Node:
+        """The same value, read from memory that an earlier group fills."""
+        raise NotImplementedError
+
+    def broadcast(self, node: Node, shape: Shape) -> Node:
+        if _broadcast([node.shape, shape]) != shape:
+            raise ValueError(f"a value of shape {node.shape} does not broadcast to {shape}")
+        return (node if not node.domain or node.domain.holds(shape) else self.stored(node))._replace(shape=shape)
+
+    def reduce(self, function: str, node: Node, axes: Shape) -> Node:
+        """The reduced axes stay, with length one."""
+        shape = tuple(1 if axis in axes else length for axis, length in enumerate(node.shape))
+        if 0 in node.shape:
+            return self.cast(0, node.dtype)._replace(shape=shape)
+        if shape == node.shape:
+            return node
+        domain = Domain(trimmed(node.shape), tuple(sorted(a - len(shape) for a in axes if node.shape[a] > 1)))
+        key = function, domain, (node := node if node.domain in (None, domain) else self.stored(node)).step
+        if key not in self._seen:
+            self._seen[key] = self._append(Step(function, (node.step,), node.dtype), shape).step
+        return Node(self._seen[key], shape, node.dtype, domain)
 
     def plain(self, value: Any) -> Any:
         """A node, or a scalar as it is."""
@@ -110,11 +172,11 @@ class Recorder:
             raise self.refuse(f"an operand of type {type(value).__name__}")
         self.reaches_arrays = True
         if not self.writes:
-            return self.operand(np.asarray(value), value.shape, value.dtype)
+            return self.operand(np.asarray(value), value.shape, value.dtype, value.strides)
         key, bits = (id(value), value.dtype), f"u{self._checked(value.dtype).itemsize}"
         if key not in self._copies or not np.array_equal(self._copies[key][0].view(bits), value.view(bits)):
             copy = np.array(value)
-            self._copies[key] = copy, self.operand(copy, copy.shape, copy.dtype)
+            self._copies[key] = copy, self.operand(copy, copy.shape, copy.dtype, copy.strides)
         return self._copies[key][1]
 
     def cast(self, value: Any, dtype: np.dtype) -> Node:
@@ -127,38 +189,44 @@ class Recorder:
 
     def apply(self, function: str, values: Sequence[Any], types: Sequence[np.dtype], dtype: np.dtype) -> Node:
         """One step, unless the same one is already there."""
-        shape = _broadcast([value.shape for value in values if isinstance(value, Node)])
+        nodes, domain = [value for value in values if isinstance(value, Node)], None
+        shape = _broadcast([node.shape for node in nodes])
+        if reduced := [node for node in nodes if node.domain]:
+            # The group goes on in the domain of its largest value. Those of other domains are finished first.
+            fitting = [node for node in reduced if node.domain and node.domain.holds(shape)]
+            domain = max(fitting, key=lambda node: math.prod(node.shape)).domain if fitting else None
+            values = [self.stored(v) if isinstance(v, Node) and v.domain not in (None, domain) else v for v in values]
         key = function, dtype, *types, *map(self._identity, values)
         if key not in self._seen:
             arguments = tuple(self.cast(value, kind).step for value, kind in zip(values, types, strict=True))
             self._seen[key] = self._append(Step(function, arguments, self._checked(dtype)), shape).step
-        return Node(self._seen[key], shape, dtype)
+        return Node(self._seen[key], shape, dtype, domain)
 
     def ufunc(self, ufunc: np.ufunc, inputs: Sequence[Any]) -> Node:
         values, name = [self.plain(value) for value in inputs], _ALIASES.get(ufunc.__name__, ufunc.__name__)
-        library = sys.modules.get("scipy.special") if name in ("erf", "expit") else np
+        library = sys.modules.get("scipy.special") if name in _IN_SCIPY else np
         known = name in _SUPPORTED or name in _LOGICAL or name in _PER_UNIT
         if not known or getattr(library, ufunc.__name__, None) is not ufunc:
-            raise self.refuse(f"the unsupported function {ufunc.__name__}")
+            raise Unsupported(f"the unsupported function {ufunc.__name__}")
         if name in _LOGICAL:
             return self.apply(_LOGICAL[name], [_truth(value) for value in values], [BOOL] * len(values), BOOL)
         if name in COMPARISONS and (special := self._integer_comparison(ufunc, values)):
             return special
-        *types, dtype = _loop_types(ufunc, tuple(map(_kind, values)))
+        *types, dtype = map(self._checked, _loop_types(ufunc, tuple(map(_kind, values))))
         if name in _PER_UNIT:
             return self.apply("multiply", [*values, _PER_UNIT[name]], [dtype] * 2, dtype)
         if name == "power":
             return self.power(*values, dtype=dtype)
         if types[0].kind != "f":
             if name == "reciprocal":
-                raise self.refuse("the reciprocal of integers")
+                raise Unsupported("the reciprocal of integers")
             name = "positive" if name in _ROUNDING else _ON_BOOLEANS.get(name, name) if types[0] == BOOL else name
             types = [np.dtype(np.float32)] if name in _CLASSIFYING else types
         return self.cast(values[0], dtype) if name == "positive" else self.apply(name, values, types, dtype)
 
     def power(self, base: Any, exponent: Any, *, dtype: np.dtype) -> Node:
         if dtype.kind != "f" and (exponent.dtype.kind == "i" if isinstance(exponent, Node) else exponent < 0):
-            raise self.refuse("an integer power whose exponent may be negative")
+            raise Unsupported("an integer power whose exponent may be negative")
         by_scalar = dtype.kind == "f" and not isinstance(exponent, Node)
         return self.apply("power_by_scalar" if by_scalar else "power", [base, exponent], [dtype] * 2, dtype)
 
@@ -195,7 +263,7 @@ class Recorder:
 
     def _checked(self, dtype: np.dtype) -> np.dtype:
         if dtype.kind not in "biuf" or dtype.itemsize > 8:
-            raise self.refuse(f"the unsupported dtype {dtype}")
+            raise Unsupported(f"the unsupported dtype {dtype}")
         return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
