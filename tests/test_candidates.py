@@ -13,7 +13,13 @@ from perflab.runtime.planner import plan_for
 from tests.helpers import randn
 
 X, W = randn(2, 19, 11, 13), randn(19, 19, 3, 3)
-ON_GPU = [(op, kernel) for op in OPERATIONS.values() for kernel in op.kernels_on("cuda")]
+# The convs of other ranks share conv2d's kernels, and their parameters.
+ON_GPU = [
+    (op, kernel)
+    for op in OPERATIONS.values()
+    for kernel in op.kernels_on("cuda")
+    if op.name == "conv2d" or not op.name.startswith("conv")
+]
 
 
 def test_show_prints_parameters_source_and_machine_code(capsys):

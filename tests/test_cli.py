@@ -52,7 +52,8 @@ def test_bench_keeps_raw_samples_with_provenance(capsys, workload, layers):
 def test_doctor_checks_every_kernel(capsys):
     assert main(["doctor"]) == 0
     report = capsys.readouterr().out
-    assert report.count("\nok ") == sum(len(operation.kernels_on("cpu")) for operation in OPERATIONS.values())
+    checked = {word.rstrip(":") for line in report.splitlines() if line.startswith("ok ") for word in line.split()[1:3]}
+    assert checked == {*OPERATIONS, *(kernel.name for each in OPERATIONS.values() for kernel in each.kernels_on("cpu"))}
     assert all(f"\n{topic}:" in report for topic in ("CPU", "Threads", "Calibration", "GPU"))
 
 

@@ -235,7 +235,7 @@ def test_volumes_are_torchs(layout):
     }
     x = torch.randn(2, 35, 5, 8, 9).to(memory_format=layout)
     x[0, 3, 2, 2, 2] = math.nan
-    assert in_torch(steps_after_checking(Model(forward, **layers), x)) == []
+    assert [s.name for s in steps_after_checking(Model(forward, **layers), x) if not s.kernel] == []
 
 
 @pytest.mark.parametrize("shape", [(2, 18, 3, 41, 27), (1, 18, 2, 1100), (3, 18, 7)])

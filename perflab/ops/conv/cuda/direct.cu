@@ -4,7 +4,8 @@
 
 constexpr int filters_per_thread = PERFLAB_FILTERS;
 
-extern "C" __global__ void __launch_bounds__(256)
+// Left to aim at more blocks, the assembler spills the version for volumes to save one register.
+extern "C" __global__ void __launch_bounds__(256, 2)
 direct(const real_t* __restrict__ x, const real_t* __restrict__ weight, const real_t* __restrict__ bias_or_null,
        real_t* __restrict__ out, Conv conv, Threads threads, Terms terms, Divisor threads_per_group) {
     if (thread_number() >= threads.count) return;
