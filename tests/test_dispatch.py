@@ -107,7 +107,11 @@ def test_shipped_rates_cover_every_kernel_and_term():
 
 def test_calibration_never_sees_the_bundled_networks():
     def shapes(problems):
-        return {(p.input_shape, p.output_shape, getattr(p, "weight_shape", None)) for p in problems if hasattr(p, "output_shape")}
+        return {
+            (p.input_shape, p.output_shape, getattr(p, "weight_shape", None))
+            for p in problems
+            if hasattr(p, "output_shape")
+        }
 
     bundled = shapes(layer.problem for name in bundled_workloads() for layer in load_workload(name).layers)
     assert not shapes(calibration.calibration_problems("cpu")) & bundled

@@ -170,7 +170,7 @@ class _Translator:
         read = {value.root for nodes in self.ours.values() for each in nodes for value in each.inputs}
         for node, nodes in list(self.ours.items()):
             fed = any(value.root in makers for each in nodes for value in each.inputs)
-            if isinstance(nodes[0], Elementwise) and not fed and self.held[node] not in read:
+            if all(isinstance(each, Elementwise) for each in nodes) and not fed and self.held[node] not in read:
                 self.in_torch[node].reason = LONE
                 del self.ours[node]
 
