@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from statistics import geometric_mean
+from types import FunctionType, SimpleNamespace
 
 import numpy as np
 
@@ -79,7 +80,7 @@ def contenders(problem, cleanup, layouts=LAYOUTS, engines=True):
         posed = replace(problem, layout=layout)
         inputs = posed.random_inputs()
         found = {name: peer.call for name, peer in operation.peers(posed, inputs, cleanup).items()}
-        if engines and layout == "channels_first" and installed("ncnn"):
+        if engines and layout == "channels_first" and len(posed.input_shape) == 4 and installed("ncnn"):
             found["ncnn"] = in_ncnn(installed("ncnn"), posed, *inputs)
         found = {name: call for name, call in found.items() if name == "torch" or (engines and layout == LAYOUTS[0])}
         expected = operation.reference(posed, *inputs)
@@ -107,9 +108,10 @@ def models(names, effort):
     from perflab.experiments.whole_models import time_engines
     from perflab.torch.architectures import bundled_model
 
-    for label in names or NETWORKS:
-        name, batch, side = (*label.split(":"), 1, 224)[:3]
-        module, x = bundled_model(name), installed("torch").randn(int(batch), 3, int(side), int(side))
+    for label in names or (*NETWORKS, "unet3d"):
+        name, batch, side = (*label.split(":"), 1, 64 if label == "unet3d" else 224)[:3]
+        shape = (1, *[int(side)] * 3) if name == "unet3d" else (3, int(side), int(side))
+        module, x = bundled_model(name), installed("torch").randn(int(batch), *shape)
         table = time_engines(module, perflab.torch.optimize(module), x, effort).dropna()
         report(label, dict(zip(table.engine, table.seconds, strict=True)))
 
@@ -138,6 +140,13 @@ def special_convs(names, effort):
         report(f"conv2d on {name}", summed(layers, effort, engines=False))
     tiny = ConvProblem.of(ConvOptions.checked((2, 2, 3, 3), 1, 0, 1, 1), (1, 2, 4, 4), "float32", LAYOUTS[0], False)
     report("a tiny conv2d", summed([(tiny, 1)], effort, layouts=LAYOUTS[:1], engines=False))
+
+
+def conv3d(names, effort):
+    for channels, filters, side, stride in (1, 32, 64, 1), (32, 32, 64, 1), (32, 64, 64, 2), (128, 128, 16, 1):
+        options = ConvOptions.checked((filters, channels, 3, 3, 3), stride, 1, 1, 1)
+        problem = ConvProblem.of(options, (1, channels, side, side, side), "float32", LAYOUTS[0], True)
+        report(f"{channels} to {filters}, {side} voxels a side, stride {stride}", summed([(problem, 1)], effort))
 
 
 def dispatch(names, effort):
@@ -178,8 +187,61 @@ def fusion(names, effort):
             report(f"{name}, {elements} elements", {peer: best(rounds) for peer, rounds in samples.items()})
 
 
+def rows(names, effort):
+    """Each is written once, for NumPy's arrays and torch's tensors alike."""
+
+    def softmax(x):
+        return (e := np.exp(x - np.amax(x, axis=-1, keepdims=True))) / np.sum(e, axis=-1, keepdims=True)
+
+    def layer_norm(x):
+        return (d := x - np.mean(x, axis=-1, keepdims=True)) / np.sqrt(np.mean(d * d, axis=-1, keepdims=True) + 1e-5)
+
+    def column_variance(x):
+        return np.mean((x - np.mean(x, axis=0)) ** 2, axis=0)
+
+    def stencil(x):
+        return x[:-2, 1:-1] + x[2:, 1:-1] + x[1:-1, :-2] + x[1:-1, 2:] - 4 * x[1:-1, 1:-1]
+
+    x, torch = np.random.default_rng(0).standard_normal((2000, 1024), np.float32), installed("torch")
+    torch.set_num_threads(perflab.get_num_threads())
+    for function in softmax, layer_norm, column_variance, stencil:
+        in_torch = FunctionType(function.__code__, {"np": torch})
+        calls = {
+            "perflab": partial(perflab.fuse(function, strict=True), x),
+            "numpy": partial(function, x),
+            "torch.compile": partial(torch.compile(in_torch, dynamic=False), torch.from_numpy(x)),
+        }
+        for peer, call in calls.items():
+            check_answer(peer, call(), function(x.astype(np.float64)), 1e-4)
+        samples = time_calls(calls, effort, pool_of=lambda peer: peer)
+        report(function.__name__, {peer: best(rounds) for peer, rounds in samples.items()})
+
+
+def no_gain(names, effort):
+    """What the decorator adds to a function that it cannot speed up."""
+    torch, settings = installed("torch"), SimpleNamespace(k=2)
+    x, large = (np.random.default_rng(0).random((side, side), np.float32) for side in (16, 1024))
+    cases = {
+        "one small step": (lambda x: x + 1, x),
+        "an attribute": (lambda x: x * settings.k + 1, x),
+        "a matrix product": (lambda x: x @ x + 1, x),
+        "a large sort": (lambda x: np.sort(x) + 1, large),
+        "a branch on data": (lambda x: x + 1 if x.sum() > 0 else x, x),
+        "a side effect": (lambda x: setattr(settings, "last", x), x),
+        "torch's own": (lambda x: torch.lgamma(x), torch.from_numpy(x)),
+        "small tensors": (lambda x: x + 1, torch.from_numpy(x)),
+    }
+    for name, (function, argument) in cases.items():
+        calls = {"plain": partial(function, argument), "fused": partial(perflab.fuse(function), argument)}
+        for _ in range(50):
+            calls["fused"]()
+        plain, fused = map(best, time_calls(calls, effort).values())
+        show(name, f"{plain * 1e6:.1f} us", f"{(fused - plain) * 1e6:+.1f} us")
+
+
 if __name__ == "__main__":
-    tables = {each.__name__: each for each in (models, first_pass, conv, special_convs, dispatch, upsample, fusion)}
+    functions = models, first_pass, conv, special_convs, conv3d, dispatch, upsample, fusion, rows, no_gain
+    tables = {each.__name__: each for each in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=tables)
     parser.add_argument("names", nargs="*", help="models, workloads or formulas, in place of the table's own")

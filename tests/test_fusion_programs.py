@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from scipy.special import ndtr
 
 import perflab
 from perflab.ops.fusion import executor, fused_call
@@ -128,7 +129,8 @@ STATEMENTS = [
     "{new} = np.select([{a} > 3], [{b}], 1)", "{name} += {a}", "{name} += {reduced}", "{a}[...] = {b}",
     "{name}{to} = {a}{of}", "{name}{to} += {a}{of}", "{name}{to} = 2", "{name}[{a} > 3] = 1",
     "m = {a} > 3; {name}[m] = {b}[m] + 1", "{name}[{a}[0] > 3] += 1", "np.add({a}, {b}, out={name})",
-    "{name}.ravel()[3] = 5",
+    "{name}.ravel()[3] = 5", "{new} = np.nan_to_num({a}) * (ndtr({b}) < 0.9)", "{new} = {a} + {b}.mean(0) * 4",
+    "{new} = {a} + ({b} % 8).var(1, keepdims=True) * 16",
 ]  # fmt: skip
 
 
@@ -165,7 +167,7 @@ def test_programs_of_views_writes_reductions_and_breaks(monkeypatch, share):
     monkeypatch.setattr(fused_call, "STAGE_SECONDS", -1.0)
     seeds, fused = range(share, 10 * PROGRAMS, 2), 0
     for seed in seeds:
-        source, scope = array_program(random.Random(seed)), {"np": np}
+        source, scope = array_program(random.Random(seed)), {"np": np, "ndtr": ndtr}
         exec(source, scope)
         with monkeypatch.context() as patch:
             if seed >= PROGRAMS // 10:
@@ -178,7 +180,7 @@ def test_programs_of_views_writes_reductions_and_breaks(monkeypatch, share):
 
 
 def interpreted(patch):
-    def run(call, calls, values, out):
+    def run(call, binding, values, out):
         slots = [*values, *[None] * call.trace.slots]
         for stage in call.trace.stages:
             run_in_numpy(stage, slots)

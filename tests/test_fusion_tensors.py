@@ -139,6 +139,13 @@ def test_a_failed_try_on_tensors_leaves_the_arguments_as_they_were():
     assert_same(v, V + 1)
 
 
+def test_a_function_left_to_torch_may_later_need_numpy():
+    fused = perflab.fuse(lambda v: v * 2 if v.sum() > 0 else v.astype(np.float64))
+    for v in V, V, V, -V, V:
+        assert_same(fused(v), v * 2 if v.sum() > 0 else v.double())
+    assert fused.stats.fallbacks == {"a branch on data": 5}
+
+
 def test_gradients_flow(fuse):  # noqa: F811
     x, fused = V.clone().requires_grad_(), fuse(lambda v: v * v)
     fused(x).sum().backward()

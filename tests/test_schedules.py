@@ -16,7 +16,18 @@ from perflab.loops.interpreter import run_program
 from perflab.loops.lowering import lower
 from perflab.loops.schedule import _statements, tree_of
 from perflab.ops.conv.cpu.depthwise_tiles import DepthwiseTile, depthwise_schedule
-from perflab.schedules import Buffer, CompiledSchedule, Nest, Schedule, ScheduleError, axis, interpret, visits
+from perflab.schedules import (
+    Buffer,
+    CompiledSchedule,
+    Nest,
+    Schedule,
+    ScheduleError,
+    axis,
+    exp,
+    interpret,
+    maximum,
+    visits,
+)
 from tests.helpers import assert_close, guarded, randn
 
 
@@ -203,3 +214,17 @@ def test_arrays_must_match_their_buffers():
             run(b=randn(10))
         with pytest.raises(TypeError, match="out must be a NumPy array of float32"):
             run(a=randn(10), out=np.zeros(4))
+
+
+def test_exp_and_maxima():
+    y, x = axis("y", 19), axis("x", 5)
+    image, out = Buffer("image", (19, 5)), Buffer("out", (19,))
+    nest = Nest(out[y], maximum(image[y, x], -0.5), max_over=[x], epilogue=lambda top: exp(top))
+    values = np.random.default_rng(0).standard_normal((19, 5), np.float32) - 1
+    values[3, 2] = np.nan
+    in_lanes = Schedule(nest).split("y", 8, "mask").vectorize("y_inner")
+    for schedule in in_lanes.reorder("x", "y_inner"), Schedule(nest).reorder("x", "y"):
+        for result in interpret(schedule, image=values), CompiledSchedule(schedule)(image=values):
+            np.testing.assert_allclose(result, np.exp(np.maximum(values, -0.5).max(axis=1)), rtol=5e-7)
+    with pytest.raises(ScheduleError, match="not both"):
+        Nest(out[y], image[y, x], [x], max_over=[x])

@@ -1,8 +1,9 @@
 """The fusion notebook: the life of a fused function, and where fusing starts to pay."""
 
+import textwrap
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -11,6 +12,7 @@ from perflab.experiments.formulas import break_even, call_timeline, sizes_up_to,
 from perflab.lab import parameters, style
 from perflab.lab.notebook import Notebook, explore
 from perflab.ops.fusion.fuse import fuse
+from perflab.ops.fusion.plan import FusionPlan
 from perflab.ops.fusion.samples import FORMULAS, Formula
 from perflab.runtime.explain import explain
 
@@ -53,6 +55,26 @@ class Fusion(Notebook):
     def plan(self, function: Callable[..., Any] | None = None) -> Any:
         formula = Formula.of(function) if function else self._formula
         return explain(fuse(formula.function), *formula.inputs(self._elements))
+
+    def groups(self, function: Callable[..., Any], *arguments: Any) -> go.Figure:
+        """What is fused and what is left to NumPy, in the order that it runs."""
+        plan, figure = cast(FusionPlan, explain(fuse(function), *arguments)), go.Figure()
+        for place, group in enumerate(plan.groups):
+            shape = " x ".join(map(str, group.shape)) or "one number"
+            fused = f"{textwrap.shorten(', '.join(group.operations), 80)}, over {shape}"
+            name = "left to NumPy" if group.reason else "one fused group"
+            figure.add_bar(
+                x=[1], y=[place + 1], orientation="h", name=name, legendgroup=name,
+                showlegend=name not in [trace.name for trace in figure.data],
+                text=style.text(f"{group.line}: {group.reason}" if group.reason else fused), insidetextanchor="start",
+                marker_color=style.colour("numpy" if group.reason else "fused"), hoverinfo="text",
+            )  # fmt: skip
+        if not plan.groups:
+            figure.add_annotation(text=style.text(plan.status), showarrow=False)
+        steps = {"title": "step (number)", "autorange": "reversed", "dtick": 1}
+        figure.update_layout(barmode="overlay", xaxis_visible=False, yaxis=steps, showlegend=True)
+        title, height = f"Groups: {Formula.of(function).name}", 200 + 45 * max(len(plan.groups), 1)
+        return style.finished(figure, title, "traced, with nothing timed", height)
 
     def timeline(self) -> go.Figure:
         with self._on_threads():

@@ -114,6 +114,14 @@ class FusedFunction:
             self._shortcut = None
 
         values = (*args, *kwargs.values()) if kwargs else args
+        if not is_numpy and usual and out is None and (known := self._on_tensors.left_to_torch(values, kwargs)):
+            try:
+                result = self.__wrapped__(*args, **kwargs)
+            except (TypeError, AttributeError):  # it may yet work by NumPy's rules
+                self._on_tensors.forget()
+            else:
+                self._count_as_written(*known)
+                return self._on_tensors.wrapped(result, {})
         key: list[object] = [*kwargs]
         for value in values:
             key += (value.shape, value.strides, value.dtype) if type(value) is ndarray else (key_of(value),)
@@ -131,10 +139,7 @@ class FusedFunction:
                 self._count_unfused(call)
                 return self.__wrapped__(*args, **kwargs)
         elif usual and out is None and (kind := _kind_of(values, kwargs)) in self._untraced:
-            if refusal := self._untraced[kind]:
-                self.stats.fallbacks[refusal.reason] += 1
-            else:
-                self.stats.profiled_calls += 1
+            self._count_as_written(self._untraced[kind])
             return self.__wrapped__(*args, **kwargs)
         return self._decide(tuple(key), values, tuple(kwargs), out)
 
@@ -163,12 +168,24 @@ class FusedFunction:
                 key = key if library == "numpy" else (library, keywords, *map(_key_of_view, views))
                 call = self.switch_refusal() or self._call_for(key, views, keywords, library)
                 result = self._run(call, views, keywords, out, original)
+                if library == "torch" and not (self.executor.strict or call is SWITCHED_OFF):
+                    self._leave_to_torch_if_hopeless(call, values, keywords)
                 if isinstance(call, Refusal) and call.raised and library == "numpy":
                     self._untraced[_kind_of(views, keywords)] = Refusal(call.reason)  # as written, it did not raise
             mark_written(out)
             if out is not None or library in ("numpy", "cupy"):
                 return result
             return self._on_tensors.wrapped(result, dict(zip(map(id, views), values, strict=True)))
+
+    def _leave_to_torch_if_hopeless(
+        self, call: FusedCall | Refusal | None, values: Sequence[Any], keywords: Sequence[str]
+    ) -> None:
+        if not isinstance(call, FusedCall):
+            self._on_tensors.leave_to_torch(values, keywords, call)
+        elif call.saving <= tensors.VIEWING_SECONDS and not (
+            call.trace.needs_numpy or call.direct or self.stats.fused_calls
+        ):
+            self._on_tensors.leave_to_torch(values, keywords, None)
 
     def _run(
         self, call: FusedCall | Refusal | None, values: Sequence[Any], keywords: Sequence[str], out: Any, original: Any
@@ -182,8 +199,8 @@ class FusedFunction:
         if call.direct and out is None:
             return self._fused(call, functools.partial(call.direct, values, None), values, keywords, as_written)
 
-        executor, calls = self.executor, call.bound(values, out)
-        variants = [variant for bound in calls if not bound.is_empty for variant in loop_of(bound).variants]
+        executor, binding = self.executor, call.bound(values, out)
+        variants = [variant for bound in binding.calls if not bound.is_empty for variant in loop_of(bound).variants]
         if executor.missing(variants) and not executor.obstacle(variants):
             saving = max(call.saving, 0.0)
             executor.profile(variants, saving * call.skipped)
@@ -195,7 +212,7 @@ class FusedFunction:
             executor.compile(variants)
         if reason := executor.obstacle(variants):
             return self._refused(Refusal(reason), as_written)
-        return self._fused(call, lambda: call.run(calls, values, out), values, keywords, as_written)
+        return self._fused(call, lambda: call.run(binding, values, out), values, keywords, as_written)
 
     def _fused(
         self, call: FusedCall, run: Callable[[], Any], values: Sequence[Any], keywords: Iterable[str], as_written: Any
@@ -213,6 +230,12 @@ class FusedFunction:
             self._calls, self._untraced[_kind_of(values, keywords)] = {}, refusal
         self.stats.fallbacks[refusal.reason] += 1
         return as_written()
+
+    def _count_as_written(self, refusal: Refusal | None) -> None:
+        if refusal:
+            self.stats.fallbacks[refusal.reason] += 1
+        else:
+            self.stats.profiled_calls += 1
 
     def _count_unfused(self, call: FusedCall) -> None:
         self.stats.profiled_calls += 1
@@ -265,6 +288,7 @@ class FusedFunction:
         """If something that the function reads has changed, every trace is forgotten."""
         if not self._guards.unchanged():
             self._calls, self._shortcut = {}, None
+            self._on_tensors.forget()
             self._untraced = {kind: None for kind, refusal in self._untraced.items() if refusal is None}
             self._guards = Reader(self.__wrapped__).guards
         return self._guards

@@ -1,7 +1,7 @@
 """A trace bound to one call's shapes and strides: how it runs, with and without `out=`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -58,6 +58,13 @@ def loop_of(bound: Call) -> Any:
     return bound.cache.found((kernel.code, problem, bound.strides), lambda: kernel.code(problem, target, bound.strides))
 
 
+class Binding(NamedTuple):
+    """A call for each part, and the arrays in the slots, which nothing has yet filled."""
+
+    calls: list[Call]
+    slots: list[Any]
+
+
 class FusedCall:
     """`direct` is the short path for later calls like this one, set once the loops have run on the CPU.
 
@@ -93,14 +100,14 @@ class FusedCall:
         calls_to_repay = debt / self.saving - 1 if self.saving > 0 else MAX_PATIENCE
         self.skipped, self.patience = 0, min(2 * self.patience + 1, calls_to_repay, MAX_PATIENCE)
 
-    def bound(self, values: Sequence[Any], out: Any) -> list[Call]:
-        """One call for each part, on arrays that nothing has filled. So what is wrong with `out` is found first."""
+    def bound(self, values: Sequence[Any], out: Any) -> Binding:
+        """Runs nothing, so what is wrong with `out` is found before any argument changes."""
         slots, calls = [*values, *self._unfilled], []
         if self._is_one_loop:
             calls = [self._bind(self.trace.parts[0], slots, out)]
             for spec in calls[0].results if out is None and not self.on_gpu else ():
                 check_fits("the output", spec.shape, spec.dtype)
-            return calls
+            return Binding(calls, slots)
         for stage in self.trace.stages:
             if isinstance(stage, Part):
                 calls.append(
@@ -114,14 +121,18 @@ class FusedCall:
                 each if hasattr(each, "dtype") else np.asarray(each) for each in items_of(self.trace.result(slots))
             ]
             views_of_out(out, [*map(Spec.of, results)], self.on_gpu, casts=True)
-        return calls
+        return Binding(calls, slots)
 
-    def run(self, calls: Sequence[Call], values: Sequence[Any], out: Any) -> Any:
-        may_shorten = self.reusable and not (self.on_gpu or self.direct)
+    def run(self, binding: Binding, values: Sequence[Any], out: Any) -> Any:
+        (calls, slots), may_shorten = binding, self.reusable and not (self.on_gpu or self.direct)
         if not self._is_one_loop:
-            result = delivered(self._in_stages(values, None), out, self.on_gpu)
             self.direct = self._in_stages if may_shorten else self.direct
-            return result
+            # A break brings arrays of its own, and a copy of an argument may be out of date by its turn.
+            if self.first_break or not all(bound.runs_as_given for bound in calls):
+                return delivered(self._in_stages(values, None), out, self.on_gpu)
+            for bound in calls:
+                bound.run()
+            return delivered(self.trace.result(slots), out)
         outputs = calls[0].run()
         if may_shorten and calls[0].is_dense and calls[0].runs_as_given:
             self._shorten(calls[0], values)
@@ -175,10 +186,9 @@ class FusedCall:
             operands = [each if arrays.is_device_array(each) else np.asarray(each, order="C") for each in given]
         else:
             operands = part.arrays(slots)
-        options, kernel = (
-            options_of(part.graph, part.shape, operands, part.axes, part.kept),
-            ON_GPU if self.on_gpu else ON_CPU,
-        )
+        # BLAS's threads spin for a while after each call, and ours would wait for their cores.
+        options = options_of(part.graph, part.shape, operands, part.axes, part.kept, one_thread=bool(self.first_break))
+        kernel = ON_GPU if self.on_gpu else ON_CPU
         return Call(FUSED, operands, options, out, kernel.name, None, resident=self.on_gpu).bind()
 
     def _shorten(self, bound: Call, values: Sequence[Any]) -> None:

@@ -40,7 +40,7 @@ class Loop:
         self._arrays = problem.laid_out(strides)
         self._given, graph, costs = len(self._arrays), problem.graph, problem.costs
         lanes = target.lanes(np.dtype(np.float32))
-        self._threads = threads_for(costs.operations / lanes, costs.fused_bytes, target)
+        self._threads = 1 if problem.one_thread else threads_for(costs.operations / lanes, costs.fused_bytes, target)
         marker = [problem.laid_like(problem.kept_shape, problem.dtype)] if problem.axes else []
         self.walk = walk = walk_over(problem.shape, [*self._arrays, *marker])
         everything, length = [*range(self._given)], walk.lengths[0]

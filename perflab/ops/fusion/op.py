@@ -24,10 +24,15 @@ def fused(graph: Graph, shape: Shape, *operands: Any, kernel: str | None = None,
 
 
 def options_of(
-    graph: Graph, shape: Shape, operands: Sequence[Any], axes: Shape = (), kept: frozenset[int] = frozenset()
+    graph: Graph,
+    shape: Shape,
+    operands: Sequence[Any],
+    axes: Shape = (),
+    kept: frozenset[int] = frozenset(),
+    one_thread: bool = False,
 ) -> Frozen:
     on_gpu = frozenset(place for place, array in enumerate(operands) if not array.ndim and is_device_array(array))
-    return (graph, shape, on_gpu, axes, kept), ""
+    return (graph, shape, on_gpu, axes, kept, one_thread), ""
 
 
 ON_CPU = Kernel(

@@ -97,7 +97,7 @@ def plan_fused(function: FusedFunction, /, *args: Any, **kwargs: Any) -> FusionP
         candidates = _candidates({}, {}, call.reason, device)
         return FusionPlan(*heading, "no rates", "numpy", candidates, f"{falls_back}: {call}.")
 
-    executor, calls = function.executor, call.bound(views, out)
+    executor, calls = function.executor, call.bound(views, out).calls
     variants = [variant for bound in calls for variant in loop_of(bound).variants]
     needed = [variant for bound in calls if not bound.is_empty for variant in loop_of(bound).variants]
     obstacle, debt = executor.obstacle(needed), executor.debt(needed)

@@ -30,14 +30,15 @@ class FusedProblem(Problem):
     on_gpu: frozenset[int] = field(default=frozenset(), repr=False)
     axes: Shape = field(default=(), repr=False)
     kept: frozenset[int] = field(default=frozenset(), repr=False)
+    one_thread: bool = field(default=False, repr=False)
     formula: Any = field(default=None, repr=False, compare=False)
 
     operation = "fused"
 
     @staticmethod
     def of_arguments(*arguments: Any) -> FusedProblem:
-        *operands, graph, shape, on_gpu, axes, kept = arguments
-        return FusedProblem(graph, shape, tuple(operands), on_gpu, axes, kept)
+        *operands, graph, shape, on_gpu, axes, kept, one_thread = arguments
+        return FusedProblem(graph, shape, tuple(operands), on_gpu, axes, kept, one_thread)
 
     @property
     def dtype(self) -> np.dtype:  # type: ignore[override]

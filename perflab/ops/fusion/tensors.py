@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,10 @@ from perflab.ops.fusion.tracing.reader import Reader
 from perflab.ops.fusion.tracing.trace import Library, Refusal, split
 from perflab.runtime.arrays import is_on_gpu, view_of
 from perflab.runtime.tensors import is_tensor, is_watched
+
+# What viewing the tensors, and making one of the result, add to a fused call.
+VIEWING_SECONDS = 30e-6
+MAX_KINDS = 256
 
 
 def is_compiling() -> bool:
@@ -103,11 +107,36 @@ def numpy_forbidden_while_recording() -> contextlib.AbstractContextManager[Any]:
     return Forbidding()
 
 
+def _kind_of(values: Sequence[Any], keywords: Iterable[str]) -> tuple[object, ...]:
+    kind: list[object] = [*keywords]
+    tensor = sys.modules["torch"].Tensor
+    for value in values:
+        kind.append(value if type(value) in (bool, str) else type(value))
+        kind += (value.shape, value.dtype, value.is_cpu) if isinstance(value, tensor) and not value.is_nested else ()
+    return tuple(kind)
+
+
 class AsWritten:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         # The flags and modes for which a function with side effects failed on tensors, so that it tries them once.
         self._needs_numpy: set[object] = set()
+        # Kinds of call that have run by torch's rules and wrote nothing, and of those, the ones not worth fusing.
+        self._safe: set[object] = set()
+        self._left: dict[object, tuple[Refusal | None]] = {}
+
+    def leave_to_torch(self, values: Sequence[Any], keywords: Iterable[str], refusal: Refusal | None) -> None:
+        if (kind := _kind_of(values, keywords)) in self._safe:
+            self._left[kind] = (refusal,)
+
+    def left_to_torch(self, values: Sequence[Any], keywords: Iterable[str]) -> tuple[Refusal | None] | None:
+        """If so, it holds the reason, or None for a call that is just too small."""
+        found = self._left and self._left.get(_kind_of(values, keywords))
+        torch = found and sys.modules["torch"]._C
+        return found if found and not (torch._is_tracing() or torch._len_torch_dispatch_stack()) else None
+
+    def forget(self) -> None:
+        self._safe, self._left = set(), {}
 
     @cached_property
     def _asks_for_arrays(self) -> bool:
@@ -115,7 +144,7 @@ class AsWritten:
 
     def wrapped(self, result: Any, known: dict[int, Any]) -> Any:
         """Tensors in, tensors out, unless the function calls `.numpy()`."""
-        return result if self._asks_for_arrays else as_tensors(result, known)
+        return result if is_tensor(result) or self._asks_for_arrays else as_tensors(result, known)
 
     def in_compiler(self, values: Sequence[Any], keywords: Sequence[str], out: Any) -> Any:
         """torch.compile reads this code, so it is kept plain."""
@@ -144,4 +173,7 @@ class AsWritten:
                 self._needs_numpy |= {modes} if reader.effect else set()
                 return result
             raise
+        if len(self._safe) >= MAX_KINDS:
+            self.forget()
+        self._safe |= set() if writes else {_kind_of(values, keywords)}
         return result if out is None else delivered(as_tensors(result, {}), out)

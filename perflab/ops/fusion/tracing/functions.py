@@ -71,7 +71,7 @@ def _nan_to_num(
     return recorder.tracer(result, scalar=True)
 
 
-def _clip(recorder: TracingRecorder, a: Any, a_min: Any = None, a_max: Any = None, **bounds: Any) -> Tracer:
+def _clip(recorder: TracingRecorder, a: Any, a_min: Any = None, a_max: Any = None, **bounds: Any) -> Any:
     out = bounds.pop("out", None)
     if set(bounds) - {"min", "max"}:
         raise Unsupported("clip with keywords other than its bounds")

@@ -328,7 +328,7 @@ def _covers_the_same(a: np.ndarray, b: np.ndarray) -> bool:
 
 def _overlap(a: np.ndarray, b: np.ndarray) -> bool:
     try:
-        return np.shares_memory(a, b, _OVERLAP_WORK)  # type: ignore[call-arg, arg-type]
+        return np.shares_memory(a, b, _OVERLAP_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

@@ -118,7 +118,7 @@ class TorchRecorder(TracingRecorder):
             self._leave_to_torch(function.__name__)
         return self._spelled(function.__name__, *args, **kwargs)
 
-    def unfused(self, reason: str, *_: Any, is_excused: bool = False) -> NoReturn:  # type: ignore[override]
+    def unfused(self, reason: str, *_: Any, is_excused: bool = False) -> NoReturn:
         self.is_excused |= is_excused and not self.refusal
         self.stop(reason)
 

@@ -221,5 +221,5 @@ def _run(function: Callable[..., Any], keywords: Sequence[str], recorder: Tracin
 
 
 def _source(tracer: Tracer) -> int | View:
-    steps = (*tracer.window.steps, *[itemgetter(())] * tracer.is_scalar)
+    steps: tuple[Any, ...] = (*tracer.window.steps, *[itemgetter(())] * tracer.is_scalar)
     return View(tracer.storage.slot, steps) if steps else tracer.storage.slot
