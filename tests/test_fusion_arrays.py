@@ -232,9 +232,9 @@ def test_writes_have_numpys_meaning(function):
 
 def test_arguments_that_share_memory_or_are_read_only():
     def function(a, b):
-        early = b * 2
+        early, total = b * 2, b.sum()
         a += b
-        return early + b
+        return early + b, total
 
     fused = strictly(function)
     for first, second in (0, 5), (0, 5), (0, 0), (1, 0), (0, 5):

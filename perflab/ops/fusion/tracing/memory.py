@@ -182,7 +182,7 @@ class MemoryRecorder(Recorder):
 
     def commit(self) -> None:
         """Makes the pending writes. A formula that reads what they change is worked out in the same group."""
-        changed = {storage.slot for storage in self._dirty} | {*range(len(self.arguments) * self.entangled)}
+        changed = self._sharing({storage.slot for storage in self._dirty})
         stale = [s for s in self._formulas.values() if s.node is not None and self._slots_read(s.node) & changed]
         nodes = {(s.node.step, s.node.shape): s.node for s in stale}
         self.has_changed_arguments |= any(map(self.is_argument, self._dirty))
@@ -283,9 +283,13 @@ class MemoryRecorder(Recorder):
                 drafts += [Draft([(self.stored(node), output)]) for node, output in group if slot_of(output) in written]
             else:
                 drafts.append(Draft(group))
-            changed |= written & {slot_of(output) for _, output in group}
+            changed |= self._sharing(written & {slot_of(output) for _, output in group})
         for draft in drafts:
             self.add_stage(draft)
+
+    def _sharing(self, slots: set[int | None]) -> set[int | None]:
+        """All that a write to these may change."""
+        return slots | {*range(len(self.arguments))} if slots and self.entangled else slots
 
     def _operands_read(self, node: Node) -> list[int]:
         steps = (self.steps[number] for number in needed(self.steps, [node.step]))
