@@ -334,6 +334,22 @@ def test_a_call_that_writes_or_views_is_never_between_groups(eager, function):
     assert fused.stats.fused_calls == 0
 
 
+def spreads_itself(x):
+    x[::2] = x[:6]
+    return x + 1
+
+
+def writes_a_copy_of_a_transposed_blank(x):
+    blank = np.zeros_like(x.reshape(3, 4).T)
+    blank.ravel()[3] = 5
+    return blank + 1
+
+
+@pytest.mark.parametrize("function", [spreads_itself, writes_a_copy_of_a_transposed_blank])
+def test_what_numpy_does_by_layout_is_kept(eager, function):
+    compare(function, eager(function), arrays((12,)), assert_same)
+
+
 def test_a_function_that_cannot_gain_is_soon_no_longer_traced(monkeypatch):
     fused, a = perflab.fuse(lambda a, k: np.sort(a @ a) + k), randn(8, 8)
     fused(a, 0.5), fused(a, 1.5)

@@ -102,6 +102,8 @@ def _full_like(recorder: TracingRecorder, a: Tracer, fill_value: Any, dtype: Any
     recorder.note("full_like")
     filler = recorder.cast(recorder.unwrap(fill_value), np.dtype(_traced(a).dtype if dtype is None else dtype))
     made = recorder.tracer(recorder.broadcast(filler, a.lengths))
+    if a.storage.shadow is not None:
+        recorder.notice_order(a.lengths, a.shadow.strides)
     if recorder.has_other_orders and not recorder.shapeless:
         made.storage.shadow = np.empty_like(np.asarray(a.shadow), filler.dtype)
     return made

@@ -233,7 +233,7 @@ class MemoryRecorder(Recorder):
             a, b = self.shadow_of(storage, window), self.shadow_of(storage, other)
             if _covers_the_same(a, b):
                 return place
-            if _overlap(a, b):
+            if overlap(a, b):
                 self.commit()
                 break
         return None
@@ -330,7 +330,7 @@ def _covers_the_same(a: np.ndarray, b: np.ndarray) -> bool:
     return trimmed(a.shape) == trimmed(b.shape) and moves[0] == moves[1] and a.ctypes.data == b.ctypes.data
 
 
-def _overlap(a: np.ndarray, b: np.ndarray) -> bool:
+def overlap(a: np.ndarray, b: np.ndarray) -> bool:
     try:
         return np.shares_memory(a, b, _OVERLAP_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

@@ -135,10 +135,13 @@ class Recorder:
         step = Step("operand", (len(self.operands),), self._checked(dtype))
         self.operands.append(source)
         self.layouts.append((shape, strides))
+        self.notice_order(shape, strides)
+        return self._append(step, shape)
+
+    def notice_order(self, shape: Shape, strides: Shape) -> None:
         if strides[1:]:
             moves = [abs(stride) for stride, length in zip(strides, shape, strict=True) if stride and length > 1]
             self.has_other_orders |= moves != sorted(moves, reverse=True)
-        return self._append(step, shape)
 
     def stored(self, node: Node) -> Node:
         """The same value, read from memory that an earlier group fills."""

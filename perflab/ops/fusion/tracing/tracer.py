@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from perflab.core.layout import Shape
-from perflab.ops.fusion.tracing.memory import MemoryRecorder, Storage, Window
+from perflab.ops.fusion.tracing.memory import MemoryRecorder, Storage, Window, overlap
 from perflab.ops.fusion.tracing.recorder import BOOL, SCALAR_TYPES, Node, Unsupported, trimmed
 
 WHOLE = Window()
@@ -153,7 +153,10 @@ class Tracer(NDArrayOperatorsMixin):
         if _is_mask(index, self):
             recorder.selection(self, index).assign(self, value)
         elif all(map(_is_basic, items)):
-            self.viewed(operator.itemgetter(_as_view(items))).assign(value)
+            target = self.viewed(operator.itemgetter(_as_view(items)))
+            if _reads_its_own_writes(target, value):
+                recorder.stop("an assignment between overlapping 1-D views of different strides")
+            target.assign(value)
         else:
             recorder.stop("a write through an array of indices")
 
@@ -274,6 +277,14 @@ def _is_basic(item: Any) -> bool:
 def _as_view(items: tuple[Any, ...]) -> tuple[Any, ...]:
     """With an ellipsis, even a single element is a view."""
     return items if any(item is ... for item in items) else (*items, ...)
+
+
+def _reads_its_own_writes(target: Tracer, value: Any) -> bool:
+    """NumPy copies an overlapping source first, except along one axis in one direction."""
+    if len(target.lengths) != 1 or type(value) is not Tracer or not value.lengths or value.storage.shadow is None:
+        return False
+    written, read = target.shadow.strides[0], value.shadow.strides[-1]
+    return written != read and written * read >= 0 and overlap(target.shadow, value.shadow)
 
 
 def _is_mask(index: Any, array: Tracer) -> bool:
