@@ -131,9 +131,10 @@ class AsWritten:
 
     def left_to_torch(self, values: Sequence[Any], keywords: Iterable[str]) -> tuple[Refusal | None] | None:
         """If so, it holds the reason, or None for a call that is just too small."""
-        found = self._left and self._left.get(_kind_of(values, keywords))
-        torch = found and sys.modules["torch"]._C
-        return found if found and not (torch._is_tracing() or torch._len_torch_dispatch_stack()) else None
+        if not (self._left and (found := self._left.get(_kind_of(values, keywords)))):
+            return None
+        torch = sys.modules["torch"]._C
+        return None if torch._is_tracing() or torch._len_torch_dispatch_stack() else found
 
     def forget(self) -> None:
         self._safe, self._left = set(), {}
