@@ -8,6 +8,7 @@ dependencies:
   - beautifulsoup4>=4.10
   - charset-normalizer>=3
   - cloudpickle>=3
+  - cuda-pathfinder>=1.4
   - ipykernel>=6.29
   - ipython>=8
   - ipywidgets>=8.1

@@ -1,4 +1,3 @@
-import functools
 import os
 import shutil
 from dataclasses import replace
@@ -14,7 +13,6 @@ from perflab.backends.cpu.host import host_target
 from perflab.backends.cuda import device
 from perflab.measure import gpu as gpu_timing
 from perflab.runtime import planner, state
-from tests.emulator import Emulator
 from tests.helpers import guarded_scratch
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
@@ -63,20 +61,20 @@ def machine(monkeypatch):
     return describe
 
 
-@functools.cache
-def _emulator():
-    pytest.importorskip("cupy", reason="the emulator keeps its memory in CuPy's arrays")
-    if not shutil.which("g++"):
-        pytest.skip("the emulator needs g++")
-    return Emulator()
+_EMULATED_DEVICES = {}
 
 
 @pytest.fixture
 def emulator(monkeypatch):
-    emulated = _emulator()
-    emulated.backwards, emulated.at_end = False, True
-    monkeypatch.setattr(device, "_open", lambda number: emulated)
-    return emulated
+    """The stand-in for CuPy's driver, under our own device code."""
+    pytest.importorskip("cupy", reason="the emulator keeps its memory in CuPy's arrays")
+    if not shutil.which("g++"):
+        pytest.skip("the emulator needs g++")
+    from tests.emulator import driver
+
+    monkeypatch.setattr(device.Process, "devices", _EMULATED_DEVICES)
+    with driver.installed(monkeypatch) as installed:
+        yield installed
 
 
 @pytest.fixture(
@@ -85,10 +83,23 @@ def emulator(monkeypatch):
 def gpu(request):
     """The current device: a test that takes it runs once on the emulator, and once on hardware."""
     if request.param == "emulated":
-        return request.getfixturevalue("emulator")
-    if reason := device.why_unavailable():
+        request.getfixturevalue("emulator")
+    elif reason := device.why_unavailable():
         pytest.skip(reason)
     return device.current()
+
+
+@pytest.fixture
+def transfers(gpu, monkeypatch):
+    """The sizes of the copies between the host and the GPU, so far."""
+    sizes, copy, runtime = [], gpu.runtime.memcpyAsync, gpu.runtime
+
+    def counted(target, source, size, kind, stream):
+        sizes.extend([size] * (kind != runtime.memcpyDeviceToDevice))
+        copy(target, source, size, kind, stream)
+
+    monkeypatch.setattr(runtime, "memcpyAsync", counted)
+    return sizes
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from perflab.backends.cuda import arrays, launch, source
+from perflab.backends.cuda import arrays, device, launch, source
 from perflab.backends.cuda.device import OPTIONS
-from perflab.backends.cuda.resources import REPORTING_OPTIONS, resources_in
+from perflab.backends.cuda.resources import reporting_options, resources_in
 from perflab.backends.cuda.rtc import RuntimeCompiler, has_nvrtc, nvrtc
 from perflab.backends.cuda.source import HEADERS, Source
 from perflab.backends.cuda.specs import published_gpu
@@ -48,7 +48,7 @@ def generated(function, dtype):
 @pytest.fixture
 def sources(emulator, monkeypatch):
     """Each source that the planners ask for, and whether it is a tuned float32 one."""
-    found, is_tuned = {}, True
+    found, is_tuned, gpu = {}, True, device.current().gpu
     plan = launch.Launch.of
 
     def recording(text, *arguments, **options):
@@ -66,8 +66,8 @@ def sources(emulator, monkeypatch):
             for problem in problems(dtype, layout):
                 if is_tuned or getattr(problem, "stride", (1, 1)) == (1, 1):
                     for kernel in OPERATIONS[problem.operation].kernels_on("cuda"):
-                        if not kernel.rejects(problem, emulator.gpu):
-                            kernel.build(problem, replace(emulator.gpu, multiprocessors=1), None)
+                        if not kernel.rejects(problem, gpu):
+                            kernel.build(problem, replace(gpu, multiprocessors=1), None)
     arrays._copier.__wrapped__((3, 5), (2, 6), np.dtype("f2"), (20, 4), np.dtype("f4"))
     for function, dtype in ((transcendentals, "f4"), *((exact_functions(t), t) for t in ("f2", "f8", "i1", "u8", "?"))):
         generated(function, dtype)
@@ -81,7 +81,11 @@ def sources(emulator, monkeypatch):
 def test_nvrtc_compiles_everything_and_tuned_kernels_do_not_spill(sources, architecture):
     spilling = []
     for text, is_tuned in sources.items():
-        log = nvrtc().compile(text.text, text.name, [*REPORTING_OPTIONS, *text.options, f"-arch={architecture}"]).log
+        log = (
+            nvrtc()
+            .compile(text.text, text.name, [*reporting_options(nvrtc()), *text.options, f"-arch={architecture}"])
+            .log
+        )
         assert resources_in(log)
         for name, used in resources_in(log).items():
             if is_tuned and (used.stack_bytes or used.spill_store_bytes):

@@ -31,12 +31,13 @@ def views(array):
     }
 
 
-def test_arrays_stay_on_the_gpu_and_keep_their_order(gpu):
+def test_arrays_stay_on_the_gpu_and_keep_their_order(transfers):
     for x in (X, channels_last(X)):
         resident = [upload(array) for array in (x, W, B)]
-        gpu.copied_bytes = 0
+        assert transfers
+        transfers.clear()
         result = perflab.conv2d(*resident, padding=1)
-        assert gpu.copied_bytes == 0
+        assert transfers == []
         assert layout_of(result.shape, result.strides) == layout_of(x.shape, x.strides)
         assert_close(download(result), EXPECTED)
 
@@ -64,14 +65,15 @@ def test_unbatched_and_empty(gpu):
     assert perflab.upsample_trilinear(upload(VOLUME[:0]), 3).shape == (0, 3, 3, 3, 3)
 
 
-def test_a_layer_copies_its_weights_and_uploads_them_once(gpu):
+def test_a_layer_copies_its_weights_and_uploads_them_once(transfers):
     weight = upload(W)
     layer, x = perflab.Conv2d(weight, upload(B), padding=1, activation=lambda y: np.maximum(y, 0)), upload(X)
     arrays.copy(None, weight)
     layer(x)
-    gpu.copied_bytes = 0
+    assert transfers
+    transfers.clear()
     result = layer(x)
-    assert gpu.copied_bytes == 0
+    assert transfers == []
     for answer in (download(result), layer(X), layer(X, device="cuda"), download(layer(x, device="cpu"))):
         assert_close(answer, np.maximum(EXPECTED, 0))
 

@@ -69,6 +69,7 @@ def test_host_arrays_go_to_the_gpu_only_once_it_is_calibrated(gpu):
 
 
 def test_a_calibrated_gpu_that_is_gone_leaves_the_cpu(monkeypatch):
+    monkeypatch.setattr(device, "is_started", lambda: True)
     monkeypatch.setattr(device, "_open", lambda number: "it was unplugged")
     calibrate_as_free(published_gpu("T4"))
     assert_close(perflab.conv2d(*SMALL), np.full((1, 4, 4, 4), 36.0))
@@ -78,6 +79,7 @@ def test_calibration_covers_the_gpu_and_is_stored(gpu, cache, brief, monkeypatch
     convs = [replace(next(awkward_problems()), input_shape=(1, 19, 3, width)) for width in range(1, 10)]
     problems = [*convs, *(FORMULAS["gelu"].problem(1 << power) for power in range(3, 12))]
     monkeypatch.setattr("perflab.measure.calibration.calibration_problems", lambda device: problems)
+    monkeypatch.setattr("perflab.measure.tiles.tuning_problems", lambda device: {})
     monkeypatch.setattr(gpu_timing, "COPY_BYTES", (64, 1 << 20))
     perflab.calibrate(device="cuda", progress=False)
     stored = Calibration.read(calibration_path())

@@ -9,7 +9,6 @@ import perflab
 from perflab.backends.cuda import arrays
 from perflab.ops.fusion.tracing.stages import Break
 from tests import test_fusion_maths as maths
-from tests.emulator import Emulator
 from tests.helpers import ar, randn
 from tests.test_fusion_numpy import (
     BINARY,
@@ -154,7 +153,7 @@ def test_groups_lie_around_cupys_own_reductions_and_calls(gpu, monkeypatch):
         result = called(stage, [arrays.download(a) if arrays.is_device_array(a) else a for a in slots])
         return arrays.upload(result) if any(map(arrays.is_device_array, slots)) else result
 
-    if isinstance(gpu, Emulator):  # which cannot run CuPy's kernels
+    if gpu.gpu.name == "emulator":  # which cannot run CuPy's kernels
         monkeypatch.setattr(Break, "called", through_the_host)
     fused, x = perflab.fuse(function), randn(5, 9)
     assert [bool(group.reason) for group in perflab.explain(fused, arrays.upload(x)).groups] == [True, False] * 2

@@ -16,6 +16,9 @@ from perflab.ops.conv.problem import ConvOptions, ConvProblem
 from tests import test_conv_kernels, test_conv_ranks, test_upsample
 from tests.helpers import assert_close, ones, public_call, randn
 
+pytest.importorskip("cupy")
+from tests.emulator.driver import DRIVER
+
 OWNERS = [OPERATIONS[name] for name in ("conv2d", "upsample_trilinear", "upsample_trilinear_backward")]
 KERNELS = {k.name: (op, k) for op in OWNERS for k in op.kernels_on("cuda")}
 
@@ -39,7 +42,7 @@ def check(gpu, name, problem):
     inputs, answers = problem.random_inputs(), []
     expected = operation.reference(problem, *inputs)
     for again in (False, True):
-        gpu.backwards, gpu.at_end = again, not again
+        DRIVER.backwards, DRIVER.memory.at_end = again, not again
         resident = [arrays.upload(array) for array in inputs]
         out = arrays.upload(arranged(np.full(expected.shape, np.nan, problem.dtype), problem.layout))
         assert public_call(problem, resident)(kernel=name, out=out) is out
@@ -72,11 +75,17 @@ def test_kernel_matches_reference(gpu, name, data):
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [(n, t) for n in KERNELS for t in ("float16", "float64") if (n, t) != ("cuda_implicit_gemm_128", "float64")],
+    [
+        (n, t)
+        for n in KERNELS
+        for t in ("float16", "bfloat16", "float64")
+        if (n, t) != ("cuda_implicit_gemm_128", "float64")
+    ],
 )
 @settings(max_examples=3)
 @given(data=st.data())
 def test_other_types(gpu, name, dtype, data):
+    pytest.importorskip("ml_dtypes" if dtype == "bfloat16" else "numpy")
     check(gpu, name, data.draw(runnable(gpu, name, dtype)))
 
 

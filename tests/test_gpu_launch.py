@@ -6,7 +6,7 @@ import pytest
 from perflab.backends.cuda import arrays
 from perflab.backends.cuda.launch import Launch, launch
 from perflab.backends.cuda.source import Source
-from tests.emulator import KernelFault
+from tests.emulator.kernels import KernelFault
 from tests.helpers import ar
 
 REVERSE = """#include "perflab.cuh"
@@ -51,7 +51,7 @@ def test_a_missing_barrier_reads_poison(emulator, backwards):
     ],
 )
 def test_planted_faults_are_caught(emulator, sound, planted, at_end, message):
-    emulator.at_end = at_end
+    emulator.memory.at_end = at_end
     with pytest.raises(KernelFault, match=message):
         reversed_by(REVERSE.replace(sound, planted, 1))
 

@@ -63,7 +63,7 @@ def check_floats(**specs: Spec | None) -> None:
     for name, spec in specs.items():
         if spec is None:
             raise TypeError(f"{name} must be a NumPy array, a CuPy array or a torch tensor, got None")
-        if spec.dtype.name not in FLOAT_TYPES:
+        if spec.dtype.name not in (*FLOAT_TYPES, "bfloat16"):
             raise TypeError(f"{name} has dtype {spec.dtype}; it must be one of {', '.join(FLOAT_TYPES)}")
         first = first or (name, spec.dtype)
         if spec.dtype != first[1]:

@@ -85,26 +85,26 @@ class Kernel:
         module = getattr(getattr(code, "func", code), "__module__", None) or ""
         return source_digest(module) if module.startswith("perflab.ops.") else code_digest(code, self.work)
 
-    def tuned(self, spelled: str, problem: Any, target: Any) -> Kernel:
+    def tuned(self, text: str, problem: Any, target: Any) -> Kernel:
         """With the parameters that a name such as "direct[mr=4,kc=128]" sets."""
         known, chosen = self.parameters(problem, target), {}
-        if not spelled.endswith("]"):
-            raise InputError(f"kernel={spelled!r} must have the form name[parameter=value,...]")
-        for part in spelled[len(self.name) + 1 : -1].split(","):
+        if not text.endswith("]"):
+            raise InputError(f"kernel={text!r} must have the form name[parameter=value,...]")
+        for part in text[len(self.name) + 1 : -1].split(","):
             name, _, value = (word.strip() for word in part.partition("="))
             if name not in known or name in chosen:
                 raise InputError(
-                    f"kernel={spelled!r} cannot set {name!r}. "
+                    f"kernel={text!r} cannot set {name!r}. "
                     f"The parameters, each to be set once, are: {', '.join(known) or 'none'}"
                 )
             allowed = sorted({known[name].value, *known[name].values})
             if not (re.fullmatch(r"[0-9]{1,12}", value) and int(value) in allowed):
-                raise InputError(f"kernel={spelled!r}: for this problem, {name} must be one of {allowed}")
+                raise InputError(f"kernel={text!r}: for this problem, {name} must be one of {allowed}")
             chosen[name] = int(value)
         in_force = {name: each._replace(value=chosen.get(name, each.value)) for name, each in known.items()}
         return replace(
             self,
-            name=f"{self.name}[{','.join(f'{name}={chosen[name]}' for name in known if name in chosen)}]",
+            name=spelled(self.name, {name: chosen[name] for name in known if name in chosen}),
             work=partial(self.work, **chosen),
             build=partial(self.build, **chosen),
             rejects=partial(self.rejects, **chosen),
@@ -112,6 +112,11 @@ class Kernel:
         )
 
 
-def plain_name(spelled: str) -> str:
+def spelled(name: str, parameters: Mapping[str, Any]) -> str:
+    """As in "direct[mr=4,kc=128]"."""
+    return f"{name}[{','.join(f'{key}={value}' for key, value in parameters.items())}]" if parameters else name
+
+
+def plain_name(text: str) -> str:
     """A kernel's name without its parameters."""
-    return spelled.partition("[")[0]
+    return text.partition("[")[0]

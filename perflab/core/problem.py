@@ -99,7 +99,7 @@ class Problem:
         return arrays
 
     def finish(self, result: np.ndarray) -> None:
-        """Do in a pass of its own what our CPU kernels do in their epilogue, for the result of any other kernel."""
+        """Do in a pass of its own what our kernels do in their epilogue, for the result of any other kernel."""
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, as plain data."""

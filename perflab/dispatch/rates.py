@@ -13,7 +13,8 @@ from typing import Any
 from perflab.backends.cuda.work import HOST, modelled_host_rates, modelled_kernel_rates
 from perflab.core.errors import CalibrationWarning
 from perflab.core.files import bundled, cache_folder, write_atomically
-from perflab.core.kernel import Kernel, Work
+from perflab.core.kernel import Kernel, Work, spelled
+from perflab.core.problem import Problem
 from perflab.core.target import Gpu, Target, fingerprint
 from perflab.core.version import VERSION
 
@@ -21,6 +22,12 @@ FORMAT = 2
 _BUSY = ", taken while the host was busy"
 # Seconds per unit of work, by kernel and then by term.
 Rates = Mapping[str, Mapping[str, float]]
+Tiles = Mapping[str, Mapping[str, Mapping[str, int]]]
+
+
+def tile_class(problem: Problem) -> str:
+    """Problems that share a kernel's best tile."""
+    return f"{problem.dtype} {problem.outputs[0].layout}"
 
 
 def costs(work: Work, rates: Mapping[str, float]) -> dict[str, float]:
@@ -30,8 +37,18 @@ def costs(work: Work, rates: Mapping[str, float]) -> dict[str, float]:
 
 @dataclass(frozen=True)
 class GpuCalibration:
+    """`tiles` has the parameters that beat a kernel's own choice: by kernel, and then by `tile_class`."""
+
     spec: Gpu
     rates: Rates
+    tiles: Tiles = field(default_factory=dict)
+
+    def as_tuned(self, kernel: Kernel, problem: Problem, gpu: Gpu) -> Kernel:
+        """Under its plain name. A value that this problem does not allow is left out."""
+        found = self.tiles.get(kernel.name, {}).get(tile_class(problem))
+        known = kernel.parameters(problem, gpu) if found and not kernel.rejects(problem, gpu) else {}
+        chosen = {name: value for name, value in (found or {}).items() if name in known and value in known[name].values}
+        return replace(kernel.tuned(spelled(kernel.name, chosen), problem, gpu), name=kernel.name) if chosen else kernel
 
     def covers(self, gpu: Gpu) -> bool:
         return (gpu.name, gpu.multiprocessors) == (self.spec.name, self.spec.multiprocessors)
@@ -58,12 +75,13 @@ class Calibration:
         return [k for k in measured if code_key(k) in self.code and self.code[code_key(k)] != k.digest]
 
     def without(self, kernels: Sequence[Kernel]) -> Calibration:
-        def rest(rates: Rates, device: str) -> Rates:
+        def rest(rates: Mapping[str, Any], device: str) -> Any:
             return {name: terms for name, terms in rates.items() if (name, device) not in dropped}
 
         dropped = {(kernel.name, kernel.device) for kernel in kernels}
         rates = {threads: kept for threads, rates in self.rates.items() if (kept := rest(rates, "cpu"))}
-        return replace(self, rates=rates, gpu=self.gpu and replace(self.gpu, rates=rest(self.gpu.rates, "cuda")))
+        gpu = self.gpu and GpuCalibration(self.gpu.spec, rest(self.gpu.rates, "cuda"), rest(self.gpu.tiles, "cuda"))
+        return replace(self, rates=rates, gpu=gpu)
 
     def nearest(self, threads: int) -> int:
         """Work is counted per thread, so rates carry over, except between one thread and several."""
@@ -109,7 +127,7 @@ def code_key(kernel: Kernel) -> str:
     return f"{kernel.device}/{kernel.name}"
 
 
-def _rates(value: object, what: str) -> Rates:
+def _rates(value: object, what: str) -> Any:
     kernels = _mapping(value, what)
     for kernel, terms in kernels.items():
         for term, rate in _mapping(terms, kernel).items():
@@ -128,7 +146,11 @@ def _gpu_calibration(content: Mapping[str, Any]) -> GpuCalibration:
     gpu = Gpu(**{part.name: spec[part.name] for part in fields(Gpu)})
     rates = _rates(content.get("rates"), "the GPU's rates")
     # Format 1 gave the fused loop one name on both devices.
-    return GpuCalibration(gpu, {"cuda_fused" if name == "fused" else name: terms for name, terms in rates.items()})
+    rates = {"cuda_fused" if name == "fused" else name: terms for name, terms in rates.items()}
+    tiles = content.get("tiles") and _mapping(content["tiles"], "the GPU's tiles")
+    return GpuCalibration(
+        gpu, rates, {name: _rates(each, f"the tiles of {name}") for name, each in (tiles or {}).items()}
+    )
 
 
 def _mapping(value: object, what: str) -> dict[str, Any]:
@@ -179,11 +201,12 @@ def cpu_rates(own: Calibration | None, threads: int) -> tuple[Rates, str]:
 
 def gpu_rates(own: Calibration | None, gpu: Gpu, names: Iterable[str]) -> tuple[Rates, str]:
     """Rates worked out from the specification stand in for any that were not measured on this kind of GPU."""
-    modelled = dict.fromkeys(names, modelled_kernel_rates(gpu)) | {HOST: modelled_host_rates(gpu)}
-    if not (own and own.gpu and own.gpu.covers(gpu)):
-        return modelled, f"the specification of the {gpu.name}, with nothing measured"
-    source = f"this machine's calibration of the {gpu.name}" + _BUSY * ("cuda" in own.busy)
-    return _overlaid(modelled, own.gpu.rates), source
+    measured: Rates = {}
+    source = f"the specification of the {gpu.name}, with nothing measured"
+    if own and own.gpu and own.gpu.covers(gpu):
+        measured, source = own.gpu.rates, f"this machine's calibration of the {gpu.name}" + _BUSY * ("cuda" in own.busy)
+    host = {**modelled_host_rates(gpu), **measured.get(HOST, {})}
+    return _overlaid(dict.fromkeys(names, modelled_kernel_rates(gpu) | host) | {HOST: host}, measured), source
 
 
 def _overlaid(defaults: Rates, measured: Rates) -> Rates:

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
+from perflab.backends.cuda.work import HOST_TERMS
 from perflab.core.operation import OPERATIONS
 from perflab.core.problem import Problem, Spec
 from perflab.core.target import Gpu
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 WORKLOAD = "crossover"
 TITLES = {"conv2d": "3x3 conv of 64 channels", "upsample_trilinear": "upsample by 2", "fused": "fused GELU"}
 COLUMNS = "operation", "size", "megabytes", "gpu_kernel", "cpu", "transfer", "launch", "kernel"
-_TRANSFER_TERMS, _LAUNCH_TERMS = ("copies", "upload bytes", "download bytes"), ("call", "launches")
+_TRANSFER_TERMS, _LAUNCH_TERMS = ("copies", "upload bytes", "download bytes"), (*HOST_TERMS, "launches")
 
 
 def cases(most_bytes: float) -> list[Layer]:
@@ -62,7 +63,7 @@ def modelled(layers: Sequence[Layer], gpu: Gpu, effort: Effort) -> pd.DataFrame:
     for layer, samples in time_calls({layer: _checked_cpu_call(layer) for layer in layers}, effort).items():
         problem, plan = layer.problem, plan_for(layer.problem, device="cuda", gpu=gpu)
         terms = dict(plan[plan.chosen].terms)
-        transfer, launch = (sum(terms.pop(term) for term in group) for group in (_TRANSFER_TERMS, _LAUNCH_TERMS))
+        transfer, launch = (sum(terms.pop(term, 0) for term in group) for group in (_TRANSFER_TERMS, _LAUNCH_TERMS))
         heading = problem.operation, layer.name.partition(": ")[2], problem.least_bytes / 1e6, plan.chosen
         rows.append((*heading, best(samples), transfer, launch, sum(terms.values())))
     return _table(rows)

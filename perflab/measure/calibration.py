@@ -17,7 +17,7 @@ import perflab.ops.moments.op
 import perflab.ops.pool.op  # noqa: F401  (only whole models call these)
 from perflab.backends.cpu.host import host_target
 from perflab.backends.cuda import device as cuda
-from perflab.backends.cuda.work import HOST
+from perflab.backends.cuda.work import HOST, HOST_TERMS
 from perflab.core.errors import CalibrationWarning
 from perflab.core.kernel import Kernel
 from perflab.core.operation import OPERATIONS
@@ -26,9 +26,10 @@ from perflab.core.target import Gpu, fingerprint
 from perflab.dispatch.fit import Sample, fit_kernels
 from perflab.dispatch.rates import Calibration, GpuCalibration, Rates, calibration_path, code_key
 from perflab.measure.devices import Device, device_named
-from perflab.measure.gpu import caller_seconds, copy_rates
+from perflab.measure.gpu import caller_seconds, copy_rates, cublas_call_rate
 from perflab.measure.limits import share_of_cores, warn_if_busy
 from perflab.measure.progress import progress_bar
+from perflab.measure.tiles import best_tiles, spelled_out
 from perflab.measure.timing import Effort, best, in_batches, take_samples, time_calls
 from perflab.runtime import state
 from perflab.runtime.planner import check_device
@@ -44,8 +45,8 @@ EFFORTS = {"cpu": Effort(rounds=4, seconds=0.0008), "cuda": Effort(rounds=1, sec
 def calibrate(*, device: str | None = None, progress: bool = True) -> None:
     """Measure this machine at the current thread count, store its cost model, and plan with it from now on.
 
-    It covers the GPU too if there is one; `device` limits it to "cpu" or "cuda". It takes under two minutes once
-    the kernels are compiled. What is not measured again keeps its rates.
+    It covers the GPU too if there is one, and tunes its kernels' tiles; `device` limits it to "cpu" or "cuda". It
+    takes under two minutes once the kernels are compiled. What is not measured again keeps its rates.
     """
     calibration = extended(state.own_calibration(), device, progress)
     state.use_calibration(calibration)
@@ -67,10 +68,12 @@ def extended(earlier: Calibration | None, device: str | None, progress: bool) ->
     check_device(device)
     result = earlier or Calibration(fingerprint(host_target()), {})
     for each in map(device_named, [device] if device else ["cpu"] if cuda.why_unavailable() else ["cuda", "cpu"]):
-        rates, busy = measure_rates(each, progress)
+        tuned = GpuCalibration(each.target, {}, best_tiles(each, progress)) if isinstance(each.target, Gpu) else None
+        rates, busy = measure_rates(each, progress, tuned)
         part: int | str = "cuda"
         if isinstance(each.target, Gpu):
-            result = replace(result, gpu=GpuCalibration(each.target, {**rates, HOST: copy_rates() | _call_rate(each)}))
+            host = copy_rates() | cublas_call_rate() | _call_rate(each)
+            result = replace(result, gpu=tuned and replace(tuned, rates={**rates, HOST: host}))
         else:
             part = each.target.threads
             result = replace(result, rates={**result.rates, part: {**result.rates.get(part, {}), **rates}})
@@ -86,7 +89,7 @@ def calibration_problems(device: str) -> list[Problem]:
     return [problems[i] for i in rng.permutation(len(problems))]
 
 
-def measure_rates(device: Device, progress: bool) -> tuple[Rates, bool]:
+def measure_rates(device: Device, progress: bool, tuned: GpuCalibration | None = None) -> tuple[Rates, bool]:
     """And whether the host was busy."""
     problems, samples, shares, spent = calibration_problems(device.name), defaultdict(list), [], 0.0
     warm = in_batches((p for p in problems if not p.is_cold), PROBLEMS_PER_BATCH, lambda problem: problem.least_bytes)
@@ -96,7 +99,7 @@ def measure_rates(device: Device, progress: bool) -> tuple[Rates, bool]:
     title = f"Calibrating the {device.target.name} at {state.get_num_threads()} thread(s)"
     with progress_bar(title, len(problems), progress) as advance:
         for batch in chain(cold, warm):
-            timed, seconds = time_kernels(batch, kernels, device)
+            timed, seconds = time_kernels(batch, kernels, device, tuned)
             for name, sample in timed:
                 samples[name].append(sample)
             shares.append(share_of_cores(host_target(state.get_num_threads()), 0.05))
@@ -108,7 +111,10 @@ def measure_rates(device: Device, progress: bool) -> tuple[Rates, bool]:
 
 
 def time_kernels(
-    problems: Sequence[Problem], kernels: Mapping[str, Sequence[Kernel]], device: Device
+    problems: Sequence[Problem],
+    kernels: Mapping[str, Sequence[Kernel]],
+    device: Device,
+    tuned: GpuCalibration | None = None,
 ) -> tuple[list[tuple[str, Sample]], float]:
     """A sample of each operation's `kernels` on each problem that it takes, and the seconds spent after compiling."""
     calls, work = {}, {}
@@ -116,8 +122,11 @@ def time_kernels(
         call = OPERATIONS[problem.operation].call(problem, device.blank_inputs(problem))
         for kernel in kernels[problem.operation]:
             if not kernel.rejects(problem, device.target):
-                key = problem, kernel.name
-                calls[key], work[key] = partial(call, kernel=kernel.name), kernel.work(problem, device.target)
+                key, name = (problem, kernel.name), kernel.name
+                if tuned:
+                    name = spelled_out(kernel := tuned.as_tuned(kernel, problem, tuned.spec), problem, tuned.spec)
+                counts = kernel.work(problem, device.target).items()
+                calls[key], work[key] = partial(call, kernel=name), {t: n for t, n in counts if t not in HOST_TERMS}
                 calls[key]()
     start = time.perf_counter()
     if problems[0].is_cold:

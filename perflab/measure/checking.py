@@ -12,8 +12,8 @@ from perflab.core.operation import OPERATIONS, Operation
 from perflab.core.problem import Problem
 from perflab.runtime.arrays import is_on_gpu, on_host
 
-# In relative norm. For float16 it is the rounding of the result.
-TOLERANCES = {"float16": 1e-3, "float32": 2e-5, "float64": 1e-12}
+# In relative norm. For the 16-bit types it is the rounding of the result.
+TOLERANCES = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 2e-5, "float64": 1e-12}
 # One element may be off by this many tolerances, of its own size plus the typical one.
 ELEMENT_SLACK = 10
 

@@ -6,14 +6,15 @@ from functools import cache, partial
 
 import numpy as np
 
-from perflab.backends.cuda import arrays, device
+from perflab.backends.cuda import arrays, blas, device
 from perflab.backends.cuda.launch import Launch
+from perflab.backends.cuda.recording import RECORDING, Recording
 from perflab.backends.cuda.source import HEADERS, Source
 from perflab.measure.limits import FLOAT32, Limits
 from perflab.measure.timing import Call, take_samples
 
-# Long enough for Python to queue a call of several launches.
-HEAD_START_SECONDS = 400e-6
+# For Python to queue a call. One that takes longer is timed again, with more.
+HEAD_START_SECONDS, HEAD_START_TRIES = 200e-6, 4
 # Events resolve about half a microsecond, and can read zero.
 _LEAST_SECONDS = 0.5e-6
 # An idle GPU drops its clocks, and takes about this long to raise them.
@@ -22,15 +23,24 @@ COPY_BYTES = 1 << 10, 32 << 20
 PEAK_CHAINS, PEAK_STEPS, PEAK_THREADS_PER_MULTIPROCESSOR = 8, 4096, 4096
 
 
-def device_seconds(call: Call) -> float:
-    """With L2 hot: it holds what the last call left there."""
-    return max(device.current().seconds(call, HEAD_START_SECONDS), _LEAST_SECONDS)
+def device_seconds(call: Call, before: Call = lambda: None) -> float:
+    """With L2 hot: it holds what the last call left there.
+
+    No head start is enough for a call that itself waits for the GPU, whose time then includes the host's.
+    """
+    head_start = HEAD_START_SECONDS
+    for _ in range(HEAD_START_TRIES):
+        before()
+        seconds, was_ahead = device.current().seconds(call, head_start)
+        if was_ahead:
+            break
+        head_start = 2 * (head_start + seconds)
+    return max(seconds, _LEAST_SECONDS)
 
 
 def cold_seconds(call: Call) -> float:
     """After a copy that has pushed everything out of L2."""
-    _flush(device.current())()
-    return device_seconds(call)
+    return device_seconds(call, _flush(device.current()))
 
 
 def caller_seconds(call: Call) -> float:
@@ -63,7 +73,11 @@ def measure_limits(gpu: device.Device) -> Limits:
     sizes = l2 // 8, l2 // 4, l2 // 2, min(16 * l2, gpu.gpu.memory_bytes // 8)
     speeds = [size / min(take_samples(_copy_of(gpu, size), 0.01, device_seconds)) for size in sizes]
     flops = 2 * PEAK_CHAINS * PEAK_STEPS * PEAK_THREADS_PER_MULTIPROCESSOR * gpu.gpu.multiprocessors
-    return Limits(flops / min(take_samples(control(), 0.01, device_seconds)), {0: max(speeds), 2 * l2: speeds[-1]})
+    peak, slowdown = (
+        flops / min(take_samples(control(), 0.01, device_seconds)),
+        gpu.gpu.float32_lanes / gpu.gpu.float64_lanes,
+    )
+    return Limits(peak, {0: max(speeds), 2 * l2: speeds[-1]}, float64_slowdown=slowdown)
 
 
 def copy_rates() -> dict[str, float]:
@@ -76,6 +90,18 @@ def copy_rates() -> dict[str, float]:
     small, large = COPY_BYTES
     rates = {f"{way} bytes": max(seconds[way, large] - seconds[way, small], 0.0) / (large - small) for way in calls}
     return rates | {"copies": statistics.mean(seconds[way, small] for way in calls)}
+
+
+def cublas_call_rate() -> dict[str, float]:
+    """The host's time for each of a run of tiny products, queued as a repeated call queues them."""
+    if not (gpu := device.current()).gpu.has_cublas:
+        return {}
+    token = RECORDING.set(recording := Recording())
+    try:
+        blas.multiply(*(arrays.upload(np.ones((1, 8, 8), FLOAT32)) for _ in range(3)))
+    finally:
+        RECORDING.reset(token)
+    return {"cuBLAS calls": min(take_samples(partial(gpu.submit, *recording.commands[0]), 0.01))}
 
 
 @cache

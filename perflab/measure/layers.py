@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from perflab.backends.cpu.memory import check_fits
+from perflab.backends.cuda.work import HOST_TERMS
 from perflab.core.operation import OPERATIONS, Peer
 from perflab.dispatch.plan import Plan, finite
 from perflab.measure.checking import TOLERANCES, check_answer
@@ -135,7 +136,9 @@ def _recorded(
         peer=not candidate,
         chosen=name == plan.chosen,
         # A GPU's own clock does not see the host's call.
-        predicted_seconds=finite(candidate.seconds - candidate.terms.get("call", 0)) if candidate else None,
+        predicted_seconds=finite(candidate.seconds - sum(candidate.terms.get(t, 0) for t in HOST_TERMS))
+        if candidate
+        else None,
         largest_costs=candidate.reason() if candidate else None,
         relative_error=contender.relative_error,
         compile_seconds=contender.compile_seconds,

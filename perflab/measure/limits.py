@@ -42,6 +42,7 @@ class Limits:
     bandwidth: Mapping[int, float]
     busy: bool = False
     fills: Mapping[int, float] = field(default_factory=dict)
+    float64_slowdown: float = 2.0
 
     def bandwidth_at(self, size_bytes: int) -> float:
         """That of the next smaller working set measured, which errs towards a limit that nothing beats."""
@@ -56,7 +57,7 @@ class Limits:
 
     def seconds(self, flops: int, size_bytes: int, dtype: np.dtype, result_bytes: int = 0) -> float:
         """The longest of the arithmetic at peak, the traffic at full speed, and the filling of the result."""
-        peak = self.flops / (2 if dtype == np.float64 else 1)
+        peak = self.flops / (self.float64_slowdown if dtype == np.float64 else 1)
         return max(flops / peak, size_bytes / self.bandwidth_at(size_bytes), self.fills.get(result_bytes, 0.0))
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,21 +14,21 @@ from perflab.backends.cuda.arrays import is_device_array
 from perflab.core.arguments import items_of
 from perflab.core.errors import InputError
 from perflab.core.problem import Spec
-from perflab.runtime.tensors import is_tensor, tensor_view
+from perflab.runtime.tensors import is_tensor, memory_of_torch, stream_of_torch, tensor_view
 
 
 def is_on_gpu(value: Any) -> bool:
-    return is_device_array(value) or (is_tensor(value) and value.device.type == "cuda")
+    return is_device_array(value) or (is_tensor(value) and value.is_cuda)
 
 
 def beside(value: Any) -> contextlib.AbstractContextManager[None]:
-    """Work goes to the GPU that holds `value`, if one does, on the current stream of the library that it comes from."""
+    """Work goes to the GPU that holds `value`, if one does, with the stream and the memory of its library."""
     if not is_on_gpu(value):
         return contextlib.nullcontext()
     if not is_tensor(value):
         return device.numbered(value.data.device_id).selected()
-    stream = sys.modules["torch"].cuda.current_stream(value.device)
-    return device.numbered(value.device.index).selected(stream.cuda_stream)
+    gpu = device.numbered(value.get_device())
+    return gpu.selected(stream_of_torch(gpu)().ptr, partial(memory_of_torch, value.device))
 
 
 def view_of(name: str, value: Any, on_gpu: bool) -> Any:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import operator
+import warnings
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +15,7 @@ from numpy import ndarray
 from perflab.backends.cpu.memory import output_allocator
 from perflab.backends.cuda import arrays as gpu_arrays
 from perflab.backends.cuda import device as cuda
+from perflab.backends.cuda.executable import CudaRoutine
 from perflab.core.arguments import Frozen, items_of
 from perflab.core.errors import ArgumentKindError
 from perflab.core.kernel import Executable
@@ -23,6 +26,7 @@ from perflab.core.target import Gpu
 from perflab.dispatch.plan import Plan
 from perflab.runtime.arrays import beside, is_on_gpu, readable, view_of, views_of_out, writes_safely
 from perflab.runtime.planner import plan_for
+from perflab.runtime.replay import recorded, repeated
 from perflab.runtime.state import State
 from perflab.runtime.tensors import is_tensor, like, mark_written
 
@@ -61,6 +65,8 @@ class Call:
         if not (isinstance(kernel, str | None) and isinstance(device, str | None)):
             raise ArgumentKindError(f"kernel and device are names or None, got kernel={kernel!r} and device={device!r}")
         self.resident = resident = resident or is_on_gpu(_leader(operation, values))
+        current = cuda.current() if (resident or device == "cuda") and not gpu else None
+        gpu = current.usable_gpu() if current else gpu
         if not operation.elementwise:
             values = _views(operation, values, resident)
         self.values, self._constants, self._elementwise = values, constants, operation.elementwise
@@ -74,7 +80,7 @@ class Call:
             return results, problem, plan_for(problem, kernel, device, resident, gpu)
 
         self.cache = State.cache
-        key = operation, options, kernel, device, gpu, resident and cuda.current(), *specs
+        key = operation, options, kernel, device, gpu, resident, current, *specs
         self.results, self.problem, self.plan = self.cache.found(key, decide)
         self.outs = [] if out is None else views_of_out(out, self.results, resident, operation.elementwise)
 
@@ -117,9 +123,14 @@ class Call:
             for output, target in zip(outputs, targets, strict=True):
                 gpu_arrays.transfer(output, target)
             outputs = targets
-        if self.on_gpu and not self.resident:
-            self.problem.finish(outputs[0])
         return outputs
+
+    def load_for_capture(self) -> None:
+        """Loads the kernel that takes cuBLAS's place in a CUDA graph, since none can be loaded during a capture."""
+        plan = plan_for(self.problem, None, "cuda", True, replace(cuda.current().gpu, has_cublas=False))
+        for routine in plan[plan.chosen].build(self.strides).routines:
+            if isinstance(routine, CudaRoutine):
+                routine.load()
 
 
 def call(
@@ -132,6 +143,8 @@ def call(
     """
     if key is None:
         key = [operation, options, kernel, device]
+        if type(values[0]) is not ndarray and (result := repeated(key.copy(), values, out)) is not None:
+            return result
         for value in values:
             key += (value.shape, value.strides, value.dtype) if type(value) is ndarray else (value is None,)
         key = tuple(key)
@@ -160,20 +173,42 @@ def _whole_path(
     out: Any, kernel: str | None, device: str | None, constants: Constants | None, key: Hashable,
 ) -> Any:  # fmt: skip
     leader = _leader(operation, values)
-    if is_tensor(leader) and not is_on_gpu(leader):
+    if is_on_gpu(leader):
+        return _resident(operation, values, options, out, kernel, device, constants)
+    if is_tensor(leader):
         result = call(operation, _views(operation, values, False), options, out, kernel, device, constants)
         return like(leader, result) if out is None else out
-    with beside(leader):
-        bound = Call(operation, values, options, out, kernel, device, constants).bind()
+    bound = Call(operation, values, options, out, kernel, device, constants).bind()
+    try:
         outputs = bound.run()
-        if bound.is_dense and not (bound.on_gpu or bound.is_empty) and all(map(operator.is_, values, bound.given)):
-            executable, allocators = bound.executable(), _allocators(bound.results, False)
-            allocate = (lambda: [each() for each in allocators]) if allocators[1:] else allocators[0]
-            bound.cache.keep(key, (executable, _packings(executable, len(values)), allocate, bound.results))
-        if out is None:
-            return like(leader, outputs[0]) if len(outputs) == 1 else outputs
-        mark_written(out)
-        return out
+    except Exception as error:
+        if not bound.on_gpu or kernel or device:
+            raise
+        warnings.warn(f"The GPU could not serve a call, so it ran on the CPU: {cuda.brief(error)}", RuntimeWarning, 4)
+        return call(operation, values, options, out, None, "cpu", constants)
+    if bound.is_dense and not (bound.on_gpu or bound.is_empty) and all(map(operator.is_, values, bound.given)):
+        executable, allocators = bound.executable(), _allocators(bound.results, False)
+        allocate = (lambda: [each() for each in allocators]) if allocators[1:] else allocators[0]
+        bound.cache.keep(key, (executable, _packings(executable, len(values)), allocate, bound.results))
+    return _returned(leader, outputs, out)
+
+
+def _resident(
+    operation: Operation, values: Sequence[Any], options: Frozen,
+    out: Any, kernel: str | None, device: str | None, constants: Constants | None,
+) -> Any:  # fmt: skip
+    leader = _leader(operation, values)
+    with beside(leader):
+        bound = Call(operation, values, options, out, kernel, device, constants)
+        key = [operation, options, kernel, device]
+        return recorded(key, values, out, lambda: _returned(leader, bound.bind().run(), out), bound.load_for_capture)
+
+
+def _returned(leader: Any, outputs: list[Any], out: Any) -> Any:
+    if out is None:
+        return like(leader, outputs[0]) if len(outputs) == 1 else outputs
+    mark_written(out)
+    return out
 
 
 def _is_like_new(out: Any, results: list[Spec], values: Sequence[Any]) -> bool:

@@ -12,8 +12,9 @@ import numpy as np
 
 from perflab.backends.cuda import arrays
 from perflab.backends.cuda.executable import on_dense_arrays
+from perflab.backends.cuda.recording import spoil_recording
 from perflab.core.errors import InputError, WrongAnswerError
-from perflab.core.kernel import Executable, Kernel, Parameter, Work
+from perflab.core.kernel import Executable, Kernel, Parameter, Work, spelled
 from perflab.core.problem import Problem, Spec
 from perflab.core.target import Gpu, Target
 from perflab.dispatch.choice import as_counts, ask
@@ -112,9 +113,8 @@ def variants(
     result = []
     for labels in product(*choices.values()):
         setting = dict(zip(choices, labels, strict=True))
-        spelled = f"[{','.join(f'{key}={value}' for key, value in setting.items())}]" * bool(setting)
         parameters = {key: choices[key][value] for key, value in setting.items()}
-        result.append(Variant(name + spelled, function, parameters, rejects, work, device))
+        result.append(Variant(spelled(name, setting), function, parameters, rejects, work, device))
     return result
 
 
@@ -132,18 +132,19 @@ def foreign_kernel(variant: Variant, dtypes: Sequence[str]) -> Kernel:
     def build(problem: Problem, target: Target | Gpu, strides: object) -> Executable:
         def run(*given: Any) -> None:
             *inputs, out = given
+            spoil_recording()
             result = function(*map(_as_promised, inputs, problem.inputs, [device] * len(inputs)), *problem.options)
             if (shape := getattr(result, "shape", None) or np.shape(result)) != problem.outputs[0].shape:
                 raise WrongAnswerError(f"the kernel gave shape {shape}, where {problem} has {problem.outputs[0].shape}")
             if device == "cpu":
                 out[...] = np.reshape(result, out.shape)
-                problem.finish(out)
             elif arrays.is_device_array(result):
                 arrays.copy(result, out)
             else:
                 raise WrongAnswerError(
                     f"a kernel for device='cuda' must return a CuPy array, got {type(result).__name__}"
                 )
+            problem.finish(out)
 
         executable = on_dense_arrays(problem, target, run) if isinstance(target, Gpu) else Executable(run)
         return executable._replace(routines=[variant])

@@ -39,9 +39,11 @@ def plan_for(
         return _plan(problem, kernel, [gpu or cuda.current().gpu], resident)
     if problem.dtype.name == "float16" and not (is_arm() or has_feature("f16c")):
         raise TypeError("dtype float16 needs a processor that can convert it (F16C on x86)")
+    if problem.dtype.name == "bfloat16":
+        raise TypeError("dtype bfloat16 runs only on a GPU; on the CPU, convert to float32")
     cpu = host_target(get_num_threads())
-    rival = None if device == "cpu" else gpu or _gpu_worth_asking(problem, cpu)
-    return _plan(problem, kernel, [cpu, rival] if rival else [cpu], False)
+    rival, obstacle = (None, None) if device == "cpu" else (gpu, None) if gpu else _calibrated_gpu()
+    return _plan(problem, kernel, [cpu, rival] if rival else [cpu], False, obstacle)
 
 
 def plan_on(problem: Problem, cpu: Target) -> Plan:
@@ -49,22 +51,27 @@ def plan_on(problem: Problem, cpu: Target) -> Plan:
     return _plan(problem, None, [cpu], False)
 
 
-def _gpu_worth_asking(problem: Problem, cpu: Target) -> Gpu | None:
-    """The calibrated GPU, if it is still there. Starting one takes a second, so that waits until it would win."""
+def _calibrated_gpu() -> tuple[Gpu | None, str | None]:
+    """And what keeps host arrays from it. They never start CUDA, which would leave a later fork without it."""
     own = own_calibration()
     if not (own and own.gpu):
-        return None
-    if _plan(problem, None, [cpu, own.gpu.spec], False).device == "cpu":
-        return own.gpu.spec
-    return None if cuda.why_unavailable() or not own.gpu.covers(cuda.current().gpu) else cuda.current().gpu
+        return None, None
+    if not cuda.is_started():
+        return own.gpu.spec, "CUDA has not started in this process; a call with device='cuda' starts it"
+    if reason := cuda.why_unavailable():
+        return own.gpu.spec, reason
+    return cuda.current().gpu if own.gpu.covers(cuda.current().gpu) else None, None
 
 
-def _plan(problem: Problem, named: str | None, targets: list[Target | Gpu], resident: bool) -> Plan:
+def _plan(
+    problem: Problem, named: str | None, targets: list[Target | Gpu], resident: bool, gpu_obstacle: str | None = None
+) -> Plan:
     candidates, sources = [], []
     for target in targets:
         kernels = OPERATIONS[problem.operation].kernels_on("cuda" if isinstance(target, Gpu) else "cpu")
-        price = partial(_priced, problem, target, resident)
-        priced, source = State.cache.found((problem, target, resident), partial(price, kernels))
+        obstacle = gpu_obstacle if isinstance(target, Gpu) else None
+        price = partial(_priced, problem, target, resident, obstacle)
+        priced, source = State.cache.found((problem, target, resident, obstacle), partial(price, kernels))
         candidates += priced
         sources.append(source)
         for kernel, plain in zip(kernels, priced, strict=True):
@@ -76,10 +83,10 @@ def _plan(problem: Problem, named: str | None, targets: list[Target | Gpu], resi
 
 
 def _priced(
-    problem: Problem, target: Target | Gpu, resident: bool, kernels: list[Kernel]
+    problem: Problem, target: Target | Gpu, resident: bool, obstacle: str | None, kernels: list[Kernel]
 ) -> tuple[list[Candidate], str]:
     """And where the rates come from. On a GPU the host's call counts too, and the copies that host arrays need."""
-    own, host, obstacle = own_calibration(), {}, None
+    own, host = own_calibration(), {}
     if isinstance(target, Target):
         rates, source = State.cache.found(target, lambda: cpu_rates(own, target.threads))
     else:
@@ -87,5 +94,8 @@ def _priced(
         moved = problem.inputs[: len(problem.inputs) - problem.constants], problem.outputs
         uploads, downloads = ([spec.nbytes for spec in specs if spec.shape and not resident] for specs in moved)
         host = costs(host_work(uploads, downloads), rates[HOST])
-        obstacle = "the arrays do not fit the GPU's memory" if sum(uploads + downloads) > target.memory_bytes else None
+        if sum(uploads + downloads) > target.memory_bytes:
+            obstacle = "the arrays do not fit the GPU's memory"
+        if own and own.gpu and own.gpu.covers(target):
+            kernels = [own.gpu.as_tuned(kernel, problem, target) for kernel in kernels]
     return [Candidate.priced(kernel, problem, target, rates, host, obstacle) for kernel in kernels], source

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from perflab.backends.cpu import pool, records
 from perflab.backends.cpu.host import host_target
+from perflab.backends.cuda import device
 from perflab.core.kernel import Kernel
 from perflab.core.operation import OPERATIONS
 from perflab.dispatch.rates import Calibration, stored_calibration
@@ -40,6 +41,7 @@ def forget_plans() -> None:
 
 
 records.ON_NEW_CODE.append(forget_plans)
+device.ON_START.append(forget_plans)
 
 
 def set_num_threads(n: int) -> None:

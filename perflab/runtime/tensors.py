@@ -1,6 +1,8 @@
 """What the call path must know of torch, which it never imports itself."""
 
 import sys
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,19 +20,21 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def is_watched(value: Any) -> bool:
-    """Whether torch is compiling, tracing or transforming this array, and would not see work done on its memory."""
-    if not is_tensor(value):
-        return DYNAMO in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
-    torch = sys.modules["torch"]
-    return (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or type(value) not in (torch.Tensor, torch.nn.Parameter)
-        or value.is_meta
-        or torch._C._functorch.is_functorch_wrapped_tensor(value)
-        or torch._C._len_torch_dispatch_stack() > 0
-    )
+def is_watched(*values: Any) -> bool:
+    """Whether torch is compiling, tracing or transforming an array here, and would not see work done on its memory."""
+    torch, has_tensor = sys.modules.get("torch"), False
+    if torch is None:
+        return False
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            if not has_tensor and (
+                torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+            ):
+                return True
+            has_tensor, is_plain = True, type(value) is torch.Tensor or type(value) is torch.nn.Parameter
+            if not is_plain or value.is_meta or torch._C._functorch.is_functorch_wrapped_tensor(value):
+                return True
+    return not has_tensor and DYNAMO in sys.modules and torch.compiler.is_dynamo_compiling()
 
 
 def tensor_view(name: str, tensor: Any) -> Any:
@@ -39,22 +43,59 @@ def tensor_view(name: str, tensor: Any) -> Any:
         raise InputError(f"{name} is being traced by torch, which would keep this call's result as a constant")
     if tensor.device.type not in ("cpu", "cuda"):
         raise InputError(f"{name} is on device {tensor.device}, and perflab runs on the CPU and on CUDA")
-    if str(tensor.dtype).removeprefix("torch.") not in _NUMPY_TYPES:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if dtype not in _NUMPY_TYPES and not (dtype == "bfloat16" and tensor.is_cuda):
         raise TypeError(f"{name} has dtype {tensor.dtype}, which NumPy lacks")
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise InputError(
             f"{name} requires gradients, which this call would cut. Pass it with .detach(), call under "
             "torch.no_grad(), or use perflab.torch.upsample_trilinear, which is differentiable"
         )
-    return (sys.modules["cupy"] if tensor.is_cuda else np).from_dlpack(tensor.detach().resolve_neg())
+    tensor = tensor.detach().resolve_neg().resolve_conj()
+    if not tensor.is_cuda:
+        return np.from_dlpack(tensor)
+    if dtype == "bfloat16":
+        import ml_dtypes  # noqa: F401  (it gives NumPy the name)
+    strides = tuple(step * tensor.element_size() for step in tensor.stride())
+    return sys.modules["cupy"].ndarray(tuple(tensor.shape), dtype, _pointer_into(tensor), strides)
 
 
 def like(value: Any, result: Any) -> Any:
     """`result` as a tensor, if `value` is one."""
     if not is_tensor(value):
         return result
-    torch = sys.modules["torch"]
-    return torch.from_numpy(result) if isinstance(result, np.ndarray) else torch.from_dlpack(result)
+    return sys.modules["torch"].from_numpy(result) if isinstance(result, np.ndarray) else cuda_tensor(result)
+
+
+def cuda_tensor(array: Any) -> Any:
+    """A CuPy array as a tensor in torch's own memory, since `record_stream` and graphs look after no other."""
+    if not is_tensor(getattr(array.data.mem, "_owner", None)) or min(array.strides, default=0) < 0:
+        array = array.copy()
+    torch, owner = sys.modules["torch"], array.data.mem._owner
+    storage, steps = owner.untyped_storage(), [stride // array.itemsize for stride in array.strides]
+    offset = (array.data.ptr - storage.data_ptr()) // array.itemsize if array.size else 0
+    return owner.new_empty(0, dtype=getattr(torch, array.dtype.name)).set_(storage, offset, array.shape, steps)
+
+
+def torch_allocator(device: Any, shape: Sequence[int], steps: Sequence[int], dtype: Any) -> Callable[[], Any]:
+    return partial(sys.modules["torch"].empty_strided, tuple(shape), steps, dtype=dtype, device=device)
+
+
+def memory_of_torch(device: Any, size: int) -> Any:
+    """An allocator for CuPy."""
+    return _pointer_into(torch_allocator(device, (size,), (1,), sys.modules["torch"].uint8)())
+
+
+def stream_of_torch(gpu: Any) -> Callable[[], Any]:
+    """Gives torch's current stream as CuPy's. This is the call that torch's own compiled kernels make."""
+    address_on, number = sys.modules["torch"]._C._cuda_getCurrentRawStream, gpu.number
+    return lambda: gpu.stream_at(address_on(number))
+
+
+def _pointer_into(tensor: Any) -> Any:
+    cuda, storage = sys.modules["cupy"].cuda, tensor.untyped_storage()
+    memory = cuda.UnownedMemory(storage.data_ptr(), storage.nbytes(), tensor, tensor.get_device())
+    return cuda.MemoryPointer(memory, tensor.storage_offset() * tensor.element_size() if tensor.numel() else 0)
 
 
 def mark_written(out: Any) -> None:

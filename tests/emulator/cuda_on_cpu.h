@@ -110,12 +110,23 @@ int size_of(void (*)(Parameters...), unsigned place) {
     return place < sizeof...(Parameters) ? sizes[place] : 0;
 }
 
+template <typename T> constexpr int use = 0;
+template <typename T> constexpr int use<const T*> = 1;
+template <typename T> constexpr int use<T*> = 2;
+
+template <typename... Parameters>
+int use_of(void (*)(Parameters...), unsigned place) {
+    const int uses[] = {use<Parameters>...};
+    return uses[place];
+}
+
 }  // namespace emulator
 
 #define __syncthreads() emulator::yield(__LINE__)
 
 #define EMULATE(kernel) \
     extern "C" int size_in_##kernel(unsigned place) { return emulator::size_of(kernel, place); } \
+    extern "C" int use_in_##kernel(unsigned place) { return emulator::use_of(kernel, place); } \
     extern "C" int run_##kernel(unsigned grid, unsigned block, void** arguments, bool has_barrier, bool backwards) { \
         emulator::arguments = arguments; \
         emulator::kernel_call = [] { emulator::call_with(kernel); }; \

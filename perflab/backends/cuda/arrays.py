@@ -70,9 +70,7 @@ def upload(array: np.ndarray, kept: bool = False) -> DeviceArray:
         array = array.astype(array.dtype.newbyteorder("="), order="K")
     result = empty(array.shape, array.dtype, tuple(abs(step) // array.itemsize for step in array.strides), kept)
     if array.size:
-        device.current().write(result, array.ctypes.data)
-    if kept:
-        device.current().synchronize()
+        device.current().write(result, array.ctypes.data, kept)
     return result
 
 

@@ -1,77 +1,122 @@
-"""All that needs a driver. It is kept small because only a real GPU can test it: the emulator stands in for it."""
+"""All that calls CuPy's driver. The tests run it over a strict stand-in, with the emulator behind that."""
 
 from __future__ import annotations
 
 import contextlib
+import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from perflab.backends.cuda.recording import RECORDING, Command
 from perflab.backends.cuda.source import HEADERS, Source, for_rocm
 from perflab.backends.cuda.specs import gpu_from_properties
-from perflab.core.errors import GpuUnavailableError
+from perflab.core.errors import GpuUnavailableError, InputError
+from perflab.core.target import Gpu
 
 # A cupy.ndarray. CuPy is optional, so its name cannot appear in annotations.
 DeviceArray = Any
-# Takes the grid, the block, the packed arguments and the bytes of dynamic shared memory.
-Function = Callable[[int, int, Sequence[Any], int], None]
 OPTIONS = ("--std=c++17",)
+# Called when `is_started` may have a new answer.
+ON_START: list[Callable[[], None]] = []
 _DELAY = HEADERS / "delay.cu"
 
 
 class Device:
-    """One GPU. Work goes to CuPy's current stream."""
+    """One GPU. Work goes to CuPy's current stream, and memory comes from its current allocator.
+
+    `captured` holds memory that CUDA graphs use. Nothing tells us when a graph has gone, so it is never freed.
+    """
 
     def __init__(self, number: int) -> None:
         import cupy
 
-        self.cupy, self.number = cupy, number
+        self.cupy, self.runtime, self.number = cupy, cupy.cuda.runtime, number
+        self.captured: dict[int, Any] = {}
+        self._foreign_streams: dict[int, Any] = {}
         with self.selected():
-            properties = cupy.cuda.runtime.getDeviceProperties(number)
+            properties = self.runtime.getDeviceProperties(number)
             self.gpu = gpu_from_properties(properties, cupy.cuda.Device(number).attributes, _has_cublas())
             # A broken installation may get as far as its first allocation, or its first compile.
             self.allocate(1)
             self._delay = self.load(Source.read(_DELAY), "delay")
 
     @contextlib.contextmanager
-    def selected(self, stream: int | None = None) -> Iterator[None]:
-        """`stream` is the address of another library's stream."""
+    def selected(self, stream: int | None = None, allocator: Callable[[int], Any] | None = None) -> Iterator[None]:
+        """Another library gives the address of its stream, and its allocator."""
         with self.cupy.cuda.Device(self.number), contextlib.ExitStack() as stack:
             if stream is not None:
-                foreign = SimpleNamespace(__cuda_stream__=lambda: (0, stream))
-                stack.enter_context(self.cupy.cuda.Stream.from_external(foreign))
+                stack.enter_context(self.stream_at(stream))
+            if allocator:
+                stack.enter_context(self.cupy.cuda.using_allocator(allocator))
             yield
 
-    def allocate(self, size: int, kept: bool = False) -> Any:
-        """The pool hands freed memory to the next call on its stream, so what other streams may read avoids it."""
-        return self.cupy.cuda.MemoryPointer(self.cupy.cuda.Memory(size), 0) if kept else self.cupy.cuda.alloc(size)
+    def stream(self) -> Any:
+        return self.cupy.cuda.get_current_stream(self.number)
 
-    def write(self, target: DeviceArray, address: int) -> None:
-        """From pageable memory, which the driver has finished reading when this returns."""
-        target.data.copy_from_host_async(address, target.nbytes, self.cupy.cuda.get_current_stream())
+    def stream_at(self, address: int) -> Any:
+        if address not in self._foreign_streams:
+            foreign = SimpleNamespace(__cuda_stream__=lambda: (0, address))
+            self._foreign_streams[address] = self.cupy.cuda.Stream.from_external(foreign)
+        return self._foreign_streams[address]
+
+    def is_capturing(self, stream: Any = None) -> bool:
+        """The default stream cannot be captured, and asking it fails while another is."""
+        address = (stream or self.stream()).ptr
+        return bool(address and self.runtime.streamIsCapturing(address))
+
+    def usable_gpu(self) -> Gpu:
+        """CuPy refuses to call cuBLAS while a graph is being captured."""
+        return replace(self.gpu, has_cublas=False) if self.is_capturing() else self.gpu
+
+    def allocate(self, size: int, kept: bool = False) -> Any:
+        """A pool hands freed memory to the next call on its stream, so what other streams may read avoids it."""
+        if kept:
+            self._refuse_capture()
+            return self.cupy.cuda.MemoryPointer(self.cupy.cuda.Memory(size), 0)
+        memory = self.cupy.cuda.alloc(size)
+        if recording := RECORDING.get():
+            recording.allocations.append((memory, size))
+        return memory
+
+    def write(self, target: DeviceArray, address: int, kept: bool = False) -> None:
+        """From pageable memory, which the driver has finished reading when this returns.
+
+        What is `kept` is ready for every stream by then.
+        """
+        self._transfer(target.data.ptr, address, target.nbytes, self.runtime.memcpyHostToDevice, is_constant=kept)
+        if kept:
+            self.synchronize()
 
     def read(self, source: DeviceArray, address: int) -> None:
-        source.data.copy_to_host_async(address, source.nbytes, self.cupy.cuda.get_current_stream())
+        self._transfer(address, source.data.ptr, source.nbytes, self.runtime.memcpyDeviceToHost)
         self.synchronize()
 
     def copy(self, source: DeviceArray, target: DeviceArray) -> None:
-        target.data.copy_from_device_async(source.data, source.nbytes, self.cupy.cuda.get_current_stream())
+        kind = self.runtime.memcpyDeviceToDevice
+        self.submit(lambda values, on: self.runtime.memcpyAsync(*values, kind, on.ptr), [target, source, source.nbytes])
 
     def synchronize(self) -> None:
-        self.cupy.cuda.get_current_stream().synchronize()
+        self.runtime.streamSynchronize(self.stream().ptr)
 
-    def load(self, source: Source, name: str) -> Function:
-        options = for_rocm(source.options) if self.cupy.cuda.runtime.is_hip else source.options
-        kernel = self.cupy.RawModule(code=source.text, options=OPTIONS + options).get_function(name)
-        return lambda grid, block, arguments, shared: kernel((grid,), (block,), tuple(arguments), shared_mem=shared)
+    def submit(self, command: Command, arguments: Sequence[Any]) -> None:
+        """The command gets each array's address in its place."""
+        if recording := RECORDING.get():
+            recording.commands.append((command, arguments))
+        command([each.data.ptr if isinstance(each, self.cupy.ndarray) else each for each in arguments], self.stream())
+
+    def load(self, source: Source, name: str) -> Any:
+        """A cupy.RawKernel."""
+        options = for_rocm(source.options) if self.runtime.is_hip else source.options
+        return self.cupy.RawModule(code=source.text, options=OPTIONS + options).get_function(name)
 
     def load_binary(self, binary: bytes, symbol: str) -> Any:
-        """A cupy.RawKernel."""
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "kernel.cubin"
             path.write_bytes(binary)
@@ -79,24 +124,62 @@ class Device:
             kernel.compile()
         return kernel
 
-    def fused_by_cupy(self, function: Callable[..., Any]) -> Callable[..., Any] | None:
-        return self.cupy.fuse(function)
-
-    def gemm(self, *arguments: int) -> None:
+    def gemm(self, *arguments: Any) -> None:
         """cublasGemmStridedBatchedEx, less its handle."""
         from cupy_backends.cuda.libs import cublas
 
-        cublas.gemmStridedBatchedEx(self.cupy.cuda.device.get_cublas_handle(), *arguments)
+        def multiply(values: Sequence[int], stream: Any) -> None:
+            with stream:
+                cublas.gemmStridedBatchedEx(self.cupy.cuda.device.get_cublas_handle(), *values)
 
-    def seconds(self, call: Callable[[], Any], head_start: float) -> float:
-        """The GPU's time for `call`, between two events. The host gets `head_start` seconds to queue it."""
-        start, end = self.cupy.cuda.Event(), self.cupy.cuda.Event()
-        self._delay(1, 1, [np.int64(head_start * self.gpu.hertz)], 0)
-        start.record()
-        call()
-        end.record()
-        end.synchronize()
-        return self.cupy.cuda.get_elapsed_time(start, end) / 1000
+        if recording := RECORDING.get():
+            recording.uses_cublas = True
+        self.submit(multiply, arguments)
+
+    def seconds(self, call: Callable[[], Any], head_start: float) -> tuple[float, bool]:
+        """The GPU's time for `call`, between two events, and whether `head_start` was enough for the host to queue it.
+
+        If not, the GPU waited for the host, and the time includes that.
+        """
+        runtime, stream = self.runtime, self.stream().ptr
+        start, end = runtime.eventCreate(), runtime.eventCreate()
+        try:
+            self._delay((1,), (1,), (np.int64(head_start * self.gpu.hertz),))
+            runtime.eventRecord(start, stream)
+            call()
+            runtime.eventRecord(end, stream)
+            was_ahead = runtime.eventQuery(start) != 0
+            runtime.eventSynchronize(end)
+            return runtime.eventElapsedTime(start, end) / 1000, was_ahead
+        finally:
+            runtime.eventDestroy(start)
+            runtime.eventDestroy(end)
+
+    def _transfer(self, target: int, source: int, size: int, kind: int, is_constant: bool = False) -> None:
+        self._refuse_capture()
+        if (recording := RECORDING.get()) and not is_constant:
+            recording.is_whole = False
+        self.runtime.memcpyAsync(target, source, size, kind, self.stream().ptr)
+
+    def _refuse_capture(self) -> None:
+        if self.is_capturing():
+            raise InputError(
+                "this call copies between the host and the GPU, which a CUDA graph cannot capture. "
+                "Keep its arrays on the GPU, and make the same call once before capturing"
+            )
+
+
+class Process:
+    """CUDA's state in this process. A child that is forked after CUDA has started can never use it."""
+
+    devices: dict[int, Device] = {}  # noqa: RUF012
+    is_late_fork = False
+
+
+def is_started() -> bool:
+    """Whether we or torch have started CUDA here, so that using it takes nothing from a later fork."""
+    torch = sys.modules.get("torch")
+    return not Process.is_late_fork and bool(Process.devices or (torch and torch.cuda.is_initialized()))
 
 
 def current() -> Device:
@@ -111,35 +194,46 @@ def numbered(number: int | None) -> Device:
     return found
 
 
-def why_unavailable() -> str | None:
-    found = _open(None)
+def why_unavailable(number: int | None = None) -> str | None:
+    """Asking starts CUDA."""
+    found = _open(number)
     return found if isinstance(found, str) else None
 
 
 def _open(number: int | None) -> Device | str:
-    cupy = _cupy()
-    return cupy if isinstance(cupy, str) else _device(cupy.cuda.runtime.getDevice() if number is None else number)
-
-
-@cache
-def _cupy() -> Any:
+    """A failure is not remembered: the memory or the device may be free at the next call."""
+    if Process.is_late_fork:
+        return "this process was forked after CUDA had started; start it by 'spawn'"
     try:
         import cupy
 
-        cupy.cuda.runtime.getDevice()
+        number = cupy.cuda.runtime.getDevice() if number is None else number
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
             return "CuPy is not installed; install perflab[cuda12] or perflab[cuda13]"
-        return f"CuPy cannot reach a GPU ({_brief(error)})"
-    return cupy
+        return f"CuPy cannot reach a GPU ({brief(error)})"
+    if number not in Process.devices:
+        try:
+            Process.devices[number] = Device(number)
+        except Exception as error:
+            return f"CuPy cannot allocate or compile on GPU {number} ({brief(error)})"
+        _announce()
+    return Process.devices[number]
 
 
-@cache
-def _device(number: int) -> Device | str:
-    try:
-        return Device(number)
-    except Exception as error:
-        return f"CuPy cannot allocate or compile on GPU {number} ({_brief(error)})"
+def _announce() -> None:
+    for listener in ON_START:
+        listener()
+
+
+def _after_fork() -> None:
+    if Process.devices:
+        Process.is_late_fork = True
+        _announce()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _has_cublas() -> bool:
@@ -150,5 +244,5 @@ def _has_cublas() -> bool:
     return True
 
 
-def _brief(error: Exception) -> str:
+def brief(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

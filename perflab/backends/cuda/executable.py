@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from perflab.backends.cuda import arrays
+from perflab.backends.cuda import arrays, device
 from perflab.backends.cuda.device import DeviceArray
-from perflab.backends.cuda.launch import Launch
-from perflab.backends.cuda.resources import REPORTING_OPTIONS, disassembled
+from perflab.backends.cuda.launch import Launch, loaded
+from perflab.backends.cuda.resources import disassembled, reporting_options
 from perflab.backends.cuda.rtc import nvrtc
 from perflab.core.kernel import Executable, Packing
 from perflab.core.layout import Shape, arranged
@@ -26,9 +26,14 @@ class CudaRoutine(NamedTuple):
     def source(self) -> str:
         return self.launch.source.text
 
+    def load(self) -> None:
+        loaded(device.current(), self.launch.source, self.name)
+
     def machine_code(self) -> str:
         file, text, options = self.launch.source
-        compiled = nvrtc().compile(text, file, [*REPORTING_OPTIONS, *options, f"-arch={self.gpu.architecture}"])
+        compiled = nvrtc().compile(
+            text, file, [*reporting_options(nvrtc()), *options, f"-arch={self.gpu.architecture}"]
+        )
         return disassembled(compiled.binary) or compiled.ptx
 
 
@@ -37,7 +42,8 @@ def on_dense_arrays(
 ) -> Executable:
     """`run` gets its arrays on the GPU, aligned, and lying as the problem's do. An input that was left out is None.
 
-    For an input whose place is in `axes`, it gets that transpose, in C order.
+    For an input whose place is in `axes`, it gets that transpose, in C order. An epilogue's arrays follow the inputs,
+    and lie as the output does.
     """
     (result,), first_constant = problem.outputs, len(problem.inputs) - problem.constants
 
@@ -52,10 +58,11 @@ def on_dense_arrays(
         return arrays.upload(arranged(array, layout), kept=place >= first_constant)
 
     def run_into(*given: Any) -> None:
-        out = given[-1].reshape(result.shape)
+        out, count = given[-1].reshape(result.shape), len(problem.inputs)
+        inputs = *given[:count], *(arrays.dense(each, result.layout) for each in given[count:-1])
         if arrays.is_dense(out, result.layout):
-            return run(*given[:-1], out)
-        run(*given[:-1], dense := arrays.empty(result.shape, result.dtype, result.steps))
+            return run(*inputs, out)
+        run(*inputs, dense := arrays.empty(result.shape, result.dtype, result.steps))
         arrays.copy(dense, out)
 
     packings = {

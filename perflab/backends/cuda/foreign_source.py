@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from perflab.backends.cuda.nvcc import Nvcc
-from perflab.backends.cuda.resources import REPORTING_OPTIONS, Cubin, cubin_of, resources_in
+from perflab.backends.cuda.resources import Cubin, cubin_of, reporting_options, resources_in
 from perflab.backends.cuda.rtc import Compiled, RuntimeCompiler, include_folders
 from perflab.backends.cuda.source import HEADERS
 from perflab.backends.cuda.symbols import bare, demangled, matches, not_found
@@ -108,7 +108,7 @@ class ForeignSource:
         self, nvrtc: RuntimeCompiler, prelude: str, options: Sequence[str], defines: Sequence[str], instance: str | None
     ) -> Compiled:
         given = {_option_name(option) for option in options}
-        usual = [option for option in REPORTING_OPTIONS if _option_name(option) not in given - {"ptxas-options"}]
+        usual = [option for option in reporting_options(nvrtc) if _option_name(option) not in given - {"ptxas-options"}]
         searched = [f"-I{folder}" for folder in (*self._package_folders(), *include_folders())]
         flags = [*usual, f"-I{self.path.parent}", *options, *searched, *(f"-D{each}" for each in defines)]
         text = f"{prelude}#line 1\n{self.text}"

@@ -30,11 +30,12 @@ def launch(source: Source, name: str, grid: int, block: int, arguments: Sequence
         raise TypeError(f"{name} takes {', '.join(p.name for p in parameters)}, got {len(arguments)} argument(s)")
     values = [_checked(parameter, value, gpu.number) for parameter, value in zip(parameters, arguments, strict=True)]
     if grid:  # CuPy would run one block
-        loaded(gpu, source, name)(grid, block, values, shared_bytes)
+        kernel, blocks, threads = loaded(gpu, source, name), (grid,), (block,)
+        gpu.submit(lambda values, on: kernel(blocks, threads, values, shared_mem=shared_bytes, stream=on), values)
 
 
 @lru_cache(512)
-def loaded(gpu: device.Device, source: Source, name: str) -> device.Function:
+def loaded(gpu: device.Device, source: Source, name: str) -> Any:
     size = sum(8 if p.is_pointer else max(p.dtype.itemsize, 8) for p in parameters_of(source.text, name))
     if size > MAX_ARGUMENT_BYTES:
         raise ValueError(f"{name} has {size} bytes of arguments, and the limit is {MAX_ARGUMENT_BYTES}")
@@ -44,9 +45,10 @@ def loaded(gpu: device.Device, source: Source, name: str) -> device.Function:
 def _checked(parameter: Parameter, value: Any, device_number: int) -> Any:
     name, dtype, is_pointer = parameter
     if not is_pointer:
-        return packed(name, value, dtype)
+        # CuPy takes an array's interface to find its address, and a struct's is slow to make.
+        return packed(name, value, dtype).view(f"V{dtype.itemsize}")
     if value is None and name.endswith("_or_null"):
-        return None
+        return 0
     if not isinstance(value, sys.modules["cupy"].ndarray) or value.dtype != dtype:
         kind = f"{type(value).__module__}.{type(value).__name__} {getattr(value, 'dtype', '')}".strip()
         raise TypeError(f"{name} takes a CuPy array of {dtype}, got {kind}")

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from perflab.backends.cuda.rtc import Compiled, toolkit_files
+from perflab.backends.cuda.rtc import Compiled
 from perflab.core.errors import CompileError
 
 INSTALL_NVCC = "pip install nvidia-cuda-nvcc nvidia-cuda-cccl"
@@ -85,8 +85,10 @@ def run_tool(command: Sequence[str | Path], folder: Path | None = None) -> str:
 
 
 def programs(name: str) -> list[str]:
-    """Each copy of one of the toolkit's programs: from NVIDIA's wheels first, and last from the path."""
-    found = *toolkit_files(f"bin/{name}", f"bin/{name}.exe"), shutil.which(name)
+    """One of the toolkit's programs: from NVIDIA's wheels or an installed toolkit, and then from the path."""
+    from cuda.pathfinder import find_nvidia_binary_utility
+
+    found = find_nvidia_binary_utility(name), shutil.which(name)
     return list(dict.fromkeys(str(Path(path).absolute()) for path in found if path))
 
 

@@ -30,6 +30,18 @@ struct float16 {
 #endif
 };
 
+// Bfloat16 likewise. It is the upper half of a float, so plain arithmetic converts it on any GPU.
+struct bfloat16 {
+    unsigned short bits;
+
+    bfloat16() = default;
+    DEVICE bfloat16(float value) {
+        const unsigned whole = __float_as_uint(value);
+        bits = value != value ? 0x7fc0 : (whole + 0x7fff + (whole >> 16 & 1)) >> 16;  // ties go to even
+    }
+    DEVICE operator float() const { return __uint_as_float(unsigned(bits) << 16); }
+};
+
 using real_t = PERFLAB_REAL;      // as stored
 using sum_t = PERFLAB_SUM;        // as computed
 using offset_t = PERFLAB_OFFSET;  // 64-bit arithmetic takes twice the registers, so it is `int` where that fits

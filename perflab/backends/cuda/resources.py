@@ -1,5 +1,6 @@
 """What a compiled kernel uses: from the assembler's report, and from its machine code."""
 
+import contextlib
 import math
 import re
 import tempfile
@@ -8,12 +9,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from perflab.backends.cuda.nvcc import programs, run_tool
-from perflab.backends.cuda.rtc import Compiled
+from perflab.backends.cuda.rtc import Compiled, RuntimeCompiler
 from perflab.backends.cuda.sass import MachineCode, listings
 from perflab.core.errors import CompileError
 
-# CuPy's own, so that the figures are those of the code that it would run. A cached compile prints no report.
-REPORTING_OPTIONS = "--std=c++17", "-ftz=true", "--ptxas-options=-v", "--no-cache"
+
+def reporting_options(nvrtc: RuntimeCompiler) -> list[str]:
+    """CuPy's own, so that the figures are those of the code that it would run.
+
+    From 12.9 on NVRTC has a cache, and a cached compile prints no report.
+    """
+    return ["--std=c++17", "-ftz=true", "--ptxas-options=-v", *["--no-cache"] * (nvrtc.release >= (12, 9))]
 
 
 class Resources(NamedTuple):
@@ -67,10 +73,8 @@ def disassembled(binary: bytes, *options: str) -> str | None:
         path = Path(folder) / "kernel.cubin"
         path.write_bytes(binary)
         for program in programs("nvdisasm"):
-            try:
+            with contextlib.suppress(OSError, CompileError):
                 return run_tool([program, "--print-code", *options, path])
-            except (OSError, CompileError):
-                continue
     return None
 
 

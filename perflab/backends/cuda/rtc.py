@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import ctypes.util
-import os
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,7 +25,7 @@ class RuntimeCompiler:
         self._library, self._prefix = ctypes.CDLL(str(path)), prefix
         major, minor = ctypes.c_int(), ctypes.c_int()
         self._call("Version", ctypes.byref(major), ctypes.byref(minor))
-        self.version = f"{prefix.upper()} {major.value}.{minor.value}"
+        self.release, self.version = (major.value, minor.value), f"{prefix.upper()} {major.value}.{minor.value}"
 
     def capabilities(self) -> list[int]:
         count = ctypes.c_int()
@@ -80,30 +77,23 @@ class RuntimeCompiler:
             raise CompileError(f"{self._prefix}{name} failed with status {status}")
 
 
-def toolkit_files(*patterns: str) -> Iterator[Path]:
-    """From NVIDIA's wheels first, then from a conda environment or a system toolkit. Version 12 still has sm_70."""
-    wheels = [Path(folder) / "nvidia" for folder in sys.path]
-    roots = [part for stem in ("cuda_*", "cu[0-9]*") for folder in wheels for part in sorted(folder.glob(stem))]
-    roots += [Path(sys.prefix), *sorted(Path(sys.prefix).glob("targets/*")), Path(sys.prefix) / "Library"]
-    roots += [Path(os.environ.get("CUDA_PATH") or "/usr/local/cuda")]
-    return (path for root in roots for pattern in patterns for path in sorted(root.glob(pattern)))
+def include_folders() -> list[str]:
+    """Of the CUDA runtime's headers, and of the C++ library's."""
+    from cuda.pathfinder import find_nvidia_header_directory
 
-
-def include_folders() -> list[Path]:
-    found = toolkit_files("include/cuda_fp16.h", "include/nv", "include/cccl/nv")
-    return list(dict.fromkeys(path.parent for path in found))
+    return [*filter(None, map(find_nvidia_header_directory, ("cudart", "cccl")))]
 
 
 @cache
 def nvrtc() -> RuntimeCompiler:
-    path = next(toolkit_files("lib*/libnvrtc.so.[0-9]*", "bin/**/nvrtc64_*_0.dll"), None)
+    """The one that CuPy loads, since it asks the same library."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
     try:
-        # It loads these by name, which works only if they are on the search path or loaded already.
-        for builtins in sorted(path.parent.glob("*nvrtc-builtins[.6]*")) if path else ():
-            ctypes.CDLL(str(builtins))
-        return RuntimeCompiler(path or ctypes.util.find_library("nvrtc") or "libnvrtc.so")
-    except OSError as error:
-        raise CompileError(f"NVRTC does not load ({error}). It exists only for Linux and Windows") from None
+        return RuntimeCompiler(load_nvidia_dynamic_lib("nvrtc").abs_path)
+    except (RuntimeError, OSError, ImportError) as error:
+        reason = str(error).partition("\n")[0]
+        raise CompileError(f"NVRTC does not load ({reason}). It exists only for Linux and Windows") from None
 
 
 def has_nvrtc() -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 
 from perflab.backends.cuda.source import C_TYPES
 
-_NUMPY_TYPES = {spelling: np.dtype(name) for name, spelling in C_TYPES.items()}
+_NUMPY_TYPES = {spelling: name for name, spelling in C_TYPES.items()}
 _DECLARATOR = re.compile(r"(.*?)(\w+)(?:\[(\w+)\])?", re.DOTALL)
 _DIVISOR_FIELDS = "value", "multiplier", "shift"
 
@@ -90,7 +90,7 @@ def _resolved(name: str, text: str) -> str:
 def _dtype(spelling: str, text: str) -> np.dtype:
     spelling = _resolved(spelling, text)
     if spelling in _NUMPY_TYPES:
-        return _NUMPY_TYPES[spelling]
+        return np.dtype(_NUMPY_TYPES[spelling])
     struct = re.search(rf"struct {spelling} {{([^{{}}]*)}};", text)
     if not struct:
         raise TypeError(f"a kernel cannot be passed a {spelling}")

@@ -13,7 +13,7 @@ from perflab.core.layout import compute_type
 
 HEADERS = Path(__file__).parent
 C_TYPES = {
-    "bool": "bool", "float16": "float16", "float32": "float", "float64": "double",
+    "bool": "bool", "float16": "float16", "bfloat16": "bfloat16", "float32": "float", "float64": "double",
     "int8": "signed char", "int16": "short", "int32": "int", "int64": "long long",
     "uint8": "unsigned char", "uint16": "unsigned short", "uint32": "unsigned", "uint64": "unsigned long long",
 }  # fmt: skip
@@ -45,7 +45,7 @@ def offset_type(largest: int) -> str:
 
 def held_type(dtype: np.dtype) -> str:
     """The C type that holds a value of `dtype` in a register."""
-    return C_TYPES[(compute_type(dtype) if dtype.kind == "f" else dtype).name]
+    return C_TYPES[(compute_type(dtype) if "float" in dtype.name else dtype).name]
 
 
 def type_constants(dtype: np.dtype, largest_offset: int) -> dict[str, str]:

@@ -13,6 +13,8 @@ from perflab.core.target import Gpu
 # Devices do not report their link. PCIe 4 is assumed until calibration measures it.
 _USUAL_LINK = 31.5e9
 _FAST_FLOAT64 = 60, 70, 80, 90, 100
+# Dense 16-bit multiply-adds with float32 sums, per multiprocessor per cycle. Consumer parts have the last figure.
+_TENSOR_LANES, _LEAST_TENSOR_LANES = {"sm_70": 512, "sm_75": 512, "sm_80": 1024, "sm_90": 2048, "sm_100": 4096}, 256
 
 
 @cache
@@ -46,6 +48,10 @@ def gpu_from_properties(properties: Mapping[str, Any], attributes: Mapping[str, 
         link_bandwidth=_USUAL_LINK,
         has_cublas=has_cublas,
     )
+
+
+def tensor_lanes(gpu: Gpu) -> int:
+    return _TENSOR_LANES.get(gpu.architecture, _LEAST_TENSOR_LANES)
 
 
 def _from_row(row: Mapping[str, str]) -> Gpu:

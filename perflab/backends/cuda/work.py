@@ -3,6 +3,7 @@
 import numpy as np
 
 from perflab.backends.cuda.launch import THREADS
+from perflab.backends.cuda.specs import tensor_lanes
 from perflab.core.kernel import Work
 from perflab.core.layout import ceil_divide
 from perflab.core.target import Gpu
@@ -10,7 +11,9 @@ from perflab.core.target import Gpu
 # The name under which a cost model keeps the host's side of a GPU call: Python, and the copies.
 HOST = "host"
 # Assumed, not published: round figures, which `perflab calibrate` replaces.
-CALL_SECONDS, LAUNCH_SECONDS, COPY_SECONDS = 30e-6, 3e-6, 10e-6
+CALL_SECONDS, LAUNCH_SECONDS, COPY_SECONDS, CUBLAS_SECONDS = 25e-6, 3e-6, 50e-6, 15e-6
+# A kernel may count these, but they are the host's time, which the GPU's clock does not see.
+HOST_TERMS = "call", "cuBLAS calls"
 MEMORY_EFFICIENCY, PAGEABLE_EFFICIENCY = 0.85, 0.4
 LOADS_PER_CYCLE, CYCLES_PER_ROUND_TRIP, RESIDENT_THREADS = 32, 300, 1024
 
@@ -44,6 +47,7 @@ def modelled_kernel_rates(gpu: Gpu) -> dict[str, float]:
     return {
         "launches": LAUNCH_SECONDS,
         "multiply-adds": 1 / (gpu.float32_lanes * gpu.hertz),
+        "tensor-core multiply-adds": 1 / (tensor_lanes(gpu) * gpu.hertz),
         "loads": 1 / (LOADS_PER_CYCLE * gpu.hertz),
         "latency": CYCLES_PER_ROUND_TRIP / gpu.hertz,
         "memory bytes": 1 / (MEMORY_EFFICIENCY * gpu.memory_bandwidth),
@@ -52,4 +56,5 @@ def modelled_kernel_rates(gpu: Gpu) -> dict[str, float]:
 
 def modelled_host_rates(gpu: Gpu) -> dict[str, float]:
     per_byte = 1 / (PAGEABLE_EFFICIENCY * gpu.link_bandwidth)
-    return {"call": CALL_SECONDS, "copies": COPY_SECONDS, "upload bytes": per_byte, "download bytes": per_byte}
+    calls = {"call": CALL_SECONDS, "cuBLAS calls": CUBLAS_SECONDS, "copies": COPY_SECONDS}
+    return calls | {"upload bytes": per_byte, "download bytes": per_byte}

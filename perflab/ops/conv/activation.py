@@ -1,4 +1,4 @@
-"""A traced function as the last step of each conv task."""
+"""A traced function as the last step of a conv kernel."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -8,6 +8,7 @@ import numpy as np
 
 from perflab.backends.cpu.pool import current_target
 from perflab.ops.conv.cpu.epilogue import CONSTANT, SUMS, Epilogue, Inline
+from perflab.ops.conv.cuda.finish import finish_in_place
 from perflab.ops.fusion.fuse import FusedFunction, fuse
 from perflab.ops.fusion.fused_call import delivered
 from perflab.ops.fusion.graph import Graph, Step
@@ -89,8 +90,10 @@ def epilogue_of(graph: Graph, operands: tuple[int | bytes, ...], span_bytes: int
     places = tuple(CONSTANT if isinstance(operand, bytes) else operand for operand in (*operands, SUMS))
     itemsizes = tuple(dtype.itemsize for dtype in (*graph.operand_types, *graph.output_types))
     constants = np.frombuffer(b"".join(words), np.int64)
-    inline = _inline(graph, operands)
-    return Epilogue(lambda motions: Variant(graph, motions, span_bytes).routine(), places, itemsizes, constants, inline)
+    return Epilogue(
+        lambda motions: Variant(graph, motions, span_bytes).routine(),
+        places, itemsizes, constants, _inline(graph, operands), graph, finish_in_place,
+    )  # fmt: skip
 
 
 def _inline(graph: Graph, operands: tuple[int | bytes, ...]) -> Inline | None:

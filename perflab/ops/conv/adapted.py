@@ -82,7 +82,7 @@ def _in_turn(problem: TransposedProblem, executables: list[Executable], on_gpu: 
         for executable, phase in zip(executables, problem.phases, strict=True):
             run_phase(executable, phase, [x[phase.inputs], phase.filters(weight, dense), bias], out)
 
-    routines = {routine.name: routine for executable in executables for routine in executable.routines}
+    routines = {(r.name, on_gpu and r.source()): r for executable in executables for r in executable.routines}
     return Executable(run, list(routines.values()))
 
 

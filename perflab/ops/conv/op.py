@@ -24,7 +24,7 @@ from perflab.ops.conv.peers import peers
 from perflab.ops.conv.problem import ConvOptions, ConvProblem, check_bias, check_weight
 from perflab.ops.conv.reference import reference
 from perflab.ops.conv.samples import awkward, samples
-from perflab.runtime.arrays import is_on_gpu, on_host
+from perflab.runtime.arrays import on_host
 from perflab.runtime.call import Constants, call
 from perflab.runtime.explain import plan_of_call
 from perflab.runtime.tensors import DYNAMO, is_watched
@@ -73,9 +73,7 @@ def conv3d(
 
 def convolve(operation: Operation, arrays: Any, options: Any, out: Any, kernel: Any, device: Any) -> Any:
     """Through an operator of torch's, if torch is recording the call."""
-    if (type(arrays[0]) is not np.ndarray or DYNAMO in sys.modules) and (
-        is_watched(arrays[0]) or is_watched(arrays[1]) or is_watched(arrays[2])
-    ):
+    if (type(arrays[0]) is not np.ndarray or DYNAMO in sys.modules) and is_watched(*arrays):
         from perflab.ops.conv.torch_operator import convolved
 
         return convolved(operation.name, arrays, options, out, kernel, device)
@@ -128,7 +126,7 @@ class ConvLayer:
 
     def _run(self, x: Any, out: Any, kernel: str | None, device: str | None) -> Any:
         activation = self._activation
-        if activation and not is_on_gpu(x) and (epilogue := activation.epilogue()):
+        if activation and (epilogue := activation.epilogue()):
             options = (*self._options, epilogue), self._name
             return call(self._operation, (x,), options, out, kernel, device, self._constants)
         result = call(self._operation, (x,), self._settled, out, kernel, device, self._constants)

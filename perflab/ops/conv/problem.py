@@ -215,9 +215,11 @@ class ConvProblem(ConvOptions, Problem):
     def is_cold(self) -> bool:
         return self.cold
 
-    def finish(self, result: np.ndarray) -> None:
-        if self.epilogue:
+    def finish(self, result: Any) -> None:
+        if self.epilogue and isinstance(result, np.ndarray):
             result[...] = self.epilogue.applied_to(result, compute_type(self.dtype))
+        elif self.epilogue:
+            self.epilogue.on_gpu(self, result)
 
     @property
     def flops(self) -> int:

@@ -16,6 +16,8 @@ from typing import Any
 from numpy import memmap, ndarray
 
 from perflab.backends.cuda.arrays import is_device_array
+from perflab.backends.cuda.device import why_unavailable
+from perflab.backends.cuda.recording import spoil_recording
 from perflab.core.errors import FusionError
 from perflab.ops.fusion import tensors
 from perflab.ops.fusion.executor import Executor, FusionStats
@@ -27,8 +29,9 @@ from perflab.ops.fusion.tracing.reader import Reader
 from perflab.ops.fusion.tracing.recorder import is_plain_array
 from perflab.ops.fusion.tracing.trace import ON_GPU, Library, Refusal, Trace, trace
 from perflab.ops.fusion.tracing.tracer import Tracer
-from perflab.runtime.arrays import beside, is_on_gpu
-from perflab.runtime.tensors import mark_written
+from perflab.runtime.arrays import is_on_gpu
+from perflab.runtime.replay import recorded, repeated
+from perflab.runtime.tensors import is_tensor, mark_written
 
 MAX_CALLS = 256
 SWITCHED_OFF = Refusal("fusion is switched off", excused=True)
@@ -92,6 +95,8 @@ class FusedFunction:
         self.stats: FusionStats = self.executor.stats
         self._calls: dict[object, FusedCall] = {}
         self._shortcut: Shortcut | None = None
+        # What the current traces' replays on a GPU are kept under.
+        self._replay_key: object = None
         # Kinds of call not worth another trace: the reason they fall back, or None if they are just too small.
         self._untraced: dict[object, Refusal | None] = {}
         self._guards, self.takes_out = NOT_YET_READ, _takes_out(function)
@@ -114,6 +119,10 @@ class FusedFunction:
             self._shortcut = None
 
         values = (*args, *kwargs.values()) if kwargs else args
+        may_repeat = self._replay_key and usual and not is_numpy and not tensors.are_watched(*values, out)
+        if may_repeat and (result := repeated([self._replay_key, *kwargs], values, out)) is not None:
+            self.stats.fused_calls += 1
+            return result
         if not is_numpy and usual and out is None and (known := self._on_tensors.left_to_torch(values, kwargs)):
             try:
                 result = self.__wrapped__(*args, **kwargs)
@@ -148,34 +157,47 @@ class FusedFunction:
             return self._on_tensors.in_compiler(values, keywords, out)
         if any(type(value) is Tracer for value in values):
             return call_through(self.__wrapped__, values, keywords, out)  # this joins another function's graph
-        first = next(filter(is_on_gpu, values), None)
-        with beside(first):
-            library, views = tensors.viewed(values, out, first is not None)
+        if (first := next(filter(is_on_gpu, values), None)) is None:
+            return self._on_arrays(key, values, keywords, out, False)
+        if is_tensor(first) and (reason := why_unavailable(first.get_device())):
+            self.fall_back(Refusal(reason))
+            return self._on_tensors.in_compiler(values, keywords, out)
+        self.current_guards()
+        self._replay_key = self._replay_key or object()
+        run = functools.partial(self._on_arrays, key, values, keywords, out, True)
+        return recorded([self._replay_key, *keywords], values, out, run)
 
-            def on_views(views: Sequence[Any]) -> Any:
-                return call_through(self.__wrapped__, views, keywords, out, first is not None)
+    def _on_arrays(self, key: object, values: Sequence[Any], keywords: tuple[str, ...], out: Any, on_gpu: bool) -> Any:
+        library, views = tensors.viewed(values, out, on_gpu)
 
-            def original(traced: Trace | None = None) -> Any:
-                if library in ("numpy", "cupy") or (traced and traced.needs_numpy):
-                    return on_views(views)
-                return self._on_tensors.by_either_rules(values, keywords, out, on_views)
+        def on_views(views: Sequence[Any]) -> Any:
+            return call_through(self.__wrapped__, views, keywords, out, on_gpu)
 
-            if isinstance(views, Refusal):
-                self.fall_back(views)
-                with tensors.numpy_forbidden_while_recording():
-                    result, views = self._on_tensors.by_either_rules(values, keywords, out, on_views), [*values]
-            else:
-                key = key if library == "numpy" else (library, keywords, *map(_key_of_view, views))
-                call = self.switch_refusal() or self._call_for(key, views, keywords, library)
-                result = self._run(call, views, keywords, out, original)
-                if library == "torch" and not (self.executor.strict or call is SWITCHED_OFF):
-                    self._leave_to_torch_if_hopeless(call, values, keywords)
-                if isinstance(call, Refusal) and call.raised and library == "numpy":
-                    self._untraced[_kind_of(views, keywords)] = Refusal(call.reason)  # as written, it did not raise
-            mark_written(out)
-            if out is not None or library in ("numpy", "cupy"):
-                return result
-            return self._on_tensors.wrapped(result, dict(zip(map(id, views), values, strict=True)))
+        def original(traced: Trace | None = None) -> Any:
+            spoil_recording()
+            if library in ("numpy", "cupy") or (traced and traced.needs_numpy):
+                return on_views(views)
+            return self._on_tensors.by_either_rules(values, keywords, out, on_views)
+
+        if isinstance(views, Refusal):
+            self.fall_back(views)
+            spoil_recording()
+            with tensors.numpy_forbidden_while_recording():
+                result, views = self._on_tensors.by_either_rules(values, keywords, out, on_views), [*values]
+        else:
+            key = key if library == "numpy" else (library, keywords, *map(_key_of_view, views))
+            call = self.switch_refusal() or self._call_for(key, views, keywords, library)
+            if isinstance(call, FusedCall) and (call.first_break or not call.reusable):
+                spoil_recording()
+            result = self._run(call, views, keywords, out, original)
+            if library == "torch" and not (self.executor.strict or call is SWITCHED_OFF):
+                self._leave_to_torch_if_hopeless(call, values, keywords)
+            if isinstance(call, Refusal) and call.raised and library == "numpy":
+                self._untraced[_kind_of(views, keywords)] = Refusal(call.reason)  # as written, it did not raise
+        mark_written(out)
+        if out is not None or library in ("numpy", "cupy"):
+            return result
+        return self._on_tensors.wrapped(result, dict(zip(map(id, views), values, strict=True)))
 
     def _leave_to_torch_if_hopeless(
         self, call: FusedCall | Refusal | None, values: Sequence[Any], keywords: Sequence[str]
@@ -287,7 +309,7 @@ class FusedFunction:
     def current_guards(self) -> Guards:
         """If something that the function reads has changed, every trace is forgotten."""
         if not self._guards.unchanged():
-            self._calls, self._shortcut = {}, None
+            self._calls, self._shortcut, self._replay_key = {}, None, None
             self._on_tensors.forget()
             self._untraced = {kind: None for kind, refusal in self._untraced.items() if refusal is None}
             self._guards = Reader(self.__wrapped__).guards

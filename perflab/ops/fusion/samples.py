@@ -54,7 +54,7 @@ class Formula(NamedTuple):
         on_tensors = self.on_tensors
         found = in_torch(arrays, cleanup, lambda torch, *tensors: partial(on_tensors, *tensors)) if on_tensors else {}
         if not isinstance(arrays[0], np.ndarray):
-            fused = self.in_cupy and device.current().fused_by_cupy(self.in_cupy(device.current().cupy))
+            fused = self.in_cupy and (cupy := device.current().cupy).fuse(self.in_cupy(cupy))
             return found | ({"cupy.fuse": Peer(partial(fused, *arrays), "cupy")} if fused else {})
         if self.text and (numexpr := installed("numexpr")):
             cleanup.callback(numexpr.set_num_threads, numexpr.set_num_threads(get_num_threads()))

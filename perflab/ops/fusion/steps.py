@@ -18,7 +18,7 @@ def nest_of(graph: Graph, elements: Mapping[str, Element]) -> Nest:
 
 
 def definitions_of(
-    graph: Graph, numbers: Iterable[int], known: Mapping[int, Element], stem: str
+    graph: Graph, numbers: Iterable[int], known: Mapping[int, Value], stem: str
 ) -> list[tuple[Defined, Value]]:
     """A step is read if it is `known`, and otherwise computed."""
     return [(Defined(f"{stem}{n}"), known[n] if n in known else _operation(graph, n, stem)) for n in numbers]

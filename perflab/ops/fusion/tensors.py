@@ -15,7 +15,7 @@ from perflab.ops.fusion.fused_call import call_through
 from perflab.ops.fusion.tracing.reader import Reader
 from perflab.ops.fusion.tracing.trace import Library, Refusal, split
 from perflab.runtime.arrays import is_on_gpu, view_of
-from perflab.runtime.tensors import is_tensor, is_watched
+from perflab.runtime.tensors import cuda_tensor, is_tensor, is_watched
 
 # What viewing the tensors, and making one of the result, add to a fused call.
 VIEWING_SECONDS = 30e-6
@@ -26,13 +26,19 @@ def is_compiling() -> bool:
     return "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling()
 
 
+def are_watched(*values: Any) -> bool:
+    """Within a dual level a tensor may also carry a tangent."""
+    return "torch" in sys.modules and (
+        is_watched(*values) or sys.modules["torch"].autograd.forward_ad._current_level >= 0
+    )
+
+
 def viewed(values: Sequence[Any], out: Any, on_gpu: bool) -> tuple[Library, list[Any] | Refusal]:
     """Whose arrays these are, and NumPy's or CuPy's views of them. A tensor that is passed twice has one view."""
     tensors = {id(value): value for value in values if is_tensor(value)}
     library: Library = ("torch.cuda" if on_gpu else "torch") if tensors else "cupy" if on_gpu else "numpy"
     for tensor in filter(is_tensor, (item for value in (*values, out) for item in _contents(value))):
-        # Within a dual level a tensor may carry a tangent.
-        if is_watched(tensor) or sys.modules["torch"].autograd.forward_ad._current_level >= 0:
+        if are_watched(tensor):
             return library, Refusal("a tensor that torch is watching", excused=True)
     try:
         views = {key: _view(tensor, checked=True) for key, tensor in tensors.items()}
@@ -57,6 +63,8 @@ def _view(value: Any, checked: bool = False) -> Any:
         return type(value)(map(_view, value))
     if not is_tensor(value):
         return value
+    if value.dtype == sys.modules["torch"].bfloat16:
+        raise TypeError("NumPy has no rules for bfloat16")
     if not checked and is_watched(value):
         value.detach().cpu().numpy()  # raises unless it has values of its own, which DLPack does not check
     return view_of("an argument", value, is_on_gpu(value))
@@ -73,7 +81,7 @@ def as_tensors(result: Any, known: dict[int, Any]) -> Any:
     torch = sys.modules["torch"]
     if is_compiling():
         return torch.as_tensor(result)
-    return known.setdefault(id(result), torch.from_dlpack(result) if is_on_gpu(result) else torch.as_tensor(result))
+    return known.setdefault(id(result), cuda_tensor(result) if is_on_gpu(result) else torch.as_tensor(result))
 
 
 def delivered(result: Any, out: Any) -> Any:

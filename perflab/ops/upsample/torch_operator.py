@@ -23,8 +23,8 @@ _SCHEMA = (
 def _computed(name: str, x: Tensor, size: Tensor | None, *rest: Any) -> Tensor:
     *options, kernel, device = rest
     lengths = None if size is None else (*x.shape[: 2 * (name == BACKWARD)], *size.shape[1:])
-    # NumPy has no bfloat16, which autocast makes.
-    widened = x.detach().float() if x.dtype == torch.bfloat16 else x.detach()
+    # The CPU kernels have no bfloat16, which autocast makes.
+    widened = x.detach().float() if x.dtype == torch.bfloat16 and (not x.is_cuda or device == "cpu") else x.detach()
     return call(OPERATIONS[name], (widened,), frozen(lengths, *options), None, kernel, device).to(x.dtype)
 
 

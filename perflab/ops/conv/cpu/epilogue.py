@@ -34,14 +34,17 @@ class Epilogue:
     It has an entry in `places` and in `itemsizes` for each operand and then for its result. A place is `SUMS`,
     `CONSTANT` for the operand's word of `constants`, or the position of an array among the job's. Such arrays come
     between the bias and the output, broadcast to the output's shape. If the loop does no more than a kernel can do
-    `inline`, it need not run.
+    `inline`, it need not run. GPU kernels are compiled with its `graph`, and `on_gpu(problem, result)` applies it
+    to another kernel's result.
     """
 
     loop: Callable[..., Any]
     places: Shape
     itemsizes: Shape
     constants: np.ndarray
-    inline: Inline | None = None
+    inline: Inline | None
+    graph: Any
+    on_gpu: Callable[[Any, Any], None]
 
     def applied_to(self, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """For results that no task of ours has made. There must be no further arrays."""

@@ -1,5 +1,5 @@
 // What the conv kernels share. Arrays have no gaps, and PERFLAB_CHANNELS_LAST gives the order of all of them.
-#include "perflab.cuh"
+#include "numpy.cuh"
 
 constexpr bool channels_last = PERFLAB_CHANNELS_LAST;
 // An image is a volume of one plane, whose arithmetic along the depth is compiled out.
@@ -17,6 +17,8 @@ struct Conv {
     Extent x, out;
     offset_t channels, filters, filter_planes, filter_rows, filter_columns;
     offset_t stride_z, stride_y, stride_x, front, top, left, dilation_z, dilation_y, dilation_x;
+    // The bits of the epilogue's numbers. They are passed, so that a new value needs no new code.
+    unsigned long long constants[PERFLAB_CONSTANTS];
 };
 
 struct Place {
@@ -84,4 +86,15 @@ DEVICE sum_t pixel(const real_t* __restrict__ x, const Extent& e, const Place& a
 
 DEVICE sum_t bias_of(const real_t* bias_or_null, offset_t filter) {
     return bias_or_null ? sum_t(bias_or_null[filter]) : sum_t(0);
+}
+
+template <typename T>
+DEVICE T from_bits(unsigned long long bits) {
+    const union { unsigned long long bits; T value; } both{bits};
+    return both.value;
+}
+
+// A finished sum's last steps, while it is in a register: the traced activation, which may read a residual.
+DEVICE sum_t epilogue(sum_t sum, const real_t* __restrict__ residual, offset_t at, const Conv& conv) {
+    PERFLAB_EPILOGUE
 }

@@ -12,8 +12,8 @@ DEVICE sum_t weight_of(const real_t* __restrict__ weight, const Conv& conv, offs
 // Any filter size, dilation and multiplier. A thread makes one output, with two loads for each multiply-add.
 extern "C" __global__ void __launch_bounds__(256)
 depthwise_generic(const real_t* __restrict__ x, const real_t* __restrict__ weight,
-                  const real_t* __restrict__ bias_or_null, real_t* __restrict__ out, Conv conv, Threads threads,
-                  Divisor multiplier) {
+                  const real_t* __restrict__ bias_or_null, const real_t* __restrict__ residual_or_null,
+                  real_t* __restrict__ out, Conv conv, Threads threads, Divisor multiplier) {
     if (thread_number() >= threads.count) return;
     const Place place = place_of(thread_number(), threads);
     offset_t channel = place.channel;
@@ -30,7 +30,7 @@ depthwise_generic(const real_t* __restrict__ x, const real_t* __restrict__ weigh
         }
         total += sum;
     }
-    out[thread_number()] = total;
+    out[thread_number()] = epilogue(total, residual_or_null, thread_number(), conv);
 }
 
 #else
@@ -41,7 +41,8 @@ constexpr int size = PERFLAB_SIZE, stride = PERFLAB_STRIDE, rows = PERFLAB_ROWS,
 // loads each input under it once: for 4 rows of a 3x3, 18 inputs and 9 weights where the kernel above loads 72.
 extern "C" __global__ void __launch_bounds__(256)
 depthwise_tiled(const real_t* __restrict__ x, const real_t* __restrict__ weight,
-                const real_t* __restrict__ bias_or_null, real_t* __restrict__ out, Conv conv, Threads threads) {
+                const real_t* __restrict__ bias_or_null, const real_t* __restrict__ residual_or_null,
+                real_t* __restrict__ out, Conv conv, Threads threads) {
     if (thread_number() >= threads.count) return;
     const Place place = place_of(thread_number(), threads);
     const offset_t first_y = place.y * rows, first_x = place.x * columns;
@@ -65,7 +66,8 @@ depthwise_tiled(const real_t* __restrict__ x, const real_t* __restrict__ weight,
     EACH_LANE(rows * columns) {
         const offset_t y = first_y + lane / columns, column = first_x + lane % columns;
         if (y < conv.out.rows && column < conv.out.columns) {
-            out[offset_in(conv.out, {place.image, place.channel, 0, y, column})] = sums[lane];
+            const offset_t at = offset_in(conv.out, {place.image, place.channel, 0, y, column});
+            out[at] = epilogue(sums[lane], residual_or_null, at, conv);
         }
     }
 }

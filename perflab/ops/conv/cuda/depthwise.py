@@ -9,7 +9,7 @@ from perflab.backends.cuda.work import grid_work
 from perflab.core.kernel import Executable, Kernel, Parameter, Work
 from perflab.core.layout import Shape, ceil_divide
 from perflab.core.target import Gpu
-from perflab.ops.conv.cuda.arguments import conv_of, source_for, threads_of
+from perflab.ops.conv.cuda.arguments import conv_of, source_for, threads_of, with_residual
 from perflab.ops.conv.problem import ConvProblem
 
 # Channels-first threads lie along a row, so a wider tile would spread a warp's loads.
@@ -71,7 +71,7 @@ def _build(size: int | None, problem: ConvProblem, gpu: Gpu, strides: object, **
         source = source_for("depthwise.cu", problem)
         launch = Launch.of(source, "depthwise_generic", threads["count"], conv, threads, problem.filters)
     weight_axes = (1, 2, 3, 0) if problem.layout == "channels_last" else (0, 1, 2, 3)
-    return on_dense_arrays(problem, gpu, launch, launch, axes={1: weight_axes})
+    return on_dense_arrays(problem, gpu, with_residual(launch), launch, axes={1: weight_axes})
 
 
 KERNELS = tuple(

@@ -7,7 +7,8 @@ constexpr int filters_per_thread = PERFLAB_FILTERS;
 // Left to aim at more blocks, the assembler spills the version for volumes to save one register.
 extern "C" __global__ void __launch_bounds__(256, 2)
 direct(const real_t* __restrict__ x, const real_t* __restrict__ weight, const real_t* __restrict__ bias_or_null,
-       real_t* __restrict__ out, Conv conv, Threads threads, Terms terms, Divisor threads_per_group) {
+       const real_t* __restrict__ residual_or_null, real_t* __restrict__ out, Conv conv, Threads threads, Terms terms,
+       Divisor threads_per_group) {
     if (thread_number() >= threads.count) return;
     const Place place = place_of(thread_number(), threads);
     offset_t group = place.channel;
@@ -32,6 +33,10 @@ direct(const real_t* __restrict__ x, const real_t* __restrict__ weight, const re
         }
         EACH_LANE(filters_per_thread) totals[lane] += sums[lane];
     }
-    const Place first{place.image, filter, place.z, place.y, place.x};
-    store(out + offset_in(conv.out, first), totals, offset_in(conv.out, {0, 1, 0, 0, 0}), count);
+    const offset_t first = offset_in(conv.out, {place.image, filter, place.z, place.y, place.x});
+    const offset_t step = offset_in(conv.out, {0, 1, 0, 0, 0});
+    EACH_LANE(filters_per_thread) {
+        if (lane < count) totals[lane] = epilogue(totals[lane], residual_or_null, first + lane * step, conv);
+    }
+    store(out + first, totals, step, count);
 }

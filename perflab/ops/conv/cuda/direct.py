@@ -6,7 +6,7 @@ from perflab.backends.cuda.work import grid_work
 from perflab.core.kernel import Executable, Kernel, Parameter, Work
 from perflab.core.layout import ceil_divide
 from perflab.core.target import Gpu
-from perflab.ops.conv.cuda.arguments import conv_of, filter_by_filter, source_for, terms_of, threads_of
+from perflab.ops.conv.cuda.arguments import conv_of, filter_by_filter, source_for, terms_of, threads_of, with_residual
 from perflab.ops.conv.problem import ConvProblem
 
 FILTERS = 4
@@ -35,7 +35,7 @@ def build(problem: ConvProblem, gpu: Gpu, strides: object, filters: int = FILTER
     threads, source = _threads(problem, filters), source_for("direct.cu", problem, filters=filters)
     constants = conv_of(problem), threads, terms_of(problem), ceil_divide(problem.filters, filters)
     launch = Launch.of(source, "direct", threads["count"], *constants)
-    return on_dense_arrays(problem, gpu, launch, launch, axes=filter_by_filter(problem))
+    return on_dense_arrays(problem, gpu, with_residual(launch), launch, axes=filter_by_filter(problem))
 
 
 def parameters(problem: ConvProblem, gpu: Gpu) -> dict[str, Parameter]:

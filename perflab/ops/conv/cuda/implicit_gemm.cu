@@ -29,10 +29,13 @@ DEVICE Place place_of_pixel(offset_t number, offset_t channel, const Product& pr
     return place;
 }
 
-// Writes or adds a thread's square. `across` runs along the output's contiguous axis, and `down` along the other.
+// Writes a thread's square. `across` runs along the output's contiguous axis, and `down` along the other.
+// A long sum comes in parts: the first gets the bias, the others add to it, and the last has the epilogue.
 template <typename T>
-DEVICE void deliver(T* out, bool add, const real_t* bias_or_null, const sum_t (&sums)[owned][owned], const Conv& conv,
-                    const Product& product, offset_t first_pixel, offset_t group, offset_t first_filter) {
+DEVICE void deliver(T* out, bool is_first, bool is_last, const real_t* bias_or_null, const real_t* residual,
+                    const sum_t (&sums)[owned][owned], const Conv& conv, const Product& product, offset_t first_pixel,
+                    offset_t group, offset_t first_filter) {
+    const auto finished = [&](sum_t sum, offset_t at) { return is_last ? epilogue(sum, residual, at, conv) : sum; };
 #pragma unroll
     for (int down = 0; down < owned; ++down) {
 #pragma unroll
@@ -47,30 +50,32 @@ DEVICE void deliver(T* out, bool add, const real_t* bias_or_null, const sum_t (&
             Vector<sum_t, 4> values;
             EACH_LANE(4) {
                 values[lane] = sums[down][across + lane];
-                if (lane < count) values[lane] += bias_of(bias_or_null, channels_last ? filter + lane : filter);
+                if (is_first && lane < count) values[lane] += bias_of(bias_or_null, channels_last ? filter + lane : filter);
             }
             const Place place = place_of_pixel(number, filter, product);
-            T* first = out + offset_in(conv.out, place);
+            const offset_t first = offset_in(conv.out, place);
             if (channels_last || place.y * conv.out.columns + place.x + 4 <= conv.out.rows * conv.out.columns) {
-                const auto earlier = add ? load<sum_t, 4>(first, 1, count) : Vector<sum_t, 4>{};
-                EACH_LANE(4) values[lane] += earlier[lane];
-                store(first, values, 1, count);
+                const auto earlier = is_first ? Vector<sum_t, 4>{} : load<sum_t, 4>(out + first, 1, count);
+                EACH_LANE(4) if (lane < count) values[lane] = finished(values[lane] + earlier[lane], first + lane);
+                store(out + first, values, 1, count);
                 continue;
             }
             EACH_LANE(4) if (lane < count) {  // the run goes on in the next plane
-                T& target = out[offset_in(conv.out, place_of_pixel(number + lane, filter, product))];
-                target = add ? values[lane] + target : values[lane];
+                const offset_t at = offset_in(conv.out, place_of_pixel(number + lane, filter, product));
+                out[at] = finished(is_first ? values[lane] : values[lane] + out[at], at);
             }
         }
     }
 }
 
-// real_t, or sum_t when `out` holds partial sums: a copy of the output for each split of the depth.
+// real_t, or sum_t when `out` holds partial sums: a copy of the output for each split of the depth. With too
+// few tiles to fill the GPU, blocks split the depth too, and finish.cu adds their sums.
 using result_t = PERFLAB_RESULT;
 
-extern "C" __global__ void __launch_bounds__(256, 1)
+extern "C" __global__ void __launch_bounds__(256, PERFLAB_BLOCKS)
 implicit_gemm(const real_t* __restrict__ x, const real_t* __restrict__ weight, const real_t* __restrict__ bias_or_null,
-              result_t* __restrict__ out, Conv conv, Terms terms, Product product) {
+              const real_t* __restrict__ residual_or_null, result_t* __restrict__ out, Conv conv, Terms terms,
+              Product product) {
     __shared__ Vector<sum_t, 4> inputs[2][step][row_length / 4], weights[2][step][row_length / 4];
 
     // Blocks that run together share their pixels, which then come from L2.
@@ -139,16 +144,7 @@ implicit_gemm(const real_t* __restrict__ x, const real_t* __restrict__ weight, c
                 }
             }
         }
-        deliver(out + split * product.outputs, part > begin, part == 0 ? bias_or_null : nullptr, sums, conv, product,
-                first_pixel, group, first_filter);
+        deliver(out + split * product.outputs, part == begin, end - part <= longest_sum, bias_or_null, residual_or_null,
+                sums, conv, product, first_pixel, group, first_filter);
     }
-}
-
-// With too few tiles to fill the GPU, blocks split the depth too. Their sums are added here, in a fixed order.
-extern "C" __global__ void __launch_bounds__(256)
-add_splits(const sum_t* __restrict__ partial, real_t* __restrict__ out, offset_t outputs, offset_t splits) {
-    if (thread_number() >= outputs) return;
-    sum_t total = 0;
-    for (offset_t split = 0; split < splits; ++split) total += partial[split * outputs + thread_number()];
-    out[thread_number()] = total;
 }

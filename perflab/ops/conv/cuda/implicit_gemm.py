@@ -1,6 +1,7 @@
 """Plans implicit_gemm.cu."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +15,8 @@ from perflab.backends.cuda.work import grid_work
 from perflab.core.kernel import Executable, Kernel, Parameter, Work
 from perflab.core.layout import ceil_divide, compute_type, round_up
 from perflab.core.target import Gpu
-from perflab.ops.conv.cuda.arguments import by_axis, conv_of, filter_by_filter, source_for, terms_of
+from perflab.ops.conv.cuda.arguments import by_axis, conv_of, filter_by_filter, source_for, terms_of, with_residual
+from perflab.ops.conv.cuda.finish import finishing
 from perflab.ops.conv.problem import ConvProblem
 
 # The terms copied in one step, by tile. Either way a thread copies four inputs and four weights.
@@ -33,49 +35,52 @@ class Tiling(NamedTuple):
     splits: int
     depth_per_split: int
     blocks: int
+    step: int
 
     @staticmethod
-    def of(tile: int, problem: ConvProblem, gpu: Gpu, splits: int = 0) -> "Tiling":
+    def of(tile: int, problem: ConvProblem, gpu: Gpu, splits: int = 0, step: int = 0, resident: int = 0) -> "Tiling":
         pixels = math.prod(problem.output_shape) // problem.output_shape[1]
         pixel_tiles, filter_tiles = ceil_divide(pixels, tile), ceil_divide(problem.filters, tile)
         tiles = pixel_tiles * filter_tiles * problem.groups
         wanted = max(min(2 * gpu.multiprocessors // max(tiles, 1), problem.depth // _SHALLOWEST_SPLIT), 1)
-        depth_per_split = round_up(ceil_divide(problem.depth, splits or wanted), STEPS[tile])
+        depth_per_split = round_up(ceil_divide(problem.depth, splits or wanted), step := step or STEPS[tile])
         splits = ceil_divide(problem.depth, depth_per_split)
-        return Tiling(pixels, pixel_tiles, filter_tiles, splits, depth_per_split, tiles * splits)
+        return Tiling(pixels, pixel_tiles, filter_tiles, splits, depth_per_split, tiles * splits, step)
 
     def needs_workspace(self, dtype: np.dtype) -> bool:
         """Partial sums may wait in the output only if it is theirs alone, and would not round them."""
-        return self.splits > 1 or (self.depth_per_split > LONGEST_SUM and dtype == np.float16)
+        return self.splits > 1 or (self.depth_per_split > LONGEST_SUM and dtype.itemsize == 2)
 
 
-def _rejects(tile: int, problem: ConvProblem, gpu: Gpu, splits: int = 0) -> str | None:
+def _rejects(tile: int, problem: ConvProblem, gpu: Gpu, **chosen: int) -> str | None:
     if problem.is_depthwise:
         return "depthwise: a tile's filters share no input"
     return "a float64 tile does not fit the registers" if tile > 64 and problem.dtype == np.float64 else None
 
 
-def _work(tile: int, problem: ConvProblem, gpu: Gpu, splits: int = 0) -> Work:
-    tiling, step, owned = Tiling.of(tile, problem, gpu, splits), STEPS[tile], tile // 16
+def _work(tile: int, problem: ConvProblem, gpu: Gpu, **chosen: int) -> Work:
+    tiling, owned = Tiling.of(tile, problem, gpu, **chosen), tile // 16
+    step = tiling.step
     steps, passes = tiling.depth_per_split // step, tiling.needs_workspace(problem.dtype)
     partial_bytes = math.prod(problem.output_shape) * compute_type(problem.dtype).itemsize * tiling.splits * passes
     return grid_work(
         gpu,
         problem.dtype,
         tiling.blocks * THREADS,
-        multiply_adds=steps * (step * owned**2 + _INDEXING),
-        loads=steps * (16 + step * owned / 2) + owned**2,
+        multiply_adds=steps * (step * owned**2 + _INDEXING * step / STEPS[tile]),
+        loads=steps * (16 * step / STEPS[tile] + step * owned / 2) + owned**2,
         round_trips=steps,
         memory_bytes=problem.least_bytes + 2 * partial_bytes,
         launches=1 + passes,
     )
 
 
-def _build(tile: int, problem: ConvProblem, gpu: Gpu, strides: object, splits: int = 0) -> Executable:
-    tiling, outputs = Tiling.of(tile, problem, gpu, splits), math.prod(problem.output_shape)
+def _build(tile: int, problem: ConvProblem, gpu: Gpu, strides: object, **chosen: int) -> Executable:
+    tiling, outputs = Tiling.of(tile, problem, gpu, **chosen), math.prod(problem.output_shape)
     in_workspace, workspace = tiling.needs_workspace(problem.dtype), tiling.splits * outputs
-    result = "sum_t" if in_workspace else "real_t"
-    source = source_for("implicit_gemm.cu", problem, workspace, tile=tile, step=STEPS[tile], result=result)
+    summed, result = (replace(problem, epilogue=None), "sum_t") if in_workspace else (problem, "real_t")
+    sizes = {"tile": tile, "step": tiling.step, "blocks": chosen.get("resident", 1)}
+    source = source_for("implicit_gemm.cu", summed, workspace, result=result, **sizes)
     product = {
         "pixels": tiling.pixels,
         "depth": problem.depth,
@@ -86,22 +91,31 @@ def _build(tile: int, problem: ConvProblem, gpu: Gpu, strides: object, splits: i
         "pixel_tiles": tiling.pixel_tiles,
         "groups": problem.groups,
     }
-    multiply = Launch.of(source, "implicit_gemm", tiling.blocks * THREADS, conv_of(problem), terms_of(problem), product)
-    add_splits = Launch.of(source, "add_splits", outputs, outputs, tiling.splits)
+    multiply = Launch.of(source, "implicit_gemm", tiling.blocks * THREADS, conv_of(summed), terms_of(problem), product)
+    if not in_workspace:
+        return on_dense_arrays(problem, gpu, with_residual(multiply), multiply, axes=filter_by_filter(problem))
+    finish = finishing(problem, tiling.splits)
 
-    def through_workspace(x: DeviceArray, weights: DeviceArray, bias: DeviceArray | None, out: DeviceArray) -> None:
-        sums = arrays.empty((workspace,), compute_type(problem.dtype))
-        multiply(x, weights, bias, sums)
-        add_splits(sums, out)
+    def through_workspace(x: DeviceArray, weights: DeviceArray, *bias_residual_and_out: DeviceArray) -> None:
+        multiply(x, weights, None, None, sums := arrays.empty((workspace,), compute_type(problem.dtype)))
+        finish(sums, *bias_residual_and_out)
 
-    return on_dense_arrays(
-        problem, gpu, through_workspace if in_workspace else multiply, multiply, axes=filter_by_filter(problem)
-    )
+    run = with_residual(through_workspace)
+    return on_dense_arrays(problem, gpu, run, multiply, finish, axes=filter_by_filter(problem))
 
 
 def _parameters(tile: int, problem: ConvProblem, gpu: Gpu) -> dict[str, Parameter]:
-    splits = Tiling.of(tile, problem, gpu).splits
-    return {"splits": Parameter(splits, (1, 2, 4, 8), "split-K: the most blocks that share one tile's sum")}
+    # The longest step's two buffers must fit 48 KiB.
+    steps = (8, 16, 32) if (tile, compute_type(problem.dtype).itemsize) == (64, 4) else (8, 16)
+    return {
+        "splits": Parameter(
+            Tiling.of(tile, problem, gpu).splits, (1, 2, 4, 8), "split-K: the most blocks that share one tile's sum"
+        ),
+        "step": Parameter(STEPS[tile], steps, "the terms that a block copies to shared memory at a time"),
+        "resident": Parameter(
+            1, (1, 2, 3), "blocks that must fit a multiprocessor together, which caps their registers"
+        ),
+    }
 
 
 KERNELS = tuple(
