@@ -20,11 +20,11 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 # For a machine with a GPU. It installs nothing, and uses the environment if there is one.
+# For example: make gpu-check STAGES="calls bounds"
 gpu-check: GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 gpu-check: export PERFLAB_CACHE_DIR = $(CURDIR)/.pytest_cache/gpu-check
 gpu-check:
-	$(GPU_PYTHON) -m pytest -m gpu $(wildcard tests/test_gpu_*.py) $(ARGS)
-	$(GPU_PYTHON) -m perflab.experiments.gpu_record $(OUT)
+	$(GPU_PYTHON) -m tests.gpu_check $(OUT) $(STAGES)
 
 # Run on an idle machine, after any change to a kernel or to its work counts.
 default-rates: $(VENV)/.installed

@@ -85,7 +85,7 @@ def gpu(request):
     if request.param == "emulated":
         request.getfixturevalue("emulator")
     elif reason := device.why_unavailable():
-        pytest.skip(reason)
+        (pytest.fail if "PERFLAB_TEST_GPU" in os.environ else pytest.skip)(reason)
     return device.current()
 
 

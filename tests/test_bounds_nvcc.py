@@ -10,7 +10,6 @@ import pytest
 
 import perflab
 from perflab.backends.cuda.nvcc import installed_nvccs
-from perflab.backends.cuda.rtc import toolkit_files
 from perflab.cli import main
 from tests.cuda_samples import GEMM, SAXPY, TRANSPOSE, hungry
 from tests.nvcc_agreement import figures, nvcc, reported
@@ -59,7 +58,7 @@ def test_a_whole_program_is_taken_unchanged():
     assert set(table.compiler) == {installed_nvccs()[0].version}
 
 
-@pytest.mark.skipif(not (IS_REQUIRED or any(toolkit_files("include/cublas_v2.h"))), reason="needs cuBLAS's headers")
+@pytest.mark.skipif(not (IS_REQUIRED or any(distributions(name="nvidia-cublas"))), reason="needs cuBLAS's headers")
 def test_a_file_that_includes_cublas():
     Path("k.cu").write_text("#include <cublas_v2.h>\ncublasHandle_t handle;\n" + SAXPY)
     assert perflab.launch_bounds("k.cu", bounds="written").kernel.tolist() == ["saxpy"]

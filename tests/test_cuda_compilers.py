@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import replace
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ from perflab.core.files import PACKAGE
 from perflab.core.layout import LAYOUTS
 from perflab.core.operation import OPERATIONS
 from perflab.core.problem import Spec
+from perflab.ops.conv.activation import Activation
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
 from perflab.ops.fusion.gpu_loop import GpuLoop
 from perflab.ops.fusion.problem import FusedProblem
@@ -50,6 +51,7 @@ def sources(emulator, monkeypatch):
     """Each source that the planners ask for, and whether it is a tuned float32 one."""
     found, is_tuned, gpu = {}, True, device.current().gpu
     plan = launch.Launch.of
+    pytest.importorskip("ml_dtypes")
 
     def recording(text, *arguments, **options):
         found.setdefault(text, is_tuned and text.name != "voxel.cu")
@@ -68,6 +70,15 @@ def sources(emulator, monkeypatch):
                     for kernel in OPERATIONS[problem.operation].kernels_on("cuda"):
                         if not kernel.rejects(problem, gpu):
                             kernel.build(problem, replace(gpu, multiprocessors=1), None)
+    with_activation = replace(
+        next(problems("float32", "channels_last")),
+        epilogue=Activation(lambda y: y / (1 + np.exp(-y)), np.dtype("f4")).epilogue(),
+    )
+    for problem in (with_activation, *islice(problems("bfloat16", "channels_first"), 0, None, 7)):
+        is_tuned = problem.dtype == np.float32
+        for kernel in OPERATIONS[problem.operation].kernels_on("cuda"):
+            if not kernel.rejects(problem, gpu):
+                kernel.build(problem, gpu, None)
     arrays._copier.__wrapped__((3, 5), (2, 6), np.dtype("f2"), (20, 4), np.dtype("f4"))
     for function, dtype in ((transcendentals, "f4"), *((exact_functions(t), t) for t in ("f2", "f8", "i1", "u8", "?"))):
         generated(function, dtype)

@@ -11,7 +11,7 @@ import perflab
 from perflab.backends.cpu.host import host_target
 from perflab.backends.cuda import device
 from perflab.backends.cuda.specs import gpu_from_properties, published_gpu, published_gpus
-from perflab.backends.cuda.work import HOST, grid_work
+from perflab.backends.cuda.work import HOST, grid_work, modelled_host_rates, modelled_kernel_rates
 from perflab.cli import main
 from perflab.core.operation import OPERATIONS
 from perflab.core.target import fingerprint
@@ -53,9 +53,8 @@ def test_a_device_describes_itself_as_the_table_does():
     assert replace(found, memory_bandwidth=1555e9) == published_gpu("A100")
 
 
-def calibrate_as_free(spec):
-    rates = {HOST: dict.fromkeys(("call", "copies", "upload bytes", "download bytes"), 0)}
-    rates["cuda_direct"] = dict.fromkeys(("launches", "multiply-adds", "loads", "latency", "memory bytes"), 0)
+def calibrate_as_free(spec, kernel="cuda_direct"):
+    rates = {HOST: dict.fromkeys(modelled_host_rates(spec), 0), kernel: dict.fromkeys(modelled_kernel_rates(spec), 0)}
     state.use_calibration(Calibration(fingerprint(host_target()), {}, GpuCalibration(spec, rates)))
 
 

@@ -1,18 +1,20 @@
 """The launch-bounds lab, on our own kernels and on a user's file."""
 
 import json
+import re
 import shutil
 import subprocess
+import sys
 from itertools import product
 from pathlib import Path
 
 import pytest
 
 import perflab
-from perflab.backends.cuda import arrays
+from perflab.backends.cuda import arrays, device
 from perflab.backends.cuda.occupancy import ARCHITECTURES, occupancy
 from perflab.backends.cuda.resources import resources_in
-from perflab.backends.cuda.rtc import has_nvrtc, toolkit_files
+from perflab.backends.cuda.rtc import has_nvrtc, include_folders
 from perflab.backends.cuda.sass import MachineCode, listings, local_traffic
 from perflab.backends.cuda.work import HOST
 from perflab.cli import main
@@ -21,6 +23,7 @@ from perflab.cudalab.records import read_bound_records
 from perflab.dispatch.rates import Calibration
 from perflab.experiments import gpu_record, voxel_bounds
 from perflab.lab import ConvDispatch, DeviceCrossover, LaunchBounds
+from tests import gpu_check
 from tests.helpers import ar
 
 pytestmark = pytest.mark.skipif(not has_nvrtc(), reason="needs NVRTC")
@@ -194,7 +197,7 @@ int main() {
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 def test_occupancy_matches_nvidias_header(tmp_path):
-    folder = next(toolkit_files("include/cuda_occupancy.h")).parent
+    folder = include_folders()[0]
     subprocess.run(["g++", "-xc++", "-", f"-I{folder}", "-o", tmp_path / "oracle"], input=ORACLE, text=True, check=True)
     blocks, shared = (1, 33, 100, *range(32, 1025, 32)), (0, 1, 3000, 7169, 16384, 33000, 49152, 99_000, 230_000)
     cases = list(product(ARCHITECTURES, blocks, range(16, 256, 7), shared))
@@ -210,8 +213,8 @@ def test_occupancy_matches_nvidias_header(tmp_path):
 @pytest.mark.emulated
 @pytest.mark.usefixtures("brief")
 def test_a_users_variant_that_disagrees_is_not_timed(emulator, monkeypatch, mine):
-    monkeypatch.setattr(emulator, "load_binary", lambda binary, symbol: symbol, raising=False)
-    options = {"architectures": emulator.gpu.architecture, "bounds": [512, 256], "include": "headers"}
+    monkeypatch.setattr(device.Device, "load_binary", lambda self, binary, symbol: symbol)
+    options = {"architectures": device.current().gpu.architecture, "bounds": [512, 256], "include": "headers"}
     table = perflab.launch_bounds(mine, "halves", run=lambda kernel, threads: arrays.upload(ar(4)), **options)
     assert (table.seconds > 0).all()
     with pytest.raises(perflab.WrongAnswerError, match="halves at a bound of 256"):
@@ -236,9 +239,16 @@ def test_gpu_check_writes_files_that_the_notebooks_replay(emulator, monkeypatch,
     monkeypatch.setattr("perflab.measure.calibration.measure_rates", lambda *_: ({}, False))
     monkeypatch.setattr("perflab.measure.gpu.COPY_BYTES", (64, 1 << 10))
     monkeypatch.setattr(voxel_bounds, "TIMED_SHAPE", (1, 2, 3, 4, 5))
-    monkeypatch.setattr(gpu_record, "WORKLOADS", [(str(layers), 2)])
     monkeypatch.setattr(gpu_record, "CROSSOVER_BYTES", 1)
-    gpu_record.record(out := tmp_path / "out")
+    monkeypatch.setattr("perflab.measure.tiles.tuning_problems", lambda device: {})
+    gpu_record.record_workload(str(layers), 2, out := tmp_path / "out")
+    for name in ("bounds", "calibration", "crossover"):
+        gpu_record.RECORDS[name](out)
+
+    across, bounds, tiny = gpu_record.summary(out)
+    assert "cuda_fused" in across
+    assert "of copy bandwidth" in tiny
+    assert re.search(r"voxel_forward +long long +1024\S* +[\d.]+ +\d+\S* +[\d.]+", bounds)
 
     assert Calibration.read(out / "calibration.json").gpu.rates[HOST]["copies"] > 0
     table = perflab.load_bounds(out / "launch_bounds.jsonl")
@@ -253,3 +263,14 @@ def test_gpu_check_writes_files_that_the_notebooks_replay(emulator, monkeypatch,
     assert "sweep_forward" in bounds_lab.cures().data
     for figure in (bounds_lab.times(), ConvDispatch(replay=out / "tiny.jsonl").layer_times()):
         assert "replayed from emulator" in figure.layout.title.subtitle.text
+
+
+def test_every_stage_of_gpu_check_runs_whatever_the_others_did(monkeypatch, tmp_path):
+    code = {"crashes": "import os; os.abort()", "hangs": "import time; time.sleep(600)", "works": "print('done')"}
+    assert set(gpu_check.STAGES) == {*gpu_check.TESTS, *gpu_record.RECORDS}
+    monkeypatch.setattr(gpu_check, "STAGES", {"hangs": 0.1, "crashes": 60, "works": 60})
+    monkeypatch.setattr(gpu_check, "command", lambda stage, folder: [sys.executable, "-c", code[stage]])
+    assert not gpu_check.check(tmp_path)
+    assert (tmp_path / "summary.txt").read_text() == "hangs: ran out of time\ncrashes: failed\nworks: passed\n"
+    assert (tmp_path / "works.log").read_text() == "done\n"
+    assert gpu_check.check(tmp_path, ["works"])
