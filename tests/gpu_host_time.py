@@ -3,7 +3,6 @@
 The calls are recorded over the tests' stand-in. Its launches and allocations are then made to do nothing.
 """
 
-import timeit
 from functools import partial
 
 import cupy
@@ -12,6 +11,7 @@ import torch
 
 import perflab
 from perflab.backends.cuda.arrays import upload
+from perflab.measure.timing import Effort, best, time_calls
 from tests.emulator import driver
 from tests.helpers import randn
 
@@ -56,6 +56,6 @@ if __name__ == "__main__":
                 call()
         silence(patch)
         is_silent.append(True)
-        for library, each in by_library.items():
-            for name, call in each.items():
-                print(f"{name}, {library}: {min(timeit.repeat(call, number=1000, repeat=20)) * 1e3:.1f} us")
+        named = {f"{name}, {library}": call for library, each in by_library.items() for name, call in each.items()}
+        for name, rounds in time_calls(named, Effort(100, 0.003)).items():
+            print(f"{name}: {best(rounds) * 1e6:.1f} us")

@@ -18,7 +18,7 @@ from perflab.backends.cpu.vectors import fma, lanes_of, load, splat, store
 from perflab.core.errors import BusyHostWarning
 from perflab.core.layout import ceil_divide
 from perflab.core.target import Target
-from perflab.measure.timing import Call, Effort, best, time_calls
+from perflab.measure.timing import PROCESS_TICK_SECONDS, Call, Effort, best, time_calls
 
 SUMS = 12
 STEPS = 100_000
@@ -133,7 +133,7 @@ def control(target: Target) -> Call:
 def share_of_cores(target: Target, seconds: float) -> float:
     """How much of the cores' time this process gets when it asks for all of it."""
     steady, start, used = control(target), time.perf_counter(), time.process_time()
-    while (elapsed := time.perf_counter() - start) < seconds:
+    while (elapsed := time.perf_counter() - start) < max(seconds, 20 * PROCESS_TICK_SECONDS):
         steady()
     return (time.process_time() - used) / elapsed / min(target.threads, usable_cores())
 

@@ -1,5 +1,6 @@
 """The one timing loop. The machine's speed drifts, so contenders alternate, in many short rounds."""
 
+import sys
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -8,6 +9,8 @@ Call = Callable[[], Any]
 # Makes a call once, and gives its seconds.
 Timer = Callable[[Call], float]
 Key = TypeVar("Key", bound=Hashable)
+# Windows adds to a process's CPU time only this often.
+PROCESS_TICK_SECONDS = 1 / 64 if sys.platform == "win32" else 0.0
 
 
 class Effort(NamedTuple):
@@ -92,6 +95,6 @@ def wait_for_idle(patience_seconds: float = 1.0) -> None:
     deadline = time.perf_counter() + patience_seconds
     while time.perf_counter() < deadline:
         used = time.process_time()
-        time.sleep(0.005)
+        time.sleep(max(0.005, 2 * PROCESS_TICK_SECONDS))
         if time.process_time() - used < 0.001:
             return

@@ -81,8 +81,12 @@ def _model_name() -> str:
 
 
 def _cache_sizes() -> dict[int, int]:
-    reported = {1: _sysctl("hw.l1dcachesize"), 2: _sysctl("hw.l2cachesize"), 3: _sysctl("hw.l3cachesize")}
+    # On Apple silicon the plain names describe the efficiency cores. Level 0 is the fast ones, which share an L2.
+    names = {1: "l1dcachesize", 2: "l2cachesize", 3: "l3cachesize"}
+    reported = {level: _sysctl(f"hw.perflevel0.{name}") or _sysctl(f"hw.{name}") for level, name in names.items()}
     sizes = {level: int(text) for level, text in reported.items() if text.isdigit()}
+    if 2 in sizes and 3 not in sizes and (sharers := _sysctl("hw.perflevel0.cpusperl2")).isdigit():
+        sizes |= {2: sizes[2] // int(sharers), 3: sizes[2]}
     for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         level, kibibytes = _read(folder / "level"), _read(folder / "size").removesuffix("K")
         if _read(folder / "type") != "Instruction" and level.isdigit() and kibibytes.isdigit():
