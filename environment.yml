@@ -9,13 +9,13 @@ dependencies:
   - charset-normalizer>=3
   - cloudpickle>=3
   - cuda-pathfinder>=1.4
-  - ipykernel>=6.29
-  - ipython>=8
+  - ipykernel>=6.17
+  - ipython>=7.34
   - ipywidgets>=8.1
   - jupyterlab>=4.2
   - llvmlite>=0.45
   - nbclient>=0.10
-  - nbconvert>=7.16
+  - nbconvert>=7.16.5
   - nbformat>=5.10
   - numba>=0.62
   - numpy>=2.0

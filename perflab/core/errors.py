@@ -1,12 +1,28 @@
 """The errors and warnings that perflab raises on purpose."""
 
+import traceback
+from pathlib import Path
 
-class InputError(ValueError):
+
+class _OneMessage(Exception):
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows: the message, and the user's own line. The frames inside perflab would only bury them."""
+        package = str(Path(__file__).parents[1])
+        own = [f.line for f in traceback.extract_tb(self.__traceback__) if not f.filename.startswith(package)]
+        lines = [f"{type(self).__name__}: {self}", *getattr(self, "__notes__", ())]
+        return lines + [f"  in: {line}" for line in own[-1:] if line]
+
+
+class InputError(_OneMessage, ValueError):
     """An argument, a file or a setting is at fault, and the message says how. Any other ValueError is our bug."""
 
 
 class ArgumentKindError(TypeError, InputError):
     """An option of the wrong kind, such as a size of 2.5. Callers may catch it either way."""
+
+
+class MissingFileError(InputError, FileNotFoundError):
+    """A file that the user named is not there. Callers may catch it either way."""
 
 
 class ScheduleError(InputError):
@@ -29,7 +45,7 @@ class WorkloadError(InputError):
     """A workload that cannot be found or read."""
 
 
-class WrongAnswerError(RuntimeError):
+class WrongAnswerError(_OneMessage, RuntimeError):
     """A contender disagreed with the reference, so it was not timed or registered."""
 
 

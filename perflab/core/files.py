@@ -4,6 +4,8 @@ import os
 import uuid
 from pathlib import Path
 
+from perflab.core.errors import MissingFileError
+
 PACKAGE = Path(__file__).resolve().parents[1]
 
 
@@ -19,6 +21,19 @@ def cache_folder() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("perflab")
+
+
+def where_sought(path: str | os.PathLike[str]) -> str:
+    """For a message about a missing file. A notebook's folder is often not the one that its user has in mind."""
+    return "" if Path(path).is_absolute() else f" in {Path.cwd()}"
+
+
+def read_named(path: Path) -> bytes:
+    """Of a file that the user named."""
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise MissingFileError(f"there is no file {path}{where_sought(path)}") from None
 
 
 def write_atomically(path: Path, content: bytes) -> None:

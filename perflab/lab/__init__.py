@@ -5,6 +5,7 @@ from perflab.lab.conv_dispatch import ConvDispatch
 from perflab.lab.depthwise import Depthwise
 from perflab.lab.device_crossover import DeviceCrossover
 from perflab.lab.fusion import Fusion
+from perflab.lab.inside_a_kernel import InsideAKernel
 from perflab.lab.launch_bounds import LaunchBounds
 from perflab.lab.loop_schedules import LoopSchedules
 from perflab.lab.trilinear import Trilinear
@@ -17,6 +18,7 @@ __all__ = [
     "Depthwise",
     "DeviceCrossover",
     "Fusion",
+    "InsideAKernel",
     "LaunchBounds",
     "LoopSchedules",
     "Trilinear",

@@ -11,9 +11,10 @@ from IPython.display import HTML
 
 from perflab.core.errors import InputError
 from perflab.lab import parameters, style
-from perflab.lab.notebook import Notebook
-from perflab.measure.comparison import ALL_LAYERS, Comparison, compare
-from perflab.measure.records import latest_run, read_measurements
+from perflab.lab.notebook import Notebook, shows_progress
+from perflab.lab.replay import Recorded
+from perflab.measure.comparison import ALL_LAYERS, Comparison, compare, compare_measurements, no_comparison
+from perflab.measure.records import shortfall
 from perflab.measure.sweeps import benchmark
 from perflab.workloads.workload import load_workload
 
@@ -28,20 +29,36 @@ VERDICTS = {
 class CompareRuns(Notebook):
     def __init__(
         self, *, old: Any = None, new: Any = None, threshold: Any = 0.1, workload: Any = "resnet18",
-        threads: Any = None, effort: Any = "standard",
+        threads: Any = None, effort: Any = "standard", old_run: Any = None, new_run: Any = None,
     ) -> None:  # fmt: skip
         super().__init__(threads, effort)
         self._threshold = parameters.positive("threshold", threshold)
-        self._files = [Path(str(path)) for path in (old, new) if not parameters.is_unset(path)]
-        if len(self._files) == 1:
+        sides = {"old": (old, old_run), "new": (new, new_run)}
+        self._sides = {
+            side: Recorded(path, run, f"{side}_run")
+            for side, (path, run) in sides.items()
+            if not parameters.is_unset(path)
+        }
+        self._picks_runs = not (parameters.is_unset(old_run) and parameters.is_unset(new_run))
+        if len(self._sides) == 1 or (self._picks_runs and not self._sides):
             raise InputError(f"parameters old and new go together, got old={old!r} and new={new!r}")
-        self._replayed = [m for path in self._files for m in latest_run(read_measurements(path))]
-        self._workload = None if self._files else load_workload(workload)
+        for recorded in self._sides.values():
+            if recorded.measurements:
+                recorded.refuse_ignored(
+                    {n: v for n, v in self._chosen.items() if n in ("workload", "threads", "effort")}
+                )
+        self._replayed = [m for recorded in self._sides.values() for m in recorded.measurements]
+        self._workload = None if self._sides else load_workload(workload)
 
     @cached_property
     def comparison(self) -> Comparison:
         if self._workload is None:
-            return compare(self._files[0], self._files[1], self._threshold)
+            before, after = self._sides.values()
+            if not self._picks_runs:
+                return compare(before.path, after.path, self._threshold)
+            if cut := [side for side, recorded in self._sides.items() if shortfall(recorded.measurements)]:
+                return no_comparison(self._threshold, f"The {cut[0]} run is not whole.")
+            return compare_measurements(before.measurements, after.measurements, threshold=self._threshold)
         with tempfile.TemporaryDirectory() as folder:
             old, new = Path(folder, "old.jsonl"), Path(folder, "new.jsonl")
             for path in (old, new):
@@ -51,7 +68,7 @@ class CompareRuns(Notebook):
                     effort=self._effort_name,
                     threads=self._threads,
                     peers=False,
-                    progress=False,
+                    progress=shows_progress(),
                 )
             return compare(old, new, self._threshold)
 
@@ -60,16 +77,51 @@ class CompareRuns(Notebook):
         return self.comparison.table
 
     def finding(self) -> None:
-        layers = self.results[self.results.layer != ALL_LAYERS]
-        runs = " against ".join(path.name for path in reversed(self._files)) or "Two runs of the same code"
-        slower, faster = ((layers.verdict == verdict).sum() for verdict in ("slower", "faster"))
-        counts = f"{slower} slower, {faster} faster"
-        counts += "." if self.comparison.paired else f", {len(self._changed())} with another kernel."
+        is_total = self.results.layer == ALL_LAYERS
+        layers, sentences = self.results[~is_total], [f"{self.comparison.verdict.capitalize()}."]
+        for total in self.results[is_total].itertuples():
+            sentences.append(f"All layers together: {total.change:+.0%}, {total.verdict}.")
+        if len(layers):
+            slower, faster = ((layers.verdict == verdict).sum() for verdict in ("slower", "faster"))
+            others = "" if self.comparison.paired else f", and {len(self._changed())} with another kernel"
+            sentences.append(f"Each taken alone: {slower} clearly slower, {faster} clearly faster{others}.")
+        sides = [f"{side.capitalize()}: {recorded}." for side, recorded in self._sides.items()]
         self._finding(
-            " ".join([f"{runs}: {self.comparison.verdict}.", *self.comparison.notes, *[counts] * bool(len(layers))])
+            " ".join([*sentences, *self.comparison.notes, *(sides or ["These are two runs of the same code."])])
         )
 
-    def changes(self) -> go.Figure:
+    @property
+    def _provenance(self) -> str:
+        if self.results.empty:
+            return "No times are shown."
+        return f"Times {self._measured_on}. Each is the mean of the fastest quarter of its rounds."
+
+    @property
+    def _used(self) -> dict[str, Any]:
+        files = {side: f"{recorded.path} ({recorded.run})" for side, recorded in self._sides.items()}
+        return files | {"threshold": self._threshold} if files else super()._used
+
+    def table(self) -> Any:
+        """Every change, with its interval and its verdict."""
+        if self.results.empty:
+            return HTML(f"<p>{style.text(' '.join(self.comparison.notes))}</p>")
+        rows = [
+            {
+                self._subject: row.layer,
+                "old µs": f"{row.old_seconds * 1e6:,.1f}",
+                "new µs": f"{row.new_seconds * 1e6:,.1f}",
+                "change": f"{row.change:+.0%}",
+                "interval": f"{row.low:+.0%} to {row.high:+.0%}",
+                "verdict": row.verdict,
+            }
+            for row in self.results.itertuples()
+        ]
+        return HTML(pd.DataFrame(rows).to_html(index=False, border=0))
+
+    def changes(self) -> go.Figure | None:
+        """None if the runs could not be compared."""
+        if self.results.empty:
+            return None
         figure = go.Figure()
         for verdict, (colour, symbol) in VERDICTS.items():
             rows = self.results[self.results.verdict == verdict]
@@ -87,10 +139,18 @@ class CompareRuns(Notebook):
             annotation_text="threshold",
             annotation_position="right",
         )
-        figure.update_layout(xaxis=self._layer_axis(), yaxis_title="change in time (%)", showlegend=True)
+        # The points set the range. A wide interval runs off the plot, and the table has its ends.
+        points, reach = [0, self._threshold, *self.results.change], (self.results.high - self.results.change).median()
+        margin = min(max(1.5 * reach, 0.02), 1.0)
+        ends = [100 * (min(points) - margin), 100 * (max(points) + margin)]
+        figure.update_layout(
+            xaxis=self._layer_axis(), yaxis={"title": "change in time (%)", "range": ends}, showlegend=True
+        )
         return style.finished(figure, "Change from the old run to the new", self._measured_on)
 
-    def times(self) -> go.Figure:
+    def times(self) -> go.Figure | None:
+        if self.results.empty:
+            return None
         figure, layers = go.Figure(), self.results[self.results.layer != ALL_LAYERS]
         for run, symbol in (("old", "circle-open"), ("new", "circle")):
             for kernel in style.in_legend_order(layers[f"{run}_kernel"]):
@@ -109,6 +169,8 @@ class CompareRuns(Notebook):
         def shown(table: pd.DataFrame, columns: str) -> str:
             return table[columns.split()].to_html(index=False, border=0, formatters={"change": "{:+.0%}".format})
 
+        if self.results.empty:
+            return None
         if self.comparison.paired:
             return HTML("<p>A gate times whole calls, and does not see which kernel they chose.</p>")
         changed, unchosen = self._changed(), self.comparison.unchosen.rename(columns={"new_kernel": "kernel"})
@@ -122,6 +184,9 @@ class CompareRuns(Notebook):
     def _changed(self) -> pd.DataFrame:
         return self.results[self.results.old_kernel != self.results.new_kernel]
 
+    @property
+    def _subject(self) -> str:
+        return "benchmark" if self.comparison.paired else "layer"
+
     def _layer_axis(self) -> dict[str, Any]:
-        title = "benchmark" if self.comparison.paired else "layer"
-        return {"title": title, "type": "category", "categoryarray": list(self.results.layer.map(style.text))}
+        return style.layer_axis(self.results.layer, self._subject)

@@ -13,7 +13,8 @@ from perflab.core.errors import InputError
 from perflab.core.layout import LAYOUTS, Layout
 from perflab.dispatch.plan import Plan
 from perflab.lab import parameters, result_figures, style
-from perflab.lab.notebook import Notebook, explore
+from perflab.lab.controls import explore
+from perflab.lab.notebook import Notebook
 from perflab.measure.regret import geometric_mean, network_seconds, regrets
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
 from perflab.runtime.planner import plan_for
@@ -30,8 +31,12 @@ class ConvDispatch(Notebook):
     def __init__(
         self, *, workload: Any = "resnet18", batch: Any = None, threads: Any = None,
         layout: Any = "channels_last", effort: Any = "standard", results: Any = None, replay: Any = None,
+        run: Any = None,
     ) -> None:  # fmt: skip
-        super().__init__(threads, effort, results, replay, "conv")
+        super().__init__(threads, effort, results, replay, run, "conv")
+        if self._recording:
+            recorded = self._recording.settings()
+            workload, batch, layout = "resnet18", recorded.get("batch"), recorded["layout"]
         self._batch = None if parameters.is_unset(batch) else parameters.count("batch", batch)
         self._layout: Layout = parameters.choice("layout", layout, LAYOUTS)
         loaded = load_workload(workload, batch=self._batch, layout=self._layout)
@@ -58,6 +63,9 @@ class ConvDispatch(Notebook):
             f"fastest kernel; a fixed rule's {means.get('fixed rule', math.nan) - 1:.1%}, and the best single kernel "
             f"{means['best single kernel'] - 1:.1%}." + "".join(f" Left out {note}." for note in self._workload.skipped)
         )
+
+    def kernels(self) -> Any:
+        return result_figures.kernels_table(self.results)
 
     def choices(self) -> Any:
         return result_figures.choices_table(self.results)
@@ -119,6 +127,7 @@ class ConvDispatch(Notebook):
         explore(
             draw,
             controls,
+            lambda values: ["filters"] * values["depthwise"],
             channels=64,
             filters=64,
             size=56,

@@ -24,8 +24,9 @@ class Depthwise(Notebook):
     def __init__(
         self, *, networks: Any = "mobilenet_v2,efficientnet_b0", batch: Any = None, threads: Any = None,
         layout: Any = "channels_last", effort: Any = "standard", results: Any = None, replay: Any = None,
+        run: Any = None,
     ) -> None:  # fmt: skip
-        super().__init__(threads, effort, results, replay, "conv2d")
+        super().__init__(threads, effort, results, replay, run, "conv2d")
         images = None if parameters.is_unset(batch) else parameters.count("batch", batch)
         order = parameters.choice("layout", layout, LAYOUTS)
         sources = [networks] if isinstance(networks, Workload) else networks
@@ -61,6 +62,9 @@ class Depthwise(Notebook):
             f"times as fast as the generic one, at {geometric_mean(chosen.share_of_limit):.0%} of the machine's limit. "
             f"In all they take perflab {totals['perflab'] * 1e3:.2f} ms{peers}, each call timed from Python."
         )
+
+    def kernels(self) -> Any:
+        return result_figures.kernels_table(self.results)
 
     def schedule(self, filter_size: int | None = None) -> Schedule:
         """The loops of the shipped tile at 16 lanes: generic, or for a fixed filter size at stride 1."""

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -16,7 +15,8 @@ from perflab.core.errors import InputError
 from perflab.experiments import crossover
 from perflab.experiments.crossover import TITLES
 from perflab.lab import parameters, result_figures, style
-from perflab.lab.notebook import Notebook, explore
+from perflab.lab.controls import explore
+from perflab.lab.notebook import Notebook
 from perflab.measure.records import append_measurements
 from perflab.runtime.planner import plan_for
 
@@ -27,13 +27,13 @@ PARTS = {"transfer": style.ORANGE, "launch": style.SKY, "kernel": style.GREEN}
 class DeviceCrossover(Notebook):
     def __init__(
         self, *, gpu: Any = None, megabytes: Any = 40, threads: Any = None, effort: Any = "standard",
-        results: Any = None, replay: Any = None,
+        results: Any = None, replay: Any = None, run: Any = None,
     ) -> None:  # fmt: skip
-        super().__init__(threads, effort, results, replay)
+        super().__init__(threads, effort, results, replay, run)
         self._named = None if parameters.is_unset(gpu) else published_gpu(str(gpu))
         self._cases = crossover.cases(1e6 * parameters.positive("megabytes", megabytes))
         if self._replayed and crossover.split(self._replayed).empty:
-            raise InputError(f"parameter replay: the last run in {Path(replay)} has no crossover measurements")
+            raise InputError(f"parameter replay: there are no crossover measurements in {self._recording}")
 
     @cached_property
     def results(self) -> pd.DataFrame:
@@ -93,12 +93,17 @@ class DeviceCrossover(Notebook):
         figure.update_layout(
             barmode="stack", yaxis_title="share of the call (%)", legend={"orientation": "h", "y": -0.25}
         )
-        return style.finished(figure, "Where a GPU call on host data spends its time", f"GPU {self._sources[1]}", 520)
+        return style.finished(
+            figure,
+            "Where a GPU call on host data spends its time",
+            f"GPU {self._sources[1]}{''.join(self._caveats)}",
+            520,
+        )
 
     def explore(self) -> None:
         def draw(gpu: str, problem: str) -> list[Any]:
             with self._on_threads():
-                return [result_figures.plan_bars(plan_for(problems[problem], gpu=published_gpu(gpu)))]
+                return [result_figures.plan_bars(plan_for(problems[problem], gpu=published_gpu(gpu)), problem)]
 
         def controls(widgets: Any) -> dict[str, Any]:
             return {
@@ -134,7 +139,12 @@ class DeviceCrossover(Notebook):
     @property
     def _provenance(self) -> str:
         threads = self._replayed[0].threads if self._replayed else self._threads
-        return f"CPU times {self._sources[0]}, {threads} thread(s). GPU times {self._sources[1]}."
+        sources = f"CPU times {self._sources[0]}, {threads} thread(s). GPU times {self._sources[1]}"
+        return f"{sources}{''.join(self._caveats)}. Each measured time is the least of its samples."
+
+    @property
+    def _used(self) -> dict[str, Any]:
+        return super()._used | ({"gpu": self._modelled_gpu.name} if self._is_modelled else {})
 
     def _panels(self) -> go.Figure:
         titles = [TITLES[operation] for operation in self.results.operation.unique()]

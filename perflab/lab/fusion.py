@@ -5,12 +5,15 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, cast
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from perflab.core.errors import FusionError, InputError
 from perflab.experiments.formulas import break_even, call_timeline, sizes_up_to, time_formula
 from perflab.lab import parameters, style
-from perflab.lab.notebook import Notebook, explore
+from perflab.lab.controls import explore
+from perflab.lab.notebook import Notebook
 from perflab.ops.fusion.fuse import fuse
 from perflab.ops.fusion.plan import FusionPlan
 from perflab.ops.fusion.samples import FORMULAS, Formula
@@ -95,9 +98,12 @@ class Fusion(Notebook):
         return style.finished(figure, f"Call by call: {self._formula.name}", self._measured_on)
 
     def times(self, function: Callable[..., Any] | None = None) -> go.Figure:
-        """For the notebook's formula, or for a function of float32 arrays."""
-        formula = Formula.of(function) if function else self._formula
-        return self._against_size(formula, self._timed(formula) if function else self.results)
+        """For the notebook's formula, or for a function of float32 arrays. The title says whether it fused."""
+        if not function:
+            return self._against_size(self._formula, self.results)
+        formula = Formula.of(function)
+        refusal = _refusal(formula)
+        return self._against_size(formula, self._timed(formula, fuses=not refusal), refusal)
 
     def explore(self) -> None:
         def draw(formula: str) -> list[Any]:
@@ -106,11 +112,12 @@ class Fusion(Notebook):
         start = next(name for name in ("gelu", "swiglu") if name != self._formula.name)
         explore(draw, lambda widgets: {"formula": widgets.Dropdown(options=list(FORMULAS))}, formula=start)
 
-    def _timed(self, formula: Formula, peers: bool = True) -> pd.DataFrame:
+    def _timed(self, formula: Formula, peers: bool = True, fuses: bool = True) -> pd.DataFrame:
+        fused = fuse(formula.function, strict=True) if fuses else None
         with self._on_threads():
-            return time_formula(formula, sizes_up_to(self._elements), self._effort, peers)
+            return time_formula(formula, fused, sizes_up_to(self._elements), self._effort, peers)
 
-    def _against_size(self, formula: Formula, table: pd.DataFrame) -> go.Figure:
+    def _against_size(self, formula: Formula, table: pd.DataFrame, refusal: str = "") -> go.Figure:
         figure = go.Figure()
         for name in style.in_legend_order(table.contender):
             rows = table[table.contender == name]
@@ -128,4 +135,24 @@ class Fusion(Notebook):
         figure.update_layout(
             xaxis={"title": "size (elements)", "type": "log", "dtick": 1}, yaxis=style.log_axis("time (µs)")
         )
-        return style.finished(figure, f"Time against size: {formula.name}", self._measured_on)
+        figure.update_layout(showlegend=True)
+        if refusal:
+            return style.finished(figure, f"{formula.name} did not fuse", f"{refusal}. Times {self._measured_on}")
+        largest = table[table.elements == self._elements].set_index("contender").seconds
+        gain = f"{largest['numpy'] / largest['perflab']:.1f} times as fast as NumPy on {self._elements:,} elements"
+        return style.finished(figure, f"{formula.name} fused, and runs {gain}", self._measured_on)
+
+
+def _refusal(formula: Formula) -> str:
+    """Why it does not fuse, if it does not."""
+    with np.errstate(all="ignore"):
+        try:
+            formula.function(*formula.inputs(16))
+        except Exception as error:
+            failure = f"{type(error).__name__}: {error}"
+            raise InputError(f"{formula.name} fails in plain NumPy, on rows of float32. {failure}") from error
+        try:
+            fuse(formula.function, strict=True)(*formula.inputs(16))
+        except FusionError as error:
+            return str(error)
+    return ""

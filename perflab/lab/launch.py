@@ -24,5 +24,7 @@ def notebooks_to_edit() -> Path:
 
 
 def open_lab(arguments: Sequence[str]) -> NoReturn:
-    """Becomes JupyterLab, so that Ctrl-C and the exit status are its own."""
-    os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", str(notebooks_to_edit()), *arguments])
+    """In this process, so that Ctrl-C and the exit status are JupyterLab's own."""
+    from jupyterlab.labapp import main
+
+    sys.exit(main([str(notebooks_to_edit()), *arguments]))

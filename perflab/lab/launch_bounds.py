@@ -14,6 +14,7 @@ from perflab.backends.cuda.launch import MAX_THREADS
 from perflab.backends.cuda.occupancy import ARCHITECTURES
 from perflab.backends.cuda.rtc import has_nvrtc
 from perflab.core.errors import InputError
+from perflab.core.files import where_sought
 from perflab.core.layout import FLOAT_TYPES
 from perflab.cudalab.advice import advise
 from perflab.cudalab.build_flags import given_flags
@@ -27,7 +28,8 @@ from perflab.experiments import voxel_bounds
 from perflab.experiments.voxel_bounds import BOUNDS, NARROW, ORIGINAL, TUNED, TUNED_BOUND, Subject
 from perflab.lab import bounds_figures, bounds_text, parameters
 from perflab.lab.bounds_figures import Pair
-from perflab.lab.notebook import Notebook, explore
+from perflab.lab.controls import explore
+from perflab.lab.notebook import Notebook
 
 USUAL_ARCHITECTURES = "sm_70,sm_80,sm_90"
 # The kernels that change most are drawn, and of those the first few are listed.
@@ -52,7 +54,7 @@ class LaunchBounds(Notebook):
         self._source = None if parameters.is_unset(source) else source
         is_path = isinstance(source, Path) or (isinstance(self._source, str) and not is_source_text(source))
         if is_path and not Path(source).is_file():
-            raise InputError(f"parameter source: there is no file {source}")
+            raise InputError(f"parameter source: there is no file {source}{where_sought(source)}")
         self._input = None if self._source is None else input_of(self._source)
         self._kernel = _text_or_none(kernel)
         self._has_usual_architectures = parameters.is_unset(architectures) or architectures == USUAL_ARCHITECTURES
@@ -75,6 +77,8 @@ class LaunchBounds(Notebook):
         self._recorded: list[BoundRecord] = []
         if not parameters.is_unset(sweep):
             self._recorded = read_bound_records(Path(str(sweep)))
+            if ignored := [name for name in self._settings if name in self._chosen]:
+                raise InputError(f"parameter {ignored[0]} would be ignored: a recorded sweep is not compiled again")
         elif not (self._input or has_nvrtc()):
             self._recorded = read_bound_records(voxel_bounds.shipped_sweep())
         self._is_ours = (
@@ -284,7 +288,9 @@ class LaunchBounds(Notebook):
     def _provenance(self) -> str:
         gpu = next((record.gpu for record in self._records if record.rounds), None)
         timing = (
-            f"Times {'replayed from' if self._recorded else 'measured on'} {gpu}." if gpu else "No times were taken."
+            f"Times {'replayed from' if self._recorded else 'measured on'} {gpu}. {self._statistic}"
+            if gpu
+            else "No times were taken."
         )
         return f"{self._subtitle[0].upper()}{self._subtitle[1:]}. {timing}"
 

@@ -9,14 +9,15 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from perflab.core.layout import round_up
+from perflab.core.layout import ceil_divide, round_up
 from perflab.experiments.splits import METHODS, filter_nest, time_splits, vectorized
 from perflab.lab import parameters, style
-from perflab.lab.notebook import Notebook, explore
+from perflab.lab.controls import explore
+from perflab.lab.notebook import Notebook
 from perflab.loops.schedule import MAX_LANES
 from perflab.schedules import Schedule, visits
 
-DRAWN_ROWS = 4
+DRAWN_ROWS, NUMBERS_IN_A_ROW = 4, 10
 MAX_WIDTH = 512
 FACTORS = 2, 4, 7, 8, 12, 16, 24, 32
 LOOKS = {"tail": (style.BLUE, "circle"), "mask": (style.ORANGE, "diamond")}
@@ -77,7 +78,10 @@ class LoopSchedules(Notebook):
             sliders = {"width": widgets.IntSlider(min=1, max=128), "factor": widgets.IntSlider(min=1, max=32)}
             return sliders | {"uneven": widgets.Dropdown(options=METHODS)}
 
-        explore(draw, controls, width=self.width, factor=self.factor, uneven="tail")
+        def without_effect(values: dict[str, Any]) -> list[str]:
+            return ["uneven"] * (values["width"] % values["factor"] == 0)
+
+        explore(draw, controls, without_effect, width=self.width, factor=self.factor, uneven="tail")
 
 
 def _times(table: pd.DataFrame, column: str, title: str) -> go.Figure:
@@ -116,7 +120,10 @@ def _order_traces(schedule: Schedule, width: int, legend: bool) -> list[Any]:
         order[y, x : x + active] = number
         centres.append((x + (active - 1) / 2, y, number))
         idle += [(lane, y) for lane in range(x + active, x + visit.width)]
-    across, down, numbers = zip(*centres, strict=True)
+    # Where vectors are too narrow for their numbers, only some columns have them.
+    columns = sorted({x for x, _, _ in centres})
+    numbered = columns[:: ceil_divide(len(columns), NUMBERS_IN_A_ROW)]
+    across, down, numbers = zip(*(centre for centre in centres if centre[0] in numbered), strict=True)
     return [
         go.Heatmap(z=order.tolist(), coloraxis="coloraxis", ygap=3, hovertemplate="vector %{z}<extra></extra>"),
         go.Scatter(x=across, y=down, text=numbers, mode="text", showlegend=False, hoverinfo="skip"),

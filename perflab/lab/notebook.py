@@ -3,6 +3,7 @@
 import functools
 import html
 import inspect
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -17,6 +18,8 @@ from perflab.backends.cpu.host import host_target
 from perflab.backends.cpu.pool import MAX_THREADS
 from perflab.core.errors import InputError
 from perflab.lab import parameters
+from perflab.lab.controls import is_live
+from perflab.lab.replay import Recorded
 from perflab.measure.calibration import ensure_calibrated
 from perflab.measure.records import (
     Measurement,
@@ -24,28 +27,34 @@ from perflab.measure.records import (
     as_table,
     checked_labels,
     label_columns,
-    latest_run,
     new_run,
     provenance,
-    read_measurements,
-    shortfall,
 )
 from perflab.measure.sweeps import benchmark
 from perflab.measure.timing import EFFORTS
 from perflab.runtime.state import get_num_threads, thread_count
 from perflab.workloads.workload import Workload
 
+# Set in the kernels of `perflab run`, which passes their progress on to its terminal.
+IN_REPORT = "PERFLAB_IN_REPORT"
+# Keys of the finding's metadata, by which the report knows it.
+FINDING, USED = "perflab_finding", "perflab_parameters"
+PLOT_CONFIG = {"displaylogo": False, "showSendToCloud": False, "responsive": True}
+# These say where the samples are, and not what was measured.
+_PLACES = "results", "replay", "run", "old_run", "new_run"
 
-def is_live() -> bool:
-    """JupyterLab offers its kernel a keyboard, and papermill and nbconvert do not."""
-    kernel = getattr(get_ipython(), "kernel", None)
-    return bool(kernel and kernel.get_parent().get("content", {}).get("allow_stdin"))
+
+def shows_progress() -> bool:
+    return is_live() or IN_REPORT in os.environ
 
 
 class Notebook:
     """Making one only checks its parameters. The first figure that needs times takes them."""
 
     _labels: dict[str, Any]
+    # The parameters that the user set, less the places.
+    _chosen: dict[str, Any]
+    _statistic = "Each time is the least of its samples."
 
     def __init_subclass__(cls) -> None:
         """Each notebook keeps its parameters as labels, and its `results` get a column for each."""
@@ -55,27 +64,33 @@ class Notebook:
             labelled.__set_name__(cls, "results")
             cls.results = labelled  # type: ignore[attr-defined]
 
-    def __init__(self, threads: Any, effort: Any, results: Any = None, replay: Any = None, operation: str = "") -> None:
-        """Of a `replay` file, the last run's measurements whose operation starts with `operation` are used."""
+    def __init__(
+        self, threads: Any, effort: Any, results: Any = None, replay: Any = None, run: Any = None, operation: str = ""
+    ) -> None:
+        """Of a `replay` file's `run`, the measurements whose operation starts with `operation` are used."""
         unset = parameters.is_unset(threads)
         self._threads = get_num_threads() if unset else parameters.count("threads", threads, MAX_THREADS)
         self._effort_name = parameters.choice("effort", effort, EFFORTS)
         self._effort = EFFORTS[self._effort_name]
         self._replayed: list[Measurement] = []
         self._caveats: list[str] = []
-        if not parameters.is_unset(replay):
-            last = latest_run(read_measurements(Path(str(replay))))
-            self._caveats += [f"; the run did not finish, and has {part}" for part in [shortfall(last)] if part]
-            timed = {m.layer for m in last if m.chosen and m.operation.startswith(operation)}
-            self._replayed = [m for m in last if m.layer in timed]
-            if not timed:
-                raise InputError(f"parameter replay: the last run in {replay} has no {operation} measurements")
         self._results_path = None if parameters.is_unset(results) else Path(str(results))
-        if get_ipython():
-            # The second renderer embeds plotly.js once, which is what draws the exported page offline.
-            pio.renderers.default = "plotly_mimetype" if is_live() else "plotly_mimetype+notebook"
+        self._recording = None if parameters.is_unset(replay) else Recorded(replay, run)
+        if recording := self._recording:
+            timed = {m.layer for m in recording.measurements if m.chosen and m.operation.startswith(operation)}
+            self._replayed = [m for m in recording.measurements if m.layer in timed]
+            if not timed:
+                raise InputError(f"parameter replay: there are no {operation or 'timed'} layers in {recording}")
+            recording.refuse_ignored(self._chosen | ({"results": results} if self._results_path else {}))
+            self._caveats.append(f"; {recording}")
+        elif not parameters.is_unset(run):
+            raise InputError("parameter run picks a run of the file in replay, and there is no replay")
+        if hasattr(get_ipython(), "kernel"):
             for name in ("plotly_mimetype", "notebook"):
-                pio.renderers[name].config = {"displaylogo": False, "showSendToCloud": False}
+                pio.renderers[name].config = PLOT_CONFIG | (pio.renderers[name].config or {})
+            if not is_live():
+                # The second renderer embeds plotly.js once, which is what draws the exported page offline.
+                pio.renderers.default = "plotly_mimetype+notebook"
 
     @property
     def _measured_on(self) -> str:
@@ -86,7 +101,16 @@ class Notebook:
 
     @property
     def _provenance(self) -> str:
-        return f"Times {self._measured_on}."
+        return f"Times {self._measured_on}. {self._statistic}"
+
+    @property
+    def _used(self) -> dict[str, Any]:
+        """The parameters as they took effect."""
+        if recording := self._recording:
+            settings = {name: value for name, value in recording.settings().items() if name in self._labels}
+            return {"replay": str(recording.path), "run": recording.run} | settings
+        used = self._labels | ({"threads": self._threads} if "threads" in self._labels else {})
+        return {name: value for name, value in used.items() if value is not None}
 
     def _on_threads(self) -> AbstractContextManager[None]:
         return thread_count(self._threads)
@@ -95,9 +119,13 @@ class Notebook:
         table = as_table(self._replayed)
         if not self._replayed:
             with self._on_threads():
-                ensure_calibrated(progress=is_live())
+                ensure_calibrated(progress=shows_progress())
                 table = benchmark(
-                    workload, out=self._results_path, effort=self._effort_name, progress=is_live(), labels=self._labels
+                    workload,
+                    out=self._results_path,
+                    effort=self._effort_name,
+                    progress=shows_progress(),
+                    labels=self._labels,
                 )
         self._caveats += ["; the host was busy, so its limits read too low"] * bool(table.busy.any())
         return table
@@ -122,9 +150,10 @@ class Notebook:
             append_measurements(self._results_path, measurements)
 
     def _finding(self, text: str) -> None:
-        """The report's index finds this by its metadata."""
         text = f"{text} {self._provenance}"
-        display(HTML(f"<p><strong>Finding.</strong> {html.escape(text)}</p>"), metadata={"perflab_finding": text})
+        display(
+            HTML(f"<p><strong>Finding.</strong> {html.escape(text)}</p>"), metadata={FINDING: text, USED: self._used}
+        )
 
 
 def _keeping_labels(initialise: Callable[..., None]) -> Callable[..., None]:
@@ -135,12 +164,20 @@ def _keeping_labels(initialise: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(initialise)
     def keeping(self: Notebook, *args: Any, **given: Any) -> None:
-        initialise(self, *args, **given)
-        bound = inspect.signature(initialise).bind(self, *args, **given)
+        signature = inspect.signature(initialise)
+        bound = signature.bind(self, *args, **given)
         bound.apply_defaults()
-        # `results` and `replay` say where the samples are, and not what was measured.
-        kept = {name: value for name, value in bound.arguments.items() if name not in ("self", "results", "replay")}
-        self._labels = checked_labels({name: label(value) for name, value in kept.items()}) or {}
+        kept = {name: label(value) for name, value in bound.arguments.items() if name not in ("self", *_PLACES)}
+        # A notebook passes on all its parameters, whether or not its user has set them.
+        passes_all = given.keys() >= kept.keys()
+        self._labels = checked_labels(kept) or {}
+        self._chosen = {
+            name: value
+            for name, value in kept.items()
+            if name in given and not parameters.is_unset(value)
+            if not (passes_all and value == signature.parameters[name].default)
+        }
+        initialise(self, *args, **given)
 
     return keeping
 
@@ -155,34 +192,3 @@ def _with_labels(results: Callable[[Any], pd.DataFrame]) -> Callable[[Any], pd.D
         return table.assign(**{name: [value] * len(table) for name, value in columns.items()})
 
     return labelled
-
-
-def explore(draw: Callable[..., list[Any]], controls: Callable[[Any], dict[str, Any]], **start: Any) -> None:
-    """Show `draw(**start)`. In live JupyterLab, the widgets that `controls(ipywidgets)` makes redraw it.
-
-    A batch run makes no widgets: they export blank, and an error inside one would not fail the run.
-    """
-    if not is_live():
-        display(*draw(**start))
-        return
-    import ipywidgets
-
-    widgets, output = controls(ipywidgets), ipywidgets.Output()
-
-    def redraw(_: object = None) -> None:
-        with output:
-            output.clear_output(wait=True)
-            try:
-                display(*draw(**{name: widget.value for name, widget in widgets.items()}))
-            except (InputError, MemoryError) as error:
-                print(error)
-
-    for name, widget in widgets.items():
-        if hasattr(widget, "max"):
-            widget.max, widget.min = max(widget.max, start[name]), min(widget.min, start[name])
-            widget.continuous_update = False
-        widget.value, widget.description = start[name], name.replace("_", " ")
-        widget.style.description_width = "7em"
-        widget.observe(redraw, "value")
-    display(ipywidgets.Box(list(widgets.values()), layout={"flex_flow": "row wrap"}), output)
-    redraw()

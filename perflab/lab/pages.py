@@ -1,76 +1,167 @@
-"""The offline report: a page for each executed notebook, and an index that leads with their findings."""
+"""The report's HTML: a page for each executed notebook, and an index. Neither needs a network."""
 
-import html
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from html import escape
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import nbformat
 from nbconvert import HTMLExporter
+from plotly.offline import get_plotlyjs
 
-from perflab.core.files import write_atomically
+from perflab.lab.notebook import FINDING, PLOT_CONFIG, USED
+from perflab.measure.loading import RUNS_FOLDER
 
+INDEX, INDEX_TITLE = "index.html", "<title>perflab report</title>"
+# A cell with this tag has the figure for the index. Otherwise it is the first.
+KEY_FIGURE = "key-figure"
+_PLOT = "application/vnd.plotly.v1+json"
 # Plotly asks for this with every figure, and has no setting to stop it.
 _MATHJAX = re.compile(r'<script src="https://[^"]*mathjax[^"]*"[^>]*></script>')
-_INDEX = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>perflab report</title>
-<style>
-  body {{ font: 16px/1.5 system-ui, sans-serif; max-width: 48rem; margin: 3rem auto; padding: 0 1rem; color: #222 }}
-  section {{ border-top: 1px solid #ddd }}
-  a {{ color: #0072b2 }}
-  small {{ color: #555 }}
-</style>
-<h1>perflab report</h1>
-{sections}
-</html>
-"""
+_NAVIGATION = re.compile(r'<nav class="perflab">.*?</nav>')
+_STYLE = """<style>
+  .perflab { font: 15px/1.5 system-ui, sans-serif; color: #222; overflow-wrap: anywhere }
+  .perflab a { color: #0072b2 }
+  .perflab small { color: #555 }
+  .perflab .failed { color: #a33; white-space: pre-wrap }
+  header.perflab { margin: 0 1rem 1rem; padding: 0 0.6rem 0.5rem; border-bottom: 1px solid #ddd }
+  nav.perflab { margin: 0 1.6rem }
+  body.perflab { max-width: 64rem; margin: 3rem auto; padding: 0 1rem }
+  .perflab section { border-top: 1px solid #ddd }
+</style>"""
+_DRAW = """<script>
+(async () => {
+  for (const holder of document.querySelectorAll("script[type='application/json']")) {
+    const figure = JSON.parse(holder.textContent);
+    await Plotly.newPlot(holder.previousElementSibling, figure.data, figure.layout, %s);
+  }
+})();
+</script>"""
 
 
-def write_page(executed: Path, point: Mapping[str, Any]) -> None:
-    """With no script from the network: plotly.js is inside the first figure. A grid's `point` joins the title."""
+@dataclass(frozen=True)
+class Run:
+    """What the index says of one run. `name` is that of its files at the top, and `stem` of those that are kept."""
+
+    name: str
+    title: str
+    started: str
+    parameters: dict[str, Any]
+    findings: list[str]
+    failure: str
+    figure: dict[str, Any] | None
+    stem: str = ""
+    has_data: bool = False
+
+    @property
+    def notebook(self) -> str:
+        """Its name, less a grid's point."""
+        return re.split(r"-(?=\w+=)", self.name)[0]
+
+
+def run_of(notebook: Any, name: str, started: str, point: str) -> Run:
+    """A bundled notebook says which parameters it really used. Of another, papermill's are all that is known."""
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    notes = [output.metadata for output in outputs if FINDING in output.get("metadata", {})]
+    given = notebook.metadata.get("papermill", {}).get("parameters", {})
+    by_rank = sorted(notebook.cells, key=lambda cell: KEY_FIGURE not in cell.metadata.get("tags", ()))
+    figures = (o.data[_PLOT] for cell in by_rank for o in cell.get("outputs", []) if _PLOT in o.get("data", {}))
+    errors = (f"{output.ename}: {output.evalue}" for output in outputs if output.output_type == "error")
+    title = heading.source.partition("\n")[0][2:] if (heading := _heading_cell(notebook)) else name
+    return Run(
+        name,
+        f"{title} ({point})" if heading and point else title,
+        started,
+        dict(notes[0].get(USED, given) if notes else given),
+        [note[FINDING] for note in notes],
+        next(errors, ""),
+        next(figures, None),
+    )
+
+
+def page(notebook: Any, run: Run) -> str:
+    """It opens with the finding, which then leaves its cell. plotly.js is inside the first figure."""
+    notebook = deepcopy(notebook)
+    if heading := _heading_cell(notebook):
+        heading.source = heading.source.partition("\n")[2]
+    for cell in notebook.cells:
+        if "outputs" in cell:
+            cell.outputs = [output for output in cell.outputs if FINDING not in output.get("metadata", {})]
+    header = f'<header class="perflab"><h1>{escape(run.title)}</h1>{_summary(run)}<p>{_settings(run)}</p></header>'
+    opening = nbformat.v4.new_raw_cell(
+        f'{_STYLE}<nav class="perflab"></nav>{header}', metadata={"raw_mimetype": "text/html"}
+    )
+    notebook.cells.insert(0, opening)
     exporter = HTMLExporter(
         exclude_input_prompt=True, exclude_output_prompt=True, mathjax_url="", require_js_url="", mermaid_js_url=""
     )
-    notebook = nbformat.read(executed, 4)
-    if point:
-        notebook.metadata["perflab_point"] = ", ".join(f"{name} = {value}" for name, value in point.items())
-        write_atomically(executed, nbformat.writes(notebook).encode())
-    page, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": _title(notebook, executed.stem)}})
-    write_atomically(executed.with_suffix(".html"), _MATHJAX.sub("", page).encode())
+    return _MATHJAX.sub("", exporter.from_notebook_node(notebook, {"metadata": {"name": run.title}})[0])
 
 
-def write_index(folder: Path, order: Sequence[str]) -> None:
-    """Lists every page in the folder, those of earlier runs too."""
-    executed = [path for path in folder.glob("*.ipynb") if path.with_suffix(".html").exists()]
-    places = {name: place for place, name in enumerate(order)}
-    executed.sort(key=lambda path: (places.get(path.stem.partition("-")[0], len(order)), path.stem))
-    write_atomically(folder / "index.html", _INDEX.format(sections="\n".join(map(_section, executed))).encode())
+def linked(text: str, run: Run, runs: Sequence[Run], to_top: str) -> str:
+    """A page, with links to the index, to its data, and to the latest page of each notebook."""
+    latest = {each.notebook: each for each in runs}
+    links = [_link(f"{to_top}{INDEX}", "index")]
+    links += [_link(f"{to_top}{each.name}.html", name) for name, each in latest.items()]
+    links += [_link(f"{to_top}{RUNS_FOLDER}/{run.stem}.jsonl", "this run's data")] * run.has_data
+    return _NAVIGATION.sub(lambda _: f'<nav class="perflab">{" · ".join(links)}</nav>', text, count=1)
 
 
-def _section(executed: Path) -> str:
-    notebook = nbformat.read(executed, 4)
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    texts = [f"Failed: {output.ename}: {output.evalue}" for output in outputs if output.output_type == "error"]
-    texts = texts or [text for output in outputs if (text := output.get("metadata", {}).get("perflab_finding"))]
-    files = [path for path in (executed, executed.with_suffix(".jsonl")) if path.exists()]
-    links = " · ".join(f'<a href="{quote(path.name)}">{html.escape(path.name)}</a>' for path in files)
-    started = str(notebook.metadata.get("papermill", {}).get("start_time") or "")[:16].replace("T", " ")
+def index(runs: Sequence[Run], folder: Path) -> str:
+    """`runs` are in order, with those of one name together and the latest of them last."""
+    groups = [[*same] for _, same in groupby(runs, lambda run: run.name)]
+    has_figures = any(same[-1].figure for same in groups)
+    scripts = f"<script>{get_plotlyjs()}</script>{_DRAW % json.dumps(PLOT_CONFIG)}" if has_figures else ""
     return (
-        f'<section><h2><a href="{quote(executed.stem)}.html">{html.escape(_title(notebook, executed.stem))}</a></h2>'
-        + "".join(f"<p>{html.escape(text)}</p>" for text in texts)
-        + f"<p><small>{html.escape(started)} UTC · {links}</small></p></section>"
+        '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
+        f'<meta name="viewport" content="width=device-width, initial-scale=1">\n{INDEX_TITLE}\n{_STYLE}\n'
+        '<body class="perflab">\n<h1>perflab report</h1>\n'
+        + "\n".join(_section(same, folder) for same in groups)
+        + f"\n{scripts}\n</html>\n"
     )
 
 
-def _title(notebook: nbformat.NotebookNode, default: str) -> str:
-    lines = (cell.source.partition("\n")[0] for cell in notebook.cells if cell.cell_type == "markdown")
-    title, point = (
-        next((line[2:] for line in lines if line.startswith("# ")), ""),
-        notebook.metadata.get("perflab_point"),
-    )
-    return f"{title} ({point})" if title and point else title or default
+def _section(runs: Sequence[Run], folder: Path) -> str:
+    *earlier, latest = runs
+    parts = [f"<h2>{_link(f'{latest.name}.html', latest.title)}</h2>", _summary(latest)]
+    parts.append(f"<p>{_settings(latest)}<br>{_files(latest, folder)}</p>")
+    if latest.figure:
+        # Within a script, only "<" can end the text early.
+        figure = json.dumps(latest.figure).replace("<", "\\u003c")
+        parts.append(f'<div></div><script type="application/json">{figure}</script>')
+    if earlier:
+        items = (f"<li>{_settings(run)}<br>{_files(run, folder)}{_summary(run)}</li>" for run in reversed(earlier))
+        parts.append(f"<h3>Earlier runs</h3><ul>{''.join(items)}</ul>")
+    return f"<section>{''.join(parts)}</section>"
+
+
+def _summary(run: Run) -> str:
+    failure = f'<p class="failed">Failed: {escape(run.failure)}</p>' * bool(run.failure)
+    return failure + "".join(f"<p><strong>Finding.</strong> {escape(text)}</p>" for text in run.findings)
+
+
+def _settings(run: Run) -> str:
+    values = ", ".join(f"{name} = {value}" for name, value in run.parameters.items()) or "its own defaults"
+    return f"<small>{escape(run.started[:19].replace('T', ' '))} UTC, with {escape(values)}</small>"
+
+
+def _files(run: Run, folder: Path) -> str:
+    paths = {f"{RUNS_FOLDER}/{run.stem}.{suffix}": text for suffix, text in _KINDS.items()}
+    return f"<small>{' · '.join(_link(path, text) for path, text in paths.items() if (folder / path).exists())}</small>"
+
+
+_KINDS = {"html": "page", "ipynb": "notebook", "jsonl": "data"}
+
+
+def _link(path: str, text: str) -> str:
+    return f'<a href="{quote(path)}">{escape(text)}</a>'
+
+
+def _heading_cell(notebook: Any) -> Any:
+    return next((c for c in notebook.cells if c.cell_type == "markdown" and c.source.startswith("# ")), None)

@@ -7,14 +7,18 @@ import pandas as pd
 import plotly.graph_objects as go
 from IPython.display import HTML
 
+from perflab.core.kernel import plain_name
+from perflab.core.operation import OPERATIONS
 from perflab.dispatch.plan import Plan, finite
 from perflab.lab import style
+from perflab.lab.shapes import in_words
 from perflab.measure.regret import geometric_mean
 
 
 def by_contender(results: pd.DataFrame, x: Any, y: Any, mode: str = "markers", legend: bool = True) -> list[go.Scatter]:
     """A series for each contender, and a ring on each choice. `x` and `y` are aligned with `results`."""
-    table = results.assign(x=x, y=y, note=results.layer.map(style.text) + "<br>" + results.problem.map(style.text))
+    notes = [f"{style.text(row.layer)}<br>{style.text(in_words(row))}" for row in results.itertuples()]
+    table = results.assign(x=x, y=y, note=notes)
     groups = [
         (name, table[table.contender == name], style.marker(name)) for name in style.in_legend_order(table.contender)
     ]
@@ -22,7 +26,7 @@ def by_contender(results: pd.DataFrame, x: Any, y: Any, mode: str = "markers", l
         go.Scatter(
             x=list(rows.x), y=list(rows.y), name=name, mode="markers" if name == "chosen" else mode, marker=marker,
             line={"color": marker["color"], "width": 1.5}, hovertext=list(rows.note),
-            legendgroup=name, showlegend=legend,
+            legendgroup=name, showlegend=legend, legendrank=1 if name == "chosen" else None,
         )
         for name, rows, marker in [*groups, ("chosen", table[table.chosen], style.RING)]
     ]  # fmt: skip
@@ -30,8 +34,7 @@ def by_contender(results: pd.DataFrame, x: Any, y: Any, mode: str = "markers", l
 
 def per_layer(results: pd.DataFrame, values: Any, axis: dict[str, Any]) -> go.Figure:
     figure = go.Figure(by_contender(results, results.layer.map(style.text), values))
-    layers = [style.text(layer) for layer in results.layer.unique()]
-    return figure.update_layout(xaxis={"title": "layer", "type": "category", "categoryarray": layers}, yaxis=axis)
+    return figure.update_layout(xaxis=style.layer_axis(results.layer), yaxis=axis)
 
 
 def predicted_against_measured(results: pd.DataFrame) -> go.Figure:
@@ -55,7 +58,7 @@ def regret_per_layer(regrets: pd.DataFrame) -> go.Figure:
         )  # fmt: skip
     figure.add_hline(1, line={"color": style.GREY, "dash": "dot"})
     return figure.update_layout(
-        xaxis={"title": "layer", "type": "category"}, yaxis_title="regret (time ÷ fastest kernel's time)"
+        xaxis=style.layer_axis(regrets.layer), yaxis_title="regret (time ÷ fastest kernel's time)"
     )
 
 
@@ -80,7 +83,7 @@ def roofline(results: pd.DataFrame) -> go.Figure:
     )
 
 
-def plan_bars(plan: Plan) -> go.Figure:
+def plan_bars(plan: Plan, problem: str = "") -> go.Figure:
     eligible = [candidate for candidate in reversed(plan.candidates) if finite(candidate.seconds)]
     bars = go.Bar(
         x=[candidate.seconds * 1e6 for candidate in eligible],
@@ -93,10 +96,21 @@ def plan_bars(plan: Plan) -> go.Figure:
     figure = go.Figure(bars).update_layout(xaxis_title="predicted time (µs)")
     return style.finished(
         figure,
-        f"The plan chooses {plan.chosen}",
+        f"For {problem}, the plan chooses {plan.chosen}" if problem else f"The plan chooses {plan.chosen}",
         f"modelled, from {plan.rates}",
         height=max(340, 190 + 24 * len(eligible)),
     )
+
+
+def kernels_table(results: pd.DataFrame) -> Any:
+    """What each name in the legends stands for."""
+    summaries = {kernel.name: kernel.summary for operation in OPERATIONS.values() for kernel in operation.kernels}
+    rows = (
+        f'<tr><td style="text-align:left"><span style="color:{style.colour(name)}">■</span> {style.text(name)}</td>'
+        f'<td style="text-align:left">{style.text(summaries.get(plain_name(name), "registered"))}</td></tr>'
+        for name in style.in_legend_order(results[~results.peer].contender)
+    )
+    return HTML(f'<table style="margin-left:0">{"".join(rows)}</table>')
 
 
 def choices_table(results: pd.DataFrame) -> Any:
@@ -108,7 +122,7 @@ def choices_table(results: pd.DataFrame) -> Any:
         runner_up = "".join(f"{r.contender} +{r.predicted_seconds / chosen.predicted_seconds - 1:.0%}" for r in rivals)
         rows.append({
             "layer": layer,
-            "problem": chosen.problem.removeprefix(f"{chosen.operation} of ").rsplit(", float", 1)[0],
+            "problem": in_words(chosen),
             "count": chosen["count"],
             "chosen": chosen.contender,
             "its largest predicted costs": chosen.largest_costs,

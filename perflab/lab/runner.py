@@ -1,53 +1,49 @@
 """Runs notebooks through papermill, after checking what papermill would let pass."""
 
-import contextlib
-import json
-import os
-import sys
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import nbformat
 import papermill
 import yaml
-from nbclient.exceptions import CellTimeoutError, DeadKernelError
-from traitlets.config import Config
 
 from perflab.core.arguments import did_you_mean
 from perflab.core.errors import InputError
-from perflab.core.files import bundled
+from perflab.core.files import bundled, read_named, where_sought
 from perflab.lab import (
     CompareRuns,
     ConvDispatch,
     Depthwise,
     DeviceCrossover,
     Fusion,
+    InsideAKernel,
     LaunchBounds,
     LoopSchedules,
     Trilinear,
     WholeModel,
     YourOperation,
 )
+from perflab.lab.execution import Execution
 from perflab.lab.grid import Grid, named_points, split_grid
-from perflab.lab.pages import write_index, write_page
-from perflab.lab.parameters import literal
+from perflab.lab.parameters import is_unset, literal
+from perflab.lab.report import Report
 
 # In the order of the report. Making one of these classes checks its notebook's parameters.
 BUNDLED = {
-    "whole_model": WholeModel,
+    "inside_a_kernel": InsideAKernel,
     "conv_dispatch": ConvDispatch,
+    "whole_model": WholeModel,
+    "your_operation": YourOperation,
+    "fusion": Fusion,
+    "launch_bounds": LaunchBounds,
     "depthwise": Depthwise,
     "loop_schedules": LoopSchedules,
     "trilinear": Trilinear,
-    "fusion": Fusion,
     "device_crossover": DeviceCrossover,
-    "launch_bounds": LaunchBounds,
-    "your_operation": YourOperation,
     "compare_runs": CompareRuns,
 }
-CELL_SECONDS = 3600
 
 
 class _Run(NamedTuple):
@@ -60,7 +56,7 @@ class _Run(NamedTuple):
 
 def read_parameter_file(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.safe_load(path.read_bytes())
+        content = yaml.safe_load(read_named(path))
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(content, dict | None):
@@ -76,24 +72,25 @@ def run_notebooks(
     Returns the errors of the runs that failed.
     """
     runs = _runs(list(dict.fromkeys(map(_source, names or BUNDLED))), parameters, grid or {}, folder)
+    report, failures = Report(folder, list(BUNDLED)), {}
+    report.check_room_for(runs)
     folder.mkdir(parents=True, exist_ok=True)
-    failures = {}
+    report.take_in_old_pages()
     for name, (source, values, point) in runs.items():
-        print(f"Running {name}", file=sys.stderr, flush=True)
-        executed = folder / f"{name}.ipynb"
-        with _own_kernel() as config:
-            try:
-                papermill.execute_notebook(
-                    source, executed, values, kernel_name="python3", progress_bar=sys.stderr.isatty(),
-                    execution_timeout=CELL_SECONDS, request_save_on_cell_execute=False, config=config,
-                )  # fmt: skip
-            except papermill.PapermillExecutionError as error:
-                failures[name] = f"{error.ename}: {error.evalue}"
-            except (CellTimeoutError, DeadKernelError) as error:
-                failures[name] = str(error)
-        write_page(executed, point)
-        write_index(folder, list(BUNDLED))
+        results = Path(str(values.get("results") or ""))
+        execution, started, before = Execution(name, source), datetime.now(UTC), len(_content(results))
+        try:
+            execution.run(values)
+        finally:
+            report.add(name, execution.notebook, started, point, execution.failure, _content(results)[before:].lstrip())
+        if execution.failure:
+            failures[name] = execution.failure
+    report.link_pages()
     return failures
+
+
+def _content(results: Path) -> bytes:
+    return results.read_bytes() if results.suffix == ".jsonl" and results.is_file() else b""
 
 
 def _source(name: str) -> Path:
@@ -101,7 +98,8 @@ def _source(name: str) -> Path:
         return bundled("notebooks") / f"{name}.ipynb"
     if not (name.endswith(".ipynb") and Path(name).is_file()):
         raise InputError(
-            f"notebook {name!r} is neither an .ipynb file nor one of {', '.join(BUNDLED)}.{did_you_mean(name, BUNDLED)}"
+            f"notebook {name!r} is neither an .ipynb file{where_sought(name)} nor one of {', '.join(BUNDLED)}."
+            f"{did_you_mean(name, BUNDLED)}"
         )
     try:
         nbformat.validate(nbformat.read(name, 4))
@@ -131,28 +129,10 @@ def _runs(sources: Sequence[Path], parameters: Mapping[str, Any], grid: Grid, fo
             values = {name: value for name, value in parameters.items() if name in names} | point
             if source.parent == bundled("notebooks") and source.stem in BUNDLED:
                 BUNDLED[source.stem](**values)
-                if "results" in names:
+                if "results" in names and is_unset(values.get("replay")):
                     values.setdefault("results", str(folder / f"{stem}.jsonl"))
             else:
                 # A user's notebook may have no parser of its own.
                 values = {name: literal(value) for name, value in values.items()}
             runs[stem] = _Run(source, values, point)
     return runs
-
-
-@contextlib.contextmanager
-def _own_kernel() -> Iterator[Config]:
-    """Makes "python3" mean this interpreter, whatever other kernels the user has installed."""
-    before = os.environ.get("JUPYTER_PATH", "")
-    with tempfile.TemporaryDirectory() as folder:
-        spec = Path(folder, "kernels", "python3", "kernel.json")
-        spec.parent.mkdir(parents=True)
-        command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-        spec.write_text(json.dumps({"argv": command, "display_name": "Python 3", "language": "python"}))
-        os.environ["JUPYTER_PATH"] = os.pathsep.join(filter(None, [folder, before]))
-        try:
-            # A socket in a private folder, where the default is a TCP port that other users can see.
-            private = {"transport": "ipc", "ip": str(Path(folder, "k"))} if os.name == "posix" else {}
-            yield Config({"KernelManager": private})
-        finally:
-            os.environ["JUPYTER_PATH"] = before

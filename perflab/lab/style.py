@@ -1,6 +1,8 @@
 """One look for all figures. A kernel has one colour and one marker wherever it appears."""
 
 import html
+import textwrap
+from collections.abc import Container, Iterable
 from typing import Any
 
 import plotly.graph_objects as go
@@ -23,7 +25,7 @@ _LOOKS = {
     "gemm_1x1_pixels": (SAND, "triangle-down"),
     "winograd_f2": (PINK, "pentagon"),
     "winograd_f4": (RED, "hexagon"),
-    "winograd_stride_2": (PINK, "octagon"),
+    "winograd_stride_2": (INDIGO, "octagon"),
     "depthwise_generic": (OLIVE, "bowtie"),
     "depthwise_3x3": (INDIGO, "triangle-left"),
     "depthwise_5x5": (INDIGO, "triangle-right"),
@@ -54,6 +56,7 @@ _LOOKS = {
 }
 _REGISTERED = "#44AA99", "star"
 RING = {"symbol": "circle-open", "size": 17, "color": BLACK, "line": {"width": 1.5}}
+LONGEST_LABEL, LONGEST_SUBTITLE = 22, 110
 
 
 def colour(name: str) -> str:
@@ -75,10 +78,34 @@ def text(value: object) -> str:
     return html.escape(str(value), quote=False)
 
 
+def layer_axis(names: Iterable[str], title: str = "layer") -> dict[str, Any]:
+    """A long name loses its middle, or it would take the plot's room. Hovering shows it whole."""
+    whole = list(dict.fromkeys(names))
+    half = LONGEST_LABEL // 2
+    short = [name if len(name) <= LONGEST_LABEL else f"{name[: half - 1]}…{name[-half:]}" for name in whole]
+    places = list(map(text, whole))
+    ticks = {"tickvals": places, "ticktext": list(map(text, short))} if short != whole else {}
+    return {"title": title, "type": "category", "categoryarray": places, **ticks}
+
+
+def listing(code: str, marked: Container[str] = ()) -> Any:
+    """In a box that scrolls, with the `marked` lines in red."""
+    from IPython.display import HTML
+
+    lines = (f'<b style="color:{RED}">{text(line)}</b>' if line in marked else text(line) for line in code.splitlines())
+    box = "max-height:26em;overflow:auto;margin:0;padding:0.5em;border:1px solid #ccc;white-space:pre"
+    return HTML(f'<pre style="{box}">' + "\n".join(lines) + "</pre>")
+
+
 def finished(figure: go.Figure, title: str, source: str, height: int = 480) -> go.Figure:
     """`source` says whether the figure's numbers were measured or modelled."""
-    heading = {"text": text(title), "subtitle": {"text": text(source)}}
-    return figure.update_layout(template="plotly_white", title=heading, height=height, margin={"t": 110})
+    lines = textwrap.wrap(source, LONGEST_SUBTITLE, break_on_hyphens=False)
+    heading, extra = {"text": text(title), "subtitle": {"text": "<br>".join(map(text, lines))}}, 18 * len(lines[1:])
+    # The legend lists each series, and must not scroll.
+    entries = sum(trace.showlegend is not False for trace in figure.data) * (figure.layout.legend.orientation != "h")
+    height = max(height, min(190 + 21 * entries, 900)) + extra
+    figure.update_layout(legend_tracegroupgap=0)
+    return figure.update_layout(template="plotly_white", title=heading, height=height, margin={"t": 110 + extra})
 
 
 def log_axis(title: str) -> dict[str, Any]:

@@ -14,7 +14,8 @@ from perflab.core.layout import LAYOUTS, Layout, round_up
 from perflab.core.problem import Spec
 from perflab.experiments.volumes import phantom, size_ladder
 from perflab.lab import parameters, result_figures, style
-from perflab.lab.notebook import Notebook, explore
+from perflab.lab.controls import explore
+from perflab.lab.notebook import Notebook
 from perflab.ops.upsample.coordinates import Axis
 from perflab.ops.upsample.op import upsample_trilinear
 from perflab.ops.upsample.problem import FLOPS_PER_ELEMENT, UpsampleProblem
@@ -27,8 +28,9 @@ class Trilinear(Notebook):
     def __init__(
         self, *, shape: Any = "8,48,48,48", scale: Any = 2, align_corners: Any = False, threads: Any = None,
         layout: Any = "channels_first", effort: Any = "standard", results: Any = None, replay: Any = None,
+        run: Any = None,
     ) -> None:  # fmt: skip
-        super().__init__(threads, effort, results, replay, "upsample")
+        super().__init__(threads, effort, results, replay, run, "upsample")
         self._shape = tuple(parameters.several("shape", shape, parameters.count, [4]))
         scales = parameters.several("scale", scale, parameters.positive, [1, 3])
         self._scale = tuple(scales * (3 // len(scales)))
@@ -92,6 +94,9 @@ class Trilinear(Notebook):
         )
         return style.finished(figure, "Speed against size", self._measured_on, height=540)
 
+    def kernels(self) -> Any:
+        return result_figures.kernels_table(self.results)
+
     def choices(self) -> Any:
         return result_figures.choices_table(self.results)
 
@@ -126,8 +131,11 @@ class Trilinear(Notebook):
                 "align_corners": widgets.Checkbox(),
             }
 
+        def without_effect(values: dict[str, Any]) -> list[str]:
+            return ["align_corners"] * (values["scale"] == 1)
+
         sides = dict(zip(("channels", "depth", "height", "width"), self._shape, strict=True))
-        explore(draw, controls, **sides, scale=self._scale[2], align_corners=self._align_corners)
+        explore(draw, controls, without_effect, **sides, scale=self._scale[2], align_corners=self._align_corners)
 
     def _problem(self, shape: tuple[int, ...], scale: tuple[float, ...], align_corners: bool) -> UpsampleProblem:
         return UpsampleProblem.forward_of(
@@ -163,10 +171,16 @@ def _slices(size: tuple[int, ...], scale: tuple[float, ...], align_corners: bool
     }
     figure = make_subplots(1, 3, subplot_titles=list(panels))
     for column, volume in enumerate(panels.values(), start=1):
-        figure.add_heatmap(z=volume[0, 0, volume.shape[2] // 2], coloraxis="coloraxis", row=1, col=column)
+        # The change is small beside the values, and on their scale would be one dark field.
+        scale_name = "coloraxis2" if column == 3 else "coloraxis"
+        figure.add_heatmap(z=volume[0, 0, volume.shape[2] // 2], coloraxis=scale_name, row=1, col=column)
         figure.update_yaxes(
             scaleanchor=f"x{column if column > 1 else ''}", autorange="reversed", constrain="domain", row=1, col=column
         )
     figure.update_xaxes(title="width (voxels)", constrain="domain")
-    figure.update_layout(yaxis_title="height (voxels)", coloraxis={"colorscale": "Cividis", "colorbar_title": "value"})
+    figure.update_layout(
+        yaxis_title="height (voxels)",
+        coloraxis={"colorscale": "Cividis", "colorbar": {"title": "value", "thickness": 14}},
+        coloraxis2={"colorscale": "Oranges", "cmin": 0, "colorbar": {"title": "change", "thickness": 14, "x": 1.11}},
+    )
     return style.finished(figure, "The middle slice of a generated volume", f"{size} resized to {after.shape[2:]}", 440)

@@ -11,8 +11,9 @@ import plotly.graph_objects as go
 
 from perflab.core.arguments import did_you_mean
 from perflab.core.errors import InputError
+from perflab.core.files import where_sought
 from perflab.lab import parameters, style
-from perflab.lab.notebook import Notebook, is_live
+from perflab.lab.notebook import Notebook, shows_progress
 from perflab.measure.calibration import ensure_calibrated
 from perflab.runtime.explain import explain
 
@@ -41,8 +42,8 @@ class WholeModel(Notebook):
         file, _, name = self._name.rpartition(":")
         if not hasattr(model, "named_modules") and self._name not in MODELS and not (name and Path(file).is_file()):
             raise InputError(
-                f"parameter model must be one of {', '.join(MODELS)}, or FILE.py:NAME for a file that exists, "
-                f"got {model!r}.{did_you_mean(self._name, MODELS)}"
+                f"parameter model must be one of {', '.join(MODELS)}, or FILE.py:NAME for a file that exists"
+                f"{where_sought(file)}, got {model!r}.{did_you_mean(self._name, MODELS)}"
             )
         self.has_torch = find_spec("torch") is not None
 
@@ -75,8 +76,8 @@ class WholeModel(Notebook):
         from perflab.torch import optimize
 
         with self._on_threads():
-            ensure_calibrated(progress=is_live())
-            optimized = optimize(self.module, progress=is_live())
+            ensure_calibrated(progress=shows_progress())
+            optimized = optimize(self.module, progress=shows_progress())
             engines = time_engines(self.module, optimized, self.example, self._effort)
             return explain(optimized, self.example), engines, time_steps(optimized, self.example, self._effort)
 
@@ -105,6 +106,10 @@ class WholeModel(Notebook):
     @property
     def _provenance(self) -> str:
         return super()._provenance if self.has_torch else "No times were taken."
+
+    @property
+    def _used(self) -> dict[str, Any]:
+        return super()._used | {"model": self._name, "input_shape": ",".join(map(str, self._shape))}
 
     def totals(self) -> go.Figure | None:
         if not self.has_torch:

@@ -8,7 +8,7 @@ import pandas as pd
 from perflab.backends.cpu.host import host_target
 from perflab.core.errors import InputError
 from perflab.lab import parameters
-from perflab.lab.notebook import Notebook, is_live
+from perflab.lab.notebook import Notebook, shows_progress
 
 
 class YourOperation(Notebook):
@@ -23,7 +23,12 @@ class YourOperation(Notebook):
     @property
     def options(self) -> dict[str, Any]:
         """For `tune`."""
-        return {"seconds": self._seconds, "out": self._results_path, "labels": self._labels, "progress": is_live()}
+        return {
+            "seconds": self._seconds,
+            "out": self._results_path,
+            "labels": self._labels,
+            "progress": shows_progress(),
+        }
 
     @property
     def results(self) -> pd.DataFrame:

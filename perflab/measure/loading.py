@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 PathLike = str | os.PathLike[str]
+# Where a report keeps each run's own copy of its results.
+RUNS_FOLDER = "runs"
 
 
 def load_results(path: PathLike | Iterable[PathLike], *more: PathLike) -> pd.DataFrame:
@@ -44,6 +46,12 @@ def _results_in(folder: Path) -> dict[Path, list[Measurement]]:
             files[file] = read_measurements(file)
         except InputError as error:
             warnings.warn(f"Left out: {error}", stacklevel=3)
+    at_top = {m.run for file, found in files.items() if file.parent.name != RUNS_FOLDER for m in found}
+    files = {
+        file: found
+        for file, found in files.items()
+        if not (file.with_suffix(".run.json").exists() and {m.run for m in found} <= at_top)
+    }
     if not files:
         raise InputError(f"the folder {folder} has no results files, whose names end in .jsonl")
     return files

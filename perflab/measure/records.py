@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 from perflab.backends.cpu.host import host_target
 from perflab.core.arguments import hashable
 from perflab.core.errors import InputError
+from perflab.core.files import read_named
 from perflab.core.target import Target, fingerprint
 from perflab.core.version import VERSION
 from perflab.measure.timing import best
@@ -150,7 +151,7 @@ def _checked(m: Measurement) -> Measurement:
 def read_measurements(path: Path) -> list[Measurement]:
     """A line that a killed run cut short is passed over. Anything else that is not a measurement is an error."""
     measurements = []
-    for number, line in enumerate(path.read_bytes().splitlines(), start=1):
+    for number, line in enumerate(read_named(path).splitlines(), start=1):
         try:
             record = json.loads(line)
         except ValueError:

@@ -1,0 +1,181 @@
+"""The inside_a_kernel notebook: from a plain loop to the shipped kernel, a step at a time."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from html import escape
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from IPython.display import HTML
+
+from perflab.backends.cpu.host import host_target
+from perflab.core.errors import InputError
+from perflab.experiments.kernel_steps import KERNEL, InnerLoop, Product, registers_needed
+from perflab.lab import parameters, style
+from perflab.lab.controls import explore
+from perflab.lab.notebook import Notebook, shows_progress
+from perflab.measure.limits import FLOAT32, measure_limits
+from perflab.measure.progress import progress_bar
+from perflab.measure.timing import Call, Effort, best, time_calls
+
+SHIPPED = f"shipped ({KERNEL})"
+MAP_ROWS = 1, 2, 4, 6, 8
+# A step that takes longer is not timed again beside the others. Drift cannot hide a gap that large.
+SLOW_SECONDS = 0.1
+
+
+class InsideAKernel(Notebook):
+    """The steps are in the notebook's cells, and multiply `a` by `b`. A vector has `lanes` of their elements."""
+
+    def __init__(
+        self, *, pixels: Any = 196, channels: Any = 1024, effort: Any = "standard", results: Any = None
+    ) -> None:
+        super().__init__(1, effort, results)
+        self._shape = parameters.count("pixels", pixels, 4096), parameters.count("channels", channels, 2048)
+        if self._shape[1] % 64:
+            raise InputError(f"parameter channels must be a multiple of 64, so that panels are whole; got {channels!r}")
+        self.lanes, self.registers = host_target().lanes(FLOAT32), host_target().registers
+        self._steps: dict[str, tuple[Call, list[list[float]]]] = {}
+        self._table: pd.DataFrame | None = None
+
+    @property
+    def a(self) -> np.ndarray:
+        return self._product.a
+
+    @property
+    def b(self) -> np.ndarray:
+        return self._product.b
+
+    def step(self, name: str, call: Callable[[], Any]) -> Any:
+        """Checks what `call` returns, and times it. It replaces any step of the same name."""
+        with self._on_threads():
+            rounds = time_calls({name: self._product.checked(name, call)}, Effort(1, 0.05))[name]
+        self._steps[name], self._table = (call, rounds), None
+        return HTML(f"<p><strong>{escape(name)}</strong> gives the right answer in {self._speed(best(rounds))}.</p>")
+
+    @property
+    def results(self) -> pd.DataFrame:
+        """Each `step` so far and then the shipped kernel, with its `seconds` and its `share_of_peak`."""
+        if self._table is None:
+            quick = {name: call for name, (call, rounds) in self._steps.items() if best(rounds) < SLOW_SECONDS}
+            with self._on_threads():
+                samples = time_calls(quick | {SHIPPED: self._product.shipped()}, self._effort)
+            samples = {name: rounds for name, (_, rounds) in self._steps.items()} | samples
+            rows = [(name, best(rounds), self._share(best(rounds)), rounds) for name, rounds in samples.items()]
+            self._table = pd.DataFrame(rows, columns=["step", "seconds", "share_of_peak", "rounds"])
+            shaped = self._table.assign(rows=self._shape[0], columns=self._shape[1])
+            self._record("matrix_product", shaped, "step", ["rows", "columns"], chosen=SHIPPED)
+        return self._table
+
+    def finding(self) -> None:
+        *own, shipped = self.results.itertuples()
+        pixels, channels = self._shape
+        text = f"On {channels} to {channels}, 1x1, {pixels} pixels, the shipped kernel takes {self._speed(shipped.seconds)}."
+        if own:
+            fastest = min(own, key=lambda row: row.seconds)
+            text += (
+                f" The first step, {own[0].step}, reaches {own[0].share_of_peak:.1%} of the peak, "
+                f"and the best of this page's {len(own)}, {fastest.step}, {fastest.share_of_peak:.0%}."
+            )
+        self._finding(text)
+
+    def steps(self) -> go.Figure:
+        table = self.results
+        bars = go.Bar(
+            x=list(table.share_of_peak * 100), y=list(table.step.map(style.text)), orientation="h",
+            text=[f"{row.share_of_peak:.1%}, {row.seconds * 1e3:,.2f} ms" for row in table.itertuples()],
+            marker_color=[style.colour(KERNEL) if name == SHIPPED else style.BLUE for name in table.step],
+        )  # fmt: skip
+        figure = go.Figure(bars).add_vline(100, line={"color": style.GREY, "dash": "dash"})
+        figure.update_layout(xaxis_title=f"share of one core's peak, {self._peak / 1e9:.0f} GFLOP/s (%)")
+        figure.update_yaxes(autorange="reversed")
+        return style.finished(
+            figure, "From a plain loop to the shipped kernel", self._measured_on, 200 + 40 * len(table)
+        )
+
+    def source(self) -> Any:
+        return style.listing(self._candidate().source())
+
+    def inner_loop(self, **chosen: int) -> Any:
+        """With the shipped parameters, but for those that are `chosen`."""
+        loop = InnerLoop.of(self._candidate(**chosen).machine_code())
+        counts = (
+            f"{len(loop.lines)} instructions, of which {loop.multiply_adds} are multiply-adds "
+            f"and {len(loop.spills)} move a vector to or from the stack."
+        )
+        return HTML(f"<p>{counts}</p>" + style.listing("\n".join(loop.lines), loop.spills).data)
+
+    def tile_map(self) -> go.Figure:
+        widths = self._candidate().parameters["nr"].values
+        shares = self._tile_shares([(mr, nr) for mr in MAP_ROWS for nr in widths])
+        needs = {(mr, nr): registers_needed(mr, nr // self.lanes) for mr, nr in shares}
+        figure = go.Figure().add_heatmap(
+            x=list(map(str, widths)), y=list(map(str, MAP_ROWS)), zmin=0, zmax=100, xgap=3, ygap=3,
+            z=[[100 * shares[mr, nr] for nr in widths] for mr in MAP_ROWS],
+            text=[[f"{shares[mr, nr]:.0%}<br>{needs[mr, nr]} registers" for nr in widths] for mr in MAP_ROWS],
+            texttemplate="%{text}", colorscale="Blues", colorbar_title="share of<br>peak (%)", hoverinfo="skip",
+        )  # fmt: skip
+        for mr, nr in (tile for tile, need in needs.items() if need > self.registers):
+            x, y = widths.index(nr), MAP_ROWS.index(mr)
+            figure.add_shape(x0=x - 0.47, x1=x + 0.47, y0=y - 0.44, y1=y + 0.44, line={"color": style.RED, "width": 3})
+        figure.update_xaxes(title=f"nr, the tile's columns (elements; a vector has {self.lanes})", type="category")
+        figure.update_yaxes(title="mr, the tile's rows", type="category")
+        title = f"Speed by tile. Those framed in red need more than this core's {self.registers} registers"
+        return style.finished(figure, title, self._measured_on)
+
+    def explore(self) -> None:
+        known = self._candidate().parameters
+
+        def draw(**chosen: int) -> list[Any]:
+            with self._on_threads():
+                calls = {"yours": self._product.shipped(**chosen), "shipped": self._product.shipped()}
+                yours, shipped = map(best, time_calls(calls, self._effort).values())
+            need = registers_needed(chosen["mr"], chosen["nr"] // self.lanes)
+            text = (
+                f"{self._candidate(**chosen).name} takes {self._speed(yours)}, and the shipped setting "
+                f"{shipped * 1e3:,.2f} ms. Its tile needs {need} of {self.registers} registers."
+            )
+            return [HTML(f"<p>{escape(text)}</p>"), self.inner_loop(**chosen)]
+
+        def controls(widgets: Any) -> dict[str, Any]:
+            return {
+                name: widgets.Dropdown(options=self._distinct(name, known), tooltip=each.meaning)
+                for name, each in known.items()
+            }
+
+        explore(draw, controls, **{name: each.value for name, each in known.items()})
+
+    def _distinct(self, name: str, known: Mapping[str, Any]) -> list[int]:
+        """Every block that is at least as large as the problem is the same block."""
+        whole = {"mc": self._shape[0], "nc": self._shape[1], "kc": self._shape[1]}.get(name, np.inf)
+        values = sorted(known[name].values)
+        return sorted({known[name].value, *values[: 1 + sum(value < whole for value in values)]})
+
+    def _tile_shares(self, tiles: list[tuple[int, int]]) -> dict[tuple[int, int], float]:
+        calls = {}
+        with self._on_threads(), progress_bar("Compiling tiles", len(tiles), shows_progress()) as advance:
+            for mr, nr in tiles:
+                calls[mr, nr] = self._product.shipped(mr=mr, nr=nr)
+                advance()
+            return {tile: self._share(best(rounds)) for tile, rounds in time_calls(calls, self._effort).items()}
+
+    def _candidate(self, **chosen: int) -> Any:
+        with self._on_threads():
+            return self._product.candidate(**chosen)
+
+    @cached_property
+    def _product(self) -> Product:
+        return Product(*self._shape)
+
+    @cached_property
+    def _peak(self) -> float:
+        return measure_limits(host_target()).flops
+
+    def _share(self, seconds: float) -> float:
+        return self._product.flops / seconds / self._peak
+
+    def _speed(self, seconds: float) -> str:
+        speed = self._product.flops / seconds / 1e9
+        return f"{seconds * 1e3:,.2f} ms: {speed:.3g} GFLOP/s, or {self._share(seconds):.1%} of one core's peak"
