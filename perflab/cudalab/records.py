@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from perflab.backends.cuda.occupancy import ARCHITECTURES, plain_architecture
 from perflab.backends.cuda.sass import MachineCode
 from perflab.core.errors import InputError
-from perflab.core.files import write_atomically
+from perflab.core.files import read_named, write_atomically
 
 FORMAT, KIND = 2, "launch bounds"
 _TEXT = "source kernel arch defines limited_by compiler options"
@@ -121,7 +121,7 @@ def write_bound_records(path: Path, records: Sequence[BoundRecord]) -> None:
 
 
 def read_bound_records(path: Path) -> list[BoundRecord]:
-    records, content = [], path.read_bytes()
+    records, content = [], read_named(path)
     for number, line in enumerate(content.decode(json.detect_encoding(content), "replace").split("\n"), start=1):
         try:
             records += [_record(json.loads(line))] if line.strip() else []

@@ -65,7 +65,7 @@ class ConvDispatch(Notebook):
         )
 
     def kernels(self) -> Any:
-        return result_figures.kernels_table(self.results)
+        return result_figures.kernels_table(self.results.contender)
 
     def choices(self) -> Any:
         return result_figures.choices_table(self.results)

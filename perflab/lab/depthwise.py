@@ -64,7 +64,7 @@ class Depthwise(Notebook):
         )
 
     def kernels(self) -> Any:
-        return result_figures.kernels_table(self.results)
+        return result_figures.kernels_table(self.results.contender)
 
     def schedule(self, filter_size: int | None = None) -> Schedule:
         """The loops of the shipped tile at 16 lanes: generic, or for a fixed filter size at stride 1."""

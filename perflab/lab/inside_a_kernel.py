@@ -72,7 +72,8 @@ class InsideAKernel(Notebook):
     def finding(self) -> None:
         *own, shipped = self.results.itertuples()
         pixels, channels = self._shape
-        text = f"On {channels} to {channels}, 1x1, {pixels} pixels, the shipped kernel takes {self._speed(shipped.seconds)}."
+        shape = f"{channels} to {channels}, 1x1, {pixels} pixels"
+        text = f"On {shape}, the shipped kernel takes {self._speed(shipped.seconds)}."
         if own:
             fastest = min(own, key=lambda row: row.seconds)
             text += (

@@ -91,6 +91,11 @@ class LaunchBounds(Notebook):
         """As `perflab.launch_bounds` gives them."""
         return bounds_table(self._records)
 
+    @property
+    def can_compile(self) -> bool:
+        """NVRTC exists only for Linux and Windows."""
+        return has_nvrtc()
+
     def finding(self) -> None:
         (first, *others), count = self._drawn, len(self._kernels)
         lead = max(self._pairs(first), key=bounds_text.change_size)
@@ -324,7 +329,7 @@ def _bound(name: str, value: Any) -> int:
 
 def _folder(name: str, value: Any) -> str:
     if not Path(str(value)).is_dir():
-        raise InputError(f"parameter {name}: there is no folder {value}")
+        raise InputError(f"parameter {name}: there is no folder {value}{where_sought(str(value))}")
     return str(value)
 
 

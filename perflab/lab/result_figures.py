@@ -1,5 +1,6 @@
 """Figures of a table of measurements, whatever the operation."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,6 @@ import pandas as pd
 import plotly.graph_objects as go
 from IPython.display import HTML
 
-from perflab.core.kernel import plain_name
 from perflab.core.operation import OPERATIONS
 from perflab.dispatch.plan import Plan, finite
 from perflab.lab import style
@@ -102,13 +102,14 @@ def plan_bars(plan: Plan, problem: str = "") -> go.Figure:
     )
 
 
-def kernels_table(results: pd.DataFrame) -> Any:
+def kernels_table(names: Iterable[str]) -> Any:
     """What each name in the legends stands for."""
     summaries = {kernel.name: kernel.summary for operation in OPERATIONS.values() for kernel in operation.kernels}
     rows = (
         f'<tr><td style="text-align:left"><span style="color:{style.colour(name)}">■</span> {style.text(name)}</td>'
-        f'<td style="text-align:left">{style.text(summaries.get(plain_name(name), "registered"))}</td></tr>'
-        for name in style.in_legend_order(results[~results.peer].contender)
+        f'<td style="text-align:left">{style.text(summaries[name])}</td></tr>'
+        for name in style.in_legend_order(names)
+        if name in summaries
     )
     return HTML(f'<table style="margin-left:0">{"".join(rows)}</table>')
 

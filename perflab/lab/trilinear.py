@@ -95,7 +95,7 @@ class Trilinear(Notebook):
         return style.finished(figure, "Speed against size", self._measured_on, height=540)
 
     def kernels(self) -> Any:
-        return result_figures.kernels_table(self.results)
+        return result_figures.kernels_table(self.results.contender)
 
     def choices(self) -> Any:
         return result_figures.choices_table(self.results)

@@ -12,7 +12,7 @@ import plotly.graph_objects as go
 from perflab.core.arguments import did_you_mean
 from perflab.core.errors import InputError
 from perflab.core.files import where_sought
-from perflab.lab import parameters, style
+from perflab.lab import parameters, result_figures, style
 from perflab.lab.notebook import Notebook, shows_progress
 from perflab.measure.calibration import ensure_calibrated
 from perflab.runtime.explain import explain
@@ -135,6 +135,11 @@ class WholeModel(Notebook):
         figure.add_scatter(x=table.index + 1, y=table.predicted * 1e6, mode="markers", marker=dash, name="modelled")
         figure.update_layout(barmode="overlay", xaxis_title="step", yaxis_title="time inside the pass (µs)")
         return style.finished(figure, "Step by step", self._measured_on)
+
+    def kernels(self) -> Any:
+        if not self.has_torch:
+            return None
+        return result_figures.kernels_table(name for step in self.results.kernel for name in step.split(" + "))
 
     def steps(self) -> Any:
         if not self.has_torch:

@@ -17,7 +17,7 @@ import numpy as np
 
 from perflab.core.arguments import did_you_mean, integer
 from perflab.core.errors import InputError, SkippedLayerWarning, WorkloadError
-from perflab.core.files import bundled
+from perflab.core.files import bundled, where_sought
 from perflab.core.layout import FLOAT_TYPES, LAYOUTS, Layout, Shape
 from perflab.core.problem import Problem
 from perflab.ops.conv.problem import ConvProblem
@@ -119,7 +119,9 @@ def _read(source: Any, example: Any) -> _Reading:
     path = names.get(text, Path(os.path.expanduser(text)))
     if not os.path.exists(path):
         hint = did_you_mean(text, names)
-        raise WorkloadError(f"workload {text!r} is neither a file nor one of {', '.join(names)}.{hint}")
+        raise WorkloadError(
+            f"workload {text!r} is neither a file{where_sought(text)} nor one of {', '.join(names)}.{hint}"
+        )
     if path.suffix.lower() == ".onnx":
         return _merged(path.stem, *layers_of_onnx(path))
     entries, notes = read_layers(path)
