@@ -440,3 +440,12 @@ def test_ordinary_input_stays_with_winograd(kernel, size, options):
         inputs = [x, x * 1e-20, x * 1e20, x + 1000, x * (x > 2), x * (np.arange(18) > 8), np.maximum(x, 0)]
         for number, image in enumerate(inputs):
             assert not winograd_gives_up(image, weight, kernel, padding=2, **options), (channels, number)
+
+
+@pytest.mark.parametrize("kernel", ["gemm_im2col", "direct_channels"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_taps_that_would_share_a_cache_set_lie_apart(machine, kernel, layout):
+    machine()
+    for weight, x in ((10, 128, 3, 2), (1, 256, 7, 6)), ((6, 64, 2, 2, 3), (1, 128, 3, 4, 7)):
+        problem = ConvProblem.of(ConvOptions.checked(weight, 2, 1, 1, 2), x, "float32", layout, False)
+        check(kernel, problem, weight_layout=layout)

@@ -44,6 +44,8 @@ architectures: [sm_70, sm_80]
 threads: 2
 effort: quick
 seconds: 1
+pixels: 8
+channels: 64
 """
 MODEL = """from torch import nn
 def build():
@@ -52,6 +54,7 @@ def build():
     return model
 """
 FIGURES = {
+    "inside_a_kernel": 2,
     "whole_model": 2 if find_spec("torch") else 0,
     "conv_dispatch": 6,
     "depthwise": 2,
@@ -63,6 +66,18 @@ FIGURES = {
     "your_operation": 4,
     "compare_runs": 2,
 }
+LIVE_CELLS = (
+    "from perflab.lab import ConvDispatch\nConvDispatch().explore()",
+    "ConvDispatch(workload='absent.csv')",
+    # It works until the test lets it go.
+    """import os, time
+from perflab.lab.controls import explore
+def draw(n):
+    while not os.path.exists("go"):
+        time.sleep(0.05)
+    return ["drawn"]
+explore(draw, lambda widgets: {"n": widgets.IntSlider()}, n=1)""",
+)
 PLOT = "application/vnd.plotly.v1+json"
 
 
@@ -109,10 +124,10 @@ def test_notebook_runs_and_its_page_draws_offline(workspace, browser, name):
     index, page = ((workspace / "out" / f"{stem}.html").read_text() for stem in ("index", name))
     assert f'href="{name}.html"' in index
     assert "measured on" in index or "No times were taken" in index
-    assert "<img src=x" not in page
+    assert "<img src=x" not in page + index
     if "results" in declared and name != "device_crossover":
         table = perflab.load_results(workspace / "out" / f"{name}.jsonl")
-        assert table.chosen.any() and set(declared) - {"results", "replay"} == set(table.labels[0]) <= set(table)
+        assert table.chosen.any() and set(declared) - {"results", "replay", "run"} == set(table.labels[0]) <= set(table)
 
     if browser:
         tab, requests = browser.new_context(offline=True).new_page(), []
@@ -120,15 +135,20 @@ def test_notebook_runs_and_its_page_draws_offline(workspace, browser, name):
         tab.goto((workspace / "out" / f"{name}.html").as_uri())
         count = sum(PLOT in output.get("data", {}) for output in shown)
         tab.wait_for_function(f"document.querySelectorAll('.js-plotly-plot .cartesianlayer').length == {count}")
+        assert tab.locator("main > *").first.inner_text().count("Finding.") == tab.locator("h1").count() == 1
+        # A legend that scrolls hides some of its entries.
+        assert tab.locator(".legend .scrollbar[height]:not([height='0'])").count() == 0
+        tab.get_by_role("link", name="index").click()
+        tab.wait_for_function(f"document.querySelectorAll('.cartesianlayer').length == {min(count, 1)}")
         assert not [url for url in requests if url.startswith("http")]
 
 
-def test_a_widget_redraws_the_plan_in_live_jupyterlab(workspace, browser):
+def test_controls_and_mistakes_in_live_jupyterlab(workspace, browser):
     if not browser:
         pytest.skip("needs Playwright and Chromium")
-    cell = nbformat.v4.new_code_cell("from perflab.lab import ConvDispatch\nConvDispatch().explore()")
+    cells = [*map(nbformat.v4.new_code_cell, LIVE_CELLS)]
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    nbformat.write(nbformat.v4.new_notebook(cells=[cell], metadata=kernel), "live.ipynb")
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), "live.ipynb")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port, token = probe.getsockname()[1], secrets.token_hex()
     command = [
@@ -155,6 +175,30 @@ def test_a_widget_redraws_the_plan_in_live_jupyterlab(workspace, browser):
         tab.get_by_label("filter size").select_option("1")
         bars.get_by_text("gemm_1x1_pixels").wait_for()
         assert "winograd_f4" not in bars.all_text_contents()
+        tab.get_by_label("depthwise").check()
+        tab.locator(".widget-slider", has_text="filters").locator("[disabled]").first.wait_for(state="attached")
+        assert not tab.get_by_text("Run the notebook again").is_visible()
+
+        for cell in (1, 2):
+            tab.locator(".jp-Notebook .cm-content").nth(cell).click()
+            tab.keyboard.press("Control+Enter")
+            if cell == 1:
+                message = tab.locator(
+                    "[data-mime-type$='jupyter.stderr'], [data-mime-type$='jupyter.error']"
+                ).inner_text()
+        assert f"neither a file in {workspace} nor" in message
+        assert len(message.strip().splitlines()) == 2
+        tab.get_by_text("Working…").wait_for()
+        (workspace / "go").touch()
+        tab.get_by_text("Working…").wait_for(state="hidden")
+
+        tab.keyboard.press("Control+s")
+        tab.get_by_text("Saving completed").wait_for()
+        shutil.copy("live.ipynb", "reopened.ipynb")
+        tab.goto(f"http://127.0.0.1:{port}/lab/tree/reopened.ipynb?token={token}&reset")
+        tab.get_by_text("model not found").first.wait_for(state="attached")
+        assert tab.get_by_text("Run the notebook again").first.is_visible()
+        assert not tab.get_by_text("model not found").first.is_visible()
     finally:
         server.terminate()
         server.wait(60)

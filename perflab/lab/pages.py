@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import nbformat
 from nbconvert import HTMLExporter
 from plotly.offline import get_plotlyjs
 
@@ -21,6 +20,7 @@ from perflab.measure.loading import RUNS_FOLDER
 INDEX, INDEX_TITLE = "index.html", "<title>perflab report</title>"
 # A cell with this tag has the figure for the index. Otherwise it is the first.
 KEY_FIGURE = "key-figure"
+_KINDS = {"html": "page", "ipynb": "notebook", "jsonl": "data"}
 _PLOT = "application/vnd.plotly.v1+json"
 # Plotly asks for this with every figure, and has no setting to stop it.
 _MATHJAX = re.compile(r'<script src="https://[^"]*mathjax[^"]*"[^>]*></script>')
@@ -30,8 +30,8 @@ _STYLE = """<style>
   .perflab a { color: #0072b2 }
   .perflab small { color: #555 }
   .perflab .failed { color: #a33; white-space: pre-wrap }
-  header.perflab { margin: 0 1rem 1rem; padding: 0 0.6rem 0.5rem; border-bottom: 1px solid #ddd }
-  nav.perflab { margin: 0 1.6rem }
+  header.perflab { margin: 0 0 1rem; padding: 0 0.6rem 0.5rem; border-bottom: 1px solid #ddd }
+  nav.perflab { margin: 0 0.6rem }
   body.perflab { max-width: 64rem; margin: 3rem auto; padding: 0 1rem }
   .perflab section { border-top: 1px solid #ddd }
 </style>"""
@@ -94,14 +94,11 @@ def page(notebook: Any, run: Run) -> str:
         if "outputs" in cell:
             cell.outputs = [output for output in cell.outputs if FINDING not in output.get("metadata", {})]
     header = f'<header class="perflab"><h1>{escape(run.title)}</h1>{_summary(run)}<p>{_settings(run)}</p></header>'
-    opening = nbformat.v4.new_raw_cell(
-        f'{_STYLE}<nav class="perflab"></nav>{header}', metadata={"raw_mimetype": "text/html"}
-    )
-    notebook.cells.insert(0, opening)
     exporter = HTMLExporter(
         exclude_input_prompt=True, exclude_output_prompt=True, mathjax_url="", require_js_url="", mermaid_js_url=""
     )
-    return _MATHJAX.sub("", exporter.from_notebook_node(notebook, {"metadata": {"name": run.title}})[0])
+    text = _MATHJAX.sub("", exporter.from_notebook_node(notebook, {"metadata": {"name": run.title}})[0])
+    return text.replace("<main>", f'{_STYLE}<nav class="perflab"></nav><main>{header}', 1)
 
 
 def linked(text: str, run: Run, runs: Sequence[Run], to_top: str) -> str:
@@ -154,9 +151,6 @@ def _settings(run: Run) -> str:
 def _files(run: Run, folder: Path) -> str:
     paths = {f"{RUNS_FOLDER}/{run.stem}.{suffix}": text for suffix, text in _KINDS.items()}
     return f"<small>{' · '.join(_link(path, text) for path, text in paths.items() if (folder / path).exists())}</small>"
-
-
-_KINDS = {"html": "page", "ipynb": "notebook", "jsonl": "data"}
 
 
 def _link(path: str, text: str) -> str:

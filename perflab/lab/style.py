@@ -93,7 +93,9 @@ def listing(code: str, marked: Container[str] = ()) -> Any:
     from IPython.display import HTML
 
     lines = (f'<b style="color:{RED}">{text(line)}</b>' if line in marked else text(line) for line in code.splitlines())
-    box = "max-height:26em;overflow:auto;margin:0;padding:0.5em;border:1px solid #ccc;white-space:pre"
+    box = (
+        "max-height:26em;overflow:auto;margin:0;padding:0.5em;border:1px solid #ccc;white-space:pre;font:13px monospace"
+    )
     return HTML(f'<pre style="{box}">' + "\n".join(lines) + "</pre>")
 
 

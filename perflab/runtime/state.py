@@ -11,7 +11,8 @@ from perflab.core.kernel import Kernel
 from perflab.core.operation import OPERATIONS
 from perflab.dispatch.rates import Calibration, stored_calibration
 
-MAX_CACHED = 2048
+# A kind of call takes about four entries, and a sweep over a few networks' kernels has over a thousand kinds.
+MAX_CACHED = 16_384
 T = TypeVar("T")
 
 

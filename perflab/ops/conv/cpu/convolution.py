@@ -17,6 +17,7 @@ from perflab.backends.cpu.design import Design, Rejected
 from perflab.backends.cpu.gemm.macrokernel import Gemm
 from perflab.backends.cpu.gemm.pack import Packer
 from perflab.backends.cpu.machine import call, data_of, integers_at, retyped
+from perflab.backends.cpu.memory import CACHE_LINE
 from perflab.backends.cpu.records import compiled
 from perflab.backends.cpu.traffic import summed, traffic
 from perflab.backends.cpu.types import Pointer
@@ -257,6 +258,13 @@ class Convolution(Design):
         size_bytes *= self.problem.cold
         fetched = {"cold weight bytes": size_bytes, "cold weight bytes exposed": size_bytes * exposed}
         return {COLD_CALLS: self.problem.cold, **fetched}
+
+    def tap_pitch(self) -> int:
+        """How far apart a packed window keeps its taps' channels. The sum visits all the taps for one channel in turn,
+        so at a large power of two they would all compete for one set of L1."""
+        channels = self.problem.channels
+        collides = self.problem.taps > 1 and channels * self.dtype.itemsize % (8 * CACHE_LINE) == 0
+        return channels + collides * CACHE_LINE // self.dtype.itemsize
 
     def gemm_rows(self) -> int:
         """How many rows of A share a weight, in one image or volume."""

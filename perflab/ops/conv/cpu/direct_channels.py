@@ -29,11 +29,11 @@ class DirectChannels(Convolution):
         self.pack_weights(Packer(self, problem.groups, problem.filters, gemm.k, gemm.nr), gemm.k)
 
         rows, columns = problem.window_of(self.blocking.block)
-        row = columns * channels
-        self.place_window((rows, columns, self.channels), (row, channels, 1), rows * row)
+        row = columns * (pixel := self.tap_pitch())
+        self.place_window((rows, columns, self.channels), (row, pixel, 1), rows * row)
         self.place_results_by_pixel()
         blocks = [(columns, filters, rows * count) for rows, columns, filters, count in self.blocking.shapes()]
-        gemm.cover(blocks, (stride_y * row, stride_x * channels), self.results.reads[:2])
+        gemm.cover(blocks, (stride_y * row, stride_x * pixel), self.results.reads[:2])
 
     def build(self) -> Executable:
         (tap_rows, tap_columns), (row, column, _) = self.problem.tap_positions, self.window.writes

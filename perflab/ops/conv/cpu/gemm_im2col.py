@@ -40,12 +40,13 @@ class Im2col(Convolution):
         (rows, columns, _), (x_row, x_column, x_channel) = self.blocking.block, self.x_strides
         x_steps = x_row * self.stride[0], x_column * self.stride[1], x_channel
         in_place = self.given.taps == 1 and not (self.given.is_padded or self.converts) and self.is_one_run(x_steps)
-        self.filter_size, self.dilation, self.stacked = problem.filter_size, problem.dilation, problem.channels
-        size = 0 if in_place else rows * columns * depth
-        self.place_window((rows, columns, self.channels), (columns * depth, depth, 1), size, self.stride, problem.taps)
+        self.filter_size, self.dilation, self.stacked = problem.filter_size, problem.dilation, self.tap_pitch()
+        patch = depth // problem.channels * self.stacked
+        size = 0 if in_place else rows * columns * patch
+        self.place_window((rows, columns, self.channels), (columns * patch, patch, 1), size, self.stride, problem.taps)
         self.place_results_by_pixel(flat=True)
         blocks = [(rows * columns, filters, count) for rows, columns, filters, count in self.blocking.shapes()]
-        gemm.cover(blocks, (0, x_steps[1] if in_place else depth), self.results.reads[:2])
+        gemm.cover(blocks, (0, x_steps[1] if in_place else patch), self.results.reads[:2])
 
     def build(self) -> Executable:
         tap_rows, tap_columns = (np.arange(length) * self.stacked for length in self.filter_size)
