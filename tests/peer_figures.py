@@ -205,7 +205,7 @@ def rows(names, effort):
     x, torch = np.random.default_rng(0).standard_normal((2000, 1024), np.float32), installed("torch")
     torch.set_num_threads(perflab.get_num_threads())
     for function in softmax, layer_norm, column_variance, stencil:
-        in_torch = FunctionType(function.__code__, {"np": torch})
+        in_torch = FunctionType(function.__code__, globals() | {"np": torch})
         calls = {
             "perflab": partial(perflab.fuse(function, strict=True), x),
             "numpy": partial(function, x),
