@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import perflab
+from perflab.dispatch.rates import Calibration
 from tests import surface
 from tests.helpers import randn
 
@@ -45,3 +46,10 @@ def test_results_open_with_every_value_and_compare(path):
         stored = {name: value for name, value in line.items() if name != "format" and value is not None}
         assert {name: row[name] for name in stored} == stored
     assert perflab.compare(path, path).verdict == "no regression"
+
+
+def test_a_format_2_calibration_opens_with_every_value(tmp_path):
+    sample = SAMPLES / "calibration_format_2.json"
+    Calibration.read(sample).write(tmp_path / "again.json")
+    before, after = (json.loads(path.read_text()) | {"perflab": ""} for path in (sample, tmp_path / "again.json"))
+    assert after == before
