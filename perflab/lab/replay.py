@@ -48,7 +48,7 @@ class Recorded:
     def settings(self) -> dict[str, Any]:
         """The notebook's parameters as the run had them, as far as the file tells."""
         run = self.measurements
-        seen = {
+        seen: dict[str, set[Any]] = {
             "workload": {m.workload for m in run},
             "threads": {m.threads for m in run},
             "effort": {name for m in run for name, effort in EFFORTS.items() if effort.rounds == len(m.rounds)},
