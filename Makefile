@@ -10,8 +10,11 @@ OUT ?= data/gpu
 report: $(VENV)/.installed
 	$(BIN)/python -m perflab run $(ARGS)
 
+# Idle threads of OpenBLAS and OpenMP would spin on the core that the other process needs.
+test: export OPENBLAS_THREAD_TIMEOUT = 4
+test: export OMP_WAIT_POLICY = passive
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

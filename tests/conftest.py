@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from dataclasses import replace
@@ -25,6 +26,13 @@ os.environ["PERFLAB_CACHE_DIR"] = str(CACHE)
 os.environ.pop("PERFLAB_NUM_THREADS", None)
 # Tests run side by side, so the processes that they start always find the host busy.
 os.environ["PYTHONWARNINGS"] = "ignore:The host was busy"
+# Without bytecode, each of those processes would take a second longer to start.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+def pytest_collection_finish():
+    """Numba and torch leave millions of objects that every full collection would walk again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

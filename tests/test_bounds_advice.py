@@ -225,10 +225,9 @@ def test_long_template_names_get_short_labels_that_differ():
     assert max(map(len, labels)) <= MAX_LABEL + len(" #4")
 
 
-def test_perflab_run_passes_a_builds_settings_to_the_notebook(monkeypatch):
+def test_perflab_run_passes_a_builds_settings_to_the_notebook(monkeypatch, tmp_path):
     runs = []
     monkeypatch.setattr("papermill.execute_notebook", lambda *given, **_: runs.append(given[2]))
-    monkeypatch.setattr("perflab.lab.runner.write_page", lambda *_: None)
-    monkeypatch.setattr("perflab.lab.runner.write_index", lambda *_: None)
+    monkeypatch.chdir(tmp_path)
     assert main(["run", "launch_bounds", "-p", "defines", "N=1", "-p", "options", "--use_fast_math"]) == 0
     assert (runs[0]["defines"], runs[0]["options"].strip()) == ("N=1", "--use_fast_math")

@@ -92,7 +92,7 @@ def test_our_own_value_error_is_reported_as_a_bug(capsys, monkeypatch):
 
 
 def test_every_error_type_is_exported():
-    assert {name for name, kind in vars(errors).items() if isinstance(kind, type)} <= set(perflab.__all__)
+    assert {name for name in vars(errors) if name.endswith(("Error", "Warning"))} <= set(perflab.__all__)
 
 
 def test_bad_usage_exits_2():

@@ -71,9 +71,12 @@ def test_exit_status_and_summary(tmp_path, capsys, new, options, status, text):
     assert main(["compare", *map(str, paths), *options]) == status
     assert text in capsys.readouterr().out
     lab = CompareRuns(old=paths[0], new=paths[1])
+    if status == 2:
+        assert [lab.changes(), lab.changed_choices(), lab.times()] == [None] * 3
+        return
     assert lab.changes().layout.title.subtitle.text.startswith("replayed")
     assert ("other" in lab.changed_choices().data) == ("other" in text and status == 1)
-    assert len(lab.times().data) >= 2 * (status != 2)
+    assert len(lab.times().data) >= 2
 
 
 @pytest.mark.parametrize(

@@ -23,12 +23,11 @@ from perflab.core.problem import Spec
 from perflab.dispatch.rates import shipped_calibration
 from perflab.measure.checking import TOLERANCES
 from perflab.ops.conv.activation import epilogue_of
-from perflab.ops.conv.cpu.epilogue import CONSTANT, SUMS, Epilogue
+from perflab.ops.conv.cpu.epilogue import SUMS
 from perflab.ops.conv.op import CONV2D
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
 from perflab.ops.conv.reference import reference
 from perflab.ops.fusion.tracing.trace import trace
-from perflab.ops.fusion.variant import Variant
 from perflab.ops.upsample.op import UPSAMPLE, UPSAMPLE_BACKWARD
 from perflab.runtime.planner import plan_for
 from tests.helpers import (
@@ -208,10 +207,8 @@ def test_an_epilogue_reads_a_residual_and_a_value_for_each_channel(machine, kern
     inputs, shape = problem.random_inputs(), problem.output_shape
     residual, scale = guarded(channels_last(randn(*shape))), guarded(randn(1, shape[1], 1, 1))
     (part,) = trace(lambda sums, a, b: np.maximum(sums + a, 0) * b, [residual.copy(), residual, scale], ()).parts
-    places = [(SUMS, 3, 4)[operand] if isinstance(operand, int) else CONSTANT for operand in part.operands]
-    epilogue = Epilogue(
-        lambda motions: Variant(part.graph, motions, 64).routine(), (*places, SUMS), (4,) * 5, np.zeros(5, np.int64)
-    )
+    operands = tuple((SUMS, 3, 4)[each] if isinstance(each, int) else each.tobytes() for each in part.operands)
+    epilogue = epilogue_of(part.graph, operands, 64)
     out = guarded(arranged(np.full(shape, np.nan, np.float32), layout))
     arrays = [*inputs, residual, np.broadcast_to(scale, shape), out]
     executable = plan_for(replace(problem, epilogue=epilogue), kernel)[kernel].build([Spec.of(a).steps for a in arrays])

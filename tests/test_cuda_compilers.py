@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import replace
-from itertools import islice, product
+from itertools import cycle, islice, product
 from pathlib import Path
 
 import numpy as np
@@ -87,11 +87,21 @@ def sources(emulator, monkeypatch):
     return found
 
 
+def pairings(sources, architectures):
+    """A file's many variants take the architectures in turn, unless all pairs are asked for."""
+    for name in dict.fromkeys(text.name for text in sources):
+        variants = [text for text in sources if text.name == name]
+        if "PERFLAB_TEST_ARCHITECTURES" in os.environ:
+            yield from product(variants, architectures)
+        else:
+            yield from islice(zip(cycle(variants), cycle(architectures)), max(len(variants), len(architectures)))
+
+
 @pytest.mark.skipif(not has_nvrtc(), reason="needs NVRTC")
-@pytest.mark.parametrize("architecture", ["sm_70", "sm_80", "sm_90", "sm_120"])
-def test_nvrtc_compiles_everything_and_tuned_kernels_do_not_spill(sources, architecture):
+@pytest.mark.parametrize("architectures", [("sm_70", "sm_80"), ("sm_90", "sm_120")], ids=",".join)
+def test_nvrtc_compiles_everything_and_tuned_kernels_do_not_spill(sources, architectures):
     spilling = []
-    for text, is_tuned in sources.items():
+    for text, architecture in pairings(sources, architectures):
         log = (
             nvrtc()
             .compile(text.text, text.name, [*reporting_options(nvrtc()), *text.options, f"-arch={architecture}"])
@@ -99,15 +109,14 @@ def test_nvrtc_compiles_everything_and_tuned_kernels_do_not_spill(sources, archi
         )
         assert resources_in(log)
         for name, used in resources_in(log).items():
-            if is_tuned and (used.stack_bytes or used.spill_store_bytes):
-                spilling.append((name, used, text.text.partition("//")[0]))
+            if sources[text] and (used.stack_bytes or used.spill_store_bytes):
+                spilling.append((name, architecture, used, text.text.partition("//")[0]))
     assert spilling == []
 
 
 @pytest.mark.skipif("PERFLAB_TEST_HIPRTC" not in os.environ, reason="set PERFLAB_TEST_HIPRTC to libhiprtc.so")
-@pytest.mark.parametrize("architecture", ["gfx900", "gfx90a"])
-def test_hiprtc_compiles_everything(sources, architecture):
+def test_hiprtc_compiles_everything(sources):
     hiprtc = RuntimeCompiler(Path(os.environ["PERFLAB_TEST_HIPRTC"]), "hiprtc")
-    for text in sources:
+    for text, architecture in pairings(sources, ("gfx900", "gfx90a")):
         options = [*OPTIONS, *source.for_rocm(text.options), f"--offload-arch={architecture}"]
         assert hiprtc.compile(text.text, text.name, options).binary[:4] == b"\x7fELF", text.name

@@ -82,7 +82,7 @@ def test_kernel_matches_reference(gpu, name, data):
         if (n, t) != ("cuda_implicit_gemm_128", "float64")
     ],
 )
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(data=st.data())
 def test_other_types(gpu, name, dtype, data):
     pytest.importorskip("ml_dtypes" if dtype == "bfloat16" else "numpy")

@@ -109,7 +109,7 @@ def test_a_slowdown_across_all_layers_is_said_to_be_one(finding):
     assert f"Old: {Path('a/results.jsonl')}" in text and f"New: {Path('b/results.jsonl')}" in text
     assert lab.table().data.count("<tr>") == 13
 
-    lab.results.loc[0, "high"] = 500.0
+    lab.comparison.table.loc[0, "high"] = 500.0
     assert lab.changes().layout.yaxis.range[1] < 100
 
 

@@ -60,7 +60,7 @@ FIGURES = {
     "depthwise": 2,
     "loop_schedules": 5,
     "trilinear": 7 if find_spec("torch") else 6,
-    "fusion": 4,
+    "fusion": 5,
     "device_crossover": 3,
     "launch_bounds": 3,
     "your_operation": 4,
@@ -230,11 +230,11 @@ def test_without_torch_the_whole_model_notebook_says_what_to_install(monkeypatch
 
 
 def test_bare_papermill(workspace):
-    command = [sys.executable, "-m", "papermill", bundled("notebooks") / "conv_dispatch.ipynb", "out.ipynb"]
-    pairs = {"workload": "layers.csv", "batch": "2", "threads": "1", "layout": "channels_first", "effort": "quick"}
+    command = [sys.executable, "-m", "papermill", bundled("notebooks") / "device_crossover.ipynb", "out.ipynb"]
+    pairs = {"gpu": "T4", "megabytes": "0.2", "threads": "1", "effort": "quick"}
     subprocess.run([*command, *(part for pair in pairs.items() for part in ("-p", *pair))], check=True)
     text = json.dumps(outputs("out.ipynb"))
-    assert all(expected in text for expected in ("2x19x11x13", "1 thread(s)", "channels_first"))
+    assert all(expected in text for expected in ("modelled for T4", "1 thread(s)"))
 
 
 def test_a_failing_notebook_exits_1_and_the_index_says_so(workspace, capsys):

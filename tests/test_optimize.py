@@ -365,7 +365,9 @@ def test_a_repeated_pass_allocates_only_its_result():
     assert perflab.explain(fast, x).arena_bytes == 2 * x.nbytes
 
 
-def test_a_sum_takes_the_place_of_a_residual_that_nothing_else_reads():
+def test_a_sum_takes_the_place_of_a_residual_that_nothing_else_reads(monkeypatch):
+    monkeypatch.setattr(choice, "LAYOUTS", ["channels_last"] * 2)
+
     def forward(self, x):
         first = self.a(x)
         second = (self.b(self.a(first)) + first).relu()

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -82,7 +83,9 @@ def test_ctrl_c_stops_the_whole_report_and_keeps_what_ran():
         "slow", "import sys, time; print('Begun: 1 of 2', file=sys.stderr, flush=True); time.sleep(99)"
     )
     command = [sys.executable, "-m", "perflab", "run", slow, write_notebook("later", "n")]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # A background job starts with the signal ignored.
+    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heeding) as process:
         assert any("Begun" in line for line in process.stderr)
         process.send_signal(signal.SIGINT)
         process.stderr.read()

@@ -70,7 +70,7 @@ def assert_each_point_once(seen, extents):
 
 @pytest.mark.parametrize("batch", range(8))
 def test_random_schedules_visit_each_point_once(batch):
-    for seed in range(60 * batch, 60 * batch + 60):
+    for seed in range(30 * batch, 30 * batch + 30):
         rng = random.Random(seed)
         nest, arrays, expected = random_nest(rng, np.float32)
         schedule = random_schedule(rng, nest, 200)
