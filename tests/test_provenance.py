@@ -164,6 +164,17 @@ def test_a_busy_host_is_noticed_and_said(cache, monkeypatch):
     assert "while the host was busy" in perflab.explain(perflab.conv2d, X, W).rates
 
 
+def test_a_peak_taken_in_a_slow_spell_is_taken_again(monkeypatch, tmp_path):
+    spells = iter([limits.Limits(1e3, {1: 1e3}), limits.Limits(1e15, {1: 1e15})])
+    monkeypatch.setattr(limits, "_measured", {})
+    monkeypatch.setattr(limits, "_limits", lambda target: next(spells))
+    monkeypatch.setattr(limits, "share_of_cores", lambda target, seconds: 1.0)
+    (tmp_path / "one.csv").write_text("in_channels,height,width,out_channels,kernel_h,kernel_w\n8,8,8,8,1,1")
+    for _ in range(2):
+        table = perflab.benchmark(tmp_path / "one.csv", effort="quick", peers=False, progress=False)
+        assert {each["flops"] for each in table.limits} == {1e15}
+
+
 @pytest.mark.parametrize("wrong", [0.01, np.nan, np.inf])
 def test_one_wrong_element_among_a_million_is_caught(wrong):
     expected = randn(1000, 1000, dtype=np.float64)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -78,6 +79,7 @@ def time_by_operator(module: Any, shape: Shape, effort: Effort) -> pd.DataFrame:
         return pd.DataFrame(kinds).groupby(0)[1].sum().reindex([*OPERATORS, "the rest"], fill_value=0.0)
 
     def profiled() -> pd.Series:
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
         with torch.autograd.profiler.profile() as profile:
             module(x)
         return totals((e.name, e.cpu_time_total / 1e6) for e in profile.function_events if not e.cpu_parent)

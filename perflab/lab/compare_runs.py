@@ -80,7 +80,7 @@ class CompareRuns(Notebook):
         is_total = self.results.layer == ALL_LAYERS
         layers, sentences = self.results[~is_total], [f"{self.comparison.verdict.capitalize()}."]
         for total in self.results[is_total].itertuples():
-            sentences.append(f"All layers together: {total.change:+.0%}, {total.verdict}.")
+            sentences.append(f"All layers together: {total.change:+z.0%}, {total.verdict}.")
         if len(layers):
             slower, faster = ((layers.verdict == verdict).sum() for verdict in ("slower", "faster"))
             others = "" if self.comparison.paired else f", and {len(self._changed())} with another kernel"
@@ -110,8 +110,8 @@ class CompareRuns(Notebook):
                 self._subject: row.layer,
                 "old µs": f"{row.old_seconds * 1e6:,.1f}",
                 "new µs": f"{row.new_seconds * 1e6:,.1f}",
-                "change": f"{row.change:+.0%}",
-                "interval": f"{row.low:+.0%} to {row.high:+.0%}",
+                "change": f"{row.change:+z.0%}",
+                "interval": f"{row.low:+z.0%} to {row.high:+z.0%}",
                 "verdict": row.verdict,
             }
             for row in self.results.itertuples()
@@ -167,7 +167,7 @@ class CompareRuns(Notebook):
 
     def changed_choices(self) -> Any:
         def shown(table: pd.DataFrame, columns: str) -> str:
-            return table[columns.split()].to_html(index=False, border=0, formatters={"change": "{:+.0%}".format})
+            return table[columns.split()].to_html(index=False, border=0, formatters={"change": "{:+z.0%}".format})
 
         if self.results.empty:
             return None

@@ -133,6 +133,8 @@ class WholeModel(Notebook):
             figure.add_bar(x=own.index + 1, y=own.seconds * 1e6, name=kernel, marker_color=colour, hovertext=labels)
         dash = {"symbol": "line-ew", "size": 10, "line": {"width": 2, "color": style.BLACK}}
         figure.add_scatter(x=table.index + 1, y=table.predicted * 1e6, mode="markers", marker=dash, name="modelled")
+        # Left to itself, each kernel's bar is as wide as the gap between its steps.
+        figure.update_traces(width=0.8, selector="bar")
         figure.update_layout(barmode="overlay", xaxis_title="step", yaxis_title="time inside the pass (µs)")
         return style.finished(figure, "Step by step", self._measured_on)
 
@@ -144,7 +146,8 @@ class WholeModel(Notebook):
     def steps(self) -> Any:
         if not self.has_torch:
             return None
-        table = self.results.assign(predicted=self.results.predicted * 1e6, seconds=self.results.seconds * 1e6)
+        table = self._measured[2]
+        table = table.assign(predicted=table.predicted * 1e6, seconds=table.seconds * 1e6)
         table = table.rename(columns={"predicted": "modelled µs", "seconds": "measured µs"}).drop(columns="reason")
         return table.set_axis(table.index + 1).style.format(precision=0, na_rep="-", thousands=",", escape="html")
 

@@ -68,7 +68,7 @@ class Comparison:
             times = (
                 f"{seconds * 1e6:,.{1 if seconds > 1e-5 else 3}f}" for seconds in (row.old_seconds, row.new_seconds)
             )
-            changes = f"{row.host_drift:+.0%}", f"{row.change:+.0%}", f"{row.low:+.0%} to {row.high:+.0%}"
+            changes = f"{row.host_drift:+z.0%}", f"{row.change:+z.0%}", f"{row.low:+z.0%} to {row.high:+z.0%}"
             rows.append([markdown_text(row.layer), markdown_text(kernel), *times, *changes, row.verdict])
         shown = [place for place, name in enumerate(rows[0]) if not (self.paired and name in ("kernel", "host drift"))]
         return [f"| {' | '.join(row[place] for place in shown)} |" for row in rows] if len(table) else []

@@ -71,11 +71,14 @@ def measure_layers(layers: Sequence[Layer], benchmark: Benchmark, journal: Journ
         contenders = {
             (c.layer.name, c.name): c for layer in layers for c in _checked(layer, benchmark, device, cleanup)
         }
-        limits = device.limits(layer.problem.outputs[0].nbytes for layer in layers)
+        results_bytes = [layer.problem.outputs[0].nbytes for layer in layers]
+        limits = device.limits(results_bytes)
         device.warm_up()
         for number, key in in_rounds(contenders, benchmark.effort.rounds, lambda key: contenders[key].pool):
             if number >= len(journal.rounds[key]):
                 journal.add(*key, _round(contenders[key], device, benchmark.effort.seconds))
+    if not limits.busy:
+        limits = limits.or_higher(device.limits(results_bytes))
     counts = Counter(layer for layer, _ in contenders)
     return [_recorded(c, counts[c.layer.name], benchmark, device, limits, journal) for c in contenders.values()]
 

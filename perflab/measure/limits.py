@@ -18,13 +18,14 @@ from perflab.backends.cpu.vectors import fma, lanes_of, load, splat, store
 from perflab.core.errors import BusyHostWarning
 from perflab.core.layout import ceil_divide
 from perflab.core.target import Target
-from perflab.measure.timing import PROCESS_TICK_SECONDS, Call, Effort, best, time_calls
+from perflab.measure.timing import PROCESS_TICK_SECONDS, Call, Effort, best, take_samples, time_calls
 
 SUMS = 12
 STEPS = 100_000
 FLOAT32 = np.dtype(np.float32)
 # One rival thread leaves two of ours about three quarters.
 MIN_SHARE_OF_CORES = 0.85
+CLEARLY_FASTER = 1.15
 # A smaller array fills in little more than the time of the call.
 MIN_FILLED_BYTES = 256 << 10
 _measured: dict[Target, "Limits"] = {}
@@ -47,6 +48,10 @@ class Limits:
     def bandwidth_at(self, size_bytes: int) -> float:
         """That of the next smaller working set measured, which errs towards a limit that nothing beats."""
         return self.bandwidth[max((size for size in self.bandwidth if size <= size_bytes), default=min(self.bandwidth))]
+
+    def or_higher(self, other: "Limits") -> "Limits":
+        fills = {size: min(seconds, other.fills[size]) for size, seconds in self.fills.items()}
+        return replace(max(self, other, key=lambda limits: limits.flops), fills=fills)
 
     def summary(self) -> dict[str, float]:
         bandwidths = {
@@ -146,11 +151,19 @@ def warn_if_busy(shares: Sequence[float], what: str) -> bool:
 
 
 def measure_limits(target: Target, results_bytes: Iterable[int] = ()) -> Limits:
-    """The peaks are taken once for a process, unless the host was busy."""
-    if target not in _measured or _measured[target].busy:
+    """The peaks are taken once for a process, unless the host was busy then or is clearly faster now.
+
+    A hypervisor can put two threads on one core for seconds, which halves the peak and shows in no CPU time.
+    """
+    known = _measured.get(target)
+    if known is None or known.busy or _flops_just_now(target) > CLEARLY_FASTER * known.flops:
         before, limits, after = share_of_cores(target, 0.1), _limits(target), share_of_cores(target, 0.1)
         _measured[target] = replace(limits, busy=warn_if_busy([before, after], "its peak"))
     return replace(_measured[target], fills=fill_seconds(target, results_bytes))
+
+
+def _flops_just_now(target: Target) -> float:
+    return SUMS * STEPS * target.lanes(FLOAT32) * target.threads / min(take_samples(control(target), 0.003))
 
 
 def _limits(target: Target) -> Limits:
