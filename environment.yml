@@ -5,10 +5,9 @@ channels:
   - nodefaults
 dependencies:
   - python=3.12
-  - beautifulsoup4>=4.10
+  - beautifulsoup4>=4.13
   - charset-normalizer>=3
   - cloudpickle>=3
-  - cuda-pathfinder>=1.4
   - ipykernel>=6.17
   - ipython>=7.34
   - ipywidgets>=8.1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,9 +46,11 @@ class RuntimeCompiler:
         try:
             for expression in expressions:
                 self._call("AddNameExpression", program, _encoded(expression))
-            status = self._function("CompileProgram")(program, len(options), _strings(options))
+            # NVRTC 12.4 leaves its thread in the C locale, where open() would read ASCII.
+            with ThreadPoolExecutor(1) as aside:
+                compiling = aside.submit(self._function("CompileProgram"), program, len(options), _strings(options))
             log = self._fetched(program, "ProgramLog").rstrip(b"\0").decode(errors="replace").strip()
-            if status:
+            if status := compiling.result():
                 raise CompileError(log or f"{self.version} failed with status {status}")
             symbols = []
             for expression in expressions:

@@ -95,7 +95,7 @@ def _round(recorder: TracingRecorder, a: Tracer, decimals: int = 0) -> Any:
     # Before NumPy 2.4, integers round to the very same array.
     sample = np.ones(1, a.storage.dtype)
     recorder.note("positive")
-    return a if sample.round() is sample else a.copied(scalar=True)
+    return a if a.ndim and sample.round() is sample else a.copied(scalar=True)
 
 
 def _full_like(recorder: TracingRecorder, a: Tracer, fill_value: Any, dtype: Any = None) -> Tracer:
