@@ -146,6 +146,32 @@ def test_a_function_left_to_torch_may_later_need_numpy():
     assert fused.stats.fallbacks == {"a branch on data": 5}
 
 
+def test_a_repeated_write_to_a_tensor_is_made_once_with_no_copy(monkeypatch):
+    @perflab.fuse
+    def step(v, by):
+        v += 1
+        v += by[0]
+
+    v = torch.zeros(4)
+    step(v, [1])
+    monkeypatch.setattr(torch.Tensor, "clone", lambda _: pytest.fail("copied"))
+    step(v, [1])
+    with pytest.raises(TypeError):
+        step(v, [None])
+    assert v.tolist() == [5] * 4
+
+
+def test_a_writer_with_a_branch_may_later_need_numpy():
+    @perflab.fuse
+    def step(v):
+        v += 1
+        return v.astype(np.float64) if v[0] > 2 else v * 1
+
+    v = torch.zeros(4)
+    assert [step(v).dtype for _ in range(3)] == [torch.float32, torch.float32, torch.float64]
+    assert v.tolist() == [3] * 4
+
+
 def test_gradients_flow(fuse):  # noqa: F811
     x, fused = V.clone().requires_grad_(), fuse(lambda v: v * v)
     fused(x).sum().backward()

@@ -127,6 +127,8 @@ class FusedFunction:
             try:
                 result = self.__wrapped__(*args, **kwargs)
             except (TypeError, AttributeError):  # it may yet work by NumPy's rules
+                if self._on_tensors.may_have_written(values, kwargs):
+                    raise
                 self._on_tensors.forget()
             else:
                 self._count_as_written(*known)

@@ -129,8 +129,9 @@ class AsWritten:
         self._function = function
         # The flags and modes for which a function with side effects failed on tensors, so that it tries them once.
         self._needs_numpy: set[object] = set()
-        # Kinds of call that have run by torch's rules and wrote nothing, and of those, the ones not worth fusing.
-        self._safe: set[object] = set()
+        # Kinds of call that have run by torch's rules and need no copy to start again from, with whether they write.
+        self._safe: dict[object, bool] = {}
+        # Those of them that are not worth fusing.
         self._left: dict[object, tuple[Refusal | None]] = {}
 
     def leave_to_torch(self, values: Sequence[Any], keywords: Iterable[str], refusal: Refusal | None) -> None:
@@ -145,7 +146,10 @@ class AsWritten:
         return None if torch._is_tracing() or torch._len_torch_dispatch_stack() else found
 
     def forget(self) -> None:
-        self._safe, self._left = set(), {}
+        self._safe, self._left = {}, {}
+
+    def may_have_written(self, values: Sequence[Any], keywords: Iterable[str]) -> bool:
+        return self._safe.get(_kind_of(values, keywords), True)
 
     @cached_property
     def _asks_for_arrays(self) -> bool:
@@ -169,6 +173,8 @@ class AsWritten:
             return on_views([*map(_view, values)])
         reader = Reader(self._function, *split([None if is_tensor(value) else value for value in values], keywords))
         writes = reader.writes or any(word.endswith("_") for word in reader.words)
+        if writes and self._safe.get(_kind_of(values, keywords)) and out is None:
+            return call_through(self._function, values, keywords, None)
         saved = [(value, value.detach().clone()) for value in values if writes and is_tensor(value)]
         try:
             result = call_through(self._function, values, keywords, None)
@@ -184,5 +190,7 @@ class AsWritten:
             raise
         if len(self._safe) >= MAX_KINDS:
             self.forget()
-        self._safe |= set() if writes else {_kind_of(values, keywords)}
+        # With no branch, no later call can reach a step that needs NumPy.
+        if not (writes and "if" in reader.words):
+            self._safe[_kind_of(values, keywords)] = writes
         return result if out is None else delivered(as_tensors(result, {}), out)
