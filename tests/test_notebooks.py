@@ -179,15 +179,15 @@ def test_controls_and_mistakes_in_live_jupyterlab(workspace, browser):
         tab.locator(".widget-slider", has_text="filters").locator("[disabled]").first.wait_for(state="attached")
         assert not tab.get_by_text("Run the notebook again").is_visible()
 
-        for cell in (1, 2):
-            tab.locator(".jp-Notebook .cm-content").nth(cell).click()
-            tab.keyboard.press("Control+Enter")
-            if cell == 1:
-                message = tab.locator(
-                    "[data-mime-type$='jupyter.stderr'], [data-mime-type$='jupyter.error']"
-                ).inner_text()
+        tab.locator(".jp-Notebook .cm-content").nth(1).click()
+        tab.keyboard.press("Control+Enter")
+        # JupyterLab adds the element first, and its text in a later frame.
+        errors = "[data-mime-type$='jupyter.stderr'], [data-mime-type$='jupyter.error']"
+        message = tab.locator(errors, has_text="neither a file").inner_text()
         assert f"neither a file in {workspace} nor" in message
         assert len(message.strip().splitlines()) == 2
+        tab.locator(".jp-Notebook .cm-content").nth(2).click()
+        tab.keyboard.press("Control+Enter")
         tab.get_by_text("Working…").wait_for()
         (workspace / "go").touch()
         tab.get_by_text("Working…").wait_for(state="hidden")
