@@ -14,7 +14,7 @@ import numpy as np
 import perflab
 from perflab.backends.cpu.pool import current_target
 from perflab.core.layout import arranged
-from perflab.measure.limits import STEPS, SUMS, control
+from perflab.measure.limits import CONTROL_STEPS, control, flops_in
 from perflab.measure.timing import Effort, best, time_calls
 from perflab.ops.upsample.problem import UpsampleProblem
 from tests.helpers import peak_bytes, public_call
@@ -30,7 +30,7 @@ def share_of_peak(threads):
     wanted = [p for p in problems if p.taps == 1 and min(p.channels, p.filters) >= 64 and p.output_shape[2] >= 14]
     calls = {p: public_call(p, p.random_inputs()) for p in wanted} | {"peak": control(current_target())}
     seconds = {key: best(rounds) for key, rounds in time_calls(calls, Effort(60, 0.003)).items()}
-    peak = SUMS * STEPS * current_target().lanes(np.dtype("f4")) * threads / seconds["peak"]
+    peak = flops_in(current_target(), CONTROL_STEPS) / seconds["peak"]
     shares = sorted(p.flops / seconds[p] / peak for p in wanted)
     print(f"1x1, {threads} thread(s), peak {peak / 1e9:.0f} GFLOP/s: median {statistics.median(shares):.0%},", end=" ")
     print(f"least {shares[0]:.0%}, {sum(share < 0.85 for share in shares)} of {len(shares)} under 85%")

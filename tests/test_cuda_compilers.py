@@ -26,6 +26,7 @@ from perflab.ops.fusion.samples import FORMULAS
 from perflab.ops.fusion.tracing.trace import trace
 from perflab.ops.upsample.problem import UpsampleProblem
 from perflab.runtime.planner import plan_for
+from tests.helpers import python
 from tests.test_gpu_fusion import exact_functions, transcendentals
 
 
@@ -120,3 +121,11 @@ def test_hiprtc_compiles_everything(sources):
     for text, architecture in pairings(sources, ("gfx900", "gfx90a")):
         options = [*OPTIONS, *source.for_rocm(text.options), f"--offload-arch={architecture}"]
         assert hiprtc.compile(text.text, text.name, options).binary[:4] == b"\x7fELF", text.name
+
+
+@pytest.mark.skipif(not has_nvrtc(), reason="needs NVRTC")
+def test_compiling_leaves_the_encoding_of_files_alone():
+    """NVRTC 12.4, the oldest allowed, would change it."""
+    code = "import locale; from perflab.backends.cuda.rtc import nvrtc; before = locale.getencoding()"
+    compiled = "nvrtc().compile('__global__ void f() {}', 'f.cu', ['-arch=sm_80'])"
+    assert python(f"{code}; {compiled}; print(locale.getencoding() == before)") == "True"

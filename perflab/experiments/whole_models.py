@@ -79,11 +79,11 @@ def time_by_operator(module: Any, shape: Shape, effort: Effort) -> pd.DataFrame:
         return pd.DataFrame(kinds).groupby(0)[1].sum().reindex([*OPERATORS, "the rest"], fill_value=0.0)
 
     def profiled() -> pd.Series:
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
         with torch.autograd.profiler.profile() as profile:
             module(x)
         return totals((e.name, e.cpu_time_total / 1e6) for e in profile.function_events if not e.cpu_parent)
 
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     with _on_our_threads():
         check_answer("perflab", _numbers(optimized(x)), _numbers(module(x)), TOLERANCE)
         wait_for_idle()

@@ -130,11 +130,11 @@ class WholeModel(Notebook):
             own = table[table.kernel == kernel]
             labels = [f"{style.text(row.step)}<br>{style.text(row.fused)}" for row in own.itertuples()]
             colour = style.colour(next((part for part in kernel.split(" + ") if "depthwise" in part), kernel))
-            figure.add_bar(x=own.index + 1, y=own.seconds * 1e6, name=kernel, marker_color=colour, hovertext=labels)
+            # With no width, a kernel's bars are as wide as the gap between its steps.
+            bars = {"name": kernel, "width": 0.8, "marker_color": colour, "hovertext": labels}
+            figure.add_bar(x=own.index + 1, y=own.seconds * 1e6, **bars)
         dash = {"symbol": "line-ew", "size": 10, "line": {"width": 2, "color": style.BLACK}}
         figure.add_scatter(x=table.index + 1, y=table.predicted * 1e6, mode="markers", marker=dash, name="modelled")
-        # Left to itself, each kernel's bar is as wide as the gap between its steps.
-        figure.update_traces(width=0.8, selector="bar")
         figure.update_layout(barmode="overlay", xaxis_title="step", yaxis_title="time inside the pass (µs)")
         return style.finished(figure, "Step by step", self._measured_on)
 
@@ -146,7 +146,7 @@ class WholeModel(Notebook):
     def steps(self) -> Any:
         if not self.has_torch:
             return None
-        table = self._measured[2]
+        table = self._measured[2]  # `results` would add a column for each parameter
         table = table.assign(predicted=table.predicted * 1e6, seconds=table.seconds * 1e6)
         table = table.rename(columns={"predicted": "modelled µs", "seconds": "measured µs"}).drop(columns="reason")
         return table.set_axis(table.index + 1).style.format(precision=0, na_rep="-", thousands=",", escape="html")

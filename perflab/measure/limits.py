@@ -21,7 +21,7 @@ from perflab.core.target import Target
 from perflab.measure.timing import PROCESS_TICK_SECONDS, Call, Effort, best, take_samples, time_calls
 
 SUMS = 12
-STEPS = 100_000
+STEPS, CONTROL_STEPS = 100_000, 50_000
 FLOAT32 = np.dtype(np.float32)
 # One rival thread leaves two of ours about three quarters.
 MIN_SHARE_OF_CORES = 0.85
@@ -129,10 +129,15 @@ def _on_each_thread(task: Callable[..., int], length: int, data: np.ndarray, tar
     return partial(job.run, data)
 
 
+def flops_in(target: Target, steps: int) -> int:
+    """Those of `multiply_add` on every thread."""
+    return 2 * SUMS * steps * target.lanes(FLOAT32) * target.threads
+
+
 @cache
 def control(target: Target) -> Call:
     """Fixed arithmetic on every thread, for about 0.1 ms. Its time says how fast the host is just now."""
-    return _on_each_thread(multiply_add, STEPS // 2, np.full(64, 1e-3, FLOAT32), target)
+    return _on_each_thread(multiply_add, CONTROL_STEPS, np.full(64, 1e-3, FLOAT32), target)
 
 
 def share_of_cores(target: Target, seconds: float) -> float:
@@ -153,7 +158,7 @@ def warn_if_busy(shares: Sequence[float], what: str) -> bool:
 def measure_limits(target: Target, results_bytes: Iterable[int] = ()) -> Limits:
     """The peaks are taken once for a process, unless the host was busy then or is clearly faster now.
 
-    A hypervisor can put two threads on one core for seconds, which halves the peak and shows in no CPU time.
+    A shared host can halve the peak for seconds, with nothing to see in the CPU time.
     """
     known = _measured.get(target)
     if known is None or known.busy or _flops_just_now(target) > CLEARLY_FASTER * known.flops:
@@ -163,7 +168,7 @@ def measure_limits(target: Target, results_bytes: Iterable[int] = ()) -> Limits:
 
 
 def _flops_just_now(target: Target) -> float:
-    return SUMS * STEPS * target.lanes(FLOAT32) * target.threads / min(take_samples(control(target), 0.003))
+    return flops_in(target, CONTROL_STEPS) / min(take_samples(control(target), 0.003))
 
 
 def _limits(target: Target) -> Limits:
@@ -182,4 +187,4 @@ def _limits(target: Target) -> Limits:
         size: 4 * length * threads / min(seconds[size, read_all], seconds[size, copy_half])
         for size, length in lengths.items()
     }
-    return Limits(2 * SUMS * STEPS * lanes * threads / seconds[0, multiply_add], bandwidth)
+    return Limits(flops_in(target, STEPS) / seconds[0, multiply_add], bandwidth)
