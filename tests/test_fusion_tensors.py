@@ -150,14 +150,14 @@ def test_a_repeated_write_to_a_tensor_is_made_once_with_no_copy(monkeypatch):
     @perflab.fuse
     def step(v, by):
         v += 1
-        v += by[0]
+        v += (1, None)[by]
 
     v = torch.zeros(4)
-    step(v, [1])
+    step(v, 0)
     monkeypatch.setattr(torch.Tensor, "clone", lambda _: pytest.fail("copied"))
-    step(v, [1])
+    step(v, 0)
     with pytest.raises(TypeError):
-        step(v, [None])
+        step(v, 1)
     assert v.tolist() == [5] * 4
 
 
@@ -169,6 +169,27 @@ def test_a_writer_with_a_branch_may_later_need_numpy():
 
     v = torch.zeros(4)
     assert [step(v).dtype for _ in range(3)] == [torch.float32, torch.float32, torch.float64]
+    assert v.tolist() == [3] * 4
+
+
+def looped(v, times):
+    v += 1
+    for _ in range(times):
+        v = v.astype(np.float64)
+    return v * 1
+
+
+def handed_on(v, then):
+    v += 1
+    return then(v)
+
+
+@pytest.mark.parametrize(
+    ("function", "first", "later"), [(looped, 0, 1), (handed_on, lambda v: v * 1, lambda v: v.astype(np.float64))]
+)
+def test_a_writers_argument_may_later_lead_to_numpy(function, first, later):
+    step, v = perflab.fuse(function), torch.zeros(4)
+    assert [step(v, each).dtype for each in (first, first, later)] == [torch.float32, torch.float32, torch.float64]
     assert v.tolist() == [3] * 4
 
 

@@ -4,6 +4,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -124,6 +125,12 @@ def _kind_of(values: Sequence[Any], keywords: Iterable[str]) -> tuple[object, ..
     return tuple(kind)
 
 
+def _takes_the_same_steps(reader: Reader, values: Sequence[Any]) -> bool:
+    """If so, and one call has worked on tensors, no other of its kind can reach a step that needs NumPy."""
+    are_plain = all(is_tensor(value) or isinstance(value, Number | str | None) for value in values)
+    return are_plain and not reader.volatile and "branch" not in reader.words
+
+
 class AsWritten:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -173,13 +180,13 @@ class AsWritten:
             return on_views([*map(_view, values)])
         reader = Reader(self._function, *split([None if is_tensor(value) else value for value in values], keywords))
         writes = reader.writes or any(word.endswith("_") for word in reader.words)
-        if writes and self._safe.get(_kind_of(values, keywords)) and out is None:
-            return call_through(self._function, values, keywords, None)
-        saved = [(value, value.detach().clone()) for value in values if writes and is_tensor(value)]
+        kind, is_fixed = _kind_of(values, keywords), _takes_the_same_steps(reader, values)
+        is_final = writes and is_fixed and kind in self._safe
+        saved = [(value, value.detach().clone()) for value in values if writes and not is_final and is_tensor(value)]
         try:
             result = call_through(self._function, values, keywords, None)
         except Exception as error:
-            if reader.effect and not isinstance(error, TypeError | AttributeError):
+            if is_final or (reader.effect and not isinstance(error, TypeError | AttributeError)):
                 raise
             with contextlib.suppress(Exception):
                 for tensor, before in saved:
@@ -190,7 +197,6 @@ class AsWritten:
             raise
         if len(self._safe) >= MAX_KINDS:
             self.forget()
-        # With no branch, no later call can reach a step that needs NumPy.
-        if not (writes and "if" in reader.words):
-            self._safe[_kind_of(values, keywords)] = writes
+        if is_fixed or not writes:
+            self._safe[kind] = writes
         return result if out is None else delivered(as_tensors(result, {}), out)

@@ -72,7 +72,7 @@ def _positional_count(code: CodeType, steps: Sequence[dis.Instruction], at: int)
 
 @lru_cache(1024)
 def scanned(code: CodeType) -> tuple[list[Load], set[str], set[str]]:
-    """Its loads, its words (attributes, keywords, "if", "is", "in place", "store"), and the cells that it sets."""
+    """Its loads, its words (attributes, keywords, "branch", "is", "in place", "store"), and the cells it sets."""
     steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     # A call's text starts where its function's does.
     starts = [(each.positions.lineno, each.positions.col_offset) if each.positions else None for each in steps]
@@ -97,8 +97,8 @@ def scanned(code: CodeType) -> tuple[list[Load], set[str], set[str]]:
             operation == "BINARY_OP" and step.argrepr.endswith("=")
         ):
             words.add("in place")
-        elif "_IF_" in operation or operation == "PUSH_EXC_INFO":
-            words.add("if")
+        elif "_IF_" in operation or operation in ("FOR_ITER", "PUSH_EXC_INFO"):
+            words.add("branch")
         elif operation == "IS_OP" and (steps[at - 1].opname != "LOAD_CONST" or step.is_jump_target):
             words.add("is")
         elif operation in ("LOAD_GLOBAL", "LOAD_DEREF") or "LOAD_FAST" in operation:
