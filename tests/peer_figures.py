@@ -220,23 +220,41 @@ def rows(names, effort):
 def no_gain(names, effort):
     """What the decorator adds to a function that it cannot speed up."""
     torch, settings = installed("torch"), SimpleNamespace(k=2)
-    x, large = (np.random.default_rng(0).random((side, side), np.float32) for side in (16, 1024))
-    cases = {
-        "one small step": (lambda x: x + 1, x),
-        "an attribute": (lambda x: x * settings.k + 1, x),
-        "a matrix product": (lambda x: x @ x + 1, x),
-        "a large sort": (lambda x: np.sort(x) + 1, large),
-        "a branch on data": (lambda x: x + 1 if x.sum() > 0 else x, x),
-        "a side effect": (lambda x: setattr(settings, "last", x), x),
-        "torch's own": (lambda x: torch.lgamma(x), torch.from_numpy(x)),
-        "small tensors": (lambda x: x + 1, torch.from_numpy(x)),
-    }
-    for name, (function, argument) in cases.items():
-        calls = {"plain": partial(function, argument), "fused": partial(perflab.fuse(function), argument)}
-        for _ in range(50):
-            calls["fused"]()
-        plain, fused = map(best, time_calls(calls, effort).values())
-        show(name, f"{plain * 1e6:.1f} us", f"{(fused - plain) * 1e6:+.1f} us")
+    torch.set_num_threads(perflab.get_num_threads())
+
+    def normalise(x):
+        if x.max() > 1:
+            x /= x.max()
+
+    def cast_later(x):
+        x += 1
+        return x.astype(np.float64) if x[0, 0] < 0 else x
+
+    for side in 16, 400:
+        x = np.random.default_rng(0).random((side, side), np.float32)
+        tensor = torch.tensor(x)
+        cases = {
+            "one step": (lambda x: x + 1, x),
+            "an attribute": (lambda x: x * settings.k, x),
+            "a matrix product": (lambda x: x @ x + 1, x),
+            "a sort": (lambda x: np.sort(x) + 1, x),
+            "five arrays": (lambda *arrays: np.stack(arrays), *[x] * 5),
+            "a branch on data": (normalise, x),
+            "a side effect": (lambda x: setattr(settings, "last", x), x),
+            "torch's own": (lambda x: torch.lgamma(x), tensor),
+            "one step on a tensor": (lambda x: x + 1, tensor),
+            "a tensor that needs gradients": (lambda x: x * 2 + 1, torch.tensor(x, requires_grad=True)),
+            "writes to a tensor": (lambda x, step: x.mul_(0.9).add_(step), tensor.clone(), tensor),
+            "a write behind a branch": (normalise, tensor),
+            "a tensor that needs NumPy": (lambda x: np.where(x > 0, x, 0), tensor),
+            "a write, and a branch that needs NumPy": (cast_later, tensor.clone()),
+        }
+        for name, (function, *arguments) in cases.items():
+            calls = {"plain": partial(function, *arguments), "fused": partial(perflab.fuse(function), *arguments)}
+            for _ in range(50):
+                calls["fused"]()
+            plain, fused = map(best, time_calls(calls, effort).values())
+            show(f"{name}, {side} a side", f"{plain * 1e6:.1f} us", f"{(fused - plain) * 1e6:+.1f} us")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import perflab
-from perflab.ops.fusion import fused_call
+from perflab.ops.fusion import fused_call, tensors
 from perflab.ops.fusion.executor import Executor
 from tests.helpers import ar, assert_close, randn
 from tests.test_fusion_numpy import assert_same, check, f32, strictly
@@ -23,6 +23,7 @@ def fuse(request, monkeypatch):
     """Whatever can be fused is, from the first call."""
     monkeypatch.setattr(Executor, "debt", lambda self, loops: 0.0)
     monkeypatch.setattr(fused_call, "trace_seconds", lambda graph: -1.0)
+    monkeypatch.setattr(tensors, "VIEWING_SECONDS", -np.inf)
     return perflab.fuse(strict=request.param)
 
 

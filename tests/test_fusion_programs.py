@@ -9,7 +9,7 @@ import pytest
 from scipy.special import ndtr
 
 import perflab
-from perflab.ops.fusion import executor, fused_call
+from perflab.ops.fusion import executor, fused_call, tensors
 from perflab.ops.fusion.executor import Executor
 from perflab.ops.fusion.tracing.breaks import run_in_numpy
 
@@ -104,6 +104,7 @@ def test_programs_do_the_same_decorated(monkeypatch):
     # Whatever can be fused is, from the first call.
     monkeypatch.setattr(Executor, "debt", lambda self, loops: 0.0)
     monkeypatch.setattr(fused_call, "trace_seconds", lambda graph: -1.0)
+    monkeypatch.setattr(tensors, "VIEWING_SECONDS", -np.inf)
     for seed in range(PROGRAMS):
         source, _, expected = history(seed, lambda function: function, torch)
         _, function, events = history(seed, perflab.fuse, torch)

@@ -20,6 +20,11 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_plain_tensor(value: Any) -> bool:
+    """Not of a subclass that may have rules of its own."""
+    return is_tensor(value) and type(value) in (sys.modules["torch"].Tensor, sys.modules["torch"].nn.Parameter)
+
+
 def is_watched(*values: Any) -> bool:
     """Whether torch is compiling, tracing or transforming an array here, and would not see work done on its memory."""
     torch, has_tensor = sys.modules.get("torch"), False

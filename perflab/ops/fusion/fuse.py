@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import math
 import os
 import pickle
 import sys
@@ -13,7 +14,7 @@ from contextvars import ContextVar
 from types import MethodType
 from typing import Any
 
-from numpy import memmap, ndarray
+from numpy import ndarray
 
 from perflab.backends.cuda.arrays import is_device_array
 from perflab.backends.cuda.device import why_unavailable
@@ -21,7 +22,7 @@ from perflab.backends.cuda.recording import spoil_recording
 from perflab.core.errors import FusionError
 from perflab.ops.fusion import tensors
 from perflab.ops.fusion.executor import Executor, FusionStats
-from perflab.ops.fusion.fused_call import Diverged, FusedCall, call_through, loop_of
+from perflab.ops.fusion.fused_call import MAX_PATIENCE, Diverged, FusedCall, call_through, loop_of
 from perflab.ops.fusion.plan import FusionPlan, plan_fused
 from perflab.ops.fusion.shortcut import Shortcut
 from perflab.ops.fusion.tracing.guards import NOT_YET_READ, Guards, is_immutable, key_of
@@ -29,11 +30,14 @@ from perflab.ops.fusion.tracing.reader import Reader
 from perflab.ops.fusion.tracing.recorder import is_plain_array
 from perflab.ops.fusion.tracing.trace import ON_GPU, Library, Refusal, Trace, trace
 from perflab.ops.fusion.tracing.tracer import Tracer
+from perflab.ops.fusion.unfused import Kind, Verdict, kind_of
 from perflab.runtime.arrays import is_on_gpu
 from perflab.runtime.replay import recorded, repeated
-from perflab.runtime.tensors import is_tensor, mark_written
+from perflab.runtime.tensors import DYNAMO, is_tensor, mark_written
 
-MAX_CALLS = 256
+MAX_CALLS, MAX_VERDICTS = 256, 8
+# After so many traces in a row that did not pay, shapes are taken to be new on every call, and traces get rarer.
+FRUITLESS_TRACES = 16
 SWITCHED_OFF = Refusal("fusion is switched off", excused=True)
 _switched_off = ContextVar("fusion is off", default=os.environ.get("PERFLAB_FUSION", "").strip() == "0")
 
@@ -74,13 +78,11 @@ def _key_of_view(view: Any) -> object:
     return (view.shape, view.dtype) if is_device_array(view) else key_of(view)
 
 
-def _kind_of(values: Sequence[Any], keywords: Iterable[str]) -> tuple[object, ...]:
-    """The same for calls that differ only in their scalars' values."""
-    kind: list[object] = [*keywords]
+def _key_of_call(values: Sequence[Any], keywords: Iterable[str]) -> tuple[object, ...]:
+    key: list[object] = [*keywords]
     for value in values:
-        kind += (value.shape, value.strides, value.dtype) if type(value) in (ndarray, memmap) else ()
-        kind.append(type(value))
-    return tuple(kind)
+        key += (value.shape, value.strides, value.dtype) if type(value) is ndarray else (key_of(value),)
+    return tuple(key)
 
 
 class FusedFunction:
@@ -98,7 +100,9 @@ class FusedFunction:
         # What the current traces' replays on a GPU are kept under.
         self._replay_key: object = None
         # Kinds of call not worth another trace: the reason they fall back, or None if they are just too small.
-        self._untraced: dict[object, Refusal | None] = {}
+        self._untraced: dict[Kind, Refusal | None] = {}
+        self._verdicts: tuple[Verdict, ...] = ()
+        self._fruitless_traces = 0
         self._guards, self.takes_out = NOT_YET_READ, _takes_out(function)
         self._on_tensors = tensors.AsWritten(function)
         # torch.compile and torch.export want a module's `forward` to be a real function.
@@ -109,68 +113,68 @@ class FusedFunction:
         out = kwargs.pop("out", None) if kwargs and not self.takes_out else None
         # torch.compile reads this code, and cannot follow the rest. A NumPy call is spared the question.
         is_numpy = args and (type(args[0]) is ndarray or type(args[-1]) is ndarray)
-        if not is_numpy and tensors.is_compiling():
+        if not is_numpy and DYNAMO in sys.modules and tensors.is_compiling():
             return self._on_tensors.in_compiler((*args, *kwargs.values()), tuple(kwargs), out)
-        usual = not _switched_off.get() and self._guards.unchanged()
-        if usual and (shortcut := self._shortcut) and out is None and not kwargs:
-            if shortcut.run(args, result := shortcut.allocate()):
+        values = (*args, *kwargs.values()) if kwargs else args
+        is_off = _switched_off.get()
+        if (self._calls or self._replay_key) and not is_off and self._guards.unchanged():
+            if (shortcut := self._shortcut) and out is None and not kwargs:
+                if shortcut.run(args, result := shortcut.allocate()):
+                    self.stats.fused_calls += 1
+                    return result
+                self._shortcut = None
+            may_repeat = self._replay_key and not is_numpy and not tensors.are_watched(*values, out)
+            if may_repeat and (result := repeated([self._replay_key, *kwargs], values, out)) is not None:
                 self.stats.fused_calls += 1
                 return result
-            self._shortcut = None
+            if call := self._calls.get(_key_of_call(values, kwargs)):
+                fits = out is None or (type(out) is ndarray and out.strides == call.out_strides)
+                if call.direct and fits and call.is_unconditional:
+                    self.stats.fused_calls += 1
+                    self._shortcut = None if kwargs else call.shortcut
+                    return call.direct(values, out)
+                if call.direct and out is None and call.suits(values):
+                    as_written = functools.partial(self.__wrapped__, *args, **kwargs)
+                    return self._fused(call, functools.partial(call.direct, values, None), as_written)
+                if out is None and self._skips(call):
+                    return self.__wrapped__(*args, **kwargs)
+                return self._decide(values, tuple(kwargs), out)
 
-        values = (*args, *kwargs.values()) if kwargs else args
-        may_repeat = self._replay_key and usual and not is_numpy and not tensors.are_watched(*values, out)
-        if may_repeat and (result := repeated([self._replay_key, *kwargs], values, out)) is not None:
-            self.stats.fused_calls += 1
-            return result
-        if not is_numpy and usual and out is None and (known := self._on_tensors.left_to_torch(values, kwargs)):
-            try:
-                result = self.__wrapped__(*args, **kwargs)
-            except (TypeError, AttributeError):  # it may yet work by NumPy's rules
-                if self._on_tensors.may_have_written(values, kwargs):
-                    raise
-                self._on_tensors.forget()
-            else:
-                self._count_as_written(*known)
-                return self._on_tensors.wrapped(result, {})
-        key: list[object] = [*kwargs]
-        for value in values:
-            key += (value.shape, value.strides, value.dtype) if type(value) is ndarray else (key_of(value),)
-        if usual and (call := self._calls.get(tuple(key))):
-            fits = out is None or (type(out) is ndarray and out.strides == call.out_strides)
-            if call.direct and fits and call.is_unconditional:
-                self.stats.fused_calls += 1
-                self._shortcut = None if kwargs else call.shortcut
-                return call.direct(values, out)
-            if call.direct and out is None and call.suits(values):
-                run = functools.partial(call.direct, values, None)
-                return self._fused(call, run, values, kwargs, lambda: self.__wrapped__(*args, **kwargs))
-            if call.skipped < call.patience and out is None:
-                call.skipped += 1
-                self._count_unfused(call)
-                return self.__wrapped__(*args, **kwargs)
-        elif usual and out is None and (kind := _kind_of(values, kwargs)) in self._untraced:
-            self._count_as_written(self._untraced[kind])
-            return self.__wrapped__(*args, **kwargs)
-        return self._decide(tuple(key), values, tuple(kwargs), out)
+        if out is None:
+            for verdict in self._verdicts:
+                if verdict.covers(values, kwargs, is_off) and verdict.calls > 0:
+                    verdict.calls -= 1
+                    try:
+                        result = self.__wrapped__(*args, **kwargs)
+                    except Exception as error:
+                        if verdict.conduct and verdict.conduct.may_start_again(error):
+                            break
+                        raise
+                    if verdict.refusal:
+                        self.stats.fallbacks[verdict.refusal.reason] += 1
+                    else:
+                        self.stats.profiled_calls += 1
+                    is_final = not verdict.conduct or type(result) in verdict.conduct.final_types
+                    return result if is_final else self._on_tensors.wrapped(result, {})
+        return self._decide(values, tuple(kwargs), out)
 
-    def _decide(self, key: object, values: Sequence[Any], keywords: tuple[str, ...], out: Any) -> Any:
+    def _decide(self, values: Sequence[Any], keywords: tuple[str, ...], out: Any) -> Any:
         if tensors.is_compiling():
             return self._on_tensors.in_compiler(values, keywords, out)
         if any(type(value) is Tracer for value in values):
             return call_through(self.__wrapped__, values, keywords, out)  # this joins another function's graph
+        self.current_guards()
         if (first := next(filter(is_on_gpu, values), None)) is None:
-            return self._on_arrays(key, values, keywords, out, False)
+            return self._on_arrays(values, keywords, out, False)
         if is_tensor(first) and (reason := why_unavailable(first.get_device())):
             self.fall_back(Refusal(reason))
             return self._on_tensors.in_compiler(values, keywords, out)
-        self.current_guards()
         self._replay_key = self._replay_key or object()
-        run = functools.partial(self._on_arrays, key, values, keywords, out, True)
+        run = functools.partial(self._on_arrays, values, keywords, out, True)
         return recorded([self._replay_key, *keywords], values, out, run)
 
-    def _on_arrays(self, key: object, values: Sequence[Any], keywords: tuple[str, ...], out: Any, on_gpu: bool) -> Any:
-        library, views = tensors.viewed(values, out, on_gpu)
+    def _on_arrays(self, values: Sequence[Any], keywords: tuple[str, ...], out: Any, on_gpu: bool) -> Any:
+        (library, views), kind = tensors.viewed(values, out, on_gpu), kind_of(values, keywords)
 
         def on_views(views: Sequence[Any]) -> Any:
             return call_through(self.__wrapped__, views, keywords, out, on_gpu)
@@ -185,35 +189,48 @@ class FusedFunction:
             self.fall_back(views)
             spoil_recording()
             with tensors.numpy_forbidden_while_recording():
-                result, views = self._on_tensors.by_either_rules(values, keywords, out, on_views), [*values]
+                result = self._on_tensors.by_either_rules(values, keywords, out, on_views)
+            if out is None and tensors.are_the_cause(values, views):
+                self._pass_verdict(views, values, keywords, MAX_PATIENCE)
+            views = [*values]
         else:
-            key = key if library == "numpy" else (library, keywords, *map(_key_of_view, views))
-            call = self.switch_refusal() or self._call_for(key, views, keywords, library)
+            key = (
+                _key_of_call(views, keywords) if library == "numpy" else (library, keywords, *map(_key_of_view, views))
+            )
+            call = self.switch_refusal() or self._call_for(key, kind, views, keywords, library)
             if isinstance(call, FusedCall) and (call.first_break or not call.reusable):
                 spoil_recording()
-            result = self._run(call, views, keywords, out, original)
-            if library == "torch" and not (self.executor.strict or call is SWITCHED_OFF):
-                self._leave_to_torch_if_hopeless(call, values, keywords)
-            if isinstance(call, Refusal) and call.raised and library == "numpy":
-                self._untraced[_kind_of(views, keywords)] = Refusal(call.reason)  # as written, it did not raise
+            result = self._run(call, views, out, original)
+            if library not in ON_GPU:
+                if isinstance(call, Refusal) and call.raised and not self.executor.strict:
+                    self._untraced[kind] = Refusal(call.reason)  # as written, it did not raise
+                self._pass_verdict(call, values, keywords, self._calls_to_pass_over(call, key, kind, library))
         mark_written(out)
         if out is not None or library in ("numpy", "cupy"):
             return result
         return self._on_tensors.wrapped(result, dict(zip(map(id, views), values, strict=True)))
 
-    def _leave_to_torch_if_hopeless(
-        self, call: FusedCall | Refusal | None, values: Sequence[Any], keywords: Sequence[str]
-    ) -> None:
-        if not isinstance(call, FusedCall):
-            self._on_tensors.leave_to_torch(values, keywords, call)
-        elif call.saving <= tensors.VIEWING_SECONDS and not (
-            call.trace.needs_numpy or call.direct or self.stats.fused_calls
-        ):
-            self._on_tensors.leave_to_torch(values, keywords, None)
+    def _calls_to_pass_over(self, call: FusedCall | Refusal | None, key: object, kind: Kind, library: Library) -> int:
+        """Now that this call has run, how many like it may go straight to the function."""
+        if call is SWITCHED_OFF or (kind in self._untraced and not isinstance(call, FusedCall)):
+            return MAX_PATIENCE
+        if isinstance(call, FusedCall) and call.skipped < call.patience and not call.trace.needs_numpy:
+            if call.saving <= 0:
+                self._calls.pop(key, None)
+                return MAX_PATIENCE
+            if call.reusable and library == "torch":
+                call.skipped = math.ceil(call.patience)
+                return call.skipped
+        return min(2 ** max(self._fruitless_traces - FRUITLESS_TRACES, 0) - 1, MAX_PATIENCE)
 
-    def _run(
-        self, call: FusedCall | Refusal | None, values: Sequence[Any], keywords: Sequence[str], out: Any, original: Any
-    ) -> Any:
+    def _pass_verdict(self, call: object, values: Sequence[Any], keywords: Sequence[str], calls: int) -> None:
+        conduct = self._on_tensors.conduct_without_copies(values, keywords)
+        if calls and (conduct or not any(map(is_tensor, values))):
+            refusal = call if isinstance(call, Refusal) else None
+            verdict = Verdict(refusal, values, keywords, _switched_off.get(), self._guards, conduct, calls)
+            self._verdicts = verdict, *[each for each in self._verdicts if each.calls > 0][: MAX_VERDICTS - 1]
+
+    def _run(self, call: FusedCall | Refusal | None, values: Sequence[Any], out: Any, original: Any) -> Any:
         if isinstance(call, Refusal):
             return self._refused(call, original)
         if call is None:
@@ -221,7 +238,9 @@ class FusedFunction:
             return original()
         as_written = functools.partial(original, call.trace)
         if call.direct and out is None:
-            return self._fused(call, functools.partial(call.direct, values, None), values, keywords, as_written)
+            return self._fused(call, functools.partial(call.direct, values, None), as_written)
+        if out is None and self._skips(call):
+            return as_written()
 
         executor, binding = self.executor, call.bound(values, out)
         variants = [variant for bound in binding.calls if not bound.is_empty for variant in loop_of(bound).variants]
@@ -236,11 +255,9 @@ class FusedFunction:
             executor.compile(variants)
         if reason := executor.obstacle(variants):
             return self._refused(Refusal(reason), as_written)
-        return self._fused(call, lambda: call.run(binding, values, out), values, keywords, as_written)
+        return self._fused(call, lambda: call.run(binding, values, out), as_written)
 
-    def _fused(
-        self, call: FusedCall, run: Callable[[], Any], values: Sequence[Any], keywords: Iterable[str], as_written: Any
-    ) -> Any:
+    def _fused(self, call: FusedCall, run: Callable[[], Any], as_written: Callable[[], Any]) -> Any:
         try:
             result = run()
         except Diverged as error:
@@ -251,15 +268,15 @@ class FusedFunction:
                 self.stats.fallbacks[call.first_break.reason] += 1
             return result
         if not refusal.provisional:
-            self._calls, self._untraced[_kind_of(values, keywords)] = {}, refusal
+            self._calls, self._untraced[call.kind] = {}, refusal
         self.stats.fallbacks[refusal.reason] += 1
         return as_written()
 
-    def _count_as_written(self, refusal: Refusal | None) -> None:
-        if refusal:
-            self.stats.fallbacks[refusal.reason] += 1
-        else:
-            self.stats.profiled_calls += 1
+    def _skips(self, call: FusedCall) -> bool:
+        if is_waiting := call.skipped < call.patience:
+            call.skipped += 1
+            self._count_unfused(call)
+        return is_waiting
 
     def _count_unfused(self, call: FusedCall) -> None:
         self.stats.profiled_calls += 1
@@ -273,13 +290,11 @@ class FusedFunction:
         return result if refusal.raised else original()
 
     def _call_for(
-        self, key: object, views: Sequence[Any], keywords: tuple[str, ...], library: Library
+        self, key: object, kind: Kind, views: Sequence[Any], keywords: tuple[str, ...], library: Library
     ) -> FusedCall | Refusal | None:
         """None when tracing would cost more than fusing saves."""
-        self.current_guards()
         if (known := self._calls.get(key)) and known.suits(views):
             return known
-        kind = _kind_of(views, keywords) if library == "numpy" else (library, *_kind_of(views, keywords))
         if kind in self._untraced:
             return self._untraced[kind]
 
@@ -287,12 +302,18 @@ class FusedFunction:
             if len(cache) >= MAX_CALLS:
                 cache.clear()
         call, is_optional = self.traced(views, keywords, library), not (self.executor.strict or library in ON_GPU)
+        is_fruitful = not is_optional or (isinstance(call, FusedCall) and (call.pays or call.trace.needs_numpy))
+        self._fruitless_traces = 0 if is_fruitful else self._fruitless_traces + 1
         if is_optional and isinstance(call, FusedCall) and call.first_break and not call.pays:
             call = call.first_break
         if isinstance(call, Refusal):
             if is_optional and not (call.provisional or call.raised):
                 self._untraced[kind] = call
             return call
+        if is_optional and tensors.are_too_small(call, library):
+            self._untraced[kind] = None
+            return None
+        call.kind = kind
         if call.reusable:
             self._calls[key] = call
         if is_optional and not call.pays and not call.trace.needs_numpy:
@@ -312,8 +333,10 @@ class FusedFunction:
         """If something that the function reads has changed, every trace is forgotten."""
         if not self._guards.unchanged():
             self._calls, self._shortcut, self._replay_key = {}, None, None
-            self._on_tensors.forget()
-            self._untraced = {kind: None for kind, refusal in self._untraced.items() if refusal is None}
+            if not self._guards.alike():
+                self._on_tensors.forget()
+                self._untraced = {kind: None for kind, refusal in self._untraced.items() if refusal is None}
+                self._verdicts = ()
             self._guards = Reader(self.__wrapped__).guards
         return self._guards
 

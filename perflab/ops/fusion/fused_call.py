@@ -78,6 +78,7 @@ class FusedCall:
         self.out_strides: Shape | None = None
         self.shortcut: Shortcut | None = None
         self.skipped, self.patience = 0, 0.0
+        self.kind: tuple[object, ...] = ()
         parts, stages = trace.parts, trace.stages
         self.first_break = next((Refusal(each.reason, line=each.line) for each in trace.breaks), None)
         self.tracing = sum(trace_seconds(part.graph) for part in parts)

@@ -13,7 +13,7 @@ from perflab.backends.cpu.traffic import summed
 from perflab.core.kernel import Executable
 from perflab.dispatch.plan import Candidate, Plan
 from perflab.ops.fusion.fused_call import FusedCall, loop_of
-from perflab.ops.fusion.tensors import viewed
+from perflab.ops.fusion.tensors import are_too_small, viewed
 from perflab.ops.fusion.tracing.recorder import is_plain_array
 from perflab.ops.fusion.tracing.stages import Break, Part
 from perflab.ops.fusion.tracing.trace import ON_GPU, Refusal, stand_ins
@@ -108,6 +108,8 @@ def plan_fused(function: FusedFunction, /, *args: Any, **kwargs: Any) -> FusionP
         chosen, status = "numpy", f"Falls back: {call.first_break}. Fusing the rest would gain too little."
     elif not (call.reusable or executor.strict or on_gpu) and call.saving <= 0:
         chosen, status = "numpy", "Stays in NumPy: tracing each call would cost more than fusing saves."
+    elif not executor.strict and are_too_small(call, library):
+        chosen, status = "numpy", "Stays in torch: viewing the tensors would cost more than fusing saves."
     elif debt > 0:
         when = f"after about {debt / call.saving:,.0f} more calls" if call.saving > 0 else "only on larger arrays"
         chosen, status = "numpy", f"Profiling: compiling will pay {when}."

@@ -3,24 +3,30 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from perflab.core.arguments import items_of
 from perflab.core.errors import FusionError
 from perflab.ops.fusion import fused_call
-from perflab.ops.fusion.fused_call import call_through
+from perflab.ops.fusion.fused_call import FusedCall, call_through
 from perflab.ops.fusion.tracing.reader import Reader
 from perflab.ops.fusion.tracing.trace import Library, Refusal, split
+from perflab.ops.fusion.unfused import Kind, kind_of
 from perflab.runtime.arrays import is_on_gpu, view_of
-from perflab.runtime.tensors import cuda_tensor, is_tensor, is_watched
+from perflab.runtime.tensors import cuda_tensor, is_plain_tensor, is_tensor, is_watched
 
 # What viewing the tensors, and making one of the result, add to a fused call.
 VIEWING_SECONDS = 30e-6
 MAX_KINDS = 256
+WATCHED = Refusal("a tensor that torch is watching", excused=True)
+UNVIEWABLE = Refusal("a tensor that needs gradients, or that NumPy cannot view", excused=True)
+# What may fail on a tensor and work on an array: most attributes, a ufunc's output, and a slice's negative step.
+_ALIKE_IN_TORCH = "T all any clip dtype item max mean min ndim reshape shape sum"
+_NUMPY_WORDS = {*dir(np.ndarray), "at", "out", "step"} - {*_ALIKE_IN_TORCH.split()}
 
 
 def is_compiling() -> bool:
@@ -40,14 +46,23 @@ def viewed(values: Sequence[Any], out: Any, on_gpu: bool) -> tuple[Library, list
     library: Library = ("torch.cuda" if on_gpu else "torch") if tensors else "cupy" if on_gpu else "numpy"
     for tensor in filter(is_tensor, (item for value in (*values, out) for item in _contents(value))):
         if are_watched(tensor):
-            return library, Refusal("a tensor that torch is watching", excused=True)
+            return library, WATCHED
     try:
         views = {key: _view(tensor, checked=True) for key, tensor in tensors.items()}
         _view(out if tensors else None)
     except (TypeError, ValueError, BufferError, RuntimeError):
-        return library, Refusal("a tensor that needs gradients, or that NumPy cannot view", excused=True)
+        return library, UNVIEWABLE
     arrays = [views.get(id(value), value) for value in values]
     return library, [*map(_gpu_view, arrays)] if on_gpu else arrays
+
+
+def are_the_cause(values: Sequence[Any], refusal: Refusal) -> bool:
+    """Whether these tensors were not viewed because of what they are, and not of what torch is doing."""
+    return refusal is UNVIEWABLE or not all(map(is_plain_tensor, filter(is_tensor, values)))
+
+
+def are_too_small(call: FusedCall, library: Library) -> bool:
+    return library == "torch" and call.saving <= VIEWING_SECONDS and not call.trace.needs_numpy
 
 
 def _gpu_view(value: Any) -> Any:
@@ -116,19 +131,34 @@ def numpy_forbidden_while_recording() -> contextlib.AbstractContextManager[Any]:
     return Forbidding()
 
 
-def _kind_of(values: Sequence[Any], keywords: Iterable[str]) -> tuple[object, ...]:
-    kind: list[object] = [*keywords]
-    tensor = sys.modules["torch"].Tensor
-    for value in values:
-        kind.append(value if type(value) in (bool, str) else type(value))
-        kind += (value.shape, value.dtype, value.is_cpu) if isinstance(value, tensor) and not value.is_nested else ()
-    return tuple(kind)
-
-
-def _takes_the_same_steps(reader: Reader, values: Sequence[Any]) -> bool:
-    """If so, and one call has worked on tensors, no other of its kind can reach a step that needs NumPy."""
+def _may_come_to_need_numpy(reader: Reader, values: Sequence[Any]) -> bool:
+    """Whether, though one call has worked on tensors, another of its kind may reach a step that only NumPy can take."""
     are_plain = all(is_tensor(value) or isinstance(value, Number | str | None) for value in values)
-    return are_plain and not reader.volatile and "branch" not in reader.words
+    if are_plain and not reader.volatile and "branch" not in reader.words:
+        return False
+    in_place = (word for word in reader.words if word.endswith("_") and not word.startswith("_"))
+    if "torch" in reader.libraries or any(hasattr(sys.modules["torch"].Tensor, word) for word in in_place):
+        return False
+    return bool(reader.libraries & {"numpy", "scipy"} or reader.words & _NUMPY_WORDS)
+
+
+@cache
+def _final_types() -> frozenset[type]:
+    """Of results that need no wrapping."""
+    return frozenset({sys.modules["torch"].Tensor, type(None), bool, int, float})
+
+
+class _Conduct(NamedTuple):
+    """Of a function on one kind of call. It `copies` its tensors first if it may have to start again after a write."""
+
+    writes: bool
+    has_effects: bool
+    copies: bool
+    final_types: frozenset[type]
+
+    def may_start_again(self, error: Exception) -> bool:
+        is_intact = self.copies or not self.writes
+        return is_intact and (not self.has_effects or isinstance(error, TypeError | AttributeError))
 
 
 class AsWritten:
@@ -136,27 +166,15 @@ class AsWritten:
         self._function = function
         # The flags and modes for which a function with side effects failed on tensors, so that it tries them once.
         self._needs_numpy: set[object] = set()
-        # Kinds of call that have run by torch's rules and need no copy to start again from, with whether they write.
-        self._safe: dict[object, bool] = {}
-        # Those of them that are not worth fusing.
-        self._left: dict[object, tuple[Refusal | None]] = {}
-
-    def leave_to_torch(self, values: Sequence[Any], keywords: Iterable[str], refusal: Refusal | None) -> None:
-        if (kind := _kind_of(values, keywords)) in self._safe:
-            self._left[kind] = (refusal,)
-
-    def left_to_torch(self, values: Sequence[Any], keywords: Iterable[str]) -> tuple[Refusal | None] | None:
-        """If so, it holds the reason, or None for a call that is just too small."""
-        if not (self._left and (found := self._left.get(_kind_of(values, keywords)))):
-            return None
-        torch = sys.modules["torch"]._C
-        return None if torch._is_tracing() or torch._len_torch_dispatch_stack() else found
+        # Kinds of call that have run by torch's rules.
+        self._worked: dict[Kind, _Conduct] = {}
 
     def forget(self) -> None:
-        self._safe, self._left = {}, {}
+        self._worked = {}
 
-    def may_have_written(self, values: Sequence[Any], keywords: Iterable[str]) -> bool:
-        return self._safe.get(_kind_of(values, keywords), True)
+    def conduct_without_copies(self, values: Sequence[Any], keywords: Iterable[str]) -> _Conduct | None:
+        conduct = self._worked.get(kind_of(values, keywords)) if self._worked else None
+        return None if conduct is None or conduct.copies else conduct
 
     @cached_property
     def _asks_for_arrays(self) -> bool:
@@ -164,7 +182,9 @@ class AsWritten:
 
     def wrapped(self, result: Any, known: dict[int, Any]) -> Any:
         """Tensors in, tensors out, unless the function calls `.numpy()`."""
-        return result if is_tensor(result) or self._asks_for_arrays else as_tensors(result, known)
+        if type(result) is tuple and _final_types().issuperset(map(type, result)):
+            return result
+        return result if self._asks_for_arrays else as_tensors(result, known)
 
     def in_compiler(self, values: Sequence[Any], keywords: Sequence[str], out: Any) -> Any:
         """torch.compile reads this code, so it is kept plain."""
@@ -178,25 +198,27 @@ class AsWritten:
         modes = tuple(value for value in values if type(value) in (bool, str))
         if modes in self._needs_numpy:
             return on_views([*map(_view, values)])
-        reader = Reader(self._function, *split([None if is_tensor(value) else value for value in values], keywords))
-        writes = reader.writes or any(word.endswith("_") for word in reader.words)
-        kind, is_fixed = _kind_of(values, keywords), _takes_the_same_steps(reader, values)
-        is_final = writes and is_fixed and kind in self._safe
-        saved = [(value, value.detach().clone()) for value in values if writes and not is_final and is_tensor(value)]
+        if (kind := kind_of(values, keywords)) in self._worked:
+            conduct = later = self._worked[kind]
+        else:
+            reader = Reader(self._function, *split([None if is_tensor(value) else value for value in values], keywords))
+            writes = reader.writes or any(word.endswith("_") for word in reader.words)
+            conduct = _Conduct(writes, bool(reader.effect), copies=writes, final_types=_final_types())
+            later = conduct._replace(copies=writes and _may_come_to_need_numpy(reader, values))
+        saved = [(value, value.detach().clone()) for value in values if conduct.copies and is_tensor(value)]
         try:
             result = call_through(self._function, values, keywords, None)
         except Exception as error:
-            if is_final or (reader.effect and not isinstance(error, TypeError | AttributeError)):
+            if not conduct.may_start_again(error):
                 raise
             with contextlib.suppress(Exception):
                 for tensor, before in saved:
                     _view(tensor)[...] = _view(before)
                 result = on_views([*map(_view, values)])
-                self._needs_numpy |= {modes} if reader.effect else set()
+                self._needs_numpy |= {modes} if conduct.has_effects else set()
                 return result
             raise
-        if len(self._safe) >= MAX_KINDS:
+        if len(self._worked) >= MAX_KINDS:
             self.forget()
-        if is_fixed or not writes:
-            self._safe[kind] = writes
+        self._worked[kind] = later
         return result if out is None else delivered(as_tensors(result, {}), out)

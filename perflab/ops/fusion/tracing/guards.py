@@ -12,6 +12,7 @@ from perflab.ops.fusion.tracing.recorder import SCALAR_TYPES, scalar_key
 
 ABSENT = object()
 _IMMUTABLE_TYPES = SCALAR_TYPES | {str, bytes, np.ufunc}
+_NUMBER_TYPES = SCALAR_TYPES - {bool, np.bool_}
 _PURE_BUILTINS = (
     "abs all any bool complex dict divmod enumerate float int isinstance len list map max min pow range reversed "
     "round slice sorted str sum tuple zip"
@@ -50,9 +51,20 @@ class Guards(NamedTuple):
                 return False
         return True
 
+    def alike(self) -> bool:
+        """Unchanged, but for the values of numbers."""
+        for read, key, value, _ in self.guards:
+            if (now := read(key, ABSENT)) is not value and not (type(now) is type(value) and is_number(value)):
+                return False
+        return True
+
 
 # Never holds. A decorator runs before the names that the function reads need to exist, so the first call looks.
 NOT_YET_READ = Guards((Guard(lambda key, default: default, "", None, ""),), None)
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in _NUMBER_TYPES
 
 
 def is_immutable(value: Any) -> bool:
