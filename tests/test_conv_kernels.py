@@ -446,3 +446,21 @@ def test_taps_that_would_share_a_cache_set_lie_apart(machine, kernel, layout):
     for weight, x in ((10, 128, 3, 2), (1, 256, 7, 6)), ((6, 64, 2, 2, 3), (1, 128, 3, 4, 7)):
         problem = ConvProblem.of(ConvOptions.checked(weight, 2, 1, 1, 2), x, "float32", layout, False)
         check(kernel, problem, weight_layout=layout)
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize(
+    ("weight", "x", "stride", "is_banded"),
+    [((37, 1, 3, 3, 3), (1, 1, 4, 8, 32), 1, True), ((5, 2, 3, 3), (2, 2, 9, 125), 2, False)],
+)
+def test_a_short_sum_writes_its_rows_in_place(machine, weight, x, stride, is_banded, at_end):
+    machine()
+    problem = ConvProblem.of(ConvOptions.checked(weight, stride, 1, 1, 1), x, "float32", "channels_first", True)
+    candidate = plan_for(problem, "direct_pixels")["direct_pixels"]
+    assert (candidate.parameters["band"].value < weight[0]) == is_banded
+    kernel, _, target = candidate.subject
+    design = kernel.code(problem, target, [spec.steps for spec in (*problem.inputs, *problem.outputs)], {})
+    design.plan()
+    assert design.by_rows
+    assert not design.results.copier
+    check("direct_pixels", problem, at_end)

@@ -142,12 +142,11 @@ def call(
     A caller who knows that this call is like the others with the same `key` saves having its arrays looked at.
     """
     if key is None:
-        key = [operation, options, kernel, device]
-        if type(values[0]) is not ndarray and (result := repeated(key.copy(), values, out)) is not None:
+        key = operation, options, kernel, device
+        if type(values[0]) is not ndarray and (result := repeated([*key], values, out)) is not None:
             return result
         for value in values:
             key += (value.shape, value.strides, value.dtype) if type(value) is ndarray else (value is None,)
-        key = tuple(key)
     try:
         executable, packings, allocate, results = State.cache[key]
     except (KeyError, TypeError):
@@ -162,7 +161,10 @@ def call(
         last, forms = constants.last
         arrays += forms if last is executable else constants.packed(executable, len(values), None)
     result = allocate() if out is None else out
-    arrays += result if type(result) is list else (result,)
+    if type(result) is list:
+        arrays += result
+    else:
+        arrays.append(result)
     if executable.run(*arrays) and executable.fallback:
         _execute(executable.fallback(), values, constants, items_of(result), None)
     return result

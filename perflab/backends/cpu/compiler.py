@@ -23,7 +23,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from perflab.backends.cpu.host import features
-from perflab.backends.cpu.internals import VERSIONS, translate
+from perflab.backends.cpu.internals import GENERATED, VERSIONS, translate
 from perflab.core.files import PACKAGE, cache_folder, write_atomically
 
 # A function and the types of its arguments.
@@ -120,7 +120,7 @@ class Routine:
 
 def from_source(source: str, name: str, scope: dict[str, Any]) -> Callable[..., int]:
     """The function `name` in generated source, which `inspect` and tracebacks can then show."""
-    file, scope = f"<perflab {name} {hash(source):x}>", {"__name__": __name__, **scope}
+    file, scope = f"{GENERATED} {name} {hash(source):x}>", {"__name__": __name__, **scope}
     linecache.cache[file] = len(source), None, source.splitlines(True), file
     exec(compile(source, file, "exec"), scope)
     return scope[name]

@@ -7,7 +7,7 @@ the wait for a first call. It would also let NUMBA_OPT, NUMBA_CPU_NAME and their
 
 import ctypes
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from types import FunctionType
 from typing import Any
@@ -38,6 +38,16 @@ except ImportError as error:
 TYPE = object.__basicsize__ // 8 - 1
 LENGTH, ITEMS = TYPE + 1, tuple.__basicsize__ // 8
 DATA, NDIM, SHAPE, STRIDES, _BASE, DTYPE = range(TYPE + 1, TYPE + 7)
+
+# How the file name of generated source starts.
+GENERATED = "<perflab"
+# A hand-written loop has its own vectors, or works out indices. For LLVM to vectorise it, or to unroll it for a count
+# that is not known, takes a quarter of the time to compile, and slows down those that are short.
+AS_WRITTEN: list[list[Any]] = [
+    ["llvm.loop.vectorize.width", ir.IntType(32)(1)],
+    ["llvm.loop.interleave.count", ir.IntType(32)(1)],
+    ["llvm.loop.unroll.runtime.disable"],
+]
 
 # Built-in functions, each with the function that compiled code calls in its place.
 STAND_INS: dict[Any, Any] = {}
@@ -193,17 +203,33 @@ class _Function:
     create_ir_module = ir.Module
 
     def add_ir_module(self, module: ir.Module) -> None:
-        for block, loop in vars(module).get("loop_marks", ()):
+        marks = vars(module).get("loop_marks", {})
+        if not self.function.__code__.co_filename.startswith(GENERATED):
+            marks = dict.fromkeys(_latches(module), _loop(module, *AS_WRITTEN)) | marks
+        for block, loop in marks.items():
             block.terminator.set_metadata("llvm.loop", loop)
         self.modules = {str(module): self.function} | self.modules
 
 
 def mark_loop(builder: ir.IRBuilder, option: list[Any]) -> None:
     """Gives an option to the loop that this block ends. It goes on the branch back, which is yet to be written."""
-    module = builder.module
+    vars(builder.module).setdefault("loop_marks", {})[builder.block] = _loop(builder.module, option)
+
+
+def _loop(module: ir.Module, *options: list[Any]) -> ir.MDValue:
     loop = ir.MDValue(module, (), str(len(module.metadata)))
-    loop.operands = loop, module.add_metadata(option)
-    vars(module).setdefault("loop_marks", []).append((builder.block, loop))
+    loop.operands = loop, *map(module.add_metadata, options)
+    return loop
+
+
+def _latches(module: ir.Module) -> Iterator[ir.Block]:
+    """The blocks that branch back."""
+    for function in module.functions:
+        earlier = set()
+        for block in function.blocks:
+            earlier.add(block)
+            if not earlier.isdisjoint(block.terminator.operands):
+                yield block
 
 
 @cache

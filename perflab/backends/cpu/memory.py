@@ -53,7 +53,8 @@ def output_allocator(shape: Shape, dtype: np.dtype, steps: Shape) -> Callable[[]
         return array(shape, dtype, raw, -address_of(first_byte(raw)) % CACHE_LINE, strides)
 
     if 0 < size < _WORTH_ALIGNING:
-        return lambda: array(shape, dtype, None, 0, strides)
+        is_plain = empty(shape, dtype).strides == strides
+        return partial(empty, shape, dtype) if is_plain else lambda: array(shape, dtype, None, 0, strides)
     return aligned if size <= _WORTH_ASKING else partial(aligned_empty, shape, dtype, strides, "the output")
 
 

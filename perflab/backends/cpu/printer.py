@@ -45,7 +45,7 @@ class Signature:
     also takes `_part` and `_parts`, and runs that share of the loop.
 
     Each row of a buffer that is `pinned` gets a register of its own, before the loop that steps along the rows. LLVM
-    is asked to `unroll` that loop so many times, which compiles much sooner than writing it out.
+    may be told to `unroll` that loop so many times, which compiles much sooner than writing it out.
     """
 
     name: str
@@ -54,7 +54,7 @@ class Signature:
     packed: Sequence[str] = ()
     record: Any = None
     pinned: Sequence[str] = ()
-    unroll: int = 1
+    unroll: int | None = None
 
     @property
     def all_parameters(self) -> list[str]:
@@ -102,7 +102,7 @@ class _Printer:
         self.lines: list[str] = []
         self.indent = ""
         self.pinned: Sequence[str] = ()
-        self.unroll = 1
+        self.unroll: int | None = None
         self.named: dict[tuple[str, object], str] = {}
 
     def function(self, signature: Signature) -> str:
@@ -126,7 +126,7 @@ class _Printer:
                     self.pin_rows(name, body)
                     share = f"({extent}) * _part // _parts, ({extent}) * (_part + 1) // _parts"
                     self.block(f"for {name} in _range({share if parallel else extent}):", body)
-                    if self.unroll > 1 and not any(isinstance(inner, ir.For) for inner in ir.walk(body)):
+                    if self.unroll and not any(isinstance(inner, ir.For) for inner in ir.walk(body)):
                         self.write(f"    _unroll({self.unroll})")
                 case ir.IfPositive(room, body):
                     self.block(f"if {room} > 0:", body)

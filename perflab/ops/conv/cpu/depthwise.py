@@ -138,7 +138,9 @@ class Depthwise(Convolution):
             )
             for strides, plane in zip((self.x_strides, self.window.writes), planes, strict=True)
         )  # fmt: skip
-        signature = Signature(f"microkernel_{self._tile.along}", ARGUMENTS, self.dtype, record=type_of(self.in_x))
+        # The innermost loop is then over a few taps, which do not repay unrolling for a count that is not known.
+        name, unroll = f"microkernel_{self._tile.along}", 1 if self.along_channels else None
+        signature = Signature(name, ARGUMENTS, self.dtype, record=type_of(self.in_x), unroll=unroll)
         self.microkernel = generated(depthwise_schedule, self._tile._replace(clamps=bool(inline)), signature)
         return super().build()
 
