@@ -226,9 +226,9 @@ def no_gain(names, effort):
         if x.max() > 1:
             x /= x.max()
 
-    def cast_later(x):
-        x += 1
-        return x.astype(np.float64) if x[0, 0] < 0 else x
+    def normalise_in_torch(x):
+        if x.max() > 1:
+            x.div_(x.max())
 
     for side in 16, 400:
         x = np.random.default_rng(0).random((side, side), np.float32)
@@ -245,9 +245,9 @@ def no_gain(names, effort):
             "one step on a tensor": (lambda x: x + 1, tensor),
             "a tensor that needs gradients": (lambda x: x * 2 + 1, torch.tensor(x, requires_grad=True)),
             "writes to a tensor": (lambda x, step: x.mul_(0.9).add_(step), tensor.clone(), tensor),
-            "a write behind a branch": (normalise, tensor),
+            "a branch, in torch's words": (normalise_in_torch, tensor),
+            "a branch, in NumPy's words": (normalise, tensor),
             "a tensor that needs NumPy": (lambda x: np.where(x > 0, x, 0), tensor),
-            "a write, and a branch that needs NumPy": (cast_later, tensor.clone()),
         }
         for name, (function, *arguments) in cases.items():
             calls = {"plain": partial(function, *arguments), "fused": partial(perflab.fuse(function), *arguments)}

@@ -86,7 +86,7 @@ def test_the_switch_is_decided_once_each_way(decisions, monkeypatch):
 
 def normalise(v):
     if v.max() > 1:
-        v /= v.max()
+        v.div_(v.max())
 
 
 def decay(v):
@@ -95,12 +95,12 @@ def decay(v):
 
 
 def root_step(v):
-    v -= np.sqrt(v) / SETTINGS.k
+    v -= SETTINGS.root(v) / SETTINGS.k
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("function", [normalise, decay, root_step])
-def test_a_writer_that_names_nothing_of_numpys_is_not_copied_again(function, torch, decisions, monkeypatch):
+def test_a_writer_that_is_written_for_torch_is_not_copied_again(function, torch, decisions, monkeypatch):
+    monkeypatch.setattr(SETTINGS, "root", torch.sqrt, raising=False)
     fused, v, expected = perflab.fuse(function), torch.full((4,), 64.0), torch.full((4,), 64.0)
     for _ in range(3):
         fused(v)
@@ -109,14 +109,25 @@ def test_a_writer_that_names_nothing_of_numpys_is_not_copied_again(function, tor
     assert (v.tolist(), len(decisions)) == (expected.tolist(), 1)
 
 
-@pytest.mark.parametrize("step", ["v[::-1] * 1", "v.size * v", "np.sum(v) * v", "v.transpose() * 1"])
-def test_a_writer_that_does_can_still_start_again(step, torch):
+@pytest.mark.parametrize("step", ["v[::-1] * 1", "v.size * v", "np.sum(v) * v", "v - v.max(0)", "1 - (v > 0)"])
+def test_any_other_writer_can_still_start_again(step, torch, decisions):
     scope = {"np": np}
     exec(f"def function(v):\n    v += 1\n    return {step} if v[0] > 2 else v * 1", scope)
     fused, v, array = perflab.fuse(scope["function"]), torch.zeros(4), np.zeros(4, np.float32)
     for _ in range(3):
         assert fused(v).tolist() == scope["function"](array).tolist()
-    assert v.tolist() == [3] * 4
+    assert (v.tolist(), len(decisions)) == ([3] * 4, 1)
+
+
+def test_another_type_may_lead_a_writer_to_numpy(torch):
+    @perflab.fuse
+    def step(v, mask):
+        v += 1
+        return v * (1 - mask)
+
+    v = torch.zeros(4)
+    results = [step(v, torch.zeros(1, dtype=dtype))[0] for dtype in (torch.float32, torch.float32, torch.bool)]
+    assert results == [1, 2, 3]
 
 
 def test_tensors_that_need_gradients_are_decided_once_and_fused_without(torch, decisions, monkeypatch):

@@ -241,6 +241,14 @@ def step_through(step):
     return total
 
 
+def test_a_hand_written_loop_is_compiled_as_it_is_written():
+    source = "def total(a, count):\n    s = 0\n    for i in range(count):\n        s += a[i]\n    return s"
+    exec(source, scope := {"__name__": __name__})
+    by_hand, generated = scope["total"], compiler.from_source(source, "total", {})
+    loads = [str(routine(each, INTEGERS, 0)._optimised()).count("= load ") for each in (by_hand, generated)]
+    assert loads[0] == 1 < loads[1]
+
+
 def test_libraries_that_differ_are_named(monkeypatch):
     monkeypatch.setattr(internals, "DATA", internals.DATA + 1)
     with pytest.raises(ImportError, match=f"differ in this set: Numba {numba.__version__}"):

@@ -21,6 +21,7 @@ from perflab.backends.cuda.device import why_unavailable
 from perflab.backends.cuda.recording import spoil_recording
 from perflab.core.errors import FusionError
 from perflab.ops.fusion import tensors
+from perflab.ops.fusion.as_written import AsWritten
 from perflab.ops.fusion.executor import Executor, FusionStats
 from perflab.ops.fusion.fused_call import MAX_PATIENCE, Diverged, FusedCall, call_through, loop_of
 from perflab.ops.fusion.plan import FusionPlan, plan_fused
@@ -30,7 +31,7 @@ from perflab.ops.fusion.tracing.reader import Reader
 from perflab.ops.fusion.tracing.recorder import is_plain_array
 from perflab.ops.fusion.tracing.trace import ON_GPU, Library, Refusal, Trace, trace
 from perflab.ops.fusion.tracing.tracer import Tracer
-from perflab.ops.fusion.unfused import Kind, Verdict, kind_of
+from perflab.ops.fusion.unfused import Kind, Verdict, covering, kind_of
 from perflab.runtime.arrays import is_on_gpu
 from perflab.runtime.replay import recorded, repeated
 from perflab.runtime.tensors import DYNAMO, is_tensor, mark_written
@@ -104,7 +105,7 @@ class FusedFunction:
         self._verdicts: tuple[Verdict, ...] = ()
         self._fruitless_traces = 0
         self._guards, self.takes_out = NOT_YET_READ, _takes_out(function)
-        self._on_tensors = tensors.AsWritten(function)
+        self._on_tensors = AsWritten(function)
         # torch.compile and torch.export want a module's `forward` to be a real function.
         self._method = functools.wraps(function, updated=())(lambda *args, **kwargs: self(*args, **kwargs))
         vars(self._method)["stats"] = self.stats
@@ -145,7 +146,7 @@ class FusedFunction:
                 if verdict.covers(values, kwargs, is_off) and verdict.calls > 0:
                     verdict.calls -= 1
                     try:
-                        result = self.__wrapped__(*args, **kwargs)
+                        result = verdict.function(*args, **kwargs)
                     except Exception as error:
                         if verdict.conduct and verdict.conduct.may_start_again(error):
                             break
@@ -224,10 +225,11 @@ class FusedFunction:
         return min(2 ** max(self._fruitless_traces - FRUITLESS_TRACES, 0) - 1, MAX_PATIENCE)
 
     def _pass_verdict(self, call: object, values: Sequence[Any], keywords: Sequence[str], calls: int) -> None:
-        conduct = self._on_tensors.conduct_without_copies(values, keywords)
-        if calls and (conduct or not any(map(is_tensor, values))):
-            refusal = call if isinstance(call, Refusal) else None
-            verdict = Verdict(refusal, values, keywords, _switched_off.get(), self._guards, conduct, calls)
+        run = self._on_tensors.repeated(values, keywords) if any(map(is_tensor, values)) else (self.__wrapped__, None)
+        if calls and run:
+            refusal, writes = call if isinstance(call, Refusal) else None, bool(run[1] and run[1].writes)
+            covers = covering(values, keywords, _switched_off.get(), self._guards, bool(refusal), writes)
+            verdict = Verdict(covers, calls, refusal, *run)
             self._verdicts = verdict, *[each for each in self._verdicts if each.calls > 0][: MAX_VERDICTS - 1]
 
     def _run(self, call: FusedCall | Refusal | None, values: Sequence[Any], out: Any, original: Any) -> Any:

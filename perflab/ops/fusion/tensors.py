@@ -1,32 +1,24 @@
-"""A fused function's tensors: their views on the way in and out, and how it runs as written on them."""
+"""A fused function's tensors: their views on the way in and out."""
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache, cached_property
-from numbers import Number
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from perflab.core.arguments import items_of
 from perflab.core.errors import FusionError
 from perflab.ops.fusion import fused_call
-from perflab.ops.fusion.fused_call import FusedCall, call_through
-from perflab.ops.fusion.tracing.reader import Reader
-from perflab.ops.fusion.tracing.trace import Library, Refusal, split
-from perflab.ops.fusion.unfused import Kind, kind_of
+from perflab.ops.fusion.fused_call import FusedCall
+from perflab.ops.fusion.tracing.trace import Library, Refusal
 from perflab.runtime.arrays import is_on_gpu, view_of
 from perflab.runtime.tensors import cuda_tensor, is_plain_tensor, is_tensor, is_watched
 
 # What viewing the tensors, and making one of the result, add to a fused call.
 VIEWING_SECONDS = 30e-6
-MAX_KINDS = 256
 WATCHED = Refusal("a tensor that torch is watching", excused=True)
 UNVIEWABLE = Refusal("a tensor that needs gradients, or that NumPy cannot view", excused=True)
-# What may fail on a tensor and work on an array: most attributes, a ufunc's output, and a slice's negative step.
-_ALIKE_IN_TORCH = "T all any clip dtype item max mean min ndim reshape shape sum"
-_NUMPY_WORDS = {*dir(np.ndarray), "at", "out", "step"} - {*_ALIKE_IN_TORCH.split()}
 
 
 def is_compiling() -> bool:
@@ -48,8 +40,8 @@ def viewed(values: Sequence[Any], out: Any, on_gpu: bool) -> tuple[Library, list
         if are_watched(tensor):
             return library, WATCHED
     try:
-        views = {key: _view(tensor, checked=True) for key, tensor in tensors.items()}
-        _view(out if tensors else None)
+        views = {key: view(tensor, checked=True) for key, tensor in tensors.items()}
+        view(out if tensors else None)
     except (TypeError, ValueError, BufferError, RuntimeError):
         return library, UNVIEWABLE
     arrays = [views.get(id(value), value) for value in values]
@@ -74,9 +66,9 @@ def _contents(value: Any) -> list[Any]:
     return items_of([*value.values()] if isinstance(value, dict) else value)
 
 
-def _view(value: Any, checked: bool = False) -> Any:
+def view(value: Any, checked: bool = False) -> Any:
     if type(value) in (tuple, list) and any(map(is_tensor, value)):
-        return type(value)(map(_view, value))
+        return type(value)(map(view, value))
     if not is_tensor(value):
         return value
     if value.dtype == sys.modules["torch"].bfloat16:
@@ -129,96 +121,3 @@ def numpy_forbidden_while_recording() -> contextlib.AbstractContextManager[Any]:
             return function(*args, **(kwargs or {}))
 
     return Forbidding()
-
-
-def _may_come_to_need_numpy(reader: Reader, values: Sequence[Any]) -> bool:
-    """Whether, though one call has worked on tensors, another of its kind may reach a step that only NumPy can take."""
-    are_plain = all(is_tensor(value) or isinstance(value, Number | str | None) for value in values)
-    if are_plain and not reader.volatile and "branch" not in reader.words:
-        return False
-    in_place = (word for word in reader.words if word.endswith("_") and not word.startswith("_"))
-    if "torch" in reader.libraries or any(hasattr(sys.modules["torch"].Tensor, word) for word in in_place):
-        return False
-    return bool(reader.libraries & {"numpy", "scipy"} or reader.words & _NUMPY_WORDS)
-
-
-@cache
-def _final_types() -> frozenset[type]:
-    """Of results that need no wrapping."""
-    return frozenset({sys.modules["torch"].Tensor, type(None), bool, int, float})
-
-
-class _Conduct(NamedTuple):
-    """Of a function on one kind of call. It `copies` its tensors first if it may have to start again after a write."""
-
-    writes: bool
-    has_effects: bool
-    copies: bool
-    final_types: frozenset[type]
-
-    def may_start_again(self, error: Exception) -> bool:
-        is_intact = self.copies or not self.writes
-        return is_intact and (not self.has_effects or isinstance(error, TypeError | AttributeError))
-
-
-class AsWritten:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        # The flags and modes for which a function with side effects failed on tensors, so that it tries them once.
-        self._needs_numpy: set[object] = set()
-        # Kinds of call that have run by torch's rules.
-        self._worked: dict[Kind, _Conduct] = {}
-
-    def forget(self) -> None:
-        self._worked = {}
-
-    def conduct_without_copies(self, values: Sequence[Any], keywords: Iterable[str]) -> _Conduct | None:
-        conduct = self._worked.get(kind_of(values, keywords)) if self._worked else None
-        return None if conduct is None or conduct.copies else conduct
-
-    @cached_property
-    def _asks_for_arrays(self) -> bool:
-        return "numpy" in Reader(self._function).words
-
-    def wrapped(self, result: Any, known: dict[int, Any]) -> Any:
-        """Tensors in, tensors out, unless the function calls `.numpy()`."""
-        if type(result) is tuple and _final_types().issuperset(map(type, result)):
-            return result
-        return result if self._asks_for_arrays else as_tensors(result, known)
-
-    def in_compiler(self, values: Sequence[Any], keywords: Sequence[str], out: Any) -> Any:
-        """torch.compile reads this code, so it is kept plain."""
-        result = call_through(self._function, values, keywords, None)
-        return delivered(as_tensors(result, {}) if any(map(is_tensor, values)) else result, out)
-
-    def by_either_rules(
-        self, values: Sequence[Any], keywords: Sequence[str], out: Any, on_views: Callable[[Sequence[Any]], Any]
-    ) -> Any:
-        """By torch's rules if the function works on tensors, and otherwise by NumPy's."""
-        modes = tuple(value for value in values if type(value) in (bool, str))
-        if modes in self._needs_numpy:
-            return on_views([*map(_view, values)])
-        if (kind := kind_of(values, keywords)) in self._worked:
-            conduct = later = self._worked[kind]
-        else:
-            reader = Reader(self._function, *split([None if is_tensor(value) else value for value in values], keywords))
-            writes = reader.writes or any(word.endswith("_") for word in reader.words)
-            conduct = _Conduct(writes, bool(reader.effect), copies=writes, final_types=_final_types())
-            later = conduct._replace(copies=writes and _may_come_to_need_numpy(reader, values))
-        saved = [(value, value.detach().clone()) for value in values if conduct.copies and is_tensor(value)]
-        try:
-            result = call_through(self._function, values, keywords, None)
-        except Exception as error:
-            if not conduct.may_start_again(error):
-                raise
-            with contextlib.suppress(Exception):
-                for tensor, before in saved:
-                    _view(tensor)[...] = _view(before)
-                result = on_views([*map(_view, values)])
-                self._needs_numpy |= {modes} if conduct.has_effects else set()
-                return result
-            raise
-        if len(self._worked) >= MAX_KINDS:
-            self.forget()
-        self._worked[kind] = later
-        return result if out is None else delivered(as_tensors(result, {}), out)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from perflab.backends.cuda.arrays import is_device_array
 from perflab.ops.fusion.tracing.guards import ABSENT, Guards, is_number
 from perflab.ops.fusion.tracing.trace import Refusal
-from perflab.runtime.tensors import is_plain_tensor
+from perflab.runtime.tensors import is_plain_tensor, is_tensor
 
 Kind = tuple[object, ...]
 # An expression, and what goes in each of its gaps.
@@ -30,31 +31,40 @@ def kind_of(values: Sequence[Any], keywords: Iterable[str]) -> Kind:
     return tuple(kind)
 
 
+@dataclass
 class Verdict:
-    """`refusal` is why a call ran as written, or None if compiling it would not yet pay.
+    """The calls that it `covers` go to `function`. Since they are only alike, it lapses after so many `calls`.
 
-    It `covers(values, keywords, is_off)` that are like that call's, while the `guards` hold but for numbers' values.
-    Since that is only a likeness, it lapses after so many `calls`. On tensors, `conduct` says what to do on a failure.
+    `refusal` is why, or None if compiling would not yet pay. On tensors, `conduct` says what to do on a failure.
     """
 
-    def __init__(
-        self, refusal: Refusal | None, values: Sequence[Any], keywords: Sequence[str], is_off: bool,
-        guards: Guards, conduct: Any, calls: int,
-    ) -> None:  # fmt: skip
-        self.refusal, self.conduct, self.calls = refusal, conduct, calls
-        tests: list[Test] = [("is_off is {}", is_off), ("len(values) == {}", len(values))]
-        tests.append(("[*keywords] == {}", [*keywords]) if keywords else ("not keywords",))
-        telling = max(filter(is_plain_tensor, values), key=lambda t: (_needs_gradients(t), t.numel()), default=None)
-        for place, value in enumerate(values):
-            tests.append((f"type(value := values[{place}]) is {{}}", type(value)))
-            tests += _alike_tensor(value, refusal) if value is telling is not None else _alike(value)
-        for read, key, value, _ in guards.guards:
-            test, known = ("type({}({}, {})) is {}", type(value)) if is_number(value) else ("{}({}, {}) is {}", value)
-            tests.append((test, read, key, ABSENT, known))
-        if conduct:
-            torch = sys.modules["torch"]._C
-            tests.append(("not ({}() or {}())", torch._is_tracing, torch._len_torch_dispatch_stack))
-        self.covers = _all_of(tests)
+    covers: Callable[..., bool]
+    calls: int
+    refusal: Refusal | None
+    function: Callable[..., Any]
+    conduct: Any
+
+
+def covering(
+    values: Sequence[Any], keywords: Sequence[str], is_off: bool, guards: Guards, any_size: bool, writes: bool
+) -> Callable[..., bool]:
+    """Whether other `(values, keywords, is_off)` are like these, and the `guards` hold but for numbers' values."""
+    tests: list[Test] = [("is_off is {}", is_off), ("len(values) == {}", len(values))]
+    tests.append(("[*keywords] == {}", [*keywords]) if keywords else ("not keywords",))
+    telling = max(filter(is_plain_tensor, values), key=lambda t: (_needs_gradients(t), t.numel()), default=None)
+    for place, value in enumerate(values):
+        tests.append((f"type(value := values[{place}]) is {{}}", type(value)))
+        tests += _alike_tensor(value, any_size) if value is telling is not None else _alike(value)
+        if writes and value is not telling and is_plain_tensor(value):
+            # In another type a step may need NumPy, and there would be no copy to start again from.
+            tests.append(("value.dtype is {}", value.dtype))
+    for read, key, value, _ in guards.guards:
+        test, known = ("type({}({}, {})) is {}", type(value)) if is_number(value) else ("{}({}, {}) is {}", value)
+        tests.append((test, read, key, ABSENT, known))
+    if any(map(is_tensor, values)):
+        torch = sys.modules["torch"]._C
+        tests.append(("not ({}() or {}())", torch._is_tracing, torch._len_torch_dispatch_stack))
+    return _all_of(tests)
 
 
 def _alike(value: Any) -> list[Test]:
@@ -68,7 +78,7 @@ def _alike(value: Any) -> list[Test]:
     return []
 
 
-def _alike_tensor(value: Any, refusal: Refusal | None) -> list[Test]:
+def _alike_tensor(value: Any, any_size: bool) -> list[Test]:
     """Each question to a tensor is slow, so just one is asked, and only what the verdict may turn on."""
     torch = sys.modules["torch"]
     if _needs_gradients(value):
@@ -76,7 +86,7 @@ def _alike_tensor(value: Any, refusal: Refusal | None) -> list[Test]:
     tests: list[Test] = [("value.dtype is {} and value.is_cpu is {}", value.dtype, value.is_cpu)]
     if value.layout is not torch.strided or value.is_nested:
         return [*tests, ("(value.layout, value.is_nested) == {}", (value.layout, value.is_nested))]
-    return tests if refusal else [*tests, ("value.numel() <= {}", 2 * value.numel())]
+    return tests if any_size else [*tests, ("value.numel() <= {}", 2 * value.numel())]
 
 
 def _needs_gradients(tensor: Any) -> bool:

@@ -72,7 +72,7 @@ def _positional_count(code: CodeType, steps: Sequence[dis.Instruction], at: int)
 
 @lru_cache(1024)
 def scanned(code: CodeType) -> tuple[list[Load], set[str], set[str]]:
-    """Its loads, its words (attributes, keywords, "branch", "is", "in place", "store", "step"), and cells set."""
+    """Its loads, its words (attributes, keywords, "branch", "is", "in place", "store"), and the cells it sets."""
     steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     # A call's text starts where its function's does.
     starts = [(each.positions.lineno, each.positions.col_offset) if each.positions else None for each in steps]
@@ -97,8 +97,6 @@ def scanned(code: CodeType) -> tuple[list[Load], set[str], set[str]]:
             operation == "BINARY_OP" and step.argrepr.endswith("=")
         ):
             words.add("in place")
-        elif operation == "BUILD_SLICE" and step.arg == 3:
-            words.add("step")
         elif "_IF_" in operation or operation in ("FOR_ITER", "PUSH_EXC_INFO"):
             words.add("branch")
         elif operation == "IS_OP" and (steps[at - 1].opname != "LOAD_CONST" or step.is_jump_target):
@@ -118,8 +116,8 @@ class Reader:
     """What a call of `function` can reach. Each finding is the first of its kind, in words, or None.
 
     `volatile` may change with no guard to see it. `effect` may be seen outside the call, so the function must
-    not run twice. `obstacle` would tell a tracer from an array. `libraries` are those whose callables it names,
-    less NumPy's ufuncs, which take any library's arrays.
+    not run twice. `obstacle` would tell a tracer from an array. "torch" is among the `words` if it names a function
+    of torch's.
     """
 
     def __init__(self, function: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> None:
@@ -127,7 +125,6 @@ class Reader:
         self.effect: str | None = None
         self.obstacle: str | None = None
         self.words: set[str] = set()
-        self.libraries: set[str] = set()
         self._root, self._guards, self._seen, self._mutable = function, list[Guard](), dict[Any, Any](), ""
         self._visit(function, "the function", 0, args, kwargs or {})
         self.writes = "in place" in self.words or not _WRITERS.isdisjoint(self.words)
@@ -165,8 +162,8 @@ class Reader:
         kind, kwargs = type(value), kwargs or {}
         module, name = (str(getattr(value, each, "")) if callable(value) else "" for each in ("__module__", "__name__"))
         library = module.partition(".")[0]
-        if kind is not np.ufunc:
-            self.libraries.add(library)
+        if library == "torch" and not isinstance(value, type):
+            self.words.add("torch")
         if kind is np.ufunc or library in ("numpy", "scipy") or value is isinstance:
             self.words.add(name)
             # An argument after the inputs may be an output.
