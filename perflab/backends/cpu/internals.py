@@ -140,7 +140,8 @@ class _Typing(typing.BaseContext):
         if isinstance(value, FunctionType) and self._get_global_type(value) is None:
             value = _helper(value, loaded_digest(value))
             self.refresh()
-        return super().resolve_value_type(value)
+        # Numba would first ask whether it belongs to cffi or to its typed containers, and import those.
+        return (callable(value) and self._get_global_type(value)) or super().resolve_value_type(value)
 
     def resolve_function_type(self, function: Any, arguments: Any, keywords: Any) -> Any:
         """Inference asks about every call again until nothing changes."""
@@ -160,6 +161,8 @@ class _Target(base.BaseContext):
 
     def init(self) -> None:
         self.error_model = callconv.create_error_model("numpy", self)
+        # Numba asks these for each operator and each variable.
+        self.get_function, self.get_abi_sizeof = cache(super().get_function), cache(super().get_abi_sizeof)
 
     def load_additional_registries(self) -> None:
         from numba.cpython import builtins, iterators, numbers, rangeobj, tupleobj  # noqa: F401
