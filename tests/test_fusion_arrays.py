@@ -125,6 +125,12 @@ def test_softmax_reads_and_writes_once_and_takes_each_exponential_once():
     assert plan.source.count("_exp(") == 2  # in whole vectors, and in the tail
 
 
+@pytest.mark.parametrize(("dtype", "lanes"), [(np.float32, 16), (np.float64, 8)])
+def test_a_float64_total_does_not_narrow_the_steps_along_its_row(machine, dtype, lanes):
+    machine(vector_bytes=32, registers=16)
+    assert f"(length // {lanes})" in perflab.explain(strictly(softmax), randn(*ROWS).astype(dtype)).source
+
+
 @pytest.mark.parametrize("axis", [None, 0, 2, (0, 2), (1, 2), (-4, 1, 3), ()])
 def test_reductions_over_any_axes_in_any_order(axis):
     x = np.random.default_rng(0).integers(-9, 9, (3, 70, 5, 67)).astype(np.float32)

@@ -59,6 +59,15 @@ class Graph:
     def needed(self, wanted: Iterable[int], known: Collection[int] = ()) -> list[int]:
         return needed(self.steps, wanted, known)
 
+    def varying(self, operands: Collection[int]) -> set[int]:
+        """The steps that change along a row, if these operands do."""
+        found: set[int] = set()
+        for number, (function, arguments, _) in enumerate(self.steps):
+            sources = operands if function == "operand" else found
+            if function not in REDUCTIONS and any(argument in sources for argument in arguments):
+                found.add(number)
+        return found
+
     @cached_property
     def reductions(self) -> list[int]:
         return [number for number, step in enumerate(self.steps) if step.function in REDUCTIONS]

@@ -7,7 +7,7 @@ import numpy as np
 
 from perflab.loops.index import Index, size, stride
 from perflab.loops.nest import Buffer, Defined, Element, Nest, Value, axis, elementwise_nest, prefetching, reducing
-from perflab.ops.fusion.graph import REDUCTIONS, TRANSCENDENTAL, Graph, Step
+from perflab.ops.fusion.graph import TRANSCENDENTAL, Graph, Step
 from perflab.ops.fusion.steps import definitions_of
 
 ROW, X = axis("row", size("rows")), axis("x", size("length"))
@@ -41,13 +41,7 @@ class RowPasses:
         self.nests: list[Nest] = []
         self.scratch: dict[str, np.dtype] = {}
         self._graph, self._known = graph, _operands(graph, motions)
-        self._varying: set[int] = set()
-        for number, (function, arguments, _) in enumerate(graph.steps):
-            if function == "operand":
-                varies = motions[f"in{arguments[0]}"] != "broadcast"
-            else:
-                varies = function not in REDUCTIONS and not self._varying.isdisjoint(arguments)
-            self._varying |= {number} if varies else set()
+        self._varying = graph.varying([n for n, motion in enumerate(motions.values()) if motion != "broadcast"])
 
         terms = [graph.steps[number].arguments[0] for number in graph.reductions]
         outputs = {f"out{place}": number for place, number in enumerate(graph.outputs)}

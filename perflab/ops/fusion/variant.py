@@ -41,8 +41,15 @@ class Variant(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        widest = max(4 if step.dtype == np.float16 else step.dtype.itemsize for step in self.graph.steps)
-        return min(self.span_bytes // widest, MAX_LANES)
+        """The widest step fills the span. Totals do not count, and a sum's widened terms may fill two spans."""
+        graph, steps = self.graph, self.graph.steps
+        varying = graph.varying([number for number, motion in enumerate(self.motions) if motion != "broadcast"])
+        widths = [4 if step.dtype == np.float16 else step.dtype.itemsize for step in steps]
+        for term in {steps[number].arguments[0] for number in graph.reductions}:
+            if steps[term].function == "cast" and widths[term] > widths[steps[term].arguments[0]]:
+                widths[term] //= 2
+        counted = [widths[number] for number in varying] if graph.reductions and varying else widths
+        return min(self.span_bytes // max(counted), MAX_LANES)
 
     @property
     def buffers(self) -> dict[str, np.dtype]:

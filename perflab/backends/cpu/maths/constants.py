@@ -69,7 +69,7 @@ ROUNDER = 1.5 * 2.0**23, 1.5 * 2.0**52
 LEAST_NORMAL = 2.0**-126, 2.0**-1022
 
 # exp(r) = 1 + r + r^2 P(r)
-EXP = _polynomials(_series(lambda k: (1, factorial(k + 2))), -0.35, 0.35, 6, 11)
+EXP = _polynomials(_series(lambda k: (1, factorial(k + 2))), -0.35, 0.35, 5, 11)
 # log((1 + s) / (1 - s)) = 2 s + s^3 P(s^2)
 LOG = _polynomials(_series(lambda k: (2, 2 * k + 3)), 0, 0.0295, 3, 7)
 # sin(r) = r + r^3 P(r^2), and cos(r) = 1 + r^2 P(r^2)

@@ -58,9 +58,9 @@ def _clamped(x: Vector, low: float, high: float) -> Vector:
     return where(raised > high, high, raised)
 
 
-def _nearest_integer(x: Vector) -> tuple[Vector, Vector]:
-    """As floats and as integers."""
-    shifted = x + by_type(x, ROUNDER)
+def _nearest_integer(x: Vector, factor: float) -> tuple[Vector, Vector]:
+    """To x * factor, as floats and as integers."""
+    shifted = fused(x, factor, by_type(x, ROUNDER))
     return shifted - by_type(x, ROUNDER), bits_of(shifted) - bits_of(filled(x, by_type(x, ROUNDER)))
 
 
@@ -70,34 +70,37 @@ def _two_to(n: Vector, like: Vector) -> Vector:
 
 def _scaled(x: Vector, n: Vector) -> Vector:
     """x * 2^n, in two steps because the power alone may overflow or be subnormal."""
-    return x * _two_to(n >> 1, x) * _two_to(n - (n >> 1), x)
+    exponents, mantissa = n + 2 * by_type(x, EXPONENT_BIAS), by_type(x, MANTISSA_BITS)
+    return x * from_bits((exponents >> 1) << mantissa) * from_bits((exponents - (exponents >> 1)) << mantissa)
 
 
 def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
-    """q and n, with exp(x) = (1 + q) * 2^n."""
-    whole, n = _nearest_integer(x * LOG2_E)
+    """r and n, with exp(x) = exp(r) * 2^n."""
+    whole, n = _nearest_integer(x, LOG2_E)
     ln2 = by_type(x, LN2)
-    r = fused(whole, -ln2[1], fused(whole, -ln2[0], x))
-    return fused(r * r, polynomial(r, EXP), r), n
+    return fused(whole, -ln2[1], fused(whole, -ln2[0], x)), n
+
+
+def _exp_near_zero(r: Vector) -> Vector:
+    return fused(fused(polynomial(r, EXP), r, 1), r, 1)
 
 
 def exp(x: Vector) -> Vector:
-    q, n = _exp_parts(_clamped(x, -by_type(x, EXP_RANGE), by_type(x, EXP_RANGE)))
-    return _scaled(1 + q, n)
+    r, n = _exp_parts(_clamped(x, -by_type(x, EXP_RANGE), by_type(x, EXP_RANGE)))
+    return _scaled(_exp_near_zero(r), n)
 
 
 def exp2(x: Vector) -> Vector:
     limit = by_type(x, EXP_RANGE) * LOG2_E
     x = _clamped(x, -limit, limit)
-    whole, n = _nearest_integer(x)
-    r = (x - whole) * by_type(x, LN2)[0]
-    return _scaled(1 + fused(r * r, polynomial(r, EXP), r), n)
+    whole, n = _nearest_integer(x, 1.0)
+    return _scaled(_exp_near_zero((x - whole) * by_type(x, LN2)[0]), n)
 
 
 def _expm1_moderate(x: Vector) -> Vector:
-    q, n = _exp_parts(x)
+    r, n = _exp_parts(x)
     scale = _two_to(n, x)
-    return fused(scale, q, scale - 1)
+    return fused(scale, fused(r * r, polynomial(r, EXP), r), scale - 1)
 
 
 def expm1(x: Vector) -> Vector:
@@ -115,8 +118,8 @@ def tanh(x: Vector) -> Vector:
 
 def _half_exp(magnitude: Vector) -> Vector:
     """Finite a little further than exp is."""
-    q, n = _exp_parts(_clamped(magnitude, 0.0, by_type(magnitude, EXP_RANGE)))
-    return _scaled(1 + q, n - 1)
+    r, n = _exp_parts(_clamped(magnitude, 0.0, by_type(magnitude, EXP_RANGE)))
+    return _scaled(_exp_near_zero(r), n - 1)
 
 
 def cosh(x: Vector) -> Vector:
@@ -158,21 +161,42 @@ def ndtr(x: Vector) -> Vector:
     return where(x > 0, 1 - tail, tail)
 
 
-def _log_parts(x: Vector) -> tuple[Vector, Vector]:
-    """log(m) and n, with x = m * 2^n and m within a factor sqrt(2) of 1. Special values land in log(m)."""
-    mantissa, tiny = by_type(x, MANTISSA_BITS), x < by_type(x, LEAST_NORMAL)
-    bits = bits_of(where(tiny, x * 2.0**60, x))
-    n = (bits - bits_of(filled(x, ROOT_HALF))) >> mantissa
-    f = from_bits(bits - (n << mantissa)) - 1
+def _nearest_exponent(x: Vector) -> Vector:
+    """The n that puts x / 2^n within a factor sqrt(2) of 1."""
+    return (bits_of(x) - bits_of(filled(x, ROOT_HALF))) >> by_type(x, MANTISSA_BITS)
+
+
+def _over_two_to(x: Vector, n: Vector) -> Vector:
+    """x / 2^n, where neither it nor x is subnormal."""
+    return from_bits(bits_of(x) - (n << by_type(x, MANTISSA_BITS)))
+
+
+def _log1p_near_zero(f: Vector) -> Vector:
     s = f / (2 + f)
-    log_m = fused(-s, fused(-(s * s), polynomial(s * s, LOG), f), f)
-    special = where(x == 0, -math.inf, where(x < 0, math.nan, x))
-    return where((x > 0) & (x < math.inf), log_m, special), cast_like(where(tiny, n - 60, n), x)
+    return fused(-s, fused(-(s * s), polynomial(s * s, LOG), f), f)
+
+
+def _plus_ln2_times(n: Vector, x: Vector) -> Vector:
+    return fused(n, by_type(x, LN2)[0], fused(n, by_type(x, LN2)[1], x))
+
+
+def _logarithm_or_special(x: Vector, logarithm: Vector) -> Vector:
+    """One comparison to each choice: LLVM turns a pair joined by `&` into a test of the bits, which is far longer."""
+    return where(x > 0, logarithm, where(x == 0, -math.inf, filled(x, math.nan)))
+
+
+def _log_parts(x: Vector) -> tuple[Vector, Vector]:
+    """log(m) and n, with x = m * 2^n. Special values land in log(m)."""
+    tiny = x < by_type(x, LEAST_NORMAL)
+    normal = where(tiny, x * 2.0**60, x)
+    n = _nearest_exponent(normal)
+    log_m = _log1p_near_zero(_over_two_to(normal, n) - 1)
+    return _logarithm_or_special(x, where(x < math.inf, log_m, x)), cast_like(where(tiny, n - 60, n), x)
 
 
 def log(x: Vector) -> Vector:
     log_m, n = _log_parts(x)
-    return fused(n, by_type(x, LN2)[0], fused(n, by_type(x, LN2)[1], log_m))
+    return _plus_ln2_times(n, log_m)
 
 
 def log2(x: Vector) -> Vector:
@@ -186,10 +210,12 @@ def log10(x: Vector) -> Vector:
 
 
 def log1p(x: Vector) -> Vector:
-    """The logarithm of the rounded sum, plus a first-order term for what the rounding lost."""
-    total = 1 + x
-    lost = where((total > 0) & (total < LARGE), (x - (total - 1)) / total, 0.0)
-    return where(total == 1, x, log(total) + lost)
+    """The rounded sum only chooses n. Each of its terms is then divided by 2^n, so that no digit of x is lost."""
+    n = _nearest_exponent(1 + x)
+    # 1 / 2^n can be subnormal, and 4 / 2^n cannot.
+    f = _over_two_to(x, n) + fused(_over_two_to(filled(x, 4.0), n), 0.25, -1)
+    result = _plus_ln2_times(cast_like(n, x), _log1p_near_zero(f))
+    return _logarithm_or_special(1 + x, where(x + x == x, x, result))
 
 
 def logaddexp(x: Vector, y: Vector) -> Vector:
@@ -219,7 +245,7 @@ def cbrt(x: Vector) -> Vector:
     """A rough root, and one step of Newton's method."""
     a = abs(x)
     rough = exp(log(a) * (1 / 3))
-    return where((a > 0) & (a < math.inf), copysign(fused(a / (rough * rough) - rough, 1 / 3, rough), x), x)
+    return where(x + x == x, x, copysign(fused(a / (rough * rough) - rough, 1 / 3, rough), x))
 
 
 def hypot(x: Vector, y: Vector) -> Vector:
