@@ -17,7 +17,7 @@ import scipy.special
 
 import perflab
 from perflab.backends.cpu.host import host_target
-from perflab.network import choice, runner
+from perflab.network import bands, choice, runner
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -404,6 +404,7 @@ def test_bands_give_the_whole_layers_answer(machine, monkeypatch, stride, projec
     machine()
     monkeypatch.setattr(runner, "current_target", lambda: replace(host_target(2), l2_bytes=32 << 10))
     monkeypatch.setattr(choice, "_can_join", lambda each, _: each.name in ("gemm_im2col", "depthwise_3x3"))
+    monkeypatch.setattr(bands, "ROUND_TRIP", math.inf)
 
     def forward(self, x):
         y = self.depthwise(self.expand(x).relu()).relu()
@@ -419,6 +420,15 @@ def test_bands_give_the_whole_layers_answer(machine, monkeypatch, stride, projec
     )
     assert len(steps) == 2 + projects
     assert all(step.bands > 4 for step in steps)
+
+
+@pytest.mark.parametrize(("channels", "joins"), [(4, True), (96, False)])
+def test_the_layer_after_joins_the_bands_only_if_the_repeated_rows_are_cheap(monkeypatch, channels, joins):
+    monkeypatch.setattr(runner, "current_target", lambda: replace(host_target(1), l2_bytes=512 << 10))
+    module = nn.Sequential(conv(channels, 576, 1), conv(576, 576, groups=576), conv(576, 96, 1)).eval()
+    x = torch.randn(1, channels, 14, 14).to(memory_format=torch.channels_last)
+    steps = perflab.explain(perflab.torch.optimize(module), x).steps
+    assert [step.bands > 1 for step in steps] == [True, True, joins]
 
 
 def test_the_plan_prints_and_names_stay_text():

@@ -4,7 +4,8 @@ A depthwise layer does too little arithmetic to hide its traffic, and networks p
 dense layers the arithmetic does hide it, and bands gain nothing.
 
 A band is some rows of one image. The layer before then computes again the few rows that neighbouring bands share. If
-the layer after does not join, a band is also a run of channels, which repeats nothing.
+the layer after does not join, a band is also a run of channels, which repeats nothing. So that layer joins only where
+the traffic that it saves is worth the rows repeated.
 """
 
 from __future__ import annotations
@@ -25,6 +26,8 @@ from perflab.network.values import Term, Value
 
 # Of a core's second cache: what a band's tensors may fill, and the depthwise output that the layer after must join.
 BAND_SHARE, JOIN_SHARE = 1 / 2, 1 / 2
+# Vector multiply-adds that cost as much as sending one element to the last cache and fetching it back.
+ROUND_TRIP = 1
 # Smaller tensors are in that cache anyway.
 MIN_SHARE = 1 / 8
 # As wide as the widest microkernel.
@@ -65,14 +68,28 @@ def banded(network: Network, choice: Choice) -> list[Node]:
         middle, first, end = nodes[place], place, place + 1
         if isinstance(middle, Conv) and middle.options.groups == len(middle.weight) > 1 == middle.weight.shape[1]:
             first -= place > 0 and feeds(nodes[place - 1], middle) and _is_light(nodes[place - 1])
-            is_large = _bytes(middle.output) > JOIN_SHARE * choice.target.l2_bytes * choice.target.threads
-            end += is_large and end < len(nodes) and feeds(middle, nodes[end]) and _is_light(nodes[end])
+            if end < len(nodes) and feeds(middle, nodes[end]) and _is_light(nodes[end]):
+                end += _pays_to_join(_convs(nodes[first : end + 1]), choice.target)
         if end - first > 1 and _bytes(middle.inputs[0]) > MIN_SHARE * choice.target.l2_bytes:
-            members = [node for node in nodes[first:end] if isinstance(node, Conv)]
-            bands = _bands(members, members.index(middle), choice.target)  # type: ignore[arg-type]
+            members = _convs(nodes[first:end])
+            bands = _bands(members, place - first, choice.target)
             nodes[first:end], place = [Banded(middle.name, (), members[-1].output, members, bands)], first
         place += 1
     return nodes
+
+
+def _convs(nodes: list[Node]) -> list[Conv]:
+    return [node for node in nodes if isinstance(node, Conv)]
+
+
+def _pays_to_join(members: list[Conv], target: Target) -> bool:
+    """For the last of them, which follows the depthwise layer."""
+    first, passed = members[0], members[-2].output
+    if _bytes(passed) <= JOIN_SHARE * target.l2_bytes * target.threads:
+        return False
+    computed = sum(_bytes(band[0].output) for band in _bands(members, len(members) - 2, target))
+    multiply_adds = (computed - _bytes(first.output)) / _bytes(passed) * first.weight[0].size
+    return multiply_adds <= ROUND_TRIP * target.lanes(passed.dtype)
 
 
 def _takes_images(conv: Conv) -> bool:
