@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,6 +29,9 @@ os.environ.pop("PERFLAB_NUM_THREADS", None)
 os.environ["PYTHONWARNINGS"] = "ignore:The host was busy"
 # Without bytecode, each of those processes would take a second longer to start.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+LEFT_OUT = str(Path(__file__).parent / "left_out")
+sys.path.insert(0, LEFT_OUT)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [LEFT_OUT, os.environ.get("PYTHONPATH")]))
 
 
 def pytest_collection_finish():
