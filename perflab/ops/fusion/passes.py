@@ -11,6 +11,8 @@ from perflab.ops.fusion.graph import TRANSCENDENTAL, Graph, Step
 from perflab.ops.fusion.steps import definitions_of
 
 ROW, X = axis("row", size("rows")), axis("x", size("length"))
+# Two cache lines of float32: a strip's lines then have two strips' time to come from memory.
+COLUMNS_AHEAD = 32
 
 
 def element_of(name: str, motion: str, is_scalar: bool = False) -> Element:
@@ -27,7 +29,10 @@ def down_columns(graph: Graph, motions: Mapping[str, str]) -> Nest:
     last, known = graph.steps[graph.outputs[0]], _operands(graph, motions)
     out = Buffer("out0", strides=(stride("out0_step") if motions["out0"] == "strided" else 1,))[X]
     definitions = definitions_of(graph, graph.needed(last.arguments), known, "v")
-    return reducing(Nest(out, Defined(f"v{last.arguments[0]}"), [ROW]), last.function, _neutral(last), definitions)
+    nest = reducing(Nest(out, Defined(f"v{last.arguments[0]}"), [ROW]), last.function, _neutral(last), definitions)
+    # The loop takes one strip of columns at a time, and the hardware's prefetchers do not follow that.
+    operands = {name: motion for name, motion in motions.items() if name != "out0"}
+    return prefetching(nest, *_ahead(operands, ROW, X + COLUMNS_AHEAD))
 
 
 class RowPasses:
@@ -55,10 +60,8 @@ class RowPasses:
         if once := {element_of(name, "", True): number for name, number in outputs.items() if name not in along}:
             self._write(once)
         # The later passes read nothing from memory, so they ask for the next row meanwhile.
-        moving = [name for name, motion in motions.items() if motion == "contiguous"]
-        ahead = [Buffer(name, strides=(stride(f"{name}_row"), 1))[ROW + 1, X] for name in moving]
         if later := [nest for nest in self.nests if "x" in nest.names][1:]:
-            prefetching(later[0], *ahead)
+            prefetching(later[0], *_ahead(motions, ROW + 1, X))
 
     def _reduce(self, number: int, later: Collection[int]) -> None:
         step = self._graph.steps[number]
@@ -94,6 +97,11 @@ class RowPasses:
 def _operands(graph: Graph, motions: Mapping[str, str]) -> dict[int, Element]:
     names = {number: f"in{s.arguments[0]}" for number, s in enumerate(graph.steps) if s.function == "operand"}
     return {number: element_of(name, motions[name]) for number, name in names.items()}
+
+
+def _ahead(motions: Mapping[str, str], row: Index, x: Index) -> list[Element]:
+    moving = (name for name, motion in motions.items() if motion == "contiguous")
+    return [Buffer(name, strides=(stride(f"{name}_row"), 1))[row, x] for name in moving]
 
 
 def _neutral(step: Step) -> float:
