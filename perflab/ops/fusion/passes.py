@@ -11,7 +11,7 @@ from perflab.ops.fusion.graph import TRANSCENDENTAL, Graph, Step
 from perflab.ops.fusion.steps import definitions_of
 
 ROW, X = axis("row", size("rows")), axis("x", size("length"))
-# Two cache lines of float32: a strip's lines then have two strips' time to come from memory.
+# Two cache lines of float32, which is two strips with AVX2. Not tuned for the wider strips of AVX-512.
 COLUMNS_AHEAD = 32
 
 
