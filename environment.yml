@@ -8,6 +8,7 @@ dependencies:
   - beautifulsoup4>=4.13
   - charset-normalizer>=3
   - cloudpickle>=3
+  - filelock>=3.16
   - ipykernel>=6.17
   - ipython>=7.34
   - ipywidgets>=8.1
