@@ -358,6 +358,13 @@ def test_the_stand_in_has_the_signatures_of_the_installed_cupy():
         assert names == parameter_names(real)[: len(names) if isinstance(real, type) else None], real
 
 
+def test_the_stand_in_for_cublas_has_the_signatures_of_the_installed_cupy(emulator):
+    # Some versions of CuPy cannot import the module without NVIDIA's library.
+    real = pytest.importorskip("cupy_backends.cuda.libs.cublas", exc_type=ImportError)
+    for name, stand_in in vars(driver.cublas).items():
+        assert parameter_names(stand_in) == parameter_names(getattr(real, name))
+
+
 def test_torch_has_the_call_that_gives_its_stream():
     stubs = Path(pytest.importorskip("torch").__file__).parent / "_C" / "__init__.pyi"
     assert "def _cuda_getCurrentRawStream(device: _int) -> _int" in stubs.read_text()

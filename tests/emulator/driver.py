@@ -15,6 +15,7 @@ from types import SimpleNamespace
 
 import cupy
 import numpy as np
+from cupy_backends.cuda import libs
 
 from tests.emulator import kernels
 from tests.emulator.memory import Memory as Blocks
@@ -263,21 +264,23 @@ def gemmStridedBatchedEx(
     DRIVER.submit("cublas", DRIVER.queue(), uses, lambda: kernels.multiply(alpha, a, b, beta, c))
 
 
-def replacements():
-    """(holder, name, stand-in) for all that is replaced."""
-    from cupy_backends.cuda.libs import cublas
+cublas = SimpleNamespace(gemmStridedBatchedEx=gemmStridedBatchedEx)
 
+
+def replacements():
+    """(holder, name, stand-in) for all that is replaced, but for `cublas`."""
     yield from ((cupy.cuda.runtime, name, value) for name, value in vars(Runtime).items() if name[0] != "_")
     yield from ((cupy.cuda, each.__name__, each) for each in (Device, Stream, Memory, get_current_stream))
     yield cupy, "RawModule", RawModule
     yield cupy.cuda.device, "get_cublas_handle", get_cublas_handle
-    yield cublas, "gemmStridedBatchedEx", gemmStridedBatchedEx
 
 
 @contextlib.contextmanager
 def installed(monkeypatch):
     for replacement in replacements():
         monkeypatch.setattr(*replacement)
+    # Even to look up CuPy's own module would load NVIDIA's library, which need not be installed.
+    monkeypatch.setitem(vars(libs), "cublas", cublas)
     # CuPy's own kernels cannot run here, so it is no peer.
     monkeypatch.setattr(cupy, "fuse", lambda function: None)
     vars(DRIVER).update(backwards=False, failure=None, log=[])
