@@ -3,6 +3,7 @@ import os
 import shutil
 import sys
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from perflab.backends.cuda import device
 from perflab.measure import gpu as gpu_timing
 from perflab.runtime import planner, state
 from tests.helpers import guarded_scratch
+from tests.remaining import LACKS
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -43,6 +45,19 @@ def pytest_collection_finish():
 def default_dispatch():
     perflab.set_num_threads(2)
     state.use_calibration(None)
+
+
+@pytest.fixture
+def has_package(record_property):
+    """For a test that checks more if an optional package is there. If it is not, .ci/run repeats the test with it."""
+
+    def is_installed(name):
+        if find_spec(name):
+            return True
+        record_property(LACKS, name)
+        return False
+
+    return is_installed
 
 
 @pytest.fixture

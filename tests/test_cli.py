@@ -1,7 +1,6 @@
 """The commands, other than running notebooks."""
 
 import json
-from importlib.util import find_spec
 
 import pytest
 
@@ -34,7 +33,7 @@ def test_explain(capsys):
 
 
 @pytest.mark.parametrize(("workload", "layers"), [("layers.csv", 1), ("volumes.csv", 2)])
-def test_bench_keeps_raw_samples_with_provenance(capsys, workload, layers):
+def test_bench_keeps_raw_samples_with_provenance(capsys, has_package, workload, layers):
     assert main(["bench", workload, "--effort", "quick", "--out", "out/results.jsonl"]) == 0
     table = perflab.load_results("out/results.jsonl")
     assert table.chosen.sum() == layers
@@ -42,7 +41,7 @@ def test_bench_keeps_raw_samples_with_provenance(capsys, workload, layers):
     assert (table[~table.peer].relative_error < 2e-5).all()
     assert table[~table.peer].source_hash.notna().all()
     assert {"numba", "perflab"} <= set(table.versions[0])
-    assert ("torch" in set(table.contender)) == bool(find_spec("torch"))
+    assert ("torch" in set(table.contender)) == has_package("torch")
     assert table.layer[0] in capsys.readouterr().out
 
     assert main(["bench", workload, "--effort", "quick", "--no-peers", "--out", "out/results.jsonl"]) == 0

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
 import nbformat
@@ -55,17 +54,18 @@ def build():
 """
 FIGURES = {
     "inside_a_kernel": 2,
-    "whole_model": 2 if find_spec("torch") else 0,
+    "whole_model": 0,
     "conv_dispatch": 6,
     "depthwise": 2,
     "loop_schedules": 5,
-    "trilinear": 7 if find_spec("torch") else 6,
+    "trilinear": 6,
     "fusion": 5,
     "device_crossover": 3,
     "launch_bounds": 3,
     "your_operation": 4,
     "compare_runs": 2,
 }
+FIGURES_WITH_TORCH = FIGURES | {"whole_model": 2, "trilinear": 7}
 LIVE_CELLS = (
     "from perflab.lab import ConvDispatch\nConvDispatch().explore()",
     "ConvDispatch(workload='absent.csv')",
@@ -98,27 +98,26 @@ def outputs(path):
 
 
 @pytest.fixture
-def browser():
+def browser(has_package):
     """Chromium, or None where it or Playwright is missing."""
-    try:
-        from playwright.sync_api import sync_playwright
-    except ImportError:
-        sync_playwright = None
-    if not sync_playwright or not shutil.which("chromium"):
+    if not has_package("playwright") or not shutil.which("chromium"):
         yield None
         return
+    from playwright.sync_api import sync_playwright
+
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
 
 
 @pytest.mark.parametrize("name", BUNDLED)
-def test_notebook_runs_and_its_page_draws_offline(workspace, browser, name):
+def test_notebook_runs_and_its_page_draws_offline(workspace, browser, has_package, name):
     declared = inspect.signature(BUNDLED[name]).parameters
     (workspace / "small.yaml").write_text("\n".join(s for s in SMALL.splitlines() if s.split(":")[0] in declared))
     assert main(["run", name, "-f", "small.yaml", "--out", "out"]) == 0
 
     shown = outputs(workspace / "out" / f"{name}.ipynb")
-    assert sum(PLOT in output.get("data", {}) for output in shown) == FIGURES[name]
+    figures = FIGURES_WITH_TORCH if has_package("torch") else FIGURES
+    assert sum(PLOT in output.get("data", {}) for output in shown) == figures[name]
     assert not [output for output in shown if "widget-view" in str(output.get("data", {}).keys())]
     assert not [output for output in shown if output.get("name") == "stderr"]
     index, page = ((workspace / "out" / f"{stem}.html").read_text() for stem in ("index", name))
