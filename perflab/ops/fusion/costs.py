@@ -84,5 +84,10 @@ def compile_seconds(graph: Graph) -> float:
     return COMPILE_SECONDS + len(graph.steps) * COMPILE_STEP_SECONDS + len(kinds) * COMPILE_TRANSCENDENTAL_SECONDS
 
 
+def copy_seconds(size: int) -> float:
+    """Each byte is read and written."""
+    return 2 * size * SECONDS_PER_BYTE
+
+
 def trace_seconds(graph: Graph) -> float:
     return TRACE_SECONDS + len(graph.steps) * TRACE_STEP_SECONDS

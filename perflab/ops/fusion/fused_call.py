@@ -10,7 +10,7 @@ from perflab.backends.cuda import arrays
 from perflab.core.arguments import items_of
 from perflab.core.layout import Shape
 from perflab.core.problem import Spec
-from perflab.ops.fusion.costs import STAGE_SECONDS, costs_of, trace_seconds
+from perflab.ops.fusion.costs import STAGE_SECONDS, copy_seconds, costs_of, trace_seconds
 from perflab.ops.fusion.op import FUSED, ON_CPU, ON_GPU, options_of
 from perflab.ops.fusion.shortcut import Shortcut
 from perflab.ops.fusion.tracing.breaks import container_of
@@ -81,7 +81,7 @@ class FusedCall:
         self.kind: tuple[object, ...] = ()
         parts, stages = trace.parts, trace.stages
         self.first_break = next((Refusal(each.reason, line=each.line) for each in trace.breaks), None)
-        self.tracing = sum(trace_seconds(part.graph) for part in parts)
+        self.tracing = sum(trace_seconds(part.graph) for part in parts) + copy_seconds(trace.copied_bytes)
         self.costs = [costs_of(part.graph, part.operand_shapes, part.shape, part.axes, part.kept) for part in parts]
         self.staging = STAGE_SECONDS * max(len(stages) - 1, 0)
         self.saving = sum(costs.saving for costs in self.costs) - self.staging - self.tracing * (not self.reusable)

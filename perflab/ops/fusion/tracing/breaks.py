@@ -57,8 +57,7 @@ class Breaks:
             if not (is_plain_array(leaf) or is_immutable(parts)):
                 recorder.stop(reason)
             described.append(float if type(leaf) is float else key_of(parts))
-            recorder.reaches_arrays |= is_plain_array(leaf)
-            return leaf.copy("K") if is_plain_array(leaf) and recorder.writes else leaf
+            return recorder.snapshot(leaf) if is_plain_array(leaf) else leaf
 
         arguments = mapped(source, (tuple(args), dict(kwargs)))
         if recorder.has_changed_arguments:

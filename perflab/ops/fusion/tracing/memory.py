@@ -61,6 +61,7 @@ class Draft(NamedTuple):
 class MemoryRecorder(Recorder):
     """`arguments` are those of the call. Arrays on a GPU have stand-ins there, whose strides mean nothing.
 
+    `writes` says whether the function's code shows a write in place.
     It is `entangled` once it has written an argument that shares memory with another.
     """
 
@@ -72,7 +73,8 @@ class MemoryRecorder(Recorder):
     read_argument: Callable[[np.ndarray], Node] | None = None
 
     def __init__(self, arguments: Sequence[Any], writes: bool) -> None:
-        super().__init__(arguments, writes)
+        super().__init__(arguments)
+        self.writes = writes
         self.arguments, self.slots = arguments, len(arguments)
         self.stages: list[Draft | Blank | Break] = []
         self.written: set[int] = set()

@@ -105,14 +105,13 @@ def _kind(value: Any) -> Any:
 
 
 class Recorder:
-    """An operand is in a slot, or is an array: a constant, or one that the function reached.
+    """An operand is in a slot, or is an array: a constant, or a copy of one that the function reached.
 
-    If the function `writes` in place, such an array is copied as it stands when it is read. `layouts` has each
-    operand's shape and strides. It `has_other_orders` once the axes of one do not lie as in C.
+    `layouts` has each operand's shape and strides. It `has_other_orders` once the axes of one do not lie as in C.
     """
 
-    def __init__(self, arguments: Sequence[object], writes: bool) -> None:
-        self.writes = writes
+    def __init__(self, arguments: Sequence[object]) -> None:
+        self.copied_bytes = 0
         self._copies: dict[Hashable, tuple[np.ndarray, Node]] = {}
         self.steps: list[Step] = []
         self.operands: list[Source] = []
@@ -173,14 +172,17 @@ class Recorder:
             value = np.asarray(value)
         if not is_plain_array(value):
             raise self.refuse(f"an operand of type {type(value).__name__}")
-        self.reaches_arrays = True
-        if not self.writes:
-            return self.operand(np.asarray(value), value.shape, value.dtype, value.strides)
         key, bits = (id(value), value.dtype), f"u{self._checked(value.dtype).itemsize}"
         if key not in self._copies or not np.array_equal(self._copies[key][0].view(bits), value.view(bits)):
-            copy = np.array(value)
+            copy = self.snapshot(value)
             self._copies[key] = copy, self.operand(copy, copy.shape, copy.dtype, copy.strides)
         return self._copies[key][1]
+
+    def snapshot(self, array: np.ndarray) -> np.ndarray:
+        """An array that is not traced, as it stands now. The function may write to it before the loops run."""
+        self.reaches_arrays = True
+        self.copied_bytes += array.nbytes
+        return np.array(array)
 
     def cast(self, value: Any, dtype: np.dtype) -> Node:
         dtype = self._checked(dtype)

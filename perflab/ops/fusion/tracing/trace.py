@@ -35,6 +35,7 @@ class Trace(NamedTuple):
 
     `picks` has, for each item, the first that is the same object. The trace `is_particular` if it holds for this call
     alone. `written` are the arguments that it changes. `needs_numpy` says that tensors alone would not do.
+    `copied_bytes` is the size of its copies of arrays that are not traced.
     """
 
     stages: Sequence[Stage]
@@ -44,6 +45,7 @@ class Trace(NamedTuple):
     picks: Sequence[int]
     written: Sequence[int]
     is_particular: bool
+    copied_bytes: int
     needs_numpy: bool = False
 
     @property
@@ -217,7 +219,8 @@ def _run(function: Callable[..., Any], keywords: Sequence[str], recorder: Tracin
     picks = [[*map(id, outputs)].index(id(output)) for output in outputs]
     items = [_source(output) if type(output) is Tracer else Constant(output) for output in outputs]
     is_particular = recorder.reaches_arrays or recorder.entangled
-    return Trace(stages, recorder.slots, container, items, picks, sorted(recorder.written), is_particular)
+    written = sorted(recorder.written)
+    return Trace(stages, recorder.slots, container, items, picks, written, is_particular, recorder.copied_bytes)
 
 
 def _source(tracer: Tracer) -> int | View:
