@@ -20,7 +20,7 @@ from perflab.backends.cpu.host import host_target
 from perflab.cli import main
 from perflab.core.files import bundled
 from perflab.core.target import fingerprint
-from perflab.dispatch.rates import shipped_calibration
+from perflab.dispatch.rates import calibration_path, shipped_calibration
 from perflab.lab import ConvDispatch, DeviceCrossover, notebook, parameters, whole_model
 from perflab.lab.grid import named_points
 from perflab.lab.runner import BUNDLED
@@ -84,7 +84,7 @@ PLOT = "application/vnd.plotly.v1+json"
 @pytest.fixture
 def workspace(tmp_path, cache, monkeypatch):
     """A user's folder, on a machine that is already calibrated."""
-    replace(shipped_calibration(), machine=fingerprint(host_target())).write(cache / "calibration.json")
+    replace(shipped_calibration(), machine=fingerprint(host_target()), code={}).write(calibration_path())
     (tmp_path / "layers.csv").write_text(LAYERS)
     (tmp_path / "model.py").write_text(MODEL)
     (tmp_path / "small.yaml").write_text(SMALL)

@@ -8,13 +8,33 @@ import sys
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
 from perflab.core.target import Target
 
 _CGROUP = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 _TYPICAL_CACHES = {1: 32 << 10, 2: 512 << 10, 3: 8 << 20}
+
+
+class _MemoryFiles(NamedTuple):
+    """What one version of control groups calls a group's figures. `reclaimable` are counters in memory.stat."""
+
+    controller: str
+    limit: str
+    usage: str
+    reclaimable: tuple[str, ...]
+
+
+# Shared memory counts as cache too, but cannot be dropped, and is on neither list of file pages.
+_MEMORY_FILES = (
+    _MemoryFiles(
+        "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
+    ),
+    _MemoryFiles("", "memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable")),
+)
 
 
 @cache
@@ -52,24 +72,39 @@ def usable_cores() -> int:
     """Cores that this process may run on, within its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     version_1 = [_read(_CGROUP / "cpu" / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
-    for quota in [*(text.split() for text in _cgroup_values("cpu.max")), version_1]:
+    version_2 = [_read(group / "cpu.max").split() for group in _cgroups("")]
+    for quota in [*version_2, version_1]:
         if len(quota) == 2 and all(part.isdigit() for part in quota):
             cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
     return max(cores, 1)
 
 
 def available_memory() -> int:
+    """Bytes that this process could still fill, within the machine and within each container that it is in."""
     import psutil
 
-    limits = [*_cgroup_values("memory.max"), _read(_CGROUP / "memory" / "memory.limit_in_bytes")]
-    return min([psutil.virtual_memory().available, *(int(text) for text in limits if text.isdigit())])
+    machine = psutil.virtual_memory()
+    rooms = [machine.available]
+    for files in _MEMORY_FILES:
+        for group in _cgroups(files.controller):
+            limit = _read(group / files.limit)
+            if limit.isdigit() and int(limit) < machine.total:
+                rooms.append(int(limit) - _memory_in_use(group, files))
+    return max(min(rooms), 0)
 
 
-def _cgroup_values(name: str) -> list[str]:
-    """A setting of this process's control group and of each group above it."""
-    lines = _read(Path("/proc/self/cgroup")).splitlines()
-    group = Path(next((line[4:] for line in lines if line.startswith("0::/")), "."))
-    return [_read(_CGROUP / folder / name) for folder in (group, *group.parents)]
+def _memory_in_use(group: Path, files: _MemoryFiles) -> int:
+    """A group's usage includes caches, which the system gives up before it kills a process."""
+    counters = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+    reclaimable = sum(int(counters.get(name, 0)) for name in files.reclaimable)
+    return max(int(_read(group / files.usage) or 0) - reclaimable, 0)
+
+
+def _cgroups(controller: str) -> list[Path]:
+    """The folders of this process's control group and of each group above it. Version 2's `controller` is ""."""
+    lines = (line.split(":", 2) for line in _read(_OWN_CGROUPS).splitlines())
+    group = Path(next((path for _, controllers, path in lines if controller in controllers.split(",")), "").lstrip("/"))
+    return [_CGROUP / controller / folder for folder in (group, *group.parents)]
 
 
 def _model_name() -> str:

@@ -16,8 +16,8 @@ from perflab.core.layout import Shape, ceil_divide
 CACHE_LINE = 64
 # Below this, aligning costs more than the split stores it saves.
 _WORTH_ALIGNING = 8 << 10
-# Below this, asking how much memory is free costs more than filling the array.
-_WORTH_ASKING = 256 << 20
+# Below this, asking how much memory is free would cost a large share of filling the array.
+_WORTH_ASKING = 16 << 20
 # The C library hands a block of about this size back to the system, and faulting it in again costs more than most
 # kernels do. So the memory of a dropped result is kept for the next of its size, up to a total.
 _WORTH_KEEPING, _MAX_KEPT = 16 << 20, 256 << 20
@@ -27,7 +27,10 @@ _spare: dict[int, np.ndarray] = {}
 def check_fits(what: str, shape: Shape, dtype: np.dtype) -> None:
     """The system grants more memory than it has, and kills the process that then touches it."""
     size = math.prod(shape) * dtype.itemsize
-    if size > _WORTH_ASKING and size > (free := available_memory()):
+    if size <= _WORTH_ASKING or size <= available_memory():
+        return
+    _spare.clear()
+    if size > (free := available_memory()):
         raise MemoryError(f"{what} of shape {shape} needs {size >> 20:,} MiB, and {free >> 20:,} MiB are free")
 
 
@@ -45,7 +48,9 @@ def output_allocator(shape: Shape, dtype: np.dtype, steps: Shape) -> Callable[[]
     strides = tuple(step * dtype.itemsize for step in steps)
     size, byte = math.prod(shape) * dtype.itemsize, np.dtype(np.uint8)
     array, address_of, first_byte = np.ndarray, ctypes.addressof, ctypes.c_char.from_buffer
-    empty: Any = np.empty if size < _WORTH_KEEPING else _recycled
+    empty: Any = (
+        np.empty if size < _WORTH_KEEPING else partial(_recycled, partial(check_fits, "the output", shape, dtype))
+    )
 
     def aligned() -> np.ndarray:
         """`aligned_empty` with everything looked up once, which saves a microsecond."""
@@ -55,13 +60,14 @@ def output_allocator(shape: Shape, dtype: np.dtype, steps: Shape) -> Callable[[]
     if 0 < size < _WORTH_ALIGNING:
         is_plain = empty(shape, dtype).strides == strides
         return partial(empty, shape, dtype) if is_plain else lambda: array(shape, dtype, None, 0, strides)
-    return aligned if size <= _WORTH_ASKING else partial(aligned_empty, shape, dtype, strides, "the output")
+    return aligned if size <= _MAX_KEPT else partial(aligned_empty, shape, dtype, strides, "the output")
 
 
-def _recycled(size: int, byte: np.dtype) -> np.ndarray:
+def _recycled(check: Callable[[], None], size: int, byte: np.dtype) -> np.ndarray:
     """Every view of the result keeps the lease alive. NumPy would skip it, but for the memoryview in between."""
-    memory = _spare.pop(size, None)
-    memory = np.empty(size, byte) if memory is None else memory
+    if (memory := _spare.pop(size, None)) is None:
+        check()
+        memory = np.empty(size, byte)
     lease = np.frombuffer(memory.data, byte)
     weakref.finalize(lease, _keep, memory)
     return lease
