@@ -94,6 +94,16 @@ def test_ctrl_c_stops_the_whole_report_and_keeps_what_ran():
     assert "Failed: it was interrupted" in index and "later" not in index
 
 
+def test_a_second_run_into_a_folder_in_use_is_refused_and_can_follow_it():
+    rival = [sys.executable, "-m", "perflab", "run", write_notebook("second", "n")]
+    starts_it = f"import subprocess; done = subprocess.run({rival!r}, capture_output=True, text=True)"
+    assert main(["run", write_notebook("first", starts_it, "print(done.returncode, done.stderr)")]) == 0
+    printed = nbformat.read("reports/first.ipynb", 4).cells[-1].outputs[0].text
+    assert printed.startswith("2 error: another `perflab run` is writing to reports")
+    assert main(["run", "second.ipynb"]) == 0
+    assert {"first.html", "second.html"} <= {path.name for path in links(Path("reports/index.html"))}
+
+
 @pytest.mark.parametrize("name", ["index.html", "mine.html", "mine.ipynb", "mine.jsonl"])
 def test_a_file_that_is_not_ours_is_never_overwritten(capsys, name):
     Path("reports").mkdir()

@@ -2,6 +2,8 @@
 
 import os
 import socket
+import subprocess
+import sys
 import time
 from itertools import count, pairwise
 
@@ -43,7 +45,34 @@ def test_a_stopped_sweep_resumes_without_repeating_a_round(tmp_path, workload, m
     assert main(command) == 0
     table = perflab.load_results(out)
     assert (next(rounds), len(table), table.run.nunique(), set(table.rounds.map(len))) == (ROUNDS + 1, 15, 1, {3})
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["layers.csv", "results.jsonl"]
+    assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["layers.csv", "results.jsonl"]
+
+
+@pytest.mark.parametrize("effort", ["quick", "standard"], ids=["alike", "with other settings"])
+def test_a_second_sweep_into_one_file_is_refused_and_the_first_is_whole(
+    tmp_path, workload, monkeypatch, capsys, effort
+):
+    out, statuses, measure_layers = tmp_path / "results.jsonl", [], sweeps.measure_layers
+    command = ["bench", str(workload), "--no-peers", "--out", str(out), "--effort"]
+
+    def with_a_rival(*arguments):
+        monkeypatch.setattr(sweeps, "measure_layers", measure_layers)
+        statuses.append(main([*command, effort]))
+        assert (tmp_path / "results.jsonl.unfinished").exists()
+        return measure_layers(*arguments)
+
+    monkeypatch.setattr(sweeps, "measure_layers", with_a_rival)
+    assert (main([*command, "quick"]), statuses) == (0, [2])
+    assert f"another sweep is writing to {out}" in capsys.readouterr().err
+    assert len(perflab.load_results(out)) == 15
+
+
+def test_a_killed_sweep_leaves_its_file_free(tmp_path, workload):
+    out = tmp_path / "results.jsonl"
+    sweep = f"perflab.benchmark({str(workload)!r}, out={str(out)!r}, effort='quick', peers=False)"
+    dies = "perflab.measure.sweeps.measure_layers = lambda *_: os._exit(9)"
+    assert subprocess.run([sys.executable, "-c", f"import os, perflab.measure.sweeps; {dies}; {sweep}"]).returncode == 9
+    assert len(perflab.benchmark(workload, out=out, effort="quick", peers=False)) == 15
 
 
 @pytest.fixture(scope="module")

@@ -1,10 +1,12 @@
-"""Where perflab keeps its files, and how it writes them."""
+"""Where perflab keeps its files, and how it writes them and shares them between runs."""
 
+import contextlib
 import os
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
-from perflab.core.errors import MissingFileError
+from perflab.core.errors import InputError, MissingFileError
 
 PACKAGE = Path(__file__).resolve().parents[1]
 
@@ -48,3 +50,20 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
+    """Keeps other runs from `path`. If one has it, this waits, or raises `InputError` with the `refusal` if given.
+
+    The lock is on a hidden file beside it, which stays. The system frees it when its process ends, however that is.
+    """
+    import filelock
+
+    path = path.resolve()
+    try:
+        held = filelock.FileLock(path.with_name(f".{path.name}.lock")).acquire(blocking=refusal is None)
+    except filelock.Timeout:
+        raise InputError(refusal) from None
+    with held:
+        yield

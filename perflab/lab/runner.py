@@ -11,7 +11,7 @@ import yaml
 
 from perflab.core.arguments import did_you_mean
 from perflab.core.errors import InputError
-from perflab.core.files import bundled, read_named, where_sought
+from perflab.core.files import bundled, locked, read_named, where_sought
 from perflab.lab import (
     CompareRuns,
     ConvDispatch,
@@ -27,6 +27,7 @@ from perflab.lab import (
 )
 from perflab.lab.execution import Execution
 from perflab.lab.grid import Grid, named_points, split_grid
+from perflab.lab.pages import INDEX
 from perflab.lab.parameters import is_unset, literal
 from perflab.lab.report import Report
 
@@ -72,9 +73,15 @@ def run_notebooks(
     Returns the errors of the runs that failed.
     """
     runs = _runs(list(dict.fromkeys(map(_source, names or BUNDLED))), parameters, grid or {}, folder)
-    report, failures = Report(folder, list(BUNDLED)), {}
-    report.check_room_for(runs)
-    folder.mkdir(parents=True, exist_ok=True)
+    # This comes before the lock, so that a folder which is refused does not gain even the lock's file.
+    Report(folder, list(BUNDLED)).check_room_for(runs)
+    refusal = f"another `perflab run` is writing to {folder}. Wait for it, or give this one another --out"
+    with locked(folder / INDEX, refusal):
+        return _run_into(Report(folder, list(BUNDLED)), runs)
+
+
+def _run_into(report: Report, runs: Mapping[str, _Run]) -> dict[str, str]:
+    failures = {}
     report.take_in_old_pages()
     for name, (source, values, point) in runs.items():
         results = Path(str(values.get("results") or ""))

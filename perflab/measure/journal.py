@@ -14,7 +14,10 @@ Round = dict[str, list[float]]
 
 
 class Journal:
-    """It resumes only a sweep with the same `settings`. With no results file it keeps nothing."""
+    """It resumes only a sweep with the same `settings`. With no results file it keeps nothing.
+
+    It would take a running sweep for a stopped one, so its user holds a lock for as long as it is open.
+    """
 
     def __init__(self, results: Path | None = None, settings: str = "") -> None:
         self._path = results and journal_path(results)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import sys
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from perflab.backends.cpu.host import host_target
 from perflab.backends.cuda import device as cuda
 from perflab.core.errors import InputError
+from perflab.core.files import locked
 from perflab.measure.cluster import on_cluster, usual_malloc
 from perflab.measure.journal import Journal
 from perflab.measure.layers import Benchmark, check_memory, measure_layers
@@ -21,6 +23,7 @@ from perflab.measure.records import (
     append_measurements,
     as_table,
     checked_labels,
+    journal_path,
     library_versions,
     read_measurements,
     whole_layers,
@@ -50,9 +53,10 @@ def benchmark(
 ) -> pd.DataFrame:
     """Check, then time, every candidate on each layer. The table is as `load_results` gives it.
 
-    Results are added to the file `out`, and a sweep that was stopped resumes there. With a Dask `client` the
-    layers are shared among its hosts. `device="cuda"` times the GPU's kernels, on arrays that are there.
-    Each of the `labels` is kept with the results, as a column.
+    Results are added to the file `out`, and a sweep that was stopped resumes there. While another sweep is
+    writing to that file, this one is refused. With a Dask `client` the layers are shared among its hosts.
+    `device="cuda"` times the GPU's kernels, on arrays that are there. Each of the `labels` is kept with the results,
+    as a column.
     """
     check_device(device)
     machine = None if client else (host_target(), device == "cuda" and cuda.current().gpu)
@@ -60,7 +64,9 @@ def benchmark(
         raise InputError(f"effort must be one of {', '.join(EFFORTS)}, got {effort!r}")
     loaded = workload if isinstance(workload, Workload) else load_workload(workload)
     path = None if out is None else Path(out)
-    earlier = read_measurements(path) if path and path.exists() else []
+    if path and path.exists():
+        # A file that is not results is refused before a lock's file is put beside it.
+        read_measurements(path)
     if not client:
         check_memory(loaded.layers)
     how = Benchmark(
@@ -68,10 +74,21 @@ def benchmark(
     )
     code = [(kernel.name, kernel.digest) for kernel in all_kernels()], library_versions()
     settings = loaded, how, threads or get_num_threads(), machine, code
-    journal = Journal(path, hashlib.sha256(repr(settings).encode()).hexdigest())
+    digest = hashlib.sha256(repr(settings).encode()).hexdigest()
+    refusal = f"another sweep is writing to {path}. Wait for it, or give this one a file of its own"
+    with locked(journal_path(path), refusal) if path else contextlib.nullcontext():
+        return as_table(_sweep(loaded, how, path, digest, threads, client, progress))
+
+
+def _sweep(
+    workload: Workload, how: Benchmark, path: Path | None, digest: str, threads: int | None, client: Any, progress: bool
+) -> list[Measurement]:
+    """It resumes a stopped sweep into `path` whose settings had the same `digest`."""
+    earlier = read_measurements(path) if path and path.exists() else []
+    journal = Journal(path, digest)
     taken = {(m.layer, m.contender): m for m in earlier if m.run == journal.run}
     complete = whole_layers(list(taken.values()))
-    waiting = [layer for layer in loaded.layers if layer.name not in complete]
+    waiting = [layer for layer in workload.layers if layer.name not in complete]
     if journal.resumed and progress:
         print(f"Resuming the run of {journal.run}: {len(waiting)} layer(s) to go", file=sys.stderr)
 
@@ -80,7 +97,7 @@ def benchmark(
     else:
         batches = in_batches(waiting, LAYERS_PER_BATCH, lambda layer: layer.problem.least_bytes)
         results = (_measure(layers, how, threads, journal) for layers in batches)
-    with progress_bar(f"Timing {loaded.name}", len(waiting), progress) as advance:
+    with progress_bar(f"Timing {workload.name}", len(waiting), progress) as advance:
         for measurements in results:
             fresh = {(m.layer, m.contender): m for m in measurements if (m.layer, m.contender) not in taken}
             if path:
@@ -89,8 +106,8 @@ def benchmark(
             for _ in {m.layer for m in measurements}:
                 advance()
     journal.close()
-    order = {layer.name: number for number, layer in enumerate(loaded.layers)}
-    return as_table(sorted(taken.values(), key=lambda m: order[m.layer]))
+    order = {layer.name: number for number, layer in enumerate(workload.layers)}
+    return sorted(taken.values(), key=lambda m: order[m.layer])
 
 
 def _measure(layers: Sequence[Layer], how: Benchmark, threads: int | None, journal: Journal) -> list[Measurement]:
