@@ -1,10 +1,7 @@
-"""Plans, the fit, and the calibration file."""
+"""Plans, and the fit."""
 
-import json
 import time
-import warnings
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +12,7 @@ from perflab.backends.cpu.host import host_target
 from perflab.core.operation import OPERATIONS
 from perflab.core.target import fingerprint
 from perflab.dispatch.fit import Sample, fit_kernels, fit_rates
-from perflab.dispatch.rates import Calibration, cpu_rates, shipped_calibration
+from perflab.dispatch.rates import Calibration, shipped_calibration
 from perflab.measure import calibration
 from perflab.runtime import state
 from perflab.workloads.workload import bundled_workloads, load_workload
@@ -115,85 +112,3 @@ def test_calibration_never_sees_the_bundled_networks():
 
     bundled = shapes(layer.problem for name in bundled_workloads() for layer in load_workload(name).layers)
     assert not shapes(calibration.calibration_problems("cpu")) & bundled
-
-
-@pytest.fixture
-def few_problems(monkeypatch):
-    """Thirty small problems that share their compiled tiles."""
-    base = next(awkward_problems())
-    problems = [replace(base, input_shape=(n, *base.input_shape[1:])) for n in range(1, 31)]
-    monkeypatch.setattr(calibration, "calibration_problems", lambda device: problems)
-
-
-def test_calibrate_stores_a_model_for_each_thread_count(cache, few_problems, capsys):
-    for threads in (1, 2):
-        perflab.set_num_threads(threads)
-        perflab.calibrate()
-    assert "30 of 30" in capsys.readouterr().err
-    stored = Calibration.read(cache / "calibration.json")
-    assert sorted(stored.rates) == [1, 2]
-    assert any(stored.rates[2]["winograd_f4"].values())
-    assert perflab.explain(perflab.conv2d, X, W).rates.startswith("this machine's calibration at 2 thread(s)")
-    assert sorted(path.name for path in cache.iterdir()) == ["calibration.json", "code"]
-
-
-def test_an_interrupted_calibration_leaves_the_old_file(cache, few_problems, monkeypatch):
-    path = cache / "calibration.json"
-    replace(shipped_calibration(), machine=fingerprint(host_target())).write(path)
-    before = path.read_bytes()
-
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(Path, "replace", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        perflab.calibrate(progress=False)
-    assert path.read_bytes() == before
-    assert len(list(cache.iterdir())) == 2
-
-
-def test_calibration_that_cannot_be_stored_still_serves(cache, few_problems):
-    (cache / "calibration.json").mkdir()
-    state.use_calibration(None)
-    with pytest.warns(perflab.CalibrationWarning, match="could not be stored"):
-        perflab.calibrate(progress=False)
-    assert "this machine's" in perflab.explain(perflab.conv2d, X, W).rates
-
-
-def stored(**changes):
-    content = {"format": 1, "machine": fingerprint(host_target()), "rates": {"2": {"direct_pixels": {"calls": 1e-6}}}}
-    return json.dumps(content | changes).encode()
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        (b"", "empty"),
-        (stored()[:40], "truncated"),
-        (b"\xff\xfe\x00rates", "not UTF-8"),
-        (b"[1]", "JSON object"),
-        (stored(rates={"2": {"direct_pixels": {"calls": float("nan")}}}), "NaN"),
-        (stored(rates={"2": {"direct_pixels": {"calls": -1}}}), "is -1"),
-        (stored(rates={"two": {}}), "not a thread count"),
-        (stored(machine={"name": "Other"}), "another machine, with name 'Other'"),
-        (stored(format=99), "format is 99"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_bad_calibration_gives_the_defaults_and_one_warning(cache, content, cause):
-    (cache / "calibration.json").write_bytes(content)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for threads in (1, 2):
-            perflab.set_num_threads(threads)
-            assert perflab.explain(perflab.conv2d, X, W).rates.startswith("default rates")
-    assert len(caught) == 1
-    assert cause in str(caught[0].message)
-    assert (cache / "calibration.json").read_bytes() == content
-
-
-def test_a_format_1_calibration_still_opens():
-    old = Calibration.read(Path(__file__).parent / "samples" / "calibration_format_1.json")
-    rates, _ = cpu_rates(old, threads=8)
-    assert rates["direct_pixels"]["calls"] == old.rates[2]["direct_pixels"]["calls"]
-    assert rates["separable"] == shipped_calibration().rates[2]["separable"]

@@ -11,7 +11,7 @@ from perflab.core.arguments import frozen
 from perflab.core.kernel import Executable, Kernel, Parameter
 from perflab.core.operation import OPERATIONS, Operation
 from perflab.core.problem import Problem, Spec
-from perflab.dispatch.rates import Calibration
+from perflab.dispatch.rates import Calibration, calibration_path
 from perflab.lab import result_figures
 from perflab.measure.checking import check_kernels
 from perflab.runtime.call import call
@@ -74,7 +74,7 @@ def test_a_toy_operation_is_planned_checked_calibrated_benchmarked_compared_and_
     assert [(check.kernel, check.passed) for check in check_kernels(toy)] == [("in_blocks", True), ("at_once", True)]
 
     perflab.calibrate(device="cpu", progress=False)
-    assert set(Calibration.read(cache / "calibration.json").rates[2]) == {"in_blocks", "at_once"}
+    assert set(Calibration.read(calibration_path()).rates[2]) == {"in_blocks", "at_once"}
     plan = perflab.explain(row_sums, x, kernel="in_blocks[block=8]")
     assert plan["in_blocks[block=8]"].terms.get("calls") == plan["in_blocks"].terms["calls"] / 8
     assert all(np.isfinite(candidate.seconds) for candidate in plan.candidates)

@@ -148,7 +148,7 @@ def test_ctrl_c_leaves_working_kernels_and_whole_files(cache, tmp_path):
     """
     assert python(code, cwd=tmp_path) == "2"
     assert perflab.load_results(tmp_path / "results.jsonl").chosen.any()
-    assert not (cache / "calibration.json").exists()
+    assert not list(cache.glob("calibrations/*/*.json"))
 
 
 def test_ctrl_c_inside_the_compiler_is_neither_lost_nor_wasted(tmp_path):

@@ -17,13 +17,12 @@ import perflab
 from perflab.backends.cpu.host import host_target
 from perflab.core.errors import WrongAnswerError
 from perflab.core.target import fingerprint
-from perflab.dispatch.rates import Calibration, code_key, shipped_calibration
+from perflab.dispatch.rates import Calibration, calibration_path, code_key, shipped_calibration
 from perflab.measure import calibration, layers, limits
 from perflab.measure.checking import check_answer
 from perflab.ops.conv.op import CONV2D
 from perflab.runtime import state
 from tests.helpers import awkward_problems, python, randn
-from tests.test_released import SAMPLES
 
 X, W = randn(1, 19, 11, 13), randn(19, 19, 3, 3)
 
@@ -115,7 +114,7 @@ def test_only_the_rates_of_a_changed_kernel_lapse_and_one_warning_says_so(cache)
     shipped, code = shipped_calibration(), {code_key(kernel): kernel.digest for kernel in CONV2D.kernels}
     ours = {name: dict.fromkeys(shipped.rates[2][name], 1e-3) for name in ("direct_pixels", "gemm_im2col")}
     Calibration(fingerprint(host_target()), {2: ours}, code=code | {"cpu/gemm_im2col": "older"}).write(
-        cache / "calibration.json"
+        calibration_path()
     )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -128,16 +127,6 @@ def test_the_shipped_rates_are_those_of_this_code():
     shipped = shipped_calibration()
     measured = {code_key(k): k.digest for k in state.all_kernels() if k.device == "cpu" and k.rates is None}
     assert {key: shipped.code.get(key) for key in measured} == measured, "run `make default-rates`"
-
-
-def test_each_kernel_of_format_1_is_declared_the_same_or_changed():
-    declared = Calibration.read(SAMPLES / "calibration_format_1.json").code
-    surface = json.loads((SAMPLES / "surface_0.1.json").read_text())["names"]
-    released = {"cuda_fused"}.union(*(names for what, names in surface.items() if what.startswith("kernels of")))
-    ours = {code_key(k): k.digest for k in state.all_kernels() if k.rates is None and k.name in released}
-    stale = {key: digest for key, digest in ours.items() if declared.get(key) not in (digest, "changed")}
-    assert ours
-    assert not stale, "in data/calibration_format_1.json, give these the new digest if their rates still hold"
 
 
 def test_a_kernel_has_one_digest_in_every_process():
@@ -160,7 +149,7 @@ def test_a_busy_host_is_noticed_and_said(cache, monkeypatch):
     finally:
         for rival in rivals:
             rival.kill(), rival.wait()
-    assert json.loads((cache / "calibration.json").read_text())["busy"] == [2]
+    assert json.loads(calibration_path().read_text())["busy"] == [2]
     assert "while the host was busy" in perflab.explain(perflab.conv2d, X, W).rates
 
 

@@ -13,7 +13,7 @@ from perflab.core.arguments import did_you_mean
 from perflab.core.errors import InputError
 from perflab.core.operation import OPERATIONS
 from perflab.cudalab import baseline
-from perflab.dispatch.rates import calibration_path
+from perflab.dispatch.rates import Calibration, calibration_path, check_replaceable, store_calibration
 from perflab.measure import calibration, comparison
 from perflab.measure.checking import check_kernels
 from perflab.measure.cluster import connect
@@ -48,13 +48,19 @@ def calibrate(options: Namespace) -> int:
     """Measure this machine and store its cost model."""
     path = options.out or calibration_path()
     path.parent.mkdir(parents=True, exist_ok=True)
-    result = None if options.out else state.own_calibration()
+    if options.out:
+        check_replaceable(path)
+    result = Calibration({}, {})
     for number, threads in enumerate(options.threads or [None]):
         if number and options.device == "cuda":
             break
         with state.thread_count(threads):
-            result = calibration.extended(result, "cpu" if number else options.device, progress=True)
-        result.write(path)
+            fresh = calibration.measure_calibration("cpu" if number else options.device, progress=True)
+        if options.out:
+            result = result.updated(fresh)
+            result.write(path)
+        else:
+            store_calibration(fresh, state.all_kernels())
     print(f"Wrote {path}")
     return 0
 

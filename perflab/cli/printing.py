@@ -12,7 +12,7 @@ from perflab.backends.cpu.pool import current_target
 from perflab.backends.cuda import device
 from perflab.backends.cuda.rtc import nvrtc
 from perflab.core.errors import CompileError
-from perflab.dispatch.rates import Calibration, calibration_path
+from perflab.dispatch.rates import Calibration, path_in_use
 from perflab.measure.records import library_versions
 from perflab.runtime import state
 
@@ -70,7 +70,7 @@ def print_machine() -> None:
         "CPU caches": caches,
         "Threads": f"{target.threads}, on {usable_cores()} usable core(s)",
         "Compiled code": f"{code_folder()} ({_code_cache_state()})",
-        "Calibration": f"{calibration_path()}, for {counts} thread(s)"
+        "Calibration": f"{path_in_use()}, for {counts} thread(s)"
         if counts
         else "none, so default rates are used; run `perflab calibrate`",
         "GPU": _gpu_state(own),

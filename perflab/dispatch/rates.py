@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import json
 import math
+import re
+import socket
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from perflab.backends.cpu.host import host_target
 from perflab.backends.cuda.work import HOST, modelled_host_rates, modelled_kernel_rates
-from perflab.core.errors import CalibrationWarning
-from perflab.core.files import bundled, cache_folder, write_atomically
+from perflab.core.errors import CalibrationWarning, InputError
+from perflab.core.files import bundled, cache_folder, locked, write_atomically
 from perflab.core.kernel import Kernel, Work, spelled
 from perflab.core.problem import Problem
-from perflab.core.target import Gpu, Target, fingerprint
+from perflab.core.target import Gpu, fingerprint
 from perflab.core.version import VERSION
 
 FORMAT = 2
@@ -83,6 +88,14 @@ class Calibration:
         gpu = self.gpu and GpuCalibration(self.gpu.spec, rest(self.gpu.rates, "cuda"), rest(self.gpu.tiles, "cuda"))
         return replace(self, rates=rates, gpu=gpu)
 
+    def updated(self, fresh: Calibration) -> Calibration:
+        """What `fresh` did not measure keeps its rates."""
+        rates = {threads: {**self.rates.get(threads, {}), **kernels} for threads, kernels in fresh.rates.items()}
+        measured = [*fresh.rates, "cuda"] if fresh.gpu else [*fresh.rates]
+        busy = (*(part for part in self.busy if part not in measured), *fresh.busy)
+        code = {**self.code, **fresh.code}
+        return Calibration(fresh.machine, {**self.rates, **rates}, fresh.gpu or self.gpu, code, busy)
+
     def nearest(self, threads: int) -> int:
         """Work is counted per thread, so rates carry over, except between one thread and several."""
         return min(self.rates, key=lambda n: ((n == 1) != (threads == 1), abs(math.log(n / threads))))
@@ -108,19 +121,21 @@ class Calibration:
             raise ValueError(f"it is truncated or not JSON ({error})") from None
         if (version := _mapping(content, "the file").get("format")) not in (1, FORMAT):
             raise ValueError(f"its format is {version!r}, and this version of perflab reads 1 and {FORMAT}")
-        if version == 1:
-            content |= json.loads((bundled("data") / "calibration_format_1.json").read_bytes())
-        if not (isinstance(content.get("code"), dict) and isinstance(content.get("busy"), list)):
-            raise ValueError("code must be a JSON object, and busy a list")
         rates, only_gpu = {}, "gpu" in content and content.get("rates") == {}
         for threads, kernels in ({} if only_gpu else _mapping(content.get("rates"), "rates")).items():
             if not threads.isdecimal() or int(threads) < 1:
                 raise ValueError(f"{threads!r} is not a thread count")
             rates[int(threads)] = _rates(kernels, f"rates for {threads} thread(s)")
         gpu = _gpu_calibration(_mapping(content["gpu"], "gpu")) if "gpu" in content else None
-        return Calibration(
-            _mapping(content.get("machine"), "machine"), rates, gpu, content["code"], tuple(content["busy"])
-        )
+        machine = _mapping(content.get("machine"), "machine")
+        if version == 1:
+            # It does not say what code it measured, so all its rates lapse.
+            keys = [f"cpu/{name}" for kernels in rates.values() for name in kernels]
+            keys += [f"cuda/{name}" for name in gpu.rates] if gpu else []
+            return Calibration(machine, rates, gpu, dict.fromkeys(keys, "unknown"))
+        if not (isinstance(content.get("code"), dict) and isinstance(content.get("busy"), list)):
+            raise ValueError("code must be a JSON object, and busy a list")
+        return Calibration(machine, rates, gpu, content["code"], tuple(content["busy"]))
 
 
 def code_key(kernel: Kernel) -> str:
@@ -160,25 +175,66 @@ def _mapping(value: object, what: str) -> dict[str, Any]:
 
 
 def calibration_path() -> Path:
-    return cache_folder() / "calibration.json"
+    """Where this machine stores its own. No other writes there, even one of its kind, whose GPU may differ."""
+    host = re.sub(r"[^\w.-]", "_", socket.gethostname())
+    return _folder_of_this_kind() / f"{host}.json"
+
+
+def path_in_use() -> Path:
+    """This machine's own, or else the newest of its kind, since a container has a new host name each time."""
+    if calibration_path().is_file():
+        return calibration_path()
+    of_this_kind = [path for path in _folder_of_this_kind().glob("*.json") if path.is_file()]
+    # Version 0.1 kept one file for all machines.
+    return max(of_this_kind, key=lambda path: path.stat().st_mtime, default=cache_folder() / "calibration.json")
+
+
+def _folder_of_this_kind() -> Path:
+    kind = hashlib.sha256(json.dumps(fingerprint(host_target()), sort_keys=True).encode()).hexdigest()
+    return cache_folder() / "calibrations" / kind[:12]
+
+
+def _read_for_this_machine(path: Path) -> Calibration:
+    calibration, ours = Calibration.read(path), fingerprint(host_target())
+    if different := [f"{k} {calibration.machine.get(k)!r}" for k in ours if calibration.machine.get(k) != ours[k]]:
+        raise ValueError(f"it comes from another machine, with {', '.join(different)}")
+    return calibration
+
+
+def store_calibration(fresh: Calibration, kernels: Iterable[Kernel]) -> Calibration:
+    """Adds to what is stored now, which another process may have changed while `fresh` was measured."""
+    with locked(calibration_path()):
+        whole = fresh
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            stored = _read_for_this_machine(path_in_use())
+            whole = stored.without(stored.lapsed(kernels)).updated(fresh)
+        whole.write(calibration_path())
+    return whole
+
+
+def check_replaceable(path: Path) -> None:
+    """A calibration replaces an earlier one, and nothing else."""
+    if path.exists() and path.stat().st_size:
+        try:
+            Calibration.read(path)
+        except ValueError as error:
+            raise InputError(f"--out would overwrite {path}, which is not a calibration: {error}") from None
 
 
 def shipped_calibration() -> Calibration:
     return Calibration.read(bundled("data") / "default_rates.json")
 
 
-def stored_calibration(target: Target, kernels: Iterable[Kernel]) -> Calibration | None:
+def stored_calibration(kernels: Iterable[Kernel]) -> Calibration | None:
     """This machine's calibration. A file that cannot serve gets a warning that names the cause."""
     path = calibration_path()
     try:
-        calibration = Calibration.read(path)
-        ours = fingerprint(target)
-        if different := [f"{k} {calibration.machine.get(k)!r}" for k in ours if calibration.machine.get(k) != ours[k]]:
-            raise ValueError(f"it comes from another machine, with {', '.join(different)}")
+        path = path_in_use()
+        calibration = _read_for_this_machine(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError) as error:
-        message = f"Using default rates, not {path}: {error}. Run `perflab calibrate` to replace it."
+        message = f"Using default rates, not {path}: {error}. Run `perflab calibrate` to measure this machine."
         warnings.warn(message, CalibrationWarning, stacklevel=2)
         return None
     if lapsed := calibration.lapsed(kernels):

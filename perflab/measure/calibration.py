@@ -24,7 +24,7 @@ from perflab.core.operation import OPERATIONS
 from perflab.core.problem import Problem
 from perflab.core.target import Gpu, fingerprint
 from perflab.dispatch.fit import Sample, fit_kernels
-from perflab.dispatch.rates import Calibration, GpuCalibration, Rates, calibration_path, code_key
+from perflab.dispatch.rates import Calibration, GpuCalibration, Rates, code_key, store_calibration
 from perflab.measure.devices import Device, device_named
 from perflab.measure.gpu import caller_seconds, copy_rates, cublas_call_rate
 from perflab.measure.limits import share_of_cores, warn_if_busy
@@ -48,11 +48,12 @@ def calibrate(*, device: str | None = None, progress: bool = True) -> None:
     It covers the GPU too if there is one, and tunes its kernels' tiles; `device` limits it to "cpu" or "cuda". It
     takes under two minutes once the kernels are compiled. What is not measured again keeps its rates.
     """
-    calibration = extended(state.own_calibration(), device, progress)
-    state.use_calibration(calibration)
+    fresh = measure_calibration(device, progress)
     try:
-        calibration.write(calibration_path())
+        state.use_calibration(store_calibration(fresh, state.all_kernels()))
     except OSError as error:
+        earlier = state.own_calibration()
+        state.use_calibration(earlier.updated(fresh) if earlier else fresh)
         message = f"The calibration holds only for this process, because it could not be stored: {error}"
         warnings.warn(message, CalibrationWarning, stacklevel=2)
 
@@ -63,10 +64,10 @@ def ensure_calibrated(progress: bool) -> None:
         calibrate(device="cpu", progress=progress)
 
 
-def extended(earlier: Calibration | None, device: str | None, progress: bool) -> Calibration:
-    """With fresh rates for the current thread count, for the GPU, or for both."""
+def measure_calibration(device: str | None, progress: bool) -> Calibration:
+    """It has fresh rates for the current thread count, for the GPU, or for both."""
     check_device(device)
-    result = earlier or Calibration(fingerprint(host_target()), {})
+    result = Calibration(fingerprint(host_target()), {})
     for each in map(device_named, [device] if device else ["cpu"] if cuda.why_unavailable() else ["cuda", "cpu"]):
         tuned = GpuCalibration(each.target, {}, best_tiles(each, progress)) if isinstance(each.target, Gpu) else None
         rates, busy = measure_rates(each, progress, tuned)
@@ -76,9 +77,9 @@ def extended(earlier: Calibration | None, device: str | None, progress: bool) ->
             result = replace(result, gpu=tuned and replace(tuned, rates={**rates, HOST: host}))
         else:
             part = each.target.threads
-            result = replace(result, rates={**result.rates, part: {**result.rates.get(part, {}), **rates}})
+            result = replace(result, rates={part: rates})
         code = {code_key(k): k.digest for k in state.all_kernels() if k.device == each.name and k.name in rates}
-        result = replace(result, code={**result.code, **code}, busy=(*{*result.busy} - {part}, *[part] * busy))
+        result = replace(result, code={**result.code, **code}, busy=(*result.busy, part) if busy else result.busy)
     return result
 
 

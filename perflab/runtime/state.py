@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 from perflab.backends.cpu import pool, records
-from perflab.backends.cpu.host import host_target
 from perflab.backends.cuda import device
 from perflab.core.kernel import Kernel
 from perflab.core.operation import OPERATIONS
@@ -76,7 +75,7 @@ def own_calibration() -> Calibration | None:
     """Less the rates of kernels that have changed since."""
     if not State.loaded:
         State.loaded = True
-        State.calibration = stored_calibration(host_target(), all_kernels())
+        State.calibration = stored_calibration(all_kernels())
     own = State.calibration
     return own and State.cache.found("calibration", lambda: own.without(own.lapsed(all_kernels())))
 
