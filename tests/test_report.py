@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import tarfile
 from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
@@ -14,6 +15,7 @@ import pytest
 
 import perflab
 from perflab.cli import main
+from perflab.core.files import write_atomically
 from perflab.lab import execution
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -123,3 +125,19 @@ def test_a_released_report_is_taken_in_and_other_files_are_left_alone():
     assert "n = 7" in index.read_text().split("Earlier runs")[1] and "notes" not in index.read_text()
     assert "<pre>49</pre>" in links(index)[-2].read_text()
     assert [Path("reports", name).read_text() for name in ("notes.ipynb", "notes.html")] == ["{", "mine"]
+
+
+def test_a_format_1_report_keeps_every_run_whole_when_another_is_added():
+    with tarfile.open(SAMPLES / "report_format_1.tar.xz") as sample:
+        stored = {Path(member.name): sample.extractfile(member).read() for member in sample if member.isfile()}
+    for path, content in stored.items():
+        write_atomically(path, content)
+    assert perflab.load_results("reports").n.tolist() == [8] * 5 + [0] * 5
+    assert main(["run", write_notebook("mine", "n"), "-p", "n", "2"]) == 0
+
+    index = Path("reports/index.html")
+    earlier = index.read_text().split("Earlier runs")[1]
+    assert all(text in earlier for text in ("n = 8", "5 kernels were timed", "n = 0", "Failed: ZeroDivisionError"))
+    kept = {path: content for path, content in stored.items() if "runs" in path.parts or path.suffix == ".jsonl"}
+    assert {path: path.read_bytes() for path in kept} == kept
+    assert {path for path in kept if "runs" in path.parts and path.suffix != ".json"} <= set(links(index))
