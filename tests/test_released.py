@@ -1,5 +1,6 @@
-"""Programs written against a release keep working, and what they stored still opens."""
+"""Programs that follow a release's manual keep working, and what they stored still opens."""
 
+import inspect
 import json
 import pickle
 from pathlib import Path
@@ -13,22 +14,37 @@ from tests import surface
 from tests.helpers import randn
 
 SAMPLES = Path(__file__).parent / "samples"
-RELEASED = json.loads((SAMPLES / "surface_0.1.json").read_text())
+SHOWN = json.loads((SAMPLES / "manual_0.1.json").read_text())
+# Each has its upgrade step in CHANGELOG.md.
+CHANGED_DEFAULTS = {("launch_bounds", "architectures")}
 
 
-def test_every_released_name_is_still_there():
+def test_every_name_that_the_manual_showed_is_still_there():
     now = surface.names()
-    lost = {group: set(names) - set(now.get(group, ())) for group, names in RELEASED["names"].items()}
+    lost = {group: set(names) - set(now.get(group, ())) for group, names in SHOWN["names"].items()}
     assert {group: names for group, names in lost.items() if names} == {}
 
 
-def test_released_arguments_keep_their_places_and_defaults():
-    now = surface.callables()
-    for name, released in RELEASED["callables"].items():
-        positional = [argument for argument in released if argument.startswith("POSITIONAL")]
-        assert now[name][: len(positional)] == positional, name
-        assert set(released) <= set(now[name]), name
-        assert all("=" in added or added.startswith("VAR") for added in set(now[name]) - set(released)), name
+@pytest.mark.parametrize("name", SHOWN["signatures"])
+def test_a_printed_signature_keeps_its_places_and_defaults(name):
+    shown = inspect.signature(eval(f"lambda {SHOWN['signatures'][name]}: None")).parameters
+    now = inspect.signature(surface.callables()[name])
+    positional = [each.name for each in shown.values() if each.kind is each.POSITIONAL_OR_KEYWORD]
+    assert now.bind_partial(*positional).arguments == {each: each for each in positional}
+    now.bind(**shown)
+    for each in shown.values():
+        if each.default is not each.empty and (name, each.name) not in CHANGED_DEFAULTS:
+            assert now.parameters[each.name].default == each.default, each.name
+
+
+def test_every_call_that_the_manual_made_still_fits():
+    now, unfit = surface.callables(), []
+    for name, count, *keywords in SHOWN["calls"]:
+        try:
+            inspect.signature(now[name]).bind_partial(*range(count), **dict.fromkeys(keywords))
+        except TypeError as error:
+            unfit.append(f"{name}: {error}")
+    assert unfit == []
 
 
 def test_released_pickles_open():
