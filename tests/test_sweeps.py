@@ -53,16 +53,17 @@ def test_a_second_sweep_into_one_file_is_refused_and_the_first_is_whole(
     tmp_path, workload, monkeypatch, capsys, effort
 ):
     out, statuses, measure_layers = tmp_path / "results.jsonl", [], sweeps.measure_layers
+    (link := tmp_path / "link.jsonl").symlink_to(out)
     command = ["bench", str(workload), "--no-peers", "--out", str(out), "--effort"]
 
     def with_a_rival(*arguments):
         monkeypatch.setattr(sweeps, "measure_layers", measure_layers)
-        statuses.append(main([*command, effort]))
+        statuses.extend(main([*command, effort, "--out", str(name)]) for name in (out, link))
         assert (tmp_path / "results.jsonl.unfinished").exists()
         return measure_layers(*arguments)
 
     monkeypatch.setattr(sweeps, "measure_layers", with_a_rival)
-    assert (main([*command, "quick"]), statuses) == (0, [2])
+    assert (main([*command, "quick"]), statuses) == (0, [2, 2])
     assert f"another sweep is writing to {out}" in capsys.readouterr().err
     assert len(perflab.load_results(out)) == 15
 

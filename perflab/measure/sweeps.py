@@ -76,7 +76,7 @@ def benchmark(
     settings = loaded, how, threads or get_num_threads(), machine, code
     digest = hashlib.sha256(repr(settings).encode()).hexdigest()
     refusal = f"another sweep is writing to {path}. Wait for it, or give this one a file of its own"
-    with locked(journal_path(path), refusal) if path else contextlib.nullcontext():
+    with locked(journal_path(path.resolve()), refusal) if path else contextlib.nullcontext():
         return as_table(_sweep(loaded, how, path, digest, threads, client, progress))
 
 
