@@ -1,13 +1,20 @@
 """A user's kernel as a candidate."""
 
+import collections
+import time
+from dataclasses import replace
+
 import numba
 import numpy as np
 import pytest
 
 import perflab
+from perflab.backends.cuda import arrays
 from perflab.core.kernel import plain_name
 from perflab.lab import result_figures
+from perflab.measure import registered as checked_builds
 from perflab.measure import registration
+from perflab.ops.conv.op import CONV2D
 from perflab.runtime import state
 from perflab.runtime.foreign import REGISTERED
 from tests.helpers import assert_close, eligible, randn
@@ -93,6 +100,114 @@ def test_an_upsample_kernel():
     perflab.register(borrowed, operation=perflab.upsample_trilinear_backward)
     answer = perflab.upsample_trilinear_backward(np.ones((1, 1, 2, 2, 2), "f4"), (1,) * 5, kernel="borrowed")
     assert answer.item() == 8
+
+
+def keeping_a_workspace():
+    totals = {}
+
+    def accumulates(x, weight, bias, *options):
+        totals[x.shape] = totals.get(x.shape, 0) + matmul(x, weight, bias)
+        return totals[x.shape]
+
+    return accumulates
+
+
+def keeping_its_weights():
+    packed = {}
+    return lambda x, weight, bias, *options: matmul(x, packed.setdefault(weight.shape, weight.copy()), bias)
+
+
+def adding_into_empty_memory():
+    def adds(x, weight, bias, *options):
+        out = np.empty((len(x), len(weight), *x.shape[2:]), x.dtype)
+        out += matmul(x, weight, bias)
+        return out
+
+    return adds
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (keeping_a_workspace, "called again"),
+        (keeping_its_weights, "fresh values"),
+        (adding_into_empty_memory, r"e\+38"),
+    ],
+)
+def test_a_kernel_that_is_right_only_once_is_refused(make, message):
+    with pytest.raises(perflab.WrongAnswerError, match=message):
+        perflab.register(make(), name="mine", rejects=plain_1x1)
+
+
+def as_the_cheapest(function):
+    perflab.register(function, name="mine", rejects=plain_1x1)
+    *others, mine = CONV2D.kernels
+    CONV2D.kernels = *others, replace(mine, rates=dict.fromkeys(mine.rates, 0.0))
+    state.forget_plans()
+
+
+def wraps_at_77_rows(x, weight, bias, *options):
+    return matmul(x, weight, bias) % 0.5 if x.shape[2] == 77 else matmul(x, weight, bias)
+
+
+def ignores_negative_strides(x, weight, bias, *options):
+    return matmul(x[..., ::-1] if x.strides[-1] < 0 else x, weight, bias)
+
+
+@pytest.mark.parametrize(
+    ("function", "x"), [(wraps_at_77_rows, randn(1, 8, 77, 3)), (ignores_negative_strides, X[..., ::-1])]
+)
+def test_a_kernel_is_checked_before_its_first_call_on_another_problem(function, x):
+    as_the_cheapest(function)
+    assert perflab.explain(perflab.conv2d, x, W).chosen == "mine"
+    with pytest.warns(perflab.TuningWarning, match="runs instead, because mine on conv2d.*is off"):
+        assert_close(perflab.conv2d(x, W), matmul(x, W, np.zeros(4)))
+    assert "failed its check" in perflab.explain(perflab.conv2d, x, W)["mine"].rejected
+    assert perflab.explain(perflab.conv2d, X[:, :, :5], W).chosen == "mine"
+
+
+def test_a_named_or_benchmarked_kernel_that_fails_on_another_problem_raises(tmp_path):
+    perflab.register(lambda *given: time.sleep(0.002) or wraps_at_77_rows(*given), name="mine", rejects=plain_1x1)
+    with pytest.raises(perflab.WrongAnswerError, match="mine on conv2d of 1x8x77x3"):
+        perflab.conv2d(randn(1, 8, 77, 3), W, kernel="mine")
+    (tmp_path / "a.csv").write_text("in_channels,height,width,out_channels,kernel_h,kernel_w\n8,77,3,4,1,1")
+    with pytest.raises(perflab.WrongAnswerError, match="mine on conv2d of 1x8x77x3"):
+        perflab.benchmark(tmp_path / "a.csv", effort="quick", peers=False)
+
+
+def test_a_kernel_is_checked_again_when_what_it_calls_is_replaced():
+    scope = {"helper": matmul}
+    exec("def mine(*arguments): return helper(*arguments)", scope)
+    as_the_cheapest(scope["mine"])
+    expected = perflab.conv2d(X, W)
+    scope["helper"] = lambda *arguments: 2 * matmul(*arguments)
+    with pytest.warns(perflab.TuningWarning, match="runs instead"):
+        assert_close(perflab.conv2d(X, W), expected)
+
+
+def test_checks_are_paid_once_for_a_problem_and_only_for_so_many_problems(monkeypatch):
+    monkeypatch.setattr(checked_builds, "MAX_CHECKS_IN_CALLS", 2)
+    rows = []
+    as_the_cheapest(lambda x, *rest: rows.append(x.shape[2]) or matmul(x, *rest))
+    rows.clear()
+    for height in (3, 3, 4, 5, 3):
+        perflab.conv2d(randn(1, 8, height, 6), W)
+    assert collections.Counter(rows) == {3: 3 + 3, 4: 3 + 1}
+    assert_close(perflab.conv2d(X, W, kernel="mine"), matmul(X, W, np.zeros(4)))
+
+
+@pytest.mark.emulated
+def test_a_gpu_kernel_cannot_pass_on_what_the_pool_still_holds(emulator):
+    emulator.memory.reuses = True
+
+    def unwritten(x, weight, bias, *options):
+        right = perflab.conv2d(x, weight, bias, *options, kernel="cuda_direct")
+        shape, dtype, steps = right.shape, right.dtype, tuple(step // 4 for step in right.strides)
+        del right
+        return arrays.empty(shape, dtype, steps)
+
+    with pytest.raises(perflab.WrongAnswerError, match=r"unwritten on conv2d.*e\+38"):
+        perflab.register(unwritten, device="cuda", rejects=lambda p: (p.taps > 1 or p.flops > 1e5) and "too large")
 
 
 @pytest.mark.parametrize(

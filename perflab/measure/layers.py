@@ -13,11 +13,12 @@ from perflab.backends.cpu.memory import check_fits
 from perflab.backends.cuda.work import HOST_TERMS
 from perflab.core.operation import OPERATIONS, Peer
 from perflab.dispatch.plan import Plan, finite
-from perflab.measure.checking import TOLERANCES, check_answer
+from perflab.measure.checking import TOLERANCES, check_answer, check_repeatedly
 from perflab.measure.devices import Device, device_named
 from perflab.measure.journal import Journal, Round
 from perflab.measure.limits import Limits
 from perflab.measure.records import Measurement, library_versions
+from perflab.measure.registered import CheckedBuild
 from perflab.measure.timing import Call, Effort, in_rounds, take_samples, wall_seconds
 from perflab.runtime.planner import plan_for
 from perflab.runtime.state import get_num_threads
@@ -86,6 +87,9 @@ def measure_layers(layers: Sequence[Layer], benchmark: Benchmark, journal: Journ
 def _checked(layer: Layer, benchmark: Benchmark, device: Device, cleanup: ExitStack) -> Iterator[_Contender]:
     problem, operation = layer.problem, OPERATIONS[layer.problem.operation]
     inputs, plan = device.inputs(problem), plan_for(problem, device=device.name, resident=device.name == "cuda")
+    for kernel in operation.kernels_on(device.name):
+        if isinstance(kernel.build, CheckedBuild) and not plan[kernel.name].rejected:
+            kernel.build.check(problem, device.target)
     call, expected = operation.call(problem, inputs), operation.reference(problem, *problem.random_inputs())
     ours = {c.name: Peer(partial(call, kernel=c.name), None) for c in plan.candidates if not c.rejected}
     peers = operation.peers(problem, inputs, cleanup) if benchmark.peers else {}
@@ -99,10 +103,17 @@ def _checked(layer: Layer, benchmark: Benchmark, device: Device, cleanup: ExitSt
             }
         first, second = wall_seconds(contender), wall_seconds(contender)
         tolerance = (PEER_TOLERANCES if name in peers else TOLERANCES)[problem.dtype.name]
-        errors = [
-            check_answer(f"{name} on {layer.name!r}", c(), expected, tolerance) for c in (contender, *beside.values())
-        ]
-        yield _Contender(layer, name, plan, contender, pool, beside, errors[0], max(first - second, 0.0))
+        who = f"{name} on {layer.name!r}"
+        error = check_repeatedly(who, contender, problem, expected, tolerance, device.name == "cuda")
+        for other in beside.values():
+            check_answer(who, other(), expected, tolerance)
+        yield _Contender(layer, name, plan, contender, pool, beside, error, max(first - second, 0.0))
+    del expected
+    fresh = problem.random_inputs(seed=1)
+    call, expected = operation.call(problem, [*map(device.place, fresh)]), operation.reference(problem, *fresh)
+    for name in ours:
+        who = f"{name} on {layer.name!r}, with fresh values,"
+        check_answer(who, call(kernel=name), expected, TOLERANCES[problem.dtype.name])
 
 
 def _round(contender: _Contender, device: Device, seconds: float) -> Round:

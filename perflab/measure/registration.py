@@ -19,8 +19,8 @@ from perflab.core.operation import OPERATIONS, Operation
 from perflab.core.problem import Problem
 from perflab.dispatch.fit import fit_rates
 from perflab.measure.calibration import time_kernels
-from perflab.measure.checking import check_kernel
 from perflab.measure.devices import Device, device_named
+from perflab.measure.registered import CheckedBuild
 from perflab.ops.conv.op import conv2d
 from perflab.runtime.explain import operation_of
 from perflab.runtime.foreign import REGISTERED, foreign_kernel, variants
@@ -46,14 +46,16 @@ def register(
     """Add `kernel` to this process's candidates for `operation`, and return it. Also works as a decorator.
 
     For a user's operation this is its `.kernel`. For one of ours, the function is checked and timed at once, and a
-    wrong answer raises `WrongAnswerError`. See docs/your-own-work.md for the signatures.
+    wrong answer raises `WrongAnswerError`. It is checked again before its first call on any other problem. See
+    docs/your-own-work.md for the signatures.
     """
     options: dict[str, Any] = {"name": name, "params": params, "rejects": rejects, "work": work, "device": device}
     if kernel is None:
         return partial(register, operation=operation, dtypes=dtypes, **options)
     if isinstance(operation, Operation):
         return operation.kernel(kernel, **options)  # type: ignore[attr-defined]
-    candidates = [foreign_kernel(variant, tuple(dtypes)) for variant in variants(kernel, **options)]
+    builds = [CheckedBuild(foreign_kernel(variant, tuple(dtypes))) for variant in variants(kernel, **options)]
+    candidates = [build.kernel() for build in builds]
     known, name = operation_of(operation), plain_name(candidates[0].name)
     if name in (*(k.name for k in all_kernels() if k.summary != REGISTERED), *_RESERVED):
         raise InputError(f"name={name!r} must be one that perflab does not use itself")
@@ -64,10 +66,10 @@ def register(
     try:
         # With no rates they can be named, but are never chosen.
         _set_kernels(known, [*(k for k in before if plain_name(k.name) != name), *candidates])
-        for candidate in candidates:
+        for build, candidate in zip(builds, candidates, strict=True):
             for problem in _accepted(candidate, known.awkward(), dtypes, measured_on):
-                check_kernel(candidate.name, problem)
-            priced.append(replace(candidate, rates=_fit(candidate, known, dtypes[0], measured_on)))
+                build.check(problem, measured_on.target)
+            priced.append(replace(candidate, rates=_fit(build, known, dtypes[0], measured_on)))
     finally:
         _set_kernels(known, before)
     _remove(name)
@@ -97,14 +99,15 @@ def _accepted(kernel: Kernel, problems: Iterable[Any], dtypes: Sequence[str], de
     return [problem for problem in typed if not kernel.rejects(problem, device.target)]
 
 
-def _fit(kernel: Kernel, operation: Operation, dtype: str, device: Device) -> dict[str, float]:
+def _fit(build: CheckedBuild, operation: Operation, dtype: str, device: Device) -> dict[str, float]:
+    kernel = build.kernel()
     problems = _accepted(kernel, operation.awkward(), [dtype], device)[:3]
     problems += _accepted(kernel, operation.samples(np.random.default_rng(0), "cpu"), [dtype], device)[:MAX_TIMED]
     if not problems:
         raise InputError(f"{kernel.name} rejects every problem that perflab could check it on")
     samples, deadline = [], time.monotonic() + MAX_SECONDS
     for problem in sorted(problems, key=lambda problem: problem.flops):
-        check_kernel(kernel.name, problem)
+        build.check(problem, device.target)
         samples += [sample for _, sample in time_kernels([problem], {operation.name: [kernel]}, device)[0]]
         if samples[-1].seconds > SLOW_CALL_SECONDS or time.monotonic() > deadline:
             break

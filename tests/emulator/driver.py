@@ -125,6 +125,11 @@ class Runtime:
             DRIVER.refuse_capture("a copy with pageable memory")
         DRIVER.submit(names[kind], DRIVER.queue(stream), uses, lambda: ctypes.memmove(dst, src, size) and None)
 
+    def memsetAsync(ptr, value, size, stream):
+        DRIVER.submit(
+            "fill", DRIVER.queue(stream), [(ptr, True, size)], lambda: ctypes.memset(ptr, value, size) and None
+        )
+
     def streamSynchronize(stream):
         DRIVER.wait(queue := DRIVER.queue(stream), queue.queued, queue.time)
 
@@ -284,7 +289,7 @@ def installed(monkeypatch):
     # CuPy's own kernels cannot run here, so it is no peer.
     monkeypatch.setattr(cupy, "fuse", lambda function: None)
     vars(DRIVER).update(backwards=False, failure=None, log=[])
-    vars(DRIVER.memory).update(misuses=[], free_bytes=1 << 32, at_end=True)
+    vars(DRIVER.memory).update(misuses=[], freed=[], reuses=False, free_bytes=1 << 32, at_end=True)
     before = cupy.cuda.get_allocator()
     cupy.cuda.set_allocator(pooled)
     try:

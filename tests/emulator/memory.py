@@ -3,6 +3,8 @@
 import weakref
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from perflab.core.layout import round_up
 from tests.helpers import guarded_bytes
 
@@ -38,17 +40,24 @@ class Block:
 
 
 class Memory:
+    """New memory is full of NaN, which shows what a kernel leaves unwritten. While it `reuses`, CuPy's pool instead
+    hands out the smallest freed block of that stream that is large enough, with what it held, as the real one does."""
+
     def __init__(self):
         self.blocks, self.misuses, self.free_bytes, self.at_end = {}, [], 1 << 32, True
+        self.reuses, self.freed = False, []
 
     def allocate(self, size, device, pool, stream):
-        """Bytes full of NaN, which are freed with the array. A guard page can be up to 15 bytes off, for alignment."""
-        array = guarded_bytes(round_up(max(size, 1), 16), self.at_end)
-        self.blocks[array.ctypes.data] = Block(
-            range(array.ctypes.data, array.ctypes.data + max(size, 1)), device, pool, stream
-        )
-        # Views of it hold its base, so that is what to watch.
-        weakref.finalize(array.base, self._free, array.ctypes.data)
+        """Bytes that are freed with the array. A guard page can be up to 15 bytes off, for alignment."""
+        fitting = [(len(each), at) for at, (each, on) in enumerate(self.freed) if on is stream and len(each) >= size]
+        if pool == "cupy" and fitting:
+            backing = self.freed.pop(min(fitting)[1])[0]
+        else:
+            backing = guarded_bytes(round_up(max(size, 1), 16), self.at_end)
+        # Views of the array keep it alive, and the memoryview keeps them from skipping to its backing.
+        array, address = np.frombuffer(backing.data, np.uint8), backing.ctypes.data
+        self.blocks[address] = Block(range(address, address + max(size, 1)), device, pool, stream)
+        weakref.finalize(array, self._free, backing)
         return array
 
     def block_at(self, address):
@@ -64,8 +73,10 @@ class Memory:
             raise Misuse("memory that is not ready: another stream may still be using it")
         (block.writes if writes else block.reads)[stream] = stream.queued + 1
 
-    def _free(self, address):
-        block = self.blocks.pop(address)
+    def _free(self, backing):
+        block = self.blocks.pop(backing.ctypes.data)
+        if self.reuses and block.pool == "cupy":
+            self.freed.append((backing, block.stream))
         if block.pool and (_unfinished(block.reads, block.stream) or _unfinished(block.writes, block.stream)):
             self.misuses.append(f"{block.pool}'s pool got back memory that another stream may still be using")
 

@@ -85,6 +85,18 @@ class Device:
             recording.allocations.append((memory, size))
         return memory
 
+    def filling(self, byte: int) -> contextlib.AbstractContextManager[None]:
+        """Each block that this thread gets from CuPy's allocator is first filled with `byte`."""
+        allocator = self.cupy.cuda.get_allocator()
+
+        def allocate(size: int) -> Any:
+            memory = allocator(size)
+            if size:
+                self.runtime.memsetAsync(memory.ptr, byte, size, self.cupy.cuda.get_current_stream().ptr)
+            return memory
+
+        return self.cupy.cuda.using_allocator(allocate)
+
     def write(self, target: DeviceArray, address: int, kept: bool = False) -> None:
         """From pageable memory, which the driver has finished reading when this returns.
 

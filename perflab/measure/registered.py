@@ -1,0 +1,139 @@
+"""Keeps a registered kernel from any problem that it has not been checked on."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from perflab.backends.cuda import arrays
+from perflab.core.errors import TuningWarning, WrongAnswerError
+from perflab.core.identity import Snapshot
+from perflab.core.kernel import Executable, Kernel, Work
+from perflab.core.layout import Shape
+from perflab.core.operation import OPERATIONS
+from perflab.core.problem import Problem, Spec
+from perflab.core.target import Gpu, Target
+from perflab.measure.checking import TOLERANCES, check_answer, check_repeatedly
+from perflab.runtime.planner import plan_for
+from perflab.runtime.state import forget_plans
+
+Strides = Sequence[Shape | None]
+# A check costs many calls. After so many, a kernel is chosen only for problems that it has already passed on.
+MAX_CHECKS_IN_CALLS = 256
+
+
+class CheckedBuild:
+    """Stands for a kernel's `build`, and first checks the kernel on that problem, with those strides."""
+
+    def __init__(self, unchecked: Kernel) -> None:
+        self._unchecked, self._code = unchecked, Snapshot(unchecked.code)
+        self._digest, self._checks_in_calls = self._code.digest, 0
+        self._passed: dict[Problem, set[tuple[Shape, ...]]] = {}
+        self._failed: dict[Problem, str] = {}
+
+    def kernel(self) -> Kernel:
+        return replace(self._unchecked, build=self, rejects=self.rejects, work=self.work)
+
+    def rejects(self, problem: Problem, target: Target | Gpu) -> str | None:
+        return self._failed.get(_plain(problem)) or self._unchecked.rejects(problem, target)
+
+    def work(self, problem: Problem, target: Target | Gpu) -> Work:
+        """A term with no rate keeps the kernel from being chosen, and it can still be named."""
+        work = self._unchecked.work(problem, target)
+        if self._checks_in_calls < MAX_CHECKS_IN_CALLS or _plain(problem) in self._passed:
+            return work
+        return {**work, "a check on yet another problem": 1}
+
+    def __call__(self, problem: Problem, target: Target | Gpu, strides: Strides) -> Executable:
+        name, device = self._unchecked.name, self._unchecked.device
+        try:
+            if self.check(problem, target, strides):
+                self._checks_in_calls += 1
+                if self._checks_in_calls == MAX_CHECKS_IN_CALLS:
+                    forget_plans()
+        except Exception as error:
+            plan = partial(plan_for, problem, None, device, device == "cuda")
+            if plan().chosen != name:
+                # The caller named it, and wants no other.
+                raise
+            reason = str(error) if isinstance(error, WrongAnswerError) else f"{name} on {problem} raised {error!r}"
+            self._failed[_plain(problem)] = f"failed its check: {reason}"
+            forget_plans()
+            other = plan()
+            warnings.warn(f"{other.chosen} runs instead, because {reason}", TuningWarning, stacklevel=2)
+            return other[other.chosen].build(strides)
+        executable, holds = self._unchecked.build(problem, target, strides), self._code.holds
+
+        def run(*given: Any) -> bool:
+            """After an edit it leaves the work to its fallback, which is built, and so checked, anew."""
+            if not holds():
+                forget_plans()
+                return True
+            executable.run(*given)
+            return False
+
+        return executable._replace(run=run, fallback=partial(self, problem, target, strides))
+
+    def check(self, problem: Problem, target: Target | Gpu, strides: Strides | None = None) -> bool:
+        """Raises `WrongAnswerError` if it is wrong. Returns False if it had passed already."""
+        if self._digest != self._code.digest:
+            self._digest, self._passed, self._failed = self._code.digest, {}, {}
+        problem = _plain(problem)
+        # A GPU's kernel is given arrays with no gaps, whatever the caller's are.
+        given = strides if strides and isinstance(target, Target) else [None] * len(problem.inputs)
+        steps = tuple(map(_steps_that_matter, problem.inputs, given))
+        if steps in self._passed.get(problem, ()):
+            return False
+        try:
+            _check(self._unchecked, problem, target, steps)
+        except Exception as error:
+            error.add_note(f"while perflab checked {self._unchecked.name} on {problem}")
+            raise
+        self._passed.setdefault(problem, set()).add(steps)
+        return True
+
+
+def _plain(problem: Any) -> Problem:
+    """Without an activation, which is not the kernel's work."""
+    return replace(problem, epilogue=None) if getattr(problem, "epilogue", None) else problem
+
+
+def _steps_that_matter(spec: Spec, steps: Shape | None) -> Shape:
+    triples = zip(spec.shape, steps or spec.steps, spec.steps, strict=True)
+    return tuple(step if length > 1 else usual for length, step, usual in triples)
+
+
+def _check(kernel: Kernel, problem: Problem, target: Target | Gpu, steps: Sequence[Shape]) -> None:
+    """Twice on random values, and then on fresh ones in the same arrays."""
+    executable, reference = kernel.build(problem, target, None), OPERATIONS[problem.operation].reference
+    who, tolerance, on_gpu = f"{kernel.name} on {problem}", TOLERANCES[problem.dtype.name], kernel.device == "cuda"
+    memories, inputs = zip(*map(_strided, problem.inputs, steps), strict=True)
+    (result,), rng = problem.outputs, np.random.default_rng(0)
+
+    def refilled() -> np.ndarray:
+        for memory in memories:
+            memory[...] = rng.random(memory.size, np.promote_types(memory.dtype, np.float32)) - 0.5
+        return reference(problem, *inputs)
+
+    def call() -> Any:
+        packings = executable.packings
+        given = [packings[place].pack(array) if place in packings else array for place, array in enumerate(inputs)]
+        out = arrays.empty(result.shape, result.dtype, result.steps) if on_gpu else np.empty(result.shape, result.dtype)
+        executable.run(*given, out)
+        return out
+
+    check_repeatedly(who, call, problem, refilled(), tolerance, on_gpu)
+    expected = refilled()
+    check_answer(f"{who}, with fresh values,", call(), expected, tolerance)
+
+
+def _strided(spec: Spec, steps: Shape) -> tuple[np.ndarray, np.ndarray]:
+    """New memory, and an array in it with these strides in elements."""
+    reaches = [max(length - 1, 0) * step for length, step in zip(spec.shape, steps, strict=True)]
+    memory = np.empty(1 + sum(map(abs, reaches)), spec.dtype)
+    start = -sum(reach for reach in reaches if reach < 0)
+    return memory, as_strided(memory[start:], spec.shape, [step * memory.itemsize for step in steps])
