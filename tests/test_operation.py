@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import perflab
 from perflab.measure.answers import Expected, Inputs, Tolerance
 from perflab.measure.journal import Journal
 from perflab.tuning import search, trials
+from perflab.tuning.coverage import details
 from perflab.tuning.findings import Findings, Trial
 from perflab.tuning.report import conclude
 from perflab.tuning.sizes import Sizes
@@ -157,8 +159,9 @@ def tuned_on(operation, costs, inputs=vector, count=200):
     for point, _ in zip(
         [*subject.sizes.awkward(), *subject.sizes.ladders(), *subject.sizes.scattered()], range(count), strict=False
     ):
-        problem = operation.problem(inputs(**point), {})
+        problem = operation.problem(inputs(**subject.sizes.values(point)), {})
         trial = Trial(point, *perflab.dispatch.choice.describe(problem.arguments), "", "here", {"name": "a model"})
+        trial.details = details(problem.arguments)
         for kernel in operation.kernels:
             if not kernel.rejects(problem, None):
                 seconds = costs[kernel.name](**point) * rng.lognormal(0, 0.02)
@@ -166,7 +169,7 @@ def tuned_on(operation, costs, inputs=vector, count=200):
                 trial.errors[kernel.name] = trial.first_seconds[kernel.name] = 0.0
         findings.trials.append(trial)
     tuned, tuning = conclude(subject, findings, operation._code(), None)
-    operation._use(operation._basis.digest, tuned)
+    operation._use(operation._basis.digest, replace(tuned, libraries=operation._libraries()))
     return tuning
 
 
@@ -227,7 +230,7 @@ def test_a_call_follows_the_plan_and_says_when_it_is_outside_the_range():
     for other in (randn(900, dtype=np.float64), randn(1800)[::2], randn(30, 30), np.ma.array(randn(900))):
         with pytest.warns(perflab.TuningWarning, match="so the reference runs"):
             double(other)
-    assert ran == [900, 900, 5000]
+    assert ran == [900, 900]
 
 
 def test_a_tuning_on_squares_and_one_flag_value_does_not_cover_others():
@@ -327,7 +330,7 @@ def test_a_tuning_resumes_after_ctrl_c_is_found_again_and_lapses(tmp_path, cache
 
     assert chosen_by("# A comment is no edit.\n" + SCRIPT) == "quick"
     assert chosen_by(SCRIPT.replace("x + x", "2 * x")) == chosen_by(SCRIPT.replace("x * 2", "2 * x")) == "reference"
-    (stored,) = (cache / "operations").iterdir()
+    (stored,) = (cache / "operations").glob("*.json")
     stored.write_bytes(stored.read_bytes()[:-9])
     with pytest.warns(perflab.TuningWarning, match="cannot be used"):
         assert chosen_by(SCRIPT) == "reference"
@@ -375,8 +378,10 @@ def test_a_torch_candidate_gives_the_callers_kind_of_array():
 def test_a_cupy_candidate_gets_arrays_on_the_device(gpu):
     double, seen = doubling(), []
     double.kernel(lambda x: seen.append(type(x).__module__) or x, name="there", device="cuda")
-    np.testing.assert_array_equal(double(randn(5), device="cuda"), randn(5))
+    np.testing.assert_array_equal(double(randn(5), kernel="there"), randn(5))
     assert seen[0].startswith("cupy")
+    with pytest.warns(perflab.TuningWarning, match="checked on such a call on 'cuda', so the reference runs"):
+        np.testing.assert_array_equal(double(randn(5), device="cuda"), randn(5) * 2)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Set
 from functools import cache, cached_property, partial
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,13 @@ def code_digest(*roots: Any) -> str:
     return _digest(_described(roots, {}, False))
 
 
+class Reached(NamedTuple):
+    """The functions, modules and other objects that some functions name, and the modules that they import."""
+
+    values: list[Any]
+    imports: list[str]
+
+
 class Snapshot:
     """`code_digest` of some functions as it is now, kept until a name that they read is bound to something else.
 
@@ -48,6 +55,13 @@ class Snapshot:
             self._take()
         return self._digest
 
+    @property
+    def reached(self) -> Reached:
+        """The same object for as long as the snapshot holds."""
+        if not self.holds():
+            self._take()
+        return self._reached
+
     def _take(self) -> None:
         seen: dict[int, Any] = {}
         self._digest = _digest(_described(self._roots, seen, False))
@@ -59,6 +73,10 @@ class Snapshot:
             for space, name in places.values()
             if (name in space or not hasattr(builtins, name)) and not isinstance(space.get(name), ModuleType)
         ]
+        imports = [name for f in functions for name in _operands(f.__code__, "IMPORT_NAME") if name]
+        self._reached = Reached([value for _, value in seen.values()], imports)
+        # Reloading gives a module a new spec.
+        readings += [(v, "__spec__") for v in self._reached.values if type(v) is ModuleType and is_installed(v)]
         for cell in (cell for f in functions for cell in f.__closure__ or ()):
             if callable(_content(cell)):
                 readings.append((cell, "cell_contents"))
@@ -223,6 +241,11 @@ def _content(cell: CellType) -> Any:
         return cell.cell_contents
     except ValueError:
         return None
+
+
+def is_installed(module: ModuleType) -> bool:
+    file = getattr(module, "__file__", None)
+    return file is not None and is_library(file)
 
 
 def _is_users(function: FunctionType) -> bool:

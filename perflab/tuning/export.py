@@ -1,12 +1,13 @@
-"""Writes a tuning as a Python module: the text of dispatch/choice.py, the fitted numbers, and `choose`."""
+"""Writes a tuning as a Python module: the code that prices and covers a call, the fitted numbers, and `choose`."""
 
 import ast
 import inspect
 import json
+import re
 import sys
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -18,20 +19,25 @@ from perflab.core.files import write_atomically
 from perflab.core.identity import globals_read, is_library
 from perflab.dispatch import choice
 from perflab.runtime.foreign import Variant, label, signature_of
+from perflab.tuning import coverage, fingerprints
+from perflab.tuning.libraries import Libraries
+from perflab.tuning.problem import REFERENCE
+from perflab.tuning.stamp import check_replaceable, stamped
 from perflab.tuning.store import Tuned
 
 _MODULE = '''"""`choose` names the fastest candidate for a call. perflab wrote this module from a tuning."""
 
 import functools
 import json
-{choice}
+import warnings
+{shared_code}
 
 OPERATION = {name!r}
 MEASURED_ON = {measured_on!r}
 
 
 def choose{signature}:
-    """The name of a candidate. Beyond the tuned range it is that of the range's end; for other types, "reference"."""
+    """The name of a candidate. It is "reference" for a call unlike those that the others were checked on."""
     return _choose({arguments})
 
 
@@ -39,12 +45,33 @@ def _choose(arguments):
     kind, found = describe(arguments)
     if kind not in _MODELS:
         return "reference"
+    trusted = _trusted(kind, tuple((found | details(arguments)).items()), *map(type, found.values()))
     work = tuple(
         (name, tuple(as_counts(ask(work, arguments, parameters)).items()) if work else ())
         for name, (parameters, rejects, work) in CANDIDATES.items()
-        if not (rejects and ask(rejects, arguments, parameters))
+        if name in trusted and not (rejects and ask(rejects, arguments, parameters))
     )
+    if not work:
+        return "reference"
     return _fastest(kind, tuple(item for item in found.items() if item[0] in _MODELS[kind]["axes"]), work)
+
+
+@functools.lru_cache(4096)
+def _trusted(kind, facts, *types):
+    """The types keep 2 and 2.0 apart in the cache."""
+    if outside(_MODELS[kind], {{name: value for name, value in facts if not isinstance(value, str)}}):
+        return set()
+    return set(checked_on(_CHECKED[kind], dict(facts))) - _lapsed()
+
+
+@functools.cache
+def _lapsed():
+    lapsed = set()
+    for names, libraries in _LIBRARIES:
+        if others := changed(libraries):
+            lapsed.update(names)
+            warnings.warn(f"{{OPERATION}} was tuned with another {{min(others, key=len)}}, and drops: {{names}}")
+    return lapsed
 
 
 @functools.lru_cache(4096)
@@ -56,14 +83,15 @@ def _fastest(kind, found, work):
 # Each candidate's parameters, `rejects` and `work`.
 CANDIDATES = {{
 {candidates}}}
-_MODELS = json.loads(
-{models}
+_MODELS, _CHECKED, _LIBRARIES = json.loads(
+{data}
 )
 '''
 
 
 def export_choice(path: Path, name: str, variants: Sequence[Variant], tuned: Tuned) -> None:
     """`variants` are those that may be chosen, with the reference first."""
+    check_replaceable(path)
     copier, entries = _Copier(), {}
     for variant in variants:
         try:
@@ -78,18 +106,34 @@ def export_choice(path: Path, name: str, variants: Sequence[Variant], tuned: Tun
         for kind, model in tuned.models.items()
     }
     parameters_of_call = signature_of(variants[0].function).parameters
-    data = json.dumps(models, separators=(",", ":"))
+    data = json.dumps([models, tuned.checked, _by_libraries(entries, tuned)], separators=(",", ":"))
     text = _MODULE.format(
-        choice=inspect.getsource(choice).split('"""', 2)[2].strip(),
+        shared_code="\n\n\n".join(map(_code_of, (choice, coverage, fingerprints))),
         name=name,
         measured_on=tuned.measured_on,
         signature=inspect.Signature([copier.plain(parameter) for parameter in parameters_of_call.values()]),
         arguments=f"{{{', '.join(f'{key!r}: {key}' for key in parameters_of_call)}}}",
         definitions="".join(f"\n{definition}\n\n" for definition in copier.definitions),
         candidates="".join(entries.values()),
-        models="\n".join(f"    {data[start : start + 108]!r}" for start in range(0, len(data), 108)),
+        data="\n".join(f"    {data[start : start + 108]!r}" for start in range(0, len(data), 108)),
     )
-    write_atomically(path, text.encode())
+    write_atomically(path, stamped(text).encode())
+
+
+def _code_of(module: ModuleType) -> str:
+    """Without its docstring, and without its imports from the other modules that are copied."""
+    code = inspect.getsource(module).split('"""', 2)[2].strip()
+    return re.sub(r"^from perflab\..*\n\n", "", code, flags=re.MULTILINE)
+
+
+def _by_libraries(names: Iterable[str], tuned: Tuned) -> list[tuple[list[str], Libraries]]:
+    """Candidates that depend on the same libraries, with those. Each depends on the reference's too."""
+    groups: dict[str, tuple[list[str], Libraries]] = {}
+    for name in names:
+        if name != REFERENCE:
+            libraries = tuned.loaded | tuned.libraries.get(REFERENCE, {}) | tuned.libraries.get(name, {})
+            groups.setdefault(json.dumps(libraries, sort_keys=True), ([], libraries))[0].append(name)
+    return list(groups.values())
 
 
 class _Code(str):

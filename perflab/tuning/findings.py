@@ -1,11 +1,13 @@
 """What a tuning has learnt so far, and what that says of a size it has yet to try."""
 
 import math
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from perflab.core.errors import TuningWarning
 from perflab.measure.journal import Journal
 from perflab.measure.timing import best
 from perflab.tuning.problem import REFERENCE
@@ -35,6 +37,7 @@ class Trial:
     first_seconds: dict[str, float] = field(default_factory=dict)
     rounds: dict[str, list[list[float]]] = field(default_factory=dict)
     estimates: dict[str, float] = field(default_factory=dict)
+    details: dict[str, str] = field(default_factory=dict)
 
     @cached_property
     def times(self) -> dict[str, float]:
@@ -46,19 +49,30 @@ class Findings:
 
     def __init__(self, sizes: Sizes, journal: Journal, entries: Iterable[Mapping[str, Any]] = ()) -> None:
         self.sizes, self.journal = sizes, journal
+        self._is_journalled = True
         self.trials: list[Trial] = []
         self.failures: dict[str, str] = {}
+        # The fingerprint of each compiled library that the worker has loaded.
+        self.loaded: dict[str, str] = {}
         # Sizes for which the user has no arguments.
         self.absent: list[str] = []
         for entry in (*entries, *journal.notes):
             self._take(entry)
 
     def add(self, entry: Mapping[str, Any]) -> None:
-        self.journal.note(entry)
         self._take(entry)
+        if self._is_journalled:
+            try:
+                self.journal.note(entry)
+            except OSError as error:
+                # A journal with a gap could resume without a failure that had been found.
+                self._is_journalled = False
+                message = f"The tuning goes on, but its progress is no longer saved: {error}"
+                warnings.warn(message, TuningWarning, stacklevel=2)
 
     def _take(self, entry: Mapping[str, Any]) -> None:
         self.failures = {**entry.get("failures", {}), **self.failures}
+        self.loaded = {**entry.get("loaded", {}), **self.loaded}
         self.absent += entry.get("absent", [])
         self.trials += [Trial(**entry["trial"])] if "trial" in entry else []
 
@@ -78,7 +92,7 @@ class Findings:
         if not (nearest := max(below, key=lambda trial: self.sizes.volume(trial.point), default=None)):
             return 0.0
         growth = self.sizes.volume(point) / self.sizes.volume(nearest.point)
-        return nearest.seconds + (5 * min(nearest.times.values()) + 2 * nearest.times[REFERENCE]) * (growth - 1)
+        return nearest.seconds + (7 * min(nearest.times.values()) + 3 * nearest.times[REFERENCE]) * (growth - 1)
 
     def hopeless(self, name: str, point: Point, fastest: float, affordable: float) -> float | None:
         """An estimate of its time, if it cannot come near the `fastest` candidate's at this size."""

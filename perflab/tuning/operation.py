@@ -9,15 +9,16 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from pathlib import Path
 from typing import Any, cast
 
-from numpy import floating, generic, ndarray
+from numpy import generic, ndarray
 
 from perflab.core.arguments import positive
 from perflab.core.errors import ArgumentKindError, InputError, TuningWarning, WrongAnswerError
-from perflab.core.identity import Snapshot
+from perflab.core.identity import Reached, Snapshot
 from perflab.core.kernel import plain_name
 from perflab.core.operation import Operation
 from perflab.dispatch.choice import describe
@@ -29,20 +30,23 @@ from perflab.measure.records import append_measurements, checked_labels, read_me
 from perflab.runtime.foreign import Variant, signature_of, variants
 from perflab.runtime.state import State
 from perflab.runtime.tensors import is_tensor
+from perflab.tuning.coverage import details
 from perflab.tuning.export import export_choice
 from perflab.tuning.findings import Findings
-from perflab.tuning.planning import plan_of
-from perflab.tuning.problem import REFERENCE, Converting, UserProblem, user_kernel
+from perflab.tuning.fingerprints import changed
+from perflab.tuning.libraries import Libraries, differences, libraries_of
+from perflab.tuning.planning import lapse_notes, plan_of
+from perflab.tuning.problem import REFERENCE, Converting, UserProblem, is_array, user_kernel
+from perflab.tuning.regions import ScalarKeys
 from perflab.tuning.report import Tuning, conclude
 from perflab.tuning.rig import Subject
 from perflab.tuning.search import search_here, search_on_cluster
 from perflab.tuning.sizes import Sizes
-from perflab.tuning.store import Tuned, tuning_path
+from perflab.tuning.store import Tuned, add_results, sole_journal, tuning_path
 from perflab.tuning.trials import Pace, Runner
 
 # Columns of the results that the figures read.
 RESERVED = "seconds", "predicted_seconds", "contender", "chosen", "held_out"
-_FLOATS, _SCALARS = (float, floating), (str, int, generic, type(None))
 
 
 def operation(
@@ -52,7 +56,7 @@ def operation(
     """Make the decorated function the reference of an operation, to which `.kernel` adds candidates.
 
     `inputs(**sizes)` makes a tuple of arguments. In `sizes`, a pair is a range and a list is its values. An element
-    may be off by `rtol` of its own size plus the typical one, and by `atol`. See docs/your-operation.md.
+    may be off by `rtol` of its own size, by `atol`, and by the rounding that docs/your-operation.md describes.
     """
     if function is None:
         return functools.partial(operation, inputs=inputs, sizes=sizes, name=name, rtol=rtol, atol=atol)
@@ -90,6 +94,7 @@ class UserOperation(Operation):
         self.name = subject.name
         self._basis = Snapshot(function, subject.inputs, tuple(subject.tolerance))
         self._snapshots: dict[str, Snapshot] = {}
+        self._found: dict[Snapshot, tuple[Reached, Libraries]] = {}
         self._loaded: tuple[str, Tuned | None] = "", None
         self._define(subject)
 
@@ -98,21 +103,13 @@ class UserOperation(Operation):
 
     def __call__(self, /, *args: Any, kernel: str | None = None, device: str | None = None, **keywords: Any) -> Any:
         """A user's kernel returns its result, so a repeated call has no output to allocate and goes straight to it."""
-        key: tuple[Any, ...] = self._edition, kernel, device
-        values = args
-        if keywords:
-            key, values = (*key, *keywords), (*args, *keywords.values())
-        for value in values:
-            if type(value) is ndarray:
-                key += value.shape, value.strides, value.dtype
-            else:
-                key += (value if type(value) is int else self._key_of(value),)
+        key = self._key(args, keywords, kernel, device)
         try:
             function, ready, convert, kernel_holds, basis_holds = State.cache[key]
         except (KeyError, TypeError):
             function = None
         if function is None or not (kernel_holds() and basis_holds()):
-            function, ready, convert = self._decide(key[1:], self.problem(args, keywords), kernel, device)
+            function, ready, convert = self._decide(args, keywords, kernel, device)
         result = function(*args, **keywords)
         return result if type(result) in ready else convert(result)
 
@@ -174,7 +171,7 @@ class UserOperation(Operation):
 
         A call that takes `timeout` seconds has hung. With a Dask `client` the sizes are shared among its hosts.
         The results are added to the file `out`, with a column for each of the `labels`. A tuning that was stopped
-        goes on where it was.
+        goes on where it was, and one that is still running refuses a second.
         """
         seconds, labels = positive("seconds", seconds), checked_labels(labels)
         pace = Pace(seconds, max(seconds / 10, 3.0) if timeout is None else positive("timeout", timeout))
@@ -184,40 +181,40 @@ class UserOperation(Operation):
             read_measurements(Path(out))
         # If this is stopped, an earlier tuning stays in force.
         self._tuned()
-        subject, code, basis = self._subject, self._code(), self._basis.digest
-        path, settings = tuning_path(self.name, basis), repr((code, subject.sizes.awkward(), bool(client)))
-        try:
-            journal = Journal(path, settings)
-        except OSError:
-            # The cache is read-only. Storing the tuning will say so.
-            journal = Journal()
-        findings = Findings(subject.sizes, journal)
-        if journal.resumed and progress:
-            print(f"Resuming the tuning of {journal.run}, with {len(findings.trials)} sizes done", file=sys.stderr)
-        search = search_on_cluster(client, subject, pace, findings) if client else search_here(subject, pace, findings)
-        with (
-            progress_bar(f"Tuning {self.name}, in seconds", round(seconds), progress) as advance,
-            contextlib.closing(search),
-        ):
-            for spent in search:
-                advance(spent)
-            self._need_trials(findings)
-            tuned, tuning = conclude(subject, findings, code, labels)
-            advance(seconds + 1)
-        tuned.write(path)
-        self._use(basis, tuned)
-        if out is not None:
-            append_measurements(Path(out), tuning.measurements)
-        journal.close()
+        subject, code, libraries, basis = self._subject, self._code(), self._libraries(), self._basis.digest
+        path = tuning_path(self.name, basis)
+        with sole_journal(path, repr((code, libraries, subject.sizes.awkward(), bool(client)))) as journal:
+            findings = Findings(subject.sizes, journal)
+            if journal.resumed and progress:
+                print(f"Resuming the tuning of {journal.run}, with {len(findings.trials)} sizes done", file=sys.stderr)
+            search = (
+                search_on_cluster(client, subject, pace, findings) if client else search_here(subject, pace, findings)
+            )
+            with (
+                progress_bar(f"Tuning {self.name}, in seconds", round(seconds), progress) as advance,
+                contextlib.closing(search),
+            ):
+                for spent in search:
+                    advance(spent)
+                self._need_trials(findings)
+                tuned, tuning = conclude(subject, findings, code, labels)
+                advance(seconds + 1)
+            self._use(basis, tuned := replace(tuned, libraries=libraries))
+            tuned.write(path)
+            if out is not None:
+                add_results(Path(out), tuning.measurements)
         return tuning
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Write a module that needs no perflab. Its `choose` takes this call's arguments, and names a candidate."""
-        if not (tuned := self._tuned()):
-            raise InputError(f"{self.name} has no tuning to export, or has been edited since; call its tune() first")
-        code = self._code()
-        if lapsed := [name for name in code if tuned.code.get(name) != code[name]]:
-            warnings.warn(f"Left out, as edited or added since the tuning: {', '.join(lapsed)}", TuningWarning, 2)
+        """Write a module that needs no perflab. Its `choose` takes this call's arguments, and names a candidate.
+
+        A file at `path` is replaced only if it is an export that nobody has edited.
+        """
+        if not ((tuned := self._tuned()) and tuned.checked):
+            raise InputError(f"{self.name} has no tuning to export, or it has lapsed; call its tune() first")
+        lapsed = self._lapsed(tuned)
+        for note in lapse_notes(self.name, lapsed):
+            warnings.warn(f"Left out of the export. {note}", TuningWarning, 2)
         fit = [variant for variant in self._subject.variants if variant.name not in (*lapsed, *tuned.failures)]
         export_choice(Path(path), self.name, fit, tuned)
 
@@ -240,15 +237,40 @@ class UserOperation(Operation):
     def _define(self, subject: Subject) -> None:
         self._subject, self.kernels = subject, tuple(map(user_kernel, subject.variants))
         self._snapshots = {v.name: self._snapshots.get(v.name) or Snapshot(*v) for v in subject.variants}
-        # A float that changes with each call, such as a learning rate, must not make each call a new one.
-        models = self._loaded[1].models.values() if self._loaded[1] else ()
+        tuned = self._loaded[1]
+        models = tuned.models.values() if tuned else ()
         has_scalar_axis = any(".shape[" not in axis for model in models for axis in model["axes"])
-        self._floats_matter = has_scalar_axis or any(v.rejects or v.work for v in subject.variants)
+        floats_matter = has_scalar_axis or any(v.rejects or v.work for v in subject.variants)
+        self._scalar_key = ScalarKeys(tuned.checked if tuned else {}, floats_matter).key
         # It leads the key of each cached call, so a new one forgets them all.
         self._edition = object()
 
     def _code(self) -> dict[str, str]:
         return {name: snapshot.digest for name, snapshot in self._snapshots.items()}
+
+    def _libraries(self) -> dict[str, Libraries]:
+        """Each candidate's. The reference's include those of `inputs`."""
+        snapshots, found = {**self._snapshots, REFERENCE: self._basis}, {}
+        for snapshot in snapshots.values():
+            reached, libraries = self._found.get(snapshot, (None, {}))
+            found[snapshot] = (
+                snapshot.reached,
+                libraries if reached is snapshot.reached else libraries_of(snapshot.reached),
+            )
+        self._found = found
+        return {name: found[snapshot][1] for name, snapshot in snapshots.items()}
+
+    def _lapsed(self, tuned: Tuned) -> dict[str, str]:
+        """Why the tuning no longer holds for each of some candidates. They were all checked against the reference."""
+        code, libraries = self._code(), self._libraries() if tuned.libraries else {}
+        rebuilt = {name: differences(tuned.libraries.get(name, {}), now) for name, now in libraries.items()}
+        shared, lapsed = rebuilt.get(REFERENCE) or changed(tuned.loaded), {}
+        for name in code:
+            if tuned.code.get(name) != code[name]:
+                lapsed[name] = "Edited or added"
+            elif name != REFERENCE and (others := shared or rebuilt.get(name)):
+                lapsed[name] = f"Using another build of {min(others, key=len).partition(' ')[2]}"
+        return lapsed
 
     def _use(self, basis: str, tuned: Tuned | None) -> None:
         self._loaded = basis, tuned
@@ -263,27 +285,48 @@ class UserOperation(Operation):
         if not (isinstance(kernel, str | None) and isinstance(device, str | None)):
             raise ArgumentKindError(f"kernel and device are names or None, got kernel={kernel!r} and device={device!r}")
         tuned = self._tuned()
-        return plan_of(problem, self.kernels, self._code(), tuned, kernel, device)
+        return plan_of(problem, self.kernels, tuned, self._lapsed(tuned) if tuned else {}, kernel, device)
 
-    def _decide(self, key: tuple[Any, ...], problem: Any, kernel: str | None, device: str | None) -> Converting:
-        plan = self._plan(problem, kernel, device)
+    def _decide(
+        self, args: tuple[Any, ...], keywords: Mapping[str, Any], kernel: str | None, device: str | None
+    ) -> Converting:
+        plan = self._plan(self.problem(args, keywords), kernel, device)
         for note in plan.notes if kernel is None else ():
             warnings.warn(note, TuningWarning, stacklevel=3)
         run = cast(Converting, plan[plan.chosen].build().run)
-        State.cache.keep((self._edition, *key), (*run, self._snapshots[plan.chosen].holds, self._basis.holds))
+        # Planning may have loaded the tuning, on which the key depends.
+        key = self._key(args, keywords, kernel, device)
+        State.cache.keep(key, (*run, self._snapshots[plan.chosen].holds, self._basis.holds))
         return run
 
-    def _key_of(self, value: Any) -> object:
+    def _key(
+        self, args: tuple[Any, ...], keywords: Mapping[str, Any], kernel: str | None, device: str | None
+    ) -> tuple[Any, ...]:
         """All that a plan may depend on."""
-        if isinstance(value, _FLOATS):
-            return (float, value) if self._floats_matter else float
-        if isinstance(value, _SCALARS):
-            return type(value), value
+        key: tuple[Any, ...] = self._edition, kernel, device
+        if keywords:
+            key, args = (*key, *keywords), (*args, *keywords.values())
+        for value in args:
+            if type(value) is ndarray and value.ndim:
+                key += value.shape, value.strides, value.dtype
+            else:
+                key += (self._key_of(value, kernel is not None),)
+        return key
+
+    def _key_of(self, value: Any, is_named: bool) -> object:
+        kind = type(value)
+        if kind is float or kind is int:
+            return self._scalar_key(value, is_named)
+        if kind is str or kind is bool or value is None:
+            return kind, value
         if isinstance(value, tuple):
-            return tuple(map(self._key_of, value))
+            return tuple(self._key_of(item, is_named) for item in value)
         if is_tensor(value) and value.dim():
             return value.shape, value.stride(), value.dtype, value.device
-        return repr(describe({"": value}))
+        is_scalar = isinstance(value, generic) or (is_array(value) and not value.shape)
+        if is_scalar and type(number := value.item()) in (float, int, bool):
+            return kind, value.dtype, self._key_of(number, is_named)
+        return repr((describe({"": value}), details({"": value})))
 
     def _need_trials(self, findings: Findings) -> None:
         if not findings.trials:

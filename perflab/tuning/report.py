@@ -17,6 +17,7 @@ from perflab.runtime.state import get_num_threads
 from perflab.tuning.findings import Findings, Trial
 from perflab.tuning.fitting import fit_models
 from perflab.tuning.problem import REFERENCE
+from perflab.tuning.regions import checked_regions
 from perflab.tuning.rig import Subject
 from perflab.tuning.sizes import Sizes, spelled
 from perflab.tuning.store import Tuned
@@ -134,7 +135,8 @@ def conclude(
         dict(findings.failures), tuple(_notes(trials, names, findings)), f"measured on {machines}", subject.sizes,
         measurements,
     )  # fmt: skip
-    return Tuned(machines, code, findings.failures, models), tuning
+    checked = checked_regions(findings.trials, names)
+    return Tuned(machines, code, findings.failures, models, checked, loaded=findings.loaded), tuning
 
 
 def _merged(trials: Sequence[Trial], names: Sequence[str]) -> dict[str, Trial]:

@@ -115,8 +115,9 @@ class Runner:
     def _trial(self, point: Point, findings: Findings) -> Trial | None:
         if not (described := self._ask("inputs", point, "prepare", point)):
             return None
-        kind, numbers, problem = described
-        trial = Trial(point, kind, numbers, problem, socket.gethostname(), describe_machine(host_target()))
+        kind, numbers, details, problem = described
+        machine = describe_machine(host_target())
+        trial = Trial(point, kind, numbers, problem, socket.gethostname(), machine, details=details)
         rivals = [variant.name for variant in self.subject.variants[1:] if variant.name not in findings.failures]
         fastest, budget = float("inf"), self.pace.budget
         for name in (REFERENCE, *findings.likely_order(point, rivals)):
@@ -133,6 +134,9 @@ class Runner:
         for name in self._contenders(trial) if budget else ():
             seconds = min(max((budget or 0) / 50_000, 0.0003), 0.003)
             trial.rounds[name].append(self._ask(name, point, "sample", name, seconds, trial=trial))
+        loaded = self._ask(REFERENCE, point, "libraries")
+        if loaded.keys() - findings.loaded.keys():
+            findings.add({"loaded": loaded})
         return trial
 
     def _first_calls(self, name: str, trial: Trial) -> None:
