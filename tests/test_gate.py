@@ -87,7 +87,87 @@ def test_a_regression_is_named_recorded_and_drawn(tmp_path, capsys):
 def test_exit_status_and_reason(tmp_path, capsys, new, options, status, text):
     assert gated(tmp_path, new, *options) == status
     assert text in capsys.readouterr().out
-    assert main(["compare", "out/old.jsonl", "out/new.jsonl", *options[: 2 * (status == 0)]]) == status
+    assert main(["compare", "out/old.jsonl", "out/new.jsonl"]) == status
+
+
+def test_a_gates_files_give_its_own_verdict(tmp_path, capsys):
+    assert gated(tmp_path, LIBRARY + "def b(): now[0] += 0.00105", "--threshold", "0.025") == 1
+    summary, files = capsys.readouterr().out, {"old": "out/old.jsonl", "new": "out/new.jsonl"}
+    assert "threshold of 2.5%" in summary
+    assert main(["compare", *files.values()]) == 1
+    assert capsys.readouterr().out == summary == perflab.compare(**files).markdown()
+    for lab in (CompareRuns(**files), CompareRuns(**files, old_run=1, new_run=1)):
+        assert lab.comparison.markdown() == summary
+        assert lab.changes().layout.shapes[0].y0 == 2.5
+    assert set(perflab.load_results("out").threshold) == {0.025}
+    looser = perflab.compare(**files, threshold=0.1)
+    assert looser.verdict == "no regression"
+    assert "The gate itself had a threshold of 2.5%" in looser.notes[-1]
+
+
+def test_a_released_gates_files_open_and_say_that_they_lack_the_threshold():
+    files = [PACKAGE.parent / "tests" / "samples" / f"gate_format_2_{side}.jsonl" for side in gate.SIDES]
+    assumed, given = perflab.compare(*files), perflab.compare(*files, threshold=0.03)
+    assert (assumed.verdict, assumed.threshold, given.verdict) == ("no regression", 0.1, "regression")
+    assert "do not record the gate's own threshold" in assumed.notes[-1]
+    assert len(given.notes) == 1
+
+
+LAZY = {
+    "generator": "(library.a() for _ in range(9))",
+    "coroutine": "asyncio.sleep(0)",
+    "async_generator": "stream()",
+    "map": "map(print, [1])",
+    "chain": "itertools.chain([1])",
+    "Rows": "Rows()",
+    "Future": "concurrent.futures.Future()",
+    "Thread": "threading.Thread()",
+    "Graph": "Graph()",
+    "zip": "[1, {'rows': (2, zip())}]",
+    "filter": "Holder(types.SimpleNamespace(rows=filter(None, [])))",
+    "enumerate": "enumerate([]) if next(calls) else []",
+}
+FINISHED = "[io.BytesIO(), range(9), {}.keys(), 'text', Holder(None), Holder, cycle, library.a()]"
+LAZY_MAKERS = """import asyncio, concurrent.futures, dataclasses, io, itertools, threading, types, library
+async def stream(): yield
+class Rows:
+    def __iter__(self): yield
+class Graph:
+    def __dask_graph__(self): return {}
+Holder = dataclasses.make_dataclass("Holder", ["held"])
+calls, cycle = itertools.count(), []
+cycle.append(cycle)
+"""
+
+
+def test_a_call_that_returns_its_work_undone_cannot_be_compared(tmp_path, capsys):
+    results = LAZY | {"finished": FINISHED}
+    benchmarks = "".join(f"bench_{name} = lambda: lambda: {result}\n" for name, result in results.items())
+    assert gated(tmp_path, LIBRARY, benchmarks=LAZY_MAKERS + benchmarks) == 2
+    summary = capsys.readouterr().out
+    assert [
+        name for name in LAZY if f"bench_{name} raised TypeError: its call returns a lazy {name}," not in summary
+    ] == []
+    assert "| bench_finished | 1,000.0 | 1,000.0 |" in summary
+
+
+@pytest.mark.parametrize("cold_calls", [2, 20])
+def test_a_short_call_that_starts_cold_on_one_side_has_not_changed(tmp_path, cold_calls):
+    """Reading this clock costs as much as the call, so a sample of few repeats is far too long."""
+    library = """import itertools, time
+now, calls = [0.0], itertools.count()
+def clock():
+    now[0] += 2e-7
+    return now[0]
+time.perf_counter = clock
+def a(): now[0] += 1e-4 if next(calls) < {} else 2e-7
+"""
+    for side, count in {"old": 0, "new": cold_calls}.items():
+        (tmp_path / side).mkdir()
+        (tmp_path / side / "library.py").write_text(library.format(count))
+    (tmp_path / "speed.py").write_text("import library\nbench_a = lambda: library.a")
+    result = perflab.gate("speed.py", old="old", new="new", progress=False)
+    assert (result.verdict, result.table.change[0]) == ("no regression", pytest.approx(0, abs=0.005))
 
 
 def test_processes_that_differ_wildly_cannot_be_compared(tmp_path, capsys):

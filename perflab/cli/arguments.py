@@ -9,6 +9,7 @@ from perflab.cli.bounds import add_bounds_arguments, bounds
 from perflab.cli.values import count
 from perflab.core.layout import FLOAT_TYPES, LAYOUTS
 from perflab.core.version import VERSION
+from perflab.measure.comparison import DEFAULT_THRESHOLD
 from perflab.measure.timing import EFFORTS
 
 
@@ -82,15 +83,22 @@ def parser() -> argparse.ArgumentParser:
     compare = command(commands.compare)
     for name in ("old", "new"):
         compare.add_argument(name, type=Path, metavar=name.upper(), help="a results file (its last run), or a sweep")
+    compare.add_argument(
+        "--threshold",
+        type=float,
+        help=f"the least slowdown that counts (default: the gate's own, or else {DEFAULT_THRESHOLD})",
+    )
 
     gate = command(commands.gate)
     gate.add_argument("target", metavar="TARGET", help="a Python file of bench_* functions, or a workload")
     for name in ("old", "new"):
         gate.add_argument(f"--{name}", required=True, metavar="DIR", help=f"the tree that the {name} side imports from")
-    for shared in (compare, gate):
-        shared.add_argument(
-            "--threshold", type=float, default=0.1, help="the least slowdown that counts (default: 0.1)"
-        )
+    gate.add_argument(
+        "--threshold",
+        type=float,
+        default=DEFAULT_THRESHOLD,
+        help="the least slowdown that counts (default: %(default)s)",
+    )
     gate.add_argument("--seconds", type=float, default=50, metavar="S", help="give up after this long (default: 50)")
     gate.add_argument(
         "--timeout", type=float, default=60, metavar="S", help="the most that a set-up or a call may take (default: 60)"

@@ -51,10 +51,11 @@ class SweepComparison(Comparison):
     _repr_markdown_ = markdown
 
 
-def compare(old: str | os.PathLike[str], new: str | os.PathLike[str], threshold: float = 0.1) -> Comparison:
+def compare(old: str | os.PathLike[str], new: str | os.PathLike[str], threshold: float | None = None) -> Comparison:
     """Compare the last run in each of two results files, or two recorded launch-bounds sweeps.
 
-    `threshold` is the least slowdown that counts. A sweep's figures have no noise, so any change in them counts.
+    `threshold` is the least slowdown that counts: by default that of the gate which wrote the files, or else 0.1.
+    A sweep's figures have no noise, so any change in them counts.
     """
     sweeps = [path for path in (old, new) if os.path.exists(path) and is_sweep(Path(path))]
     if len(sweeps) == 1 and os.path.exists(old) and os.path.exists(new):

@@ -28,11 +28,11 @@ VERDICTS = {
 
 class CompareRuns(Notebook):
     def __init__(
-        self, *, old: Any = None, new: Any = None, threshold: Any = 0.1, workload: Any = "resnet18",
+        self, *, old: Any = None, new: Any = None, threshold: Any = None, workload: Any = "resnet18",
         threads: Any = None, effort: Any = "standard", old_run: Any = None, new_run: Any = None,
     ) -> None:  # fmt: skip
         super().__init__(threads, effort)
-        self._threshold = parameters.positive("threshold", threshold)
+        self._threshold = None if parameters.is_unset(threshold) else parameters.positive("threshold", threshold)
         sides = {"old": (old, old_run), "new": (new, new_run)}
         self._sides = {
             side: Recorded(path, run, f"{side}_run")
@@ -99,7 +99,7 @@ class CompareRuns(Notebook):
     @property
     def _used(self) -> dict[str, Any]:
         files = {side: f"{recorded.path} ({recorded.run})" for side, recorded in self._sides.items()}
-        return files | {"threshold": self._threshold} if files else super()._used
+        return (files or super()._used) | {"threshold": self.comparison.threshold}
 
     def table(self) -> Any:
         """Every change, with its interval and its verdict."""
@@ -134,13 +134,14 @@ class CompareRuns(Notebook):
                 mode="markers", marker={"color": colour, "symbol": symbol, "size": 10},
             )  # fmt: skip
         figure.add_hline(
-            self._threshold * 100,
+            self.comparison.threshold * 100,
             line={"color": style.GREY, "dash": "dot"},
             annotation_text="threshold",
             annotation_position="right",
         )
         # The points set the range. A wide interval runs off the plot, and the table has its ends.
-        points, reach = [0, self._threshold, *self.results.change], (self.results.high - self.results.change).median()
+        points = [0, self.comparison.threshold, *self.results.change]
+        reach = (self.results.high - self.results.change).median()
         margin = min(max(1.5 * reach, 0.02), 1.0)
         ends = [100 * (min(points) - margin), 100 * (max(points) + margin)]
         figure.update_layout(

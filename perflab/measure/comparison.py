@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 ALL_LAYERS = "(all layers)"
+DEFAULT_THRESHOLD = 0.1
 # The chance of any false alarm in a comparison, shared among its rows.
 FALSE_ALARM_RATE = 0.05
 # An underscore inside a word is no markup.
@@ -74,9 +75,10 @@ class Comparison:
         return [f"| {' | '.join(row[place] for place in shown)} |" for row in rows] if len(table) else []
 
 
-def compare(old: str | os.PathLike[str], new: str | os.PathLike[str], threshold: float = 0.1) -> Comparison:
+def compare(old: str | os.PathLike[str], new: str | os.PathLike[str], threshold: float | None = None) -> Comparison:
     """Compare the last run in each of two results files. `threshold` is the least slowdown that counts."""
-    check_threshold(threshold)
+    if threshold is not None:
+        check_threshold(threshold)
     runs = [latest_run(read_measurements(Path(path))) for path in (old, new)]
     for side, path, run in zip(("old", "new"), (old, new), runs, strict=True):
         if reason := why_unfinished(Path(path), run):
@@ -89,17 +91,25 @@ def check_threshold(threshold: object) -> None:
         raise InputError(f"threshold must be a share, such as 0.1 for 10%, got {threshold!r}")
 
 
-def no_comparison(threshold: float, *reasons: str) -> Comparison:
-    return Comparison("could not compare", reasons, threshold, _table([]))
+def no_comparison(threshold: float | None, *reasons: str) -> Comparison:
+    return Comparison("could not compare", reasons, _first_given(threshold), _table([]))
 
 
-def compare_measurements(old: Sequence[Measurement], new: Sequence[Measurement], *, threshold: float) -> Comparison:
+def _first_given(*thresholds: float | None) -> float:
+    return next((threshold for threshold in thresholds if threshold is not None), DEFAULT_THRESHOLD)
+
+
+def compare_measurements(
+    old: Sequence[Measurement], new: Sequence[Measurement], *, threshold: float | None = None
+) -> Comparison:
+    """With no `threshold`, the two sides of a gate are judged by the one that it ran with."""
     before, after = ({_key(m): m for m in run if m.chosen} for run in (old, new))
     pairs = [(before[key], after[key]) for key in after if key in before]
     if not pairs:
         return no_comparison(threshold, _why_not(old, new))
     if all(a.restarts and (a.run, a.restarts) == (b.run, b.restarts) for a, b in pairs):
         return _in_turns(pairs, threshold)
+    threshold = _first_given(threshold, _gates_threshold(new[0]))
 
     # Separate processes differ by more than their rounds show. How much shows in the scatter among the layers.
     scatter = _spread(np.array([measured - drift for measured, drift, _ in (_figures(*pair, 0) for pair in pairs)]))
@@ -112,7 +122,7 @@ def compare_measurements(old: Sequence[Measurement], new: Sequence[Measurement],
         rows.append((ALL_LAYERS, pairs[0][1].threads, "", "", *totals, *overall))
     table, unchosen = _table(rows), _slower_unchosen(old, new, scatter, threshold)
 
-    notes = [f"{len(pairs)} layer(s) compared, with a threshold of {threshold:.0%}."]
+    notes = [f"{len(pairs)} layer(s) compared, with a threshold of {_percent(threshold)}."]
     notes += [
         f"The host was busy during the {side} run."
         for side, run in (("old", old), ("new", new))
@@ -128,7 +138,9 @@ def compare_measurements(old: Sequence[Measurement], new: Sequence[Measurement],
     return Comparison("regression" if is_slower else "no regression", tuple(notes), threshold, table, unchosen)
 
 
-def _in_turns(pairs: Sequence[Pair], threshold: float) -> Comparison:
+def _in_turns(pairs: Sequence[Pair], asked: float | None) -> Comparison:
+    recorded = _gates_threshold(pairs[0][1])
+    threshold = _first_given(asked, recorded)
     changes = [paired_change(a.rounds, b.rounds, a.restarts or [], len(pairs)) for a, b in pairs]
     table = _table(
         [_row(*pair, 0.0, *each, each.verdict(threshold)) for pair, each in zip(pairs, changes, strict=True)]
@@ -136,11 +148,28 @@ def _in_turns(pairs: Sequence[Pair], threshold: float) -> Comparison:
     restarts, doubts = max(len(set(m.restarts or ())) for m, _ in pairs), list(pairs[0][1].failures or ())
     if noisy := list(table[table.verdict == "too noisy"].layer):
         doubts.append(f"Too noisy to decide: {', '.join(noisy)}. Allow more seconds, or use a quieter machine.")
-    heading = f"{len(pairs)} benchmark(s) timed in {restarts} pairs of processes, with a threshold of {threshold:.0%}."
+    timed = f"{len(pairs)} benchmark(s) timed in {restarts} pairs of processes"
+    notes = [f"{timed}, with a threshold of {_percent(threshold)}.", *doubts]
+    if recorded is None and asked is None:
+        notes.append("These files do not record the gate's own threshold. If it had another, give that one.")
+    elif recorded is not None and recorded != threshold:
+        notes.append(f"The gate itself had a threshold of {_percent(recorded)}, so its verdict may differ.")
     comparison = Comparison(
-        "could not compare" if doubts else "no regression", (heading, *doubts), threshold, table, paired=True
+        "could not compare" if doubts else "no regression", tuple(notes), threshold, table, paired=True
     )
     return replace(comparison, verdict="regression") if (table.verdict == "slower").any() else comparison
+
+
+def _gates_threshold(m: Measurement) -> float | None:
+    """None unless a gate recorded one. Any other run's labels are its user's own."""
+    threshold = m.labels.get("threshold") if m.side and m.labels else None
+    if threshold is not None:
+        check_threshold(threshold)
+    return threshold
+
+
+def _percent(share: float) -> str:
+    return f"{share * 100:g}%"
 
 
 def _slower_unchosen(

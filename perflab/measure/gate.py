@@ -18,7 +18,13 @@ from typing import Any
 from perflab.core.arguments import positive
 from perflab.core.errors import InputError
 from perflab.core.files import write_atomically
-from perflab.measure.comparison import Comparison, check_threshold, compare_measurements, no_comparison
+from perflab.measure.comparison import (
+    DEFAULT_THRESHOLD,
+    Comparison,
+    check_threshold,
+    compare_measurements,
+    no_comparison,
+)
 from perflab.measure.paired import MIN_RESTARTS, paired_change
 from perflab.measure.progress import progress_bar
 from perflab.measure.records import Measurement, as_lines, new_run, provenance
@@ -36,9 +42,16 @@ _SCRIPT = Path(__file__).with_name("gate_side.py")
 
 
 def gate(
-    target: str | os.PathLike[str], *, old: str | os.PathLike[str], new: str | os.PathLike[str], threshold: float = 0.1,
-    seconds: float = 50.0, timeout: float = 60.0, out: str | os.PathLike[str] | None = None, progress: bool = True,
-) -> Comparison:  # fmt: skip
+    target: str | os.PathLike[str],
+    *,
+    old: str | os.PathLike[str],
+    new: str | os.PathLike[str],
+    threshold: float = DEFAULT_THRESHOLD,
+    seconds: float = 50.0,
+    timeout: float = 60.0,
+    out: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Comparison:
     """Whether the tree `new` is slower than `old`, on a workload or on a Python file's `bench_*` functions.
 
     It stops when the verdict is clear, or after about `seconds`. An import, a set-up or a call may take `timeout`.
@@ -55,7 +68,7 @@ def gate(
     with progress_bar(f"Timing {Path(target).name}, in seconds", round(seconds), progress) as advance:
         for elapsed in run.measure(threshold, seconds):
             advance(elapsed)
-    runs = [run.measurements(side, Path(target).stem) for side in SIDES]
+    runs = [run.measurements(side, Path(target).stem, threshold) for side in SIDES]
     comparison = (
         compare_measurements(*runs, threshold=threshold) if runs[0] else no_comparison(threshold, *run.failures)
     )
@@ -114,13 +127,13 @@ class _Run:
             self.failures.append(str(reason))
             self.rounds.clear()
 
-    def measurements(self, side: str, workload: str) -> list[Measurement]:
+    def measurements(self, side: str, workload: str, threshold: float) -> list[Measurement]:
         names = [name for name in self.names if self.rounds[side, name]]
         return [
             Measurement(
                 run=self.began, workload=workload, layers=len(names), layer=name, operation="gate", problem=name,
                 contenders=1, contender="call", chosen=True, rounds=self.rounds[side, name], side=side,
-                restarts=self.restarts[name], failures=self.failures, **provenance(),
+                restarts=self.restarts[name], failures=self.failures, labels={"threshold": threshold}, **provenance(),
             )
             for name in names
         ]  # fmt: skip

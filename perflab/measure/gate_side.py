@@ -13,6 +13,10 @@ from typing import Any
 
 # A shorter call is repeated within each sample, so that reading the clock does not count.
 MIN_SAMPLE_SECONDS = 50e-6
+# More than the shortest call needs. It matters only if the benchmark has stopped the clock.
+MAX_REPEATS = 1 << 13
+# The first call may take another path than the later ones, as when it fills a cache.
+SET_UP_CALLS = 2
 
 
 def loaded(name: str, path: Path) -> Any:
@@ -25,8 +29,10 @@ def loaded(name: str, path: Path) -> Any:
 class Side:
     def __init__(self) -> None:
         self.timing = loaded("perflab_timing", Path(__file__).with_name("timing.py"))
+        self.deferred = loaded("perflab_deferred", Path(__file__).with_name("deferred.py"))
         self.makers: dict[str, Callable[[], Any]] = {}
-        self.calls: dict[str, tuple[Callable[[], Any], int]] = {}
+        self.calls: dict[str, Callable[[], Any]] = {}
+        self.repeats: dict[str, int] = {}
 
     def load(self, roots: list[str], helpers: list[str], target: Path | Mapping[str, Sequence[Any]]) -> list[str]:
         """The names of the benchmarks: a file's functions, or a workload's layers."""
@@ -40,20 +46,29 @@ class Side:
 
     def set_up(self, name: str) -> None:
         call = self.makers[name]()
-        if not callable(call) or inspect.iscoroutinefunction(call):
-            raise TypeError(f"it must return a plain function to time, and returned {type(call).__name__}")
-        call()
-        repeats = math.ceil(MIN_SAMPLE_SECONDS / max(self.timing.wall_seconds(call), 1e-7))
-        self.calls[name] = partial(repeated, call, repeats), repeats
+        if not callable(call):
+            raise TypeError(f"it must return a function to time, and returned {type(call).__name__}")
+        for _ in range(SET_UP_CALLS):
+            if lazy := self.deferred.deferred_part(call()):
+                raise TypeError(
+                    f"its call returns a lazy {lazy.__name__}, whose work would not be timed. Finish that work in the "
+                    "call, as list, asyncio.run or a future's result does. If none is left, return None"
+                )
+        self.calls[name], self.repeats[name] = call, 1
 
     def sample(self, name: str, seconds: float) -> list[float]:
-        call, repeats = self.calls[name]
-        return [sample / repeats for sample in self.timing.take_samples(call, seconds)]
+        """Seconds for each call. A call speeds up as it warms, so the repeats grow whenever a sample is too short."""
+        while True:
+            repeats = self.repeats[name]
+            samples = self.timing.take_samples(partial(repeated, self.calls[name], repeats), seconds)
+            if min(samples) >= MIN_SAMPLE_SECONDS or repeats >= MAX_REPEATS:
+                return [sample / repeats for sample in samples]
+            self.repeats[name] *= 2
 
     def imported(self) -> dict[str, str]:
         """The file of each module."""
         files = {name: inspect.getattr_static(module, "__file__", None) for name, module in list(sys.modules.items())}
-        ours = "__main__", "__mp_main__", "perflab_benchmarks", "perflab_timing", "perflab_serving"
+        ours = "__main__", "__mp_main__", "perflab_benchmarks", "perflab_timing", "perflab_deferred", "perflab_serving"
         return {name: os.path.abspath(f) for name, f in files.items() if isinstance(f, str) and name not in ours}
 
 
