@@ -15,6 +15,7 @@ from perflab.ops.conv.op import Conv2d
 from perflab.runtime.explain import explain
 
 KERNEL = "gemm_1x1"
+SPOILT_BLOCKS = 8
 _MULTIPLY = re.compile(r"\b(vfmadd\w+|v?mulps|fmla)\b")
 _VECTOR_ON_STACK = re.compile(r"%[xyz]mm.*\(%rsp\)|\(%rsp\).*%[xyz]mm|\bq\d+, \[sp")
 _LABEL = re.compile(r"^(\.?LBB\w+):.*$", re.MULTILINE)
@@ -32,6 +33,9 @@ class Product:
         self._layer, self._image = Conv2d(self.b.T[:, :, None, None]), self.a.T[None, :, None]
 
     def checked(self, name: str, call: Callable[[], Any]) -> Call:
+        # A step that writes nothing must not find the last step's answer in the memory that it is given.
+        spoilt = [np.full_like(self.a, np.nan) for _ in range(SPOILT_BLOCKS)]
+        del spoilt
         answer = np.asarray(call())
         if answer.size == self._expected.size:
             answer = answer.reshape(self._expected.shape)

@@ -38,6 +38,8 @@ class InsideAKernel(Notebook):
             raise InputError(f"parameter channels must be a multiple of 64, so that panels are whole; got {channels!r}")
         self.lanes, self.registers = host_target().lanes(FLOAT32), host_target().registers
         self._steps: dict[str, tuple[Call, list[list[float]]]] = {}
+        # Why each step that once passed its check is now left out.
+        self._dropped: dict[str, str] = {}
         self._table: pd.DataFrame | None = None
 
     @property
@@ -49,19 +51,26 @@ class InsideAKernel(Notebook):
         return self._product.b
 
     def step(self, name: str, call: Callable[[], Any]) -> Any:
-        """Checks what `call` returns, and times it. It replaces any step of the same name."""
-        with self._on_threads():
-            rounds = time_calls({name: self._product.checked(name, call)}, Effort(1, 0.05))[name]
-        self._steps[name], self._table = (call, rounds), None
+        """Checks what `call` returns, and times it. It replaces any step of the same name, even if it fails."""
+        self._table = None
+        self._dropped.pop(name, None)
+        try:
+            with self._on_threads():
+                rounds = time_calls({name: self._product.checked(name, call)}, Effort(1, 0.05))[name]
+            # A step may be right only once, as when it adds to the last call's result.
+            self._product.checked(name, call)
+        except BaseException:
+            self._steps.pop(name, None)
+            raise
+        self._steps[name] = call, rounds
         return HTML(f"<p><strong>{escape(name)}</strong> gives the right answer in {self._speed(best(rounds))}.</p>")
 
     @property
     def results(self) -> pd.DataFrame:
         """Each `step` so far and then the shipped kernel, with its `seconds` and its `share_of_peak`."""
         if self._table is None:
-            quick = {name: call for name, (call, rounds) in self._steps.items() if best(rounds) < SLOW_SECONDS}
             with self._on_threads():
-                samples = time_calls(quick | {SHIPPED: self._product.shipped()}, self._effort)
+                samples = time_calls(self._rechecked_steps() | {SHIPPED: self._product.shipped()}, self._effort)
             samples = {name: rounds for name, (_, rounds) in self._steps.items()} | samples
             rows = [(name, best(rounds), self._share(best(rounds)), rounds) for name, rounds in samples.items()]
             self._table = pd.DataFrame(rows, columns=["step", "seconds", "share_of_peak", "rounds"])
@@ -80,6 +89,7 @@ class InsideAKernel(Notebook):
                 f" The first step, {own[0].step}, reaches {own[0].share_of_peak:.1%} of the peak, "
                 f"and the best of this page's {len(own)}, {fastest.step}, {fastest.share_of_peak:.0%}."
             )
+        text += "".join(f" The step {name} is left out, as it now fails: {why}" for name, why in self._dropped.items())
         self._finding(text)
 
     def steps(self) -> go.Figure:
@@ -147,6 +157,18 @@ class InsideAKernel(Notebook):
             }
 
         explore(draw, controls, **{name: each.value for name, each in known.items()})
+
+    def _rechecked_steps(self) -> dict[str, Call]:
+        """Those to time again. A step runs whatever its names now mean, and a cell may have changed them since."""
+        calls = {}
+        for name, (call, rounds) in list(self._steps.items()):
+            if best(rounds) < SLOW_SECONDS:
+                try:
+                    calls[name] = self._product.checked(name, call)
+                except Exception as error:
+                    del self._steps[name]
+                    self._dropped[name] = f"{str(error).rstrip('.')}."
+        return calls
 
     def _distinct(self, name: str, known: Mapping[str, Any]) -> list[int]:
         """Every block that is at least as large as the problem is the same block."""
