@@ -18,6 +18,24 @@ def hungry(held=100, bound="", name="hungry"):
 """
 
 
+def callers(held):
+    """Kernels that leave their work to functions: to one, to a chain, and to one that recurses."""
+    work = hungry(held, name="work").replace('extern "C" __global__', "__device__ __noinline__")
+    return f"""{work}
+#define K extern "C" __global__ void __launch_bounds__(1024)
+#define F __device__ __noinline__
+F void through(float* x, int n) {{ work(x, n); x[n] += 1; }}
+F int fibonacci(int n) {{ return n < 2 ? n : fibonacci(n - 1) + fibonacci(n - 2); }}
+K direct(float* x, int n) {{ work(x, n); }}
+K chained(float* x, int n) {{ through(x, n); }}
+K recursive(int* x) {{ *x = fibonacci(*x); }}
+K alone(double* x) {{ *x /= x[1]; }}
+"""
+
+
+BY_POINTER = """__device__ void (*table[])(float*, int) = {work, through};
+K by_pointer(float* x, int n) { table[n & 1](x, n); }
+"""
 SAXPY = """extern "C" __global__ void saxpy(float a, const float* x, float* y, int n) {
     int i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i < n) y[i] += a * x[i];

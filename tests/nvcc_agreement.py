@@ -10,11 +10,6 @@ import perflab
 from perflab.backends.cuda.nvcc import installed_nvccs
 
 FIELDS = ["registers", "stack_bytes", "spill_store_bytes", "spill_load_bytes", "shared_bytes"]
-REPORT = re.compile(
-    r"entry function '\S+'.*?(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads"
-    r".*?Used (\d+) registers(?:[^\n]*?(\d+) bytes smem)?",
-    re.DOTALL,
-)
 
 
 def nvcc(*arguments):
@@ -24,8 +19,13 @@ def nvcc(*arguments):
 
 
 def reported(log):
-    """The FIELDS of each kernel."""
-    return sorted([int(n or 0) for n in (used, *frame, shared)] for *frame, used, shared in REPORT.findall(log))
+    """The FIELDS of each kernel, whose report goes on to the functions that it calls."""
+
+    def total(what, report):
+        return sum(map(int, re.findall(rf"(\d+) {what}", report)))
+
+    names = "registers", "bytes stack frame", "bytes spill stores", "bytes spill loads", "bytes smem"
+    return sorted([total(name, report) for name in names] for report in log.split("entry function '")[1:])
 
 
 def figures(table):

@@ -1,20 +1,23 @@
 """The kernel as written, the advice, the gate and the notebook's words, on a plain install."""
 
+import ast
+import inspect
 import json
 from pathlib import Path
 
 import pytest
 
 import perflab
-from perflab.backends.cuda.rtc import has_nvrtc
+from perflab.backends.cuda.rtc import has_nvrtc, nvrtc
 from perflab.cli import main
+from perflab.core.files import PACKAGE
 from perflab.cudalab.build_flags import recorded_flags
+from perflab.cudalab.targets import built_targets
 from perflab.lab import LaunchBounds
 from perflab.lab.bounds_figures import MAX_LABEL, short_names
-from tests.cuda_samples import HABITS, SAXPY, TRANSPOSE, hungry
+from tests.cuda_samples import HABITS, SAXPY, TRANSPOSE, callers, hungry
 
 pytestmark = pytest.mark.skipif(not has_nvrtc(), reason="needs NVRTC")
-NEW_PAGE = {"before": "written", "after": "advised", "architectures": "sm_80"}
 
 
 @pytest.fixture(autouse=True)
@@ -40,8 +43,14 @@ def test_with_no_bounds_the_first_row_is_as_written():
     assert f"requires blocks of at most {advised.bound} threads" in advised.reason
 
 
-def test_the_default_bounds_asked_for_give_one_row_each():
-    assert perflab.launch_bounds(SAXPY, bounds=(1024, 512, 256)).bound.tolist() == [1024, 512, 256]
+@pytest.mark.parametrize("block_size", [None, 128])
+def test_the_defaults_written_out_are_as_none_given(block_size):
+    parameters = inspect.signature(perflab.launch_bounds).parameters
+    defaults = {name: ast.literal_eval(repr(parameters[name].default)) for name in ("architectures", "bounds")}
+    given = {"source": SAXPY, "options": "-arch=sm_90", "block_size": block_size}
+    table = perflab.launch_bounds(**given, **defaults)
+    assert table.equals(perflab.launch_bounds(**given))
+    assert (defaults["bounds"], table.as_written[0], table.arch[0]) == ((1024, 512, 256), True, "sm_90")
 
 
 @pytest.mark.parametrize("declared", ["", "__launch_bounds__(1024)"])
@@ -119,7 +128,7 @@ def test_a_builds_flags_are_kept_and_its_outputs_are_not(tmp_path):
     entries = [{"directory": str(build), "file": f"../{name}", "command": command} for name in ("other.cu", "k.cu")]
     (build / "compile_commands.json").write_text(json.dumps(entries))
     flags, headers = recorded_flags(build, tmp_path / "k.cu"), f"-I{build / '../my headers'}"
-    assert flags.architectures == ("sm_86",)
+    assert built_targets(flags.targets, nvrtc()) == [("sm_86", "sm_86")]
     assert flags.options[1:] == (
         "-DN=4",
         headers,
@@ -139,7 +148,7 @@ def test_a_builds_flags_are_kept_and_its_outputs_are_not(tmp_path):
         (hungry(8), hungry(8), 0, "0 changed"),
         (hungry(8), hungry(40), 1, "loses occupancy"),
         (hungry(40), hungry(8), 0, "gains occupancy"),
-        (hungry(64, "__launch_bounds__(1024)"), hungry(72, "__launch_bounds__(1024)"), 1, "| spills more |"),
+        (hungry(64, "__launch_bounds__(1024)"), hungry(72, "__launch_bounds__(1024)"), 1, "| spills more"),
         (hungry(72, "__launch_bounds__(512)"), hungry(72, "__launch_bounds__(1024)"), 1, "(512) → as written (1024)"),
         (SAXPY + hungry(8), SAXPY + hungry(8, name="__b__"), 0, "gone:\n\n- hungry (sm_80)"),
         (hungry(8), SAXPY, 2, "New kernels:\n\n- saxpy (sm_80)"),
@@ -167,6 +176,86 @@ def test_the_gate_says_that_the_compiler_differs_and_keeps_json_apart(capsys):
         perflab.compare("old.jsonl", Path(__file__).parent / "samples" / "results_format_1.jsonl")
 
 
+def gated(before, after, *arguments):
+    assert bounds(before, "--out", "old.jsonl", *arguments) == 0
+    status = bounds(after, "--baseline", "old.jsonl", "--out", "new.jsonl", *arguments)
+    assert main(["compare", "old.jsonl", "new.jsonl"]) == status
+    return status, perflab.compare("old.jsonl", "new.jsonl").markdown()
+
+
+def tile(held, bound=1024):
+    template = hungry("N", f"__launch_bounds__({bound})", "tile").replace('extern "C"', "template <int N>")
+    return f"{SAXPY}{template}template __global__ void tile<{held}>(float*, int);"
+
+
+def scaled(factor, bound=1024):
+    return f'extern "C" __global__ void __launch_bounds__({bound}) scaled(float* x) {{ *x *= {factor}; }}\n'
+
+
+WRITTEN, BLOCK = "--bounds written", "--block-size 256"
+GATES = {
+    "a callee spills": (callers(8), callers(72), WRITTEN, 1, "spills more"),
+    "a bound below the block": (scaled(2), scaled(2, 128), f"{WRITTEN} {BLOCK}", 1, "does not allow a block of 256"),
+    "it never could launch": (scaled(2, 128), scaled(2, 128), BLOCK, 1, "| cannot launch |"),
+    "it has no row as written": (scaled(2), scaled(2, 128), f"--bounds 256 {BLOCK}", 1, "As written, it cannot launch"),
+    "a new one cannot launch": (SAXPY, SAXPY + scaled(2, 128), f"{WRITTEN} {BLOCK}", 1, "| cannot launch |"),
+    "no block fits": (SAXPY, SAXPY, f"{WRITTEN} --dynamic-shared-bytes 200000", 1, "for want of shared memory"),
+    "only a bound of ours is too low": (SAXPY, SAXPY, "--block-size 512", 0, "0 changed"),
+    "a new instance spills": (tile(8), tile(72), WRITTEN, 1, "| new and spills"),
+    "a new instance does not": (tile(8), tile(16), WRITTEN, 0, "New kernels"),
+    "it spills only under a bound of ours": (tile(8), tile(72, 256), "", 0, "New kernels"),
+    "a new finding": (scaled("0.1f"), scaled("0.1"), WRITTEN, 1, "Float64 arithmetic in a float32 kernel"),
+    "a new kernel's finding": (SAXPY, SAXPY + scaled("0.1"), WRITTEN, 1, "| new finding |"),
+    "findings only move": (HABITS, "\n\n" + HABITS, WRITTEN, 0, "0 worse"),
+}
+
+
+@pytest.mark.parametrize("case", GATES)
+def test_what_fails_the_gate(case):
+    before, after, arguments, expected, words = GATES[case]
+    status, summary = gated(before, after, *arguments.split())
+    assert (status, words in summary) == (expected, True), summary
+
+
+def test_a_kernel_that_moved_to_another_file_is_compared_with_itself():
+    for name, text in {"k.cu": SAXPY, "a.cu": tile(72), "b.cu": tile(72), "c.cu": tile(72, 512)}.items():
+        Path(name).write_text(text)
+    assert main(["bounds", "k.cu", "a.cu", "--bounds", "written", "--out", "old.jsonl"]) == 0
+    assert main(["bounds", "k.cu", "b.cu", "--bounds", "written", "--baseline", "old.jsonl"]) == 0
+    assert main(["bounds", "k.cu", "c.cu", "--bounds", "written", "--baseline", "old.jsonl"]) == 1
+
+
+def test_a_call_into_another_file_is_not_passed_unseen():
+    text = '__device__ void other(float*);\n__global__ void k(float* x) { other(x); printf("%f", *x); }'
+    status, summary = gated(text, text, "--bounds", "written", "--options", "-rdc=true")
+    assert (status, "Gate the linked library" in summary) == (2, True)
+    assert perflab.load_bounds("new.jsonl").missing_functions[0] == ("other",)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_older_baseline_says_what_it_lacks(version):
+    old = Path(__file__).parent / "samples" / f"bounds_format_{version}.jsonl"
+    rows = [json.loads(line) | {"format": 3, "findings": ["A finding."]} for line in old.read_text().splitlines()]
+    Path("new.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    result = perflab.compare(old, "new.jsonl")
+    assert "did not count the functions" in result.markdown()
+    assert (result.verdict == "regression", "findings were not compared" in result.markdown()) == (
+        version > 1,
+        version == 1,
+    )
+
+
+def test_nvrtc_does_not_stand_in_for_a_build_from_older_ptx(capsys):
+    assert bounds(SAXPY, "--options", "-gencode arch=compute_80,code=sm_86") == 2
+    assert "code=sm_86 needs an nvcc" in capsys.readouterr().err
+
+
+def test_the_notebooks_class_has_the_notebooks_defaults():
+    cells, defaults = json.loads((PACKAGE.parent / "notebooks" / "launch_bounds.ipynb").read_text())["cells"], {}
+    exec("".join(cells[1]["source"]), {}, defaults)
+    assert {name: each.default for name, each in inspect.signature(LaunchBounds).parameters.items()} == defaults
+
+
 @pytest.fixture
 def shown(monkeypatch):
     items = []
@@ -176,7 +265,7 @@ def shown(monkeypatch):
 
 def test_the_notebook_leads_with_the_kernel_that_changes_most(shown):
     Path("k.cu").write_text(SAXPY + hungry("HELD", "__launch_bounds__(1024)") + TRANSPOSE)
-    lab = LaunchBounds(source="k.cu", defines="HELD=72,BOUND=", options="--use_fast_math", **NEW_PAGE)
+    lab = LaunchBounds(source="k.cu", defines="HELD=72,BOUND=", options="--use_fast_math", architectures="sm_80")
     lab.finding()
     (advised,) = lab.results.query("recommended and kernel == 'hungry'").itertuples()
     assert f"On sm_80, hungry, at a bound of {advised.bound} instead of as written (1024)" in shown[0].data
@@ -190,7 +279,7 @@ def test_the_notebook_leads_with_the_kernel_that_changes_most(shown):
 
 
 def test_the_notebook_claims_nothing_of_a_saxpy(shown):
-    lab = LaunchBounds(source=SAXPY, **NEW_PAGE)
+    lab = LaunchBounds(source=SAXPY, architectures="sm_80")
     lab.finding()
     parts = shown[0], lab.spills(), lab.trends(), lab.inner_loops(), lab.recommendations(), lab.cures()
     page = "".join(part.data for part in parts)
@@ -200,9 +289,7 @@ def test_the_notebook_claims_nothing_of_a_saxpy(shown):
 
 
 def test_the_notebook_draws_missing_unlike_zero_and_follows_the_type_menu(monkeypatch):
-    lab = LaunchBounds(
-        sweep=Path(__file__).parent / "samples" / "bounds_format_2.jsonl", **NEW_PAGE | {"architectures": "sm_70"}
-    )
+    lab = LaunchBounds(sweep=Path(__file__).parent / "samples" / "bounds_format_2.jsonl", architectures="sm_70")
     figure = lab.before_and_after()
     assert (figure.data[3].y, figure.data[4].y) == ((0,), (None,))
     assert [note.text for note in figure.layout.annotations].count("<i>n/a</i>") == 1
@@ -210,7 +297,7 @@ def test_the_notebook_draws_missing_unlike_zero_and_follows_the_type_menu(monkey
     draws = []
     monkeypatch.setattr("perflab.lab.launch_bounds.has_nvrtc", lambda: False)
     monkeypatch.setattr("perflab.lab.launch_bounds.explore", lambda draw, *_, **__: draws.append(draw))
-    LaunchBounds(**NEW_PAGE).explore()
+    LaunchBounds(architectures="sm_80").explore()
     (figure,) = draws[0](architecture="sm_80", bound=768, dtype="float64")
     assert figure.layout.title.subtitle.text.endswith("in float64")
     assert figure.data[3].x == (38, 38)

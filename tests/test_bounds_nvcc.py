@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from importlib.metadata import distributions, version
 from pathlib import Path
@@ -11,7 +12,8 @@ import pytest
 import perflab
 from perflab.backends.cuda.nvcc import installed_nvccs
 from perflab.cli import main
-from tests.cuda_samples import GEMM, SAXPY, TRANSPOSE, hungry
+from perflab.cudalab.targets import built_targets
+from tests.cuda_samples import BY_POINTER, GEMM, SAXPY, TRANSPOSE, callers, hungry
 from tests.nvcc_agreement import figures, nvcc, reported
 
 IS_REQUIRED = "PERFLAB_TEST_NVCC" in os.environ
@@ -129,7 +131,7 @@ def test_a_library_is_gated(built, capsys):
     perflab.launch_bounds("old.cubin", out="old.jsonl")
     assert main(["bounds", str(built[0] / "k.so"), "--baseline", "old.jsonl"]) == 1
     summary = capsys.readouterr().out
-    assert all(words in summary for words in ("| spills more |", "- transpose (sm_90)", "gone:\n\n- saxpy"))
+    assert all(words in summary for words in ("| spills more", "- transpose (sm_90)", "gone:\n\n- saxpy"))
 
 
 def test_flags_come_from_compile_commands_and_a_template_is_instantiated(tmp_path):
@@ -163,6 +165,69 @@ def test_defines_reach_nvcc_whole_and_several_files_make_one_sweep(capsys):
     assert main(["bounds", "a b/k.cu", "host/k.cu", "-D", "ARGS=long long,2", "--bounds", "written", "--json"]) == 0
     (row,) = json.loads(capsys.readouterr().out)
     assert (row["source"], row["kernel"], row["compiler"][:4]) == ("a b/k.cu", "k<long long, 2>", "nvcc")
+
+
+def spill_stores(log, function):
+    return int(re.search(rf"properties for \S*{function}\S*\s.*?(\d+) bytes spill stores", log)[1])
+
+
+@pytest.mark.parametrize("more", ["", BY_POINTER], ids=["by name", "by pointer"])
+def test_a_kernels_figures_count_its_copies_of_functions(more):
+    Path("k.cu").write_text(callers(72) + more)
+    reports = dict(
+        re.findall(r"function '(\w+)'(.*?)(?=Compiling|\Z)", nvcc("-cubin", "-arch=sm_80", "-Xptxas=-v", "k.cu"), re.S)
+    )
+    table = perflab.launch_bounds("k.cu", bounds="written").set_index("kernel")
+    for kernel, row in table.iterrows():
+        assert row.spill_store_bytes == sum(map(int, re.findall(r"(\d+) bytes spill stores", reports[kernel])))
+        assert (row.spill_store_bytes > 0, row.stack_bytes > 0) == (kernel != "alone",) * 2
+    assert table.spill_store_bytes["direct"] == spill_stores(reports["direct"], "work")
+    assert figures(perflab.launch_bounds("k.cubin")) == figures(table)
+
+
+def test_functions_compiled_apart_count_as_they_do_once_linked():
+    Path("k.cu").write_text(callers(72) + BY_POINTER)
+    options = "-arch=sm_80", "-rdc=true", "-maxrregcount=64"
+    log = nvcc("-c", *options, "-Xptxas=-v", "k.cu")
+    linked = nvcc("-dlink", "-cubin", "-arch=sm_80", "-Xnvlink=-v", "k.o", "-o", "linked.cubin")
+    table = perflab.launch_bounds("k.cu", bounds="written", options=options).set_index("kernel")
+    for kernel in ("direct", "chained", "by_pointer", "alone"):
+        used = re.search(rf"'{kernel}':\s.*?used (\d+) registers.*?(\d+) stack", linked)
+        assert (table.registers[kernel], table.stack_bytes[kernel]) == (int(used[1]), int(used[2]))
+    assert table.spill_store_bytes["direct"] == spill_stores(log, "work") > 0 == table.spill_store_bytes["alone"]
+    assert table.findings["by_pointer"][0].startswith("Spills in the inner loop")
+    for built in ("k.o", "linked.cubin"):
+        assert figures(perflab.launch_bounds(built)) == figures(table)
+    assert figures(perflab.launch_bounds("k.o", "chained")) == figures(table.loc[["chained"]])
+
+
+@pytest.mark.filterwarnings("ignore:the code for .* is left out")
+@pytest.mark.parametrize(
+    "options",
+    [
+        "-gencode arch=compute_80,code=sm_86",
+        "-gencode=arch=compute_75,code=[compute_75,sm_80] --generate-code code=sm_90a,arch=compute_90a",
+        "-arch=sm_75 -arch=compute_80 -code=sm_89,compute_80",
+        "-arch=compute_86",
+        "-arch=all-major",
+    ],
+)
+def test_the_code_is_that_of_the_build(options):
+    Path("k.cu").write_text(
+        "constexpr int list[] = {__CUDA_ARCH_LIST__};\n__global__ void k(int* x) {\n#ifdef __CUDA_ARCH__\n"
+        "__shared__ int s[__CUDA_ARCH__ + sizeof list]; s[*x] = 1; *x = s[x[1]];\n#endif\n}"
+    )
+    nvcc("-fatbin", *options.split(), "k.cu")
+    ours, built = perflab.launch_bounds("k.cu", bounds="written", options=options), perflab.launch_bounds("k.fatbin")
+    assert ours.set_index("arch").shared_bytes.to_dict() == built.set_index("arch").shared_bytes.to_dict()
+    one = perflab.launch_bounds("k.cu", bounds="written", options=options, architectures=built.arch[0])
+    assert one.shared_bytes[0] == built.shared_bytes[0]
+
+
+def test_all_is_what_nvcc_assembles():
+    Path("k.cu").write_text(SAXPY)
+    assembled = re.findall(r"ptxas -arch=(sm_\w+)", nvcc("--dryrun", "-c", "-arch=all", "k.cu"))
+    assert [target.real for target in built_targets([("-arch", "all")], installed_nvccs()[0])] == assembled
 
 
 def test_what_only_nvrtc_takes_still_works_and_says_so():

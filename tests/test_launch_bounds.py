@@ -76,7 +76,7 @@ def bounds(*arguments):
 
 
 def test_the_notebook_shows_forward_spilling_at_1024_and_not_at_512():
-    lab = LaunchBounds(architectures="sm_70,sm_80")
+    lab = LaunchBounds(architectures="sm_70,sm_80", before=1024, after="512,256")
     rows = lab.results.set_index(["kernel", "arch", "bound"])
     for architecture in ("sm_70", "sm_80"):
         before, after = (rows.loc["voxel_forward", architecture, bound] for bound in (1024, 512))
@@ -221,7 +221,7 @@ def test_a_users_variant_that_disagrees_is_not_timed(emulator, monkeypatch, mine
         perflab.launch_bounds(mine, "halves", run=lambda kernel, threads: arrays.upload(ar(4) * threads), **options)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_sweep_opens_with_every_value(version):
     path = Path(__file__).parent / "samples" / f"bounds_format_{version}.jsonl"
     lines, table = [json.loads(line) for line in path.read_text().splitlines()], perflab.load_bounds(path)

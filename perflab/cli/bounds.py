@@ -15,7 +15,7 @@ from perflab.cli.values import count, counts, names
 from perflab.cudalab.advice import advise
 from perflab.cudalab.baseline import compare_sweeps
 from perflab.cudalab.records import BoundRecord, check_replaceable, grouped, read_bound_records, write_bound_records
-from perflab.cudalab.sweep import DEFAULT_ARCHITECTURE, DEFAULT_BOUNDS, WRITTEN, Request, macros, sweep
+from perflab.cudalab.sweep import WRITTEN, Request, macros, sweep
 from perflab.cudalab.tables import bounds_cells, bounds_rows, other_findings
 
 
@@ -24,7 +24,7 @@ def add_bounds_arguments(bounds: argparse.ArgumentParser) -> None:
     add("sources", nargs="+", metavar="FILE", help="CUDA source; or PTX, a cubin, an object or a library, as built")
     add("--kernel", metavar="NAME", help="as in C++, such as 'ns::scale<float>' (default: every kernel)")
     add("--arch", type=names, default=[], metavar="A,B", help="default: those of the build, or else sm_80")
-    add("--bounds", type=_bounds, metavar="N,M", help=f"default: {WRITTEN},1024,512,256; {WRITTEN} is the kernel's own")
+    add("--bounds", type=_bounds, metavar="N,M", help=f"default: {WRITTEN} (its own), 1024, 512, 256, the block size")
     add("--min-blocks", type=counts, metavar="N,M", help="the bound's second argument: blocks per multiprocessor")
     add("--block-size", type=_sides, metavar="N", help="the block that you launch, such as 256 or 32x32")
     add("-D", dest="defines", action="append", default=[], metavar="NAME=VALUE", help="repeat a name to sweep it")
@@ -34,7 +34,7 @@ def add_bounds_arguments(bounds: argparse.ArgumentParser) -> None:
     add("--compile-commands", type=Path, metavar="PATH", help="take each file's options from compile_commands.json")
     add("--dynamic-shared-bytes", type=int, default=0, metavar="N", help="what the launch asks for")
     add("--out", type=Path, metavar="FILE", help="record the sweep here")
-    add("--baseline", type=Path, metavar="OLD.jsonl", help="exit 1 if a kernel spills more or loses occupancy")
+    add("--baseline", type=Path, metavar="OLD.jsonl", help="exit 1 if a kernel is worse than there, or cannot launch")
     add("--json", action="store_true", help="print a JSON list of rows")
 
 
@@ -86,7 +86,7 @@ def print_bounds(records: Sequence[BoundRecord]) -> None:
 
 def _swept(options: Namespace) -> list[BoundRecord]:
     request = Request(
-        options.kernel, options.arch or DEFAULT_ARCHITECTURE, options.bounds or DEFAULT_BOUNDS, options.min_blocks,
+        options.kernel, options.arch or None, options.bounds or None, options.min_blocks,
         options.block_size, macros(options.defines), options.include, " ".join(options.options), options.compiler,
         options.compile_commands, options.dynamic_shared_bytes,
     )  # fmt: skip

@@ -26,7 +26,7 @@ class Advice(NamedTuple):
 def advise(rivals: Sequence[BoundRecord]) -> Advice:
     """Among compiles that differ only in their bounds."""
     stated = rivals[0].block_size
-    valid = [record for record in rivals if record.blocks and record.threads >= (stated or 0)]
+    valid = [record for record in rivals if record.can_launch]
     if not valid:
         block = f"a block of {stated} threads" if stated else "a block"
         return Advice(None, True, f"At none of these bounds can {block} be launched.")
@@ -62,7 +62,7 @@ def _rank_at_widest(record: BoundRecord, rivals: Sequence[BoundRecord]) -> tuple
 
 def _gains(record: BoundRecord, written: Written | None) -> bool:
     """On the kernel as written, launched with the same block. What a smaller block alone gives needs no bound."""
-    if written is None or not written.occupancy or (record.block_size or 0) > (written.bound or MAX_THREADS):
+    if written is None or not written.can_launch(record.block_size):
         return True
     if record.spill_bytes != written.spill_bytes:
         return (record.spill_bytes or 0) < (written.spill_bytes or 0)

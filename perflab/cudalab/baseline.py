@@ -1,37 +1,36 @@
-"""Decides whether kernels spill more, or have lost occupancy, since a recorded sweep. It needs no GPU."""
+"""The bounds gate: matches a sweep's kernels with those of a recorded one, and sums up what changed."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from perflab.core.errors import InputError
-from perflab.cudalab.records import BoundRecord, is_sweep, read_bound_records
+from perflab.cudalab.changes import AS_WRITTEN, CANNOT_LAUNCH, FIGURES, Change, changes, findings_compare
+from perflab.cudalab.records import COUNTS_CALLEES, BoundRecord, is_sweep, read_bound_records
 from perflab.measure import comparison
 from perflab.measure.comparison import Comparison, markdown_text
 
 # GitHub takes a job summary of up to 1 MiB, and a library's names are long.
 MAX_LISTED = 200
-_FIGURES = {
-    "registers": "registers",
-    "spill_bytes": "spills B",
-    "stack_bytes": "stack B",
-    "shared_bytes": "shared B",
-    "occupancy": "occupancy",
-}
-_COLUMNS = ["kernel", "arch", "bound", *(f"{side}_{name}" for name in _FIGURES for side in ("old", "new")), "verdict"]
-_WORSE = "spills more", "more stack", "loses occupancy"
+_HEADINGS = "registers | spills B | stack B | shared B | occupancy"
+_COLUMNS = ["kernel", "arch", "bound", *(f"{side}_{name}" for name in FIGURES for side in ("old", "new")), "verdict"]
 
-# By kernel and architecture, and then by bound.
-_Index = dict[tuple[str, str], dict[str, BoundRecord]]
+# A kernel's name, and its architecture.
+_Key = tuple[str, str]
+# Each kernel's rows, by their bounds.
+_Index = dict[_Key, dict[str, BoundRecord]]
 
 
 @dataclass(frozen=True, eq=False)
 class SweepComparison(Comparison):
-    """`table` has a row for each kernel, architecture and bound that both sweeps have: the regressions first."""
+    """`table` has a row for each kernel, architecture and bound that both sweeps have, and for any other that fails.
+
+    The regressions come first.
+    """
 
     added: tuple[str, ...] = ()
     removed: tuple[str, ...] = ()
@@ -40,8 +39,8 @@ class SweepComparison(Comparison):
         lines = [f"### perflab bounds: {self.verdict}", "", *(markdown_text(note) + "\n" for note in self.notes)]
         changed = self.table[self.table.verdict != "unchanged"].to_dict("records")
         if changed:
-            lines += [f"| kernel | arch | bound | {' | '.join(_FIGURES.values())} | verdict |"]
-            lines += [f"|---|---|---|{'--:|' * len(_FIGURES)}---|", *_at_most(list(map(_table_line, changed))), ""]
+            lines += [f"| kernel | arch | bound | {_HEADINGS} | verdict |"]
+            lines += [f"|---|---|---|{'--:|' * len(FIGURES)}---|", *_at_most(list(map(_table_line, changed))), ""]
         for heading, kernels in (("New kernels", self.added), ("Kernels that are gone", self.removed)):
             lines += (
                 [f"{heading}:", "", *_at_most([f"- {markdown_text(name)}" for name in kernels]), ""] if kernels else []
@@ -72,59 +71,100 @@ def compare_sweeps(old: Sequence[BoundRecord], new: Sequence[BoundRecord]) -> Sw
     telling = [
         name for name in ("source", "defines") if any(len({getattr(r, name) for r in s}) > 1 for s in (old, new))
     ]
-    before, after = _indexed(old, telling), _indexed(new, telling)
-    rows, pairs, unmatched = [], [], []
-    for key in (key for key in after if key in before):
-        shared = [(before[key][bound], record) for bound, record in after[key].items() if bound in before[key]]
-        unmatched += [key] * (not shared)
-        pairs += shared
-        for a, b in shared:
-            bound = b.label if a.label == b.label else f"{a.label} → {b.label}"
-            figures = (getattr(record, name) for name in _FIGURES for record in (a, b))
-            rows.append((*key, bound, *figures, _verdict(a, b)))
-    worse = [row for row in rows if any(word in row[-1] for word in _WORSE)]
-    rows.sort(key=lambda row: not any(word in row[-1] for word in _WORSE))
+    after = _indexed(new, telling)
+    before = _following_moves(_indexed(old, telling), after)
+    found = [(key, change) for key, rows in after.items() for change in changes(before.get(key, {}), rows)]
+    found.sort(key=lambda each: not each[1].faults)
+    pairs = [(change.old, change.new) for _, change in found if change.old]
 
-    changed = sum(row[-1] != "unchanged" for row in rows)
-    notes = [f"{len(rows)} row(s) of {len({row[0] for row in rows})} kernel(s): {changed} changed, {len(worse)} worse."]
-    notes = notes if rows else ["The sweeps have no kernel in common with the same architecture, defines and bound."]
-    notes += _differences(pairs)
-    if unmatched:
-        notes.append(f"Not compared, for want of a bound in common: {', '.join(_named(unmatched)[:MAX_LISTED])}.")
-    verdict: Any = "regression" if worse else "no regression" if rows else "could not compare"
+    worse, doubts = sum(bool(change.faults) for _, change in found), list(_doubts(before, after))
+    notes = []
+    if found:
+        kernels = len({name for (name, _), _ in found})
+        changed = sum(change.verdict != "unchanged" for _, change in found)
+        notes.append(f"{len(found)} row(s) of {kernels} kernel(s): {changed} changed, {worse} worse.")
+    if not pairs:
+        doubts.insert(0, "The sweeps have no kernel in common with the same architecture, defines and bound.")
+    notes += [*doubts, *_at_most(list(_causes(found))), *_differences(pairs)]
+    verdict: Any = "regression" if worse else "could not compare" if doubts else "no regression"
     added, removed = (
         _named(key for key in one if key not in other) for one, other in ((after, before), (before, after))
     )
-    table = pd.DataFrame(rows, columns=_COLUMNS)
-    return SweepComparison(verdict, tuple(notes), 0.0, table, added=added, removed=removed)
+    table = pd.DataFrame([_table_row(*each) for each in found], columns=_COLUMNS)
+    return SweepComparison(verdict, tuple(filter(None, notes)), 0.0, table, added=added, removed=removed)
 
 
 def _indexed(records: Sequence[BoundRecord], telling: Sequence[str]) -> _Index:
-    """Of copies of one kernel in a library, the worst stands for all."""
     index: _Index = {}
     for record in records:
         name = (
             f"{record.source}: " * ("source" in telling) + record.kernel + f" {record.defines}" * ("defines" in telling)
         )
         bounds = index.setdefault((name.strip(), record.arch), {})
-        bound = "as written" if record.as_written else record.label
-        rivals = record, bounds.get(bound, record)
-        bounds[bound] = max(rivals, key=lambda r: (r.spill_bytes or 0, -r.occupancy, r.stack_bytes, r.registers))
+        bound = AS_WRITTEN if record.as_written else record.label
+        bounds[bound] = _worst(record, bounds.get(bound, record))
     return index
 
 
-def _verdict(old: BoundRecord, new: BoundRecord) -> str:
-    """Where a binary does not tell its spills, the stack that holds them stands in."""
-    if old.spill_bytes is None or new.spill_bytes is None:
-        growth, words = new.stack_bytes - old.stack_bytes, ("more stack", "less stack")
-    else:
-        growth, words = new.spill_bytes - old.spill_bytes, ("spills more", "spills less")
-    changes = [words[growth < 0]] * bool(growth)
-    changes += ["loses occupancy" if new.occupancy < old.occupancy else "gains occupancy"] * (
-        old.occupancy != new.occupancy
+def _worst(*copies: BoundRecord) -> BoundRecord:
+    """Of copies of one kernel in a library, the worst stands for all. A linked copy has what an unlinked one lacks."""
+    worst = max(copies, key=lambda r: (not r.can_launch, r.spill_bytes or 0, -r.occupancy, r.stack_bytes, r.registers))
+    return replace(
+        worst,
+        findings=tuple(dict.fromkeys(finding for copy in copies for finding in copy.findings)),
+        missing_functions=min((copy.missing_functions for copy in copies), key=len),
     )
-    is_same = old.label == new.label and all(getattr(old, name) == getattr(new, name) for name in _FIGURES)
-    return ", ".join(changes) or ("unchanged" if is_same else "changed")
+
+
+def _following_moves(before: _Index, after: _Index) -> _Index:
+    """The baseline, where a kernel that has only changed its file has its new name. It is not a new kernel."""
+
+    def without_file(rows: Mapping[str, BoundRecord]) -> tuple[str, ...]:
+        return next(iter(rows.values())).group[1:]
+
+    arrivals: dict[tuple[str, ...], list[_Key]] = {}
+    for key, rows in after.items():
+        if key not in before:
+            arrivals.setdefault(without_file(rows), []).append(key)
+    followed = {}
+    for key, rows in before.items():
+        places = [] if key in after else arrivals.get(without_file(rows), [])
+        followed[places.pop(0) if places else key] = rows
+    return followed
+
+
+def _doubts(before: _Index, after: _Index) -> Iterator[str]:
+    """Why some kernels cannot be passed, though nothing is known against them."""
+    if unmatched := [key for key in after if key in before and not after[key].keys() & before[key].keys()]:
+        yield f"Not compared, for want of a bound in common: {', '.join(_named(unmatched)[:MAX_LISTED])}."
+    if unlinked := [key for key, rows in after.items() if any(row.missing_functions for row in rows.values())]:
+        yield (
+            f"These call functions in other files, which are not counted: {', '.join(_named(unlinked)[:MAX_LISTED])}. "
+            "Gate the linked library or program."
+        )
+
+
+def _causes(found: Sequence[tuple[_Key, Change]]) -> Iterator[str]:
+    """Of the faults that the table's figures do not show."""
+    for (name, architecture), change in found:
+        where = f"{name} on {architecture}, {change.new.label}"
+        if CANNOT_LAUNCH in change.faults:
+            yield f"{where}: {_why_no_launch(change.new)}"
+        yield from (f"{where}: {finding}" for finding in change.new_findings)
+
+
+def _why_no_launch(record: BoundRecord) -> str:
+    if not record.blocks:
+        return f"A block of {record.threads} threads does not fit, for want of {record.limited_by}."
+    if not record.can_launch:
+        return f"Its bound does not allow a block of {record.block_size} threads."
+    return f"As written, it cannot launch a block of {record.block_size or record.threads} threads."
+
+
+def _table_row(key: _Key, change: Change) -> tuple[object, ...]:
+    sides = change.old, change.new
+    bound = " → ".join(dict.fromkeys(side.label for side in sides if side))
+    return *key, bound, *(side and getattr(side, name) for name in FIGURES for side in sides), change.verdict
 
 
 def _differences(pairs: Sequence[tuple[BoundRecord, BoundRecord]]) -> list[str]:
@@ -136,15 +176,20 @@ def _differences(pairs: Sequence[tuple[BoundRecord, BoundRecord]]) -> list[str]:
         "Another block size": lambda record: record.block_size or "not stated",
         "Other dynamic shared memory": lambda record: f"{record.dynamic_shared_bytes} bytes",
     }
-    return [
+    notes = [
         f"{what}: {was} then, {now} now. That alone can change the figures."
         for what, setting in settings.items()
         for was, now in dict.fromkeys((setting(a), setting(b)) for a, b in pairs)
         if was != now
     ]
+    if any(old.format < COUNTS_CALLEES <= new.format for old, new in pairs):
+        notes.append("The baseline is from a version that did not count the functions that a kernel calls.")
+    if not all(findings_compare(*pair) for pair in pairs):
+        notes.append("Some findings were not compared: one side has none recorded, or had no disassembler.")
+    return notes
 
 
-def _named(keys: Iterable[tuple[str, str]]) -> tuple[str, ...]:
+def _named(keys: Iterable[_Key]) -> tuple[str, ...]:
     architectures: dict[str, list[str]] = {}
     for name, architecture in keys:
         architectures.setdefault(name, []).append(architecture)
@@ -156,7 +201,8 @@ def _table_line(row: dict[str, Any]) -> str:
         is_missing = value is None or value != value
         return "unknown" if is_missing else f"{value:.0%}" if name == "occupancy" else f"{value:.0f}"
 
-    figures = [" → ".join(dict.fromkeys(shown(n, row[f"{side}_{n}"]) for side in ("old", "new"))) for n in _FIGURES]
+    sides = ["new"] if shown("registers", row["old_registers"]) == "unknown" else ["old", "new"]
+    figures = [" → ".join(dict.fromkeys(shown(name, row[f"{side}_{name}"]) for side in sides)) for name in FIGURES]
     return f"| {' | '.join([markdown_text(row['kernel']), row['arch'], row['bound'], *figures, row['verdict']])} |"
 
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from perflab.core.arguments import is_sequence
 from perflab.core.errors import ArgumentKindError, InputError
+from perflab.cudalab.targets import TARGET_OPTIONS
 
-_TARGETS = {"-arch", "--gpu-architecture", "-code", "--gpu-code", "-gencode", "--generate-code"}
 _PATHS = {"-I", "--include-path", "-isystem", "--system-include", "-include", "--pre-include"}
 _MACROS = {"-D", "--define-macro", "-U", "--undefine-macro"}
 _FILES = {"-optf", "--options-file"}
@@ -29,16 +29,16 @@ _PHASES = {
 }  # fmt: skip
 _FOR_OTHER_TOOLS = {"-Xcompiler", "--compiler-options", "-Xptxas", "--ptxas-options", "-Xcudafe", "-Xlinker"}
 _OTHER_SETTINGS = {"-std", "--std", "-maxrregcount", "--maxrregcount", "-ccbin", "--compiler-bindir"}
-_VALUED = _TARGETS | _PATHS | _MACROS | _FILES | _OUTPUTS | _FOR_OTHER_TOOLS | _OTHER_SETTINGS
+_VALUED = TARGET_OPTIONS | _PATHS | _MACROS | _FILES | _OUTPUTS | _FOR_OTHER_TOOLS | _OTHER_SETTINGS
 # What every CUDA compiler takes.
 _PORTABLE = re.compile(r"-[IDU].|--?(std|use_fast_math|maxrregcount|fmad|ftz|prec-div|prec-sqrt|pre-include)\b")
 
 
 class BuildFlags(NamedTuple):
-    """`architectures` are those that the options named. Relative paths start from `folder`."""
+    """`targets` has the options that name architectures, with their values. Relative paths start from `folder`."""
 
     options: tuple[str, ...] = ()
-    architectures: tuple[str, ...] = ()
+    targets: tuple[tuple[str, str], ...] = ()
     folder: Path | None = None
 
     def portable(self) -> BuildFlags:
@@ -89,10 +89,10 @@ def _words(text: str) -> list[str]:
 
 def _sorted_out(words: Sequence[str], folder: Path) -> BuildFlags:
     """Each option that is kept becomes one word, in a spelling that nvcc and NVRTC share."""
-    options, architectures = [], []
+    options, targets = [], []
     for name, value in _pairs(words, folder):
-        if name in _TARGETS or name in ("--cuda-gpu-arch", "--offload-arch"):
-            architectures += [f"sm_{number}" for number in re.findall(r"(?:sm|compute|lto)_(\d+[af]?)", value or "")]
+        if name in TARGET_OPTIONS:
+            targets.append((name, value or ""))
         elif name in ("-dc", "--device-c"):
             options.append("-rdc=true")
         elif name in _PATHS:
@@ -102,7 +102,7 @@ def _sorted_out(words: Sequence[str], folder: Path) -> BuildFlags:
             options.append(f"-{name.lstrip('-')[0].upper()}{value}")
         elif name not in _OUTPUTS | _PHASES:
             options.append(name if value is None else f"{name}={value}")
-    return BuildFlags(tuple(options), tuple(dict.fromkeys(architectures)))
+    return BuildFlags(tuple(options), tuple(targets))
 
 
 def _pairs(words: Sequence[str], folder: Path, may_nest: bool = True) -> Iterator[tuple[str, str | None]]:

@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Sequence
 
-from perflab.backends.cuda.foreign_source import Compiler
+from perflab.backends.cuda.foreign_source import Compiler, Target
 from perflab.backends.cuda.nvcc import INSTALL_NVCC, INSTALL_NVCC_12, Nvcc, installed_nvccs, nvcc_at, remedy
 from perflab.backends.cuda.occupancy import ARCHITECTURES, capability, plain_architecture
 from perflab.backends.cuda.rtc import has_nvrtc, nvrtc
@@ -45,6 +45,16 @@ def compilers_for(architecture: object, among: Sequence[Compiler]) -> list[Compi
     return [each for each in able if each is first or not isinstance(each, Nvcc)]
 
 
+def compilers_for_target(target: Target, among: Sequence[Compiler]) -> list[Compiler]:
+    """Only nvcc compiles for one architecture and assembles for another."""
+    if target.real == target.virtual:
+        return compilers_for(target.real, among)
+    able = [each for each in among if isinstance(each, Nvcc) and capability(target.virtual) in each.capabilities()]
+    if not able:
+        raise InputError(f"{target.option} needs an nvcc that has both architectures. {_to_use_nvcc(target.virtual)}")
+    return compilers_for(target.real, able)
+
+
 def assembler(choice: object, architecture: str) -> Nvcc:
     """For PTX, which NVRTC does not read."""
     nvcc = compilers_for(architecture, compilers("nvcc" if choice in (None, "auto") else choice))[0]
@@ -60,9 +70,14 @@ def explained(failures: Sequence[tuple[Compiler, CompileError]], architecture: s
         hint = remedy(str(error), compiler.major)
     else:
         limits = f"{compiler.version} compiles only self-contained device code; host code and its headers need nvcc."
-        able = [nvcc for nvcc in installed_nvccs() if capability(architecture) in nvcc.capabilities()]
-        hint = f"{limits} {'Choose it as the compiler.' if able else _install(architecture, str(error))}"
+        hint = f"{limits} {_to_use_nvcc(architecture, str(error))}"
     return CompileError(f"{error}\n{hint}" if hint else str(error))
+
+
+def _to_use_nvcc(architecture: str, log: str = "") -> str:
+    if any(capability(architecture) in nvcc.capabilities() for nvcc in installed_nvccs()):
+        return "Choose it as the compiler."
+    return _install(architecture, log)
 
 
 def _install(architecture: str = "sm_80", log: str = "") -> str:

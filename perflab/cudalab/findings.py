@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 
 from perflab.backends.cuda.resources import BuiltKernel
-from perflab.backends.cuda.sass import Instruction, MachineCode, Place, local_traffic
+from perflab.backends.cuda.sass import Address, Instruction, MachineCode, Place, local_traffic
 from perflab.backends.cuda.symbols import declaration
 
 MAX_LINES = 4
@@ -22,17 +22,25 @@ def findings(kernel: BuiltKernel) -> tuple[str, ...]:
     return tuple(sentence for sentence in found if sentence)
 
 
+def kind_of(finding: str) -> str:
+    """What it is about, without the counts and line numbers that any edit may move."""
+    return re.split(r":|, at |\.$", re.sub(r"^.* of local memory that", "Local memory that", finding))[0]
+
+
 def _own_place(instruction: Instruction) -> Place | None:
     """The innermost line that is the user's, and not in one of CUDA's headers."""
     return next((place for place in instruction.places if not _TOOLKIT_HEADER.search(place.file)), None)
 
 
-def _spills(kernel: BuiltKernel) -> set[int]:
+def _spills(kernel: BuiltKernel) -> set[Address]:
     """Their addresses. Older tools do not mark them, but a spill always has a fixed place on the stack."""
-    local = [each for each in kernel.code.instructions if each.is_local] if kernel.code else []
+    code, resources = kernel.code, kernel.resources
+    if not code:
+        return set()
+    local = [each for each in code.instructions if each.is_local]
     marked = {each.address for each in local if each.is_marked_spill}
-    if marked or not (kernel.resources.spill_store_bytes or kernel.resources.spill_load_bytes):
-        return marked
+    if marked or (resources.spill_store_bytes or 0) <= code.bytes_moved("STL", code.register_saves):
+        return marked | code.register_saves
     return {each.address for each in local if each.stack_offset is not None}
 
 

@@ -10,12 +10,15 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from perflab.backends.cuda.launch import MAX_THREADS
 from perflab.backends.cuda.occupancy import ARCHITECTURES, plain_architecture
 from perflab.backends.cuda.sass import MachineCode
 from perflab.core.errors import InputError
 from perflab.core.files import read_named, write_atomically
 
-FORMAT, KIND = 2, "launch bounds"
+FORMAT, KIND = 3, "launch bounds"
+# The first format whose figures count the functions that a kernel calls.
+COUNTS_CALLEES = 3
 _TEXT = "source kernel arch defines limited_by compiler options"
 _COUNTS = "threads registers stack_bytes shared_bytes dynamic_shared_bytes blocks"
 _OPTIONAL_COUNTS = "bound min_blocks block_size spill_store_bytes spill_load_bytes loop_local_loads loop_local_stores"
@@ -29,6 +32,9 @@ class Written(NamedTuple):
     registers: int
     spill_bytes: int | None
     occupancy: float
+
+    def can_launch(self, block_size: int | None) -> bool:
+        return bool(self.occupancy) and (block_size or 0) <= (self.bound or MAX_THREADS)
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,9 @@ class BoundRecord:
     options: str = ""
     findings: tuple[str, ...] = ()
     written: Written | None = None
+    missing_functions: tuple[str, ...] = ()
+    # Of the file that it was read from.
+    format: int = field(default=FORMAT, compare=False)
     # For the notebook. It is not recorded.
     code: MachineCode | None = field(default=None, compare=False, repr=False)
 
@@ -75,6 +84,11 @@ class BoundRecord:
         return self.spill_store_bytes + self.spill_load_bytes
 
     @property
+    def can_launch(self) -> bool:
+        """In the block that was stated, if one was."""
+        return bool(self.blocks) and self.threads >= (self.block_size or 0)
+
+    @property
     def group(self) -> tuple[str, str, str, str]:
         """Rows that share it differ only in their bounds."""
         return self.source, self.kernel, self.arch, self.defines
@@ -85,7 +99,7 @@ class BoundRecord:
         return f"as written ({bound})" if self.as_written else bound
 
     def to_dict(self) -> dict[str, Any]:
-        plain = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "code"}
+        plain = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in ("format", "code")}
         return plain | {"written": self.written and self.written._asdict()}
 
 
@@ -135,11 +149,12 @@ def read_bound_records(path: Path) -> list[BoundRecord]:
 def _record(stored: Any) -> BoundRecord:
     if not isinstance(stored, dict) or stored.pop("kind", None) != KIND:
         raise InputError(f'it has no "kind": "{KIND}"')
-    if (version := stored.pop("format", None)) not in (1, FORMAT):
-        raise InputError(f"format {version!r}, and this version of perflab reads 1 and {FORMAT}")
+    if (version := stored.get("format")) not in range(1, FORMAT + 1):
+        raise InputError(f"format {version!r}, and this version of perflab reads 1 to {FORMAT}")
     written = stored.get("written") and Written(**stored["written"])
     rounds, findings = tuple(map(tuple, stored["rounds"])), tuple(map(str, stored.get("findings", ())))
     nested: dict[str, Any] = {"rounds": rounds, "findings": findings, "written": written, "code": None}
+    nested["missing_functions"] = tuple(map(str, stored.get("missing_functions", ())))
     record = BoundRecord(**{"threads": stored["bound"]} | stored | nested)
     if not all(isinstance(getattr(record, name), str) for name in _TEXT.split()):
         raise InputError("it has a name that is not text")

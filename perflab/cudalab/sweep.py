@@ -18,21 +18,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from perflab.backends.cuda import device
 from perflab.backends.cuda.binaries import read_binary, read_ptx
-from perflab.backends.cuda.foreign_source import Compiler, ForeignSource
+from perflab.backends.cuda.foreign_source import Compiler, ForeignSource, Target
 from perflab.backends.cuda.launch import MAX_THREADS
 from perflab.backends.cuda.nvcc import Nvcc
-from perflab.backends.cuda.occupancy import ARCHITECTURES, occupancy, plain_architecture
+from perflab.backends.cuda.occupancy import occupancy, plain_architecture
 from perflab.backends.cuda.resources import BuiltKernel, Cubin
 from perflab.backends.cuda.sass import local_traffic
 from perflab.backends.cuda.symbols import KernelNotFoundError
 from perflab.core.arguments import integer, is_sequence
 from perflab.core.errors import CompileError, InputError
 from perflab.cudalab.build_flags import BuildFlags, given_flags, recorded_flags
-from perflab.cudalab.compilers import assembler, compilers, compilers_for, explained
+from perflab.cudalab.compilers import assembler, compilers, compilers_for_target, explained
 from perflab.cudalab.findings import findings
 from perflab.cudalab.inputs import Input, input_of
 from perflab.cudalab.records import BoundRecord, Written, check_replaceable, write_bound_records
 from perflab.cudalab.tables import bounds_table
+from perflab.cudalab.targets import as_built, built_targets, with_known_limits
 from perflab.cudalab.timing import Runner, timed, users_call
 
 if TYPE_CHECKING:
@@ -40,25 +41,17 @@ if TYPE_CHECKING:
 
 # Among bounds, it stands for the kernel's own.
 WRITTEN = "written"
-
-
-class _DefaultText(str):
-    """A default that is told by identity from the same value given on purpose."""
-
-
-class _DefaultTuple(tuple[int, ...]):
-    """Likewise."""
-
-
-DEFAULT_ARCHITECTURE, DEFAULT_BOUNDS = _DefaultText("sm_80"), _DefaultTuple((1024, 512, 256))
+USUAL_BOUNDS = 1024, 512, 256
+# For a source whose options name no architecture.
+USUAL_ARCHITECTURE = "sm_80"
 
 
 def launch_bounds(
     source: Any,
     kernel: str | None = None,
     *,
-    architectures: Any = DEFAULT_ARCHITECTURE,
-    bounds: Any = DEFAULT_BOUNDS,
+    architectures: Any = None,
+    bounds: Any = USUAL_BOUNDS,
     min_blocks: Any = None,
     block_size: Any = None,
     defines: Mapping[str, Any] | None = None,
@@ -73,7 +66,8 @@ def launch_bounds(
     """A row for each way to compile `kernel` in `source`. No GPU is needed, and no file is changed.
 
     `source` is a CUDA file, source text or a `cupy.RawKernel`; or PTX, a cubin, an object or a library, which are
-    reported as built. With no `kernel`, each one is reported. With no `bounds`, the first row is the kernel as written.
+    reported as built. With no `kernel`, each one is reported. The default `bounds` also give a row for the kernel as
+    written and one for `block_size`. With no `architectures`, they are those of the build, or else sm_80.
     `architectures`, `bounds`, `min_blocks` and each value in `defines` take one value or a list, and every
     combination is compiled. `block_size` is the block that you launch: no bound below it is advised.
     On a GPU, `run(kernel, threads)` launches a CuPy kernel and returns its output, and the variants are then checked
@@ -81,6 +75,8 @@ def launch_bounds(
     """
     if out is not None:
         check_replaceable(Path(out))
+    if is_sequence(bounds) and tuple(bounds) == USUAL_BOUNDS:
+        bounds = None
     request = Request(
         kernel, architectures, bounds, min_blocks, block_size, defines or {}, include, options, compiler,
         compile_commands, dynamic_shared_bytes,
@@ -93,11 +89,11 @@ def launch_bounds(
 
 @dataclass(frozen=True)
 class Request:
-    """The arguments of `launch_bounds`, as they were given."""
+    """The arguments of `launch_bounds`, as they were given. No `bounds` is the kernel as written and the usual ones."""
 
     kernel: str | None = None
-    architectures: Any = DEFAULT_ARCHITECTURE
-    bounds: Any = DEFAULT_BOUNDS
+    architectures: Any = None
+    bounds: Any = None
     min_blocks: Any = None
     block_size: Any = None
     defines: Mapping[str, Any] = field(default_factory=dict)
@@ -135,17 +131,15 @@ def sweep(source: Any, request: Request, runner: Runner | None = None) -> list[B
         raise InputError(f"run needs this GPU's architecture, {here}, among architectures={targets}")
 
     rows = {record: (build, symbol) for record, build, symbol in _records(given.path.name, builds, request)}
+    for kernel, missing in dict.fromkeys((r.kernel, r.missing_functions) for r in rows if r.missing_functions):
+        warnings.warn(f"the figures of {kernel} leave out {', '.join(missing)}, in another file", stacklevel=3)
     calls = {
         record: runner(record, build.cubin.binary, symbol)
         for record, (build, symbol) in rows.items()
-        if runner and plain_architecture(record.arch) == here and _can_launch(record)
+        if runner and plain_architecture(record.arch) == here and record.can_launch
     }
     with_times = timed(calls) if calls else {}
     return [with_times.get(record, record) for record in rows]
-
-
-def _can_launch(record: BoundRecord) -> bool:
-    return bool(record.blocks) and record.threads >= (record.block_size or 0)
 
 
 def _compiled(given: Input, request: Request) -> list[_Build]:
@@ -156,13 +150,16 @@ def _compiled(given: Input, request: Request) -> list[_Build]:
         raise InputError(f"include has no such folder: {', '.join(missing)}")
     own = given_flags([*given.options, *given_flags(request.options).options])
     recorded = recorded_flags(Path(request.compile_commands), given.path) if request.compile_commands else BuildFlags()
-    named = given_flags(request.options).architectures or recorded.architectures
     available = compilers(request.compiler, given.prefers_nvrtc)
-    candidates = {str(name): compilers_for(name, available) for name in _targets(request, named) or ["sm_80"]}
+    # The options are those of an nvcc, so what "all" means is for an nvcc to say.
+    reader = next((each for each in available if isinstance(each, Nvcc)), available[0])
+    built = built_targets(given_flags(request.options).targets or recorded.targets, reader)
+    targets = _targets(request, built) or [Target(USUAL_ARCHITECTURE, USUAL_ARCHITECTURE)]
+    candidates = {target: compilers_for_target(target, available) for target in targets}
 
     def source_for(compiler: Compiler) -> ForeignSource:
         options = *(recorded if isinstance(compiler, Nvcc) else recorded.portable()).options, *own.options
-        return ForeignSource(given.path, given.text, given.is_file, include, options, recorded.folder)
+        return ForeignSource(given.path, given.text, given.is_file, include, options, recorded.folder, built)
 
     builds = []
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -178,16 +175,21 @@ def _compiled(given: Input, request: Request) -> list[_Build]:
                     if not failures:  # or else the first compiler's error is the cause
                         raise
             else:
-                raise explained(failures, target) from None
+                raise explained(failures, target.real) from None
             for failed, reason in failures:
                 warnings.warn(f"{failed.version} failed, so {compiler.version} was used: {_gist(reason)}", stacklevel=4)
     return builds
 
 
 def _each_variant(
-    pool: Executor, source: ForeignSource, compiler: Compiler, target: str, setting: Sequence[str],
-    variants: Sequence[tuple[int, ...]], request: Request,
-) -> list[_Build]:  # fmt: skip
+    pool: Executor,
+    source: ForeignSource,
+    compiler: Compiler,
+    target: Target,
+    setting: Sequence[str],
+    variants: Sequence[tuple[int, ...]],
+    request: Request,
+) -> list[_Build]:
     """The kernel as written is always compiled, since advice is a change from it."""
     jobs = {
         bound: pool.submit(source.compile, compiler, target, bound, setting, request.kernel, bound in variants)
@@ -215,7 +217,7 @@ def _gist(error: BaseException) -> str:
 def _as_built(given: Input, request: Request) -> list[_Build]:
     flags = given_flags(request.options)
     for_source = {
-        "bounds": request.bounds is not DEFAULT_BOUNDS and _variants(request) != [()],
+        "bounds": request.bounds is not None and _variants(request) != [()],
         "min_blocks": request.min_blocks,
         "defines": request.defines,
         "include": request.include,
@@ -224,18 +226,20 @@ def _as_built(given: Input, request: Request) -> list[_Build]:
     }
     if unused := [name for name, value in for_source.items() if value]:
         warnings.warn(f"{given.path} is reported as built, without the {' and '.join(unused)} given", stacklevel=4)
-    targets, nvcc = _targets(request, flags.architectures), partial(assembler, request.compiler)
+    built = built_targets(flags.targets, compilers(request.compiler)[0]) if flags.targets else []
+    targets = [target.real for target in _targets(request, built)] or None
+    nvcc = partial(assembler, request.compiler)
     if given.kind == "binary":
         return [_Build(cubin) for cubin in read_binary(given.path, request.kernel, targets, nvcc)]
     cubins = read_ptx(given.path, [given.text], request.kernel, targets, nvcc, flags.options)
     return [_Build(cubin, options=shlex.join(flags.options)) for cubin in cubins]
 
 
-def _targets(request: Request, named: Sequence[str]) -> list[Any] | None:
-    """Those asked for, or else those that the options name and whose limits are known."""
-    if request.architectures is not DEFAULT_ARCHITECTURE:
-        return _listed("architectures", request.architectures)
-    return [name for name in named if plain_architecture(name) in ARCHITECTURES] or list(named) or None
+def _targets(request: Request, built: Sequence[Target]) -> list[Target]:
+    """Those asked for, or else those of the build."""
+    if request.architectures is None:
+        return with_known_limits(built)
+    return [as_built(str(name), built) for name in _listed("architectures", request.architectures)]
 
 
 def _records(source: str, builds: Sequence[_Build], request: Request) -> Iterator[tuple[BoundRecord, _Build, str]]:
@@ -268,22 +272,23 @@ def _record(source: str, name: str, kernel: BuiltKernel, build: _Build, request:
     if bound or request.block_size:
         threads = min(bound or MAX_THREADS, request.block_size or MAX_THREADS)
     else:
-        threads = max(DEFAULT_BOUNDS, key=lambda size: fit(size, shared_bytes=shared).share)
+        threads = max(USUAL_BOUNDS, key=lambda size: fit(size, shared_bytes=shared).share)
     blocks, share, limits = fit(threads, shared_bytes=shared)
     loads, stores = local_traffic(kernel.code.inner_loop) if kernel.code else (None, None)
     return BoundRecord(
         source, name, architecture, build.defines, bound, least, *used, request.dynamic_shared_bytes,
         blocks, share, " and ".join(limits), loads, stores, build.cubin.compiler, threads,
         as_written=not build.bound, block_size=request.block_size, options=build.options,
-        findings=findings(kernel), code=kernel.code,
+        findings=findings(kernel), missing_functions=kernel.missing_functions, code=kernel.code,
     )  # fmt: skip
 
 
 def _variants(request: Request) -> list[tuple[int, ...]]:
     """The arguments of each bound to impose. None at all is the kernel as written."""
-    bounds = [WRITTEN, *DEFAULT_BOUNDS] if request.bounds is DEFAULT_BOUNDS else _listed("bounds", request.bounds)
-    if request.bounds is DEFAULT_BOUNDS and request.block_size:
-        bounds = [WRITTEN, *sorted({*DEFAULT_BOUNDS, request.block_size}, reverse=True)]
+    if request.bounds is None:
+        bounds = [WRITTEN, *sorted({*USUAL_BOUNDS, request.block_size or MAX_THREADS}, reverse=True)]
+    else:
+        bounds = _listed("bounds", request.bounds)
     leasts = [() if n is None else (integer("min_blocks", n, 1),) for n in _listed("min_blocks", request.min_blocks)]
     pairs = (() if bound == WRITTEN else (_threads("bounds", bound), *least) for bound in bounds for least in leasts)
     return list(dict.fromkeys(pairs))

@@ -21,7 +21,7 @@ from perflab.cudalab.build_flags import given_flags
 from perflab.cudalab.compilers import compilers, supported_architectures
 from perflab.cudalab.inputs import input_of, is_source_text
 from perflab.cudalab.records import BoundRecord, read_bound_records
-from perflab.cudalab.sweep import DEFAULT_ARCHITECTURE, WRITTEN, Request, macros
+from perflab.cudalab.sweep import WRITTEN, Request, macros
 from perflab.cudalab.sweep import sweep as compile_sweep
 from perflab.cudalab.tables import bounds_cells, bounds_table, other_findings
 from perflab.experiments import voxel_bounds
@@ -42,11 +42,11 @@ _CURES = (
 
 
 class LaunchBounds(Notebook):
-    """`before` may be "written", for each kernel as it is written, and `after` may be "advised"."""
+    """`before` is a bound, or "written" for each kernel as it is written. `after` is one or two, or "advised"."""
 
     def __init__(
         self, *, source: Any = None, kernel: Any = None, architectures: Any = USUAL_ARCHITECTURES,
-        dtype: Any = "float32", before: Any = 1024, after: Any = "512,256", sweep: Any = None,
+        dtype: Any = "float32", before: Any = WRITTEN, after: Any = "advised", sweep: Any = None,
         defines: Any = None, include: Any = None, options: Any = None, compiler: Any = None,
         compile_commands: Any = None, block_size: Any = None,
     ) -> None:  # fmt: skip
@@ -209,8 +209,8 @@ class LaunchBounds(Notebook):
         bounds: list[int | str] = [*[WRITTEN] * (self._before == WRITTEN), *self._imposed]
         if self._recorded or not (self._input and self._has_usual_architectures):
             return self._swept(ORIGINAL, self._architectures, self._dtype, bounds)
-        if self._is_built or self._settings["compile_commands"]:
-            return self._swept(ORIGINAL, DEFAULT_ARCHITECTURE, self._dtype, bounds)
+        if self._is_built or self._settings["compile_commands"] or given_flags(self._settings["options"]).targets:
+            return self._swept(ORIGINAL, None, self._dtype, bounds)
         # One compiler for all, where that can be had: nvcc 13 has no sm_70.
         first = compilers(self._settings["compiler"], self._input.prefers_nvrtc)[:1]
         usual = [name for name in self._architectures if name in supported_architectures(first)]

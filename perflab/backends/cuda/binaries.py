@@ -7,15 +7,24 @@ import os
 import re
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from perflab.backends.cuda.nvcc import Nvcc, programs, run_tool
+from perflab.backends.cuda.calls import CallGraph
+from perflab.backends.cuda.nvcc import Nvcc, cuobjdump, programs
 from perflab.backends.cuda.occupancy import ARCHITECTURES, capability, plain_architecture
-from perflab.backends.cuda.resources import BuiltKernel, Cubin, Resources, cubin_of, machine_code, resources_in
-from perflab.backends.cuda.sass import MachineCode
+from perflab.backends.cuda.resources import (
+    BuiltKernel,
+    Cubin,
+    Resources,
+    cubin_of,
+    kernels_in,
+    machine_code,
+    missing_functions,
+)
+from perflab.backends.cuda.sass import Address, MachineCode
 from perflab.backends.cuda.symbols import KernelNotFoundError, demangled, matches, not_found
 from perflab.core.errors import CompileError, InputError
 
@@ -45,7 +54,7 @@ def read_ptx(
             for architecture in architectures or [own if capability(own) >= 75 else "sm_80"]:
                 nvcc = assembler(architecture)
                 compiled = nvcc.compile(path, [f"-arch={architecture}", *options])
-                everything += (symbols := list(resources_in(compiled.log)))
+                everything += (symbols := kernels_in(compiled.log))
                 names = {symbol: demangled(symbol) for symbol in symbols if matches(kernel, symbol)}
                 cubins.append(cubin_of(compiled, architecture, nvcc.version, names))
     return _with_kernels(cubins, kernel, name, everything)
@@ -77,15 +86,9 @@ def _with_kernels(cubins: list[Cubin], kernel: str | None, path: Path, symbols: 
     return cubins
 
 
-def _cuobjdump(*arguments: str | Path, folder: Path | None = None) -> str:
-    if not (found := programs("cuobjdump")):
-        raise CompileError("reading a binary needs cuobjdump. To install it: pip install nvidia-cuda-cuobjdump")
-    return run_tool([found[0], *arguments], folder)
-
-
 def _extracted(path: Path, kind: str, folder: Path) -> list[Path]:
     try:
-        printed = _cuobjdump(f"--extract-{kind}", "all", path.absolute(), folder=folder)
+        printed = cuobjdump(f"--extract-{kind}", "all", path.absolute(), folder=folder)
     except CompileError as error:
         if not programs("cuobjdump"):
             raise
@@ -116,38 +119,46 @@ def _chosen(path: Path, built: Sequence[str], wanted: Sequence[str] | None) -> l
 def _read_cubin(path: Path, kernel: str | None) -> tuple[Cubin, list[str]]:
     """It, and the mangled names of all its kernels."""
     architecture = _architecture(path)
-    usage = {symbol: (int(n), int(size)) for symbol, n, size in _KERNEL.findall(_cuobjdump("-res-usage", path))}
+    usage = {symbol: (int(n), int(size)) for symbol, n, size in _KERNEL.findall(cuobjdump("-res-usage", path))}
     wanted = [symbol for symbol in usage if matches(kernel, symbol)]
     if not wanted:
         return Cubin(architecture, "", b"", []), list(usage)
-    dump = _cuobjdump("--dump-elf", path)
-    frames = {s: (index, size) for s, index, size in re.findall(r"function: (\S+)\((\w+)\)\s+frame size: (\w+)", dump)}
+    dump = cuobjdump("--dump-elf", path)
+    graph = CallGraph(dump)
     attributes = dict(re.findall(r"^\.nv\.info\.(\S+)$(.*?)(?=^\S|\Z)", dump, re.DOTALL | re.MULTILINE))
     version = max((int(n, 16) for n in re.findall(r"CUDA_API_VERSION\s[^\n]*\s+Value:\s+(\w+)", dump)), default=0)
     lists_spills = version >= LISTS_SPILLS or "SpillRefill" in dump
     # A linked kernel that has shared memory holds the multiprocessor's reserve too, from sm_90 on.
-    is_padded = capability(architecture) >= 90 and "type=ET_REL" not in dump
+    is_padded = capability(architecture) >= 90 and graph.is_linked
     reserve = ARCHITECTURES[plain_architecture(architecture)].reserved_shared_bytes * is_padded
-    only = ["--cuda-function-index", ",".join(str(int(frames[s][0], 16)) for s in wanted)] if kernel else []
-    code = machine_code(path.read_bytes(), {*wanted}, *only)
+    needed = {name for symbol in wanted for name in (symbol, *graph.called_by(symbol))}
+    only = ["--cuda-function-index", ",".join(str(graph.indices[name]) for name in needed)] if kernel else []
+    code = machine_code(path.read_bytes(), wanted, graph, *only)
 
     kernels = []
     for symbol in wanted:
-        (registers, shared), stack, own = usage[symbol], int(frames[symbol][1], 16), attributes.get(symbol, "")
-        spills = _spills(own, code.get(symbol)) if lists_spills or not stack else (None, None)
+        (registers, shared), own, callees = usage[symbol], attributes.get(symbol, ""), graph.called_by(symbol)
+        registers = max([registers, *(graph.registers[name] for name in callees)])
+        stack = graph.stack_bytes(symbol) + (code[symbol].recursion_bytes if symbol in code else 0)
+        sections = {"": own} | {name: attributes.get(name, "") for name in callees}
+        spills = _spills(sections, code.get(symbol)) if lists_spills or not stack else (None, None)
         sides = re.search(r"EIATTR_(?:MAX_THREADS|REQNTID)\s[^\n]*\s+Value:([^\n]*)", own)
         bound = math.prod(int(side, 16) for side in sides[1].split()) if sides else None
         resources = Resources(registers, stack, *spills, shared - reserve if shared >= reserve else shared)
-        kernels.append(BuiltKernel(symbol, demangled(symbol), resources, bound, None, code.get(symbol)))
+        missing = missing_functions(symbol, graph)
+        kernels.append(BuiltKernel(symbol, demangled(symbol), resources, bound, None, code.get(symbol), missing))
     compiler = f"ptxas {version // 10}.{version % 10}" if version else "ptxas"
     return Cubin(architecture, compiler, path.read_bytes(), kernels), list(usage)
 
 
-def _spills(attributes: str, code: MachineCode | None) -> tuple[int | None, int | None]:
-    """Bytes stored and loaded. Like the assembler's report, it leaves out the functions that the kernel calls."""
-    addresses = {int(n, 16) for n in re.findall(r"SpillRefill\s*:\s*Offset\s*:\s*(\w+)", attributes)}
-    if addresses and not code:
-        return None, None
-    own = [each for each in (code.instructions if code else ()) if each.address in addresses and not each.function]
-    stores, loads = (sum(each.bytes_moved for each in own if each.operation == kind) for kind in ("STL", "LDL"))
-    return stores, loads
+def _spills(attributes: Mapping[str, str], code: MachineCode | None) -> tuple[int | None, int | None]:
+    """Bytes stored and loaded, from the attributes of each section of the code."""
+    addresses = {
+        Address(section, int(offset, 16))
+        for section, text in attributes.items()
+        for offset in re.findall(r"SpillRefill\s*:\s*Offset\s*:\s*(\w+)", text)
+    }
+    if not code:
+        return (None, None) if addresses else (0, 0)
+    addresses |= code.register_saves
+    return code.bytes_moved("STL", addresses), code.bytes_moved("LDL", addresses)

@@ -8,11 +8,13 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from perflab.backends.cuda.nvcc import Nvcc
-from perflab.backends.cuda.resources import Cubin, cubin_of, reporting_options, resources_in
+from perflab.backends.cuda.occupancy import capability
+from perflab.backends.cuda.resources import Cubin, cubin_of, kernels_in, reporting_options
 from perflab.backends.cuda.rtc import Compiled, RuntimeCompiler, include_folders
 from perflab.backends.cuda.source import HEADERS
 from perflab.backends.cuda.symbols import bare, demangled, matches, not_found
@@ -28,6 +30,7 @@ _IMPOSED_BOUND = """#undef __launch_bounds__
 #undef __global__
 #define __global__ __attribute__((global)) __attribute__((launch_bounds({})))
 """
+_ARCHITECTURE_LIST = "#undef __CUDA_ARCH_LIST__\n#define __CUDA_ARCH_LIST__ {}\n"
 # Taking a template's address instantiates it, and the PTX then has its mangled name.
 _INSTANCE = "\n__device__ void* perflab_instance = (void*){};\n"
 # NVRTC has no standard library. It has the device's part built in, or in cuda/std, and the rest serves host code.
@@ -49,9 +52,26 @@ _STAND_INS = {
 _COMMENT_OR_LITERAL = re.compile(r"""//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""", re.DOTALL)
 
 
+class Target(NamedTuple):
+    """The source is compiled as for `virtual`, which sets `__CUDA_ARCH__`, and then assembled for `real`."""
+
+    real: str
+    virtual: str
+
+    @property
+    def option(self) -> str:
+        """NVRTC takes it only if the two are the same."""
+        if self.real == self.virtual:
+            return f"-arch={self.real}"
+        return f"-gencode=arch={self.virtual.replace('sm_', 'compute_')},code={self.real}"
+
+
 @dataclass(frozen=True)
 class ForeignSource:
-    """`path` is only a name unless `is_file`. Relative paths in `options` start from `folder`."""
+    """`path` is only a name unless `is_file`. Relative paths in `options` start from `folder`.
+
+    `built` has all the targets of the file's own build, which it may see in `__CUDA_ARCH_LIST__`.
+    """
 
     path: Path
     text: str
@@ -59,14 +79,23 @@ class ForeignSource:
     include: Sequence[Path] = ()
     options: Sequence[str] = ()
     folder: Path | None = None
+    built: Sequence[Target] = ()
 
     def compile(
-        self, compiler: Compiler, architecture: str, bound: Sequence[int], defines: Sequence[str], kernel: str | None,
+        self,
+        compiler: Compiler,
+        target: Target,
+        bound: Sequence[int],
+        defines: Sequence[str],
+        kernel: str | None,
         with_code: bool = True,
-    ) -> Cubin:  # fmt: skip
+    ) -> Cubin:
         """With no `bound`, each kernel keeps its own. With no `kernel`, each one that is instantiated is reported."""
         prelude = _IMPOSED_BOUND.format(", ".join(map(str, bound))) if bound else ""
-        options = [f"-arch={architecture}", *(f"-I{folder.absolute()}" for folder in self.include), *self.options]
+        if target in self.built:
+            listed = sorted({10 * capability(each.virtual) for each in self.built})
+            prelude += _ARCHITECTURE_LIST.format(",".join(map(str, listed)))
+        options = [target.option, *(f"-I{folder.absolute()}" for folder in self.include), *self.options]
         options += [] if {"-G", "--device-debug", "-lineinfo", "--generate-line-info"} & {*options} else ["-lineinfo"]
 
         def build(instance: str | None) -> Compiled:
@@ -75,7 +104,7 @@ class ForeignSource:
             return self._by_nvrtc(compiler, prelude, options, defines, instance)
 
         compiled = build(None)
-        symbols = list(resources_in(compiled.log))
+        symbols = kernels_in(compiled.log)
         names = {symbol: demangled(symbol) for symbol in symbols if matches(kernel, symbol)}
         if not names:
             is_template = kernel is not None and bare(kernel) in self._templates()
@@ -83,7 +112,7 @@ class ForeignSource:
                 raise self._refusal(kernel, is_template, symbols)
             compiled = build(kernel)
             names = {compiled.symbols[0]: kernel}
-        return cubin_of(compiled, architecture, compiler.version, names, with_code)
+        return cubin_of(compiled, target.real, compiler.version, names, with_code)
 
     def _by_nvcc(
         self, nvcc: Nvcc, prelude: str, options: Sequence[str], defines: Sequence[str], instance: str | None

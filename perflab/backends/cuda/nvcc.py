@@ -92,6 +92,12 @@ def programs(name: str) -> list[str]:
     return list(dict.fromkeys(str(Path(path).absolute()) for path in found if path))
 
 
+def cuobjdump(*arguments: str | Path, folder: Path | None = None) -> str:
+    if not (found := programs("cuobjdump")):
+        raise CompileError("reading a binary needs cuobjdump. To install it: pip install nvidia-cuda-cuobjdump")
+    return run_tool([found[0], *arguments], folder)
+
+
 nvcc_at = cache(Nvcc)
 
 

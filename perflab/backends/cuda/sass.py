@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
+
+from perflab.backends.cuda.calls import has_cycle
 
 _SECTION = re.compile(r"^\.text\.(\S+):$(.*?)(?=^\.text\.|\Z)", re.DOTALL | re.MULTILINE)
 _INSTRUCTION = re.compile(r"\s*/\*([0-9a-f]+)\*/\s+(?:(@\S+)\s+)?([\w.]+)\s*([^;]*?)\s*;")
 _PLACE = re.compile(r'"([^"]+)", line (\d+)')
 _LABEL = re.compile(r"\.L\w+")
+_INTERNAL = re.compile(r"__internal_|(^|\$)__cuda_")
+# The operands of an addition that lowers the stack pointer. The amount may be printed without its sign.
+_FRAME_CLAIM = re.compile(r"R1, (?:PT, )*R1, (-0x\w+|0xf\w{7})\b")
 _SPILL_MARK = '(*"SpillRefill"*)'
 _ACCESS_BYTES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16, "256": 32}
 # sinf and cosf compare their argument with this, and reduce a larger one in a loop of their own, in local memory.
@@ -23,10 +28,17 @@ class Place(NamedTuple):
     line: int
 
 
+class Address(NamedTuple):
+    """`section` names a function that was compiled apart from the kernel, and is otherwise empty."""
+
+    section: str
+    offset: int
+
+
 class Instruction(NamedTuple):
     """`places` runs from the inlined function outwards. `function` is empty in the kernel's own body."""
 
-    address: int
+    address: Address
     guard: str
     opcode: str
     operands: str
@@ -57,19 +69,26 @@ class Instruction(NamedTuple):
 
 
 class MachineCode:
-    """Of one kernel, with the functions that it calls."""
+    """Of one kernel, with the functions that it calls. `callees` has the listings of those compiled apart from it."""
 
-    def __init__(self, listing: str) -> None:
+    def __init__(self, listing: str, callees: Mapping[str, str] | None = None) -> None:
         self._all: list[Instruction] = []
         self._labels: dict[str, int] = {}
-        self._entries = {0}
+        self._entries: set[int] = set()
+        self._read("", listing)
+        for name, text in (callees or {}).items():
+            self._read(name, text)
+
+    def _read(self, section: str, listing: str) -> None:
+        self._entries.add(len(self._all))
         places: list[Place] = []
-        function, is_new_place = "", True
+        function, is_new_place = section, True
         for line in listing.splitlines():
             if found := _INSTRUCTION.match(line):
                 text = found[2] or "", found[3], found[4].replace(_SPILL_MARK, "").strip()
                 frames = tuple(dict.fromkeys(places))
-                self._all.append(Instruction(int(found[1], 16), *text, _SPILL_MARK in line, frames, function))
+                address = Address(section, int(found[1], 16))
+                self._all.append(Instruction(address, *text, _SPILL_MARK in line, frames, function))
                 is_new_place = True
             elif "//## File" in line:
                 places = [] if is_new_place else places
@@ -85,6 +104,39 @@ class MachineCode:
     def instructions(self) -> list[Instruction]:
         """Without the compiler's own subroutines, such as the slow path of a division."""
         return [each for each in self._all if not _is_internal(each)]
+
+    def bytes_moved(self, operation: str, addresses: Container[Address]) -> int:
+        return sum(each.bytes_moved for each in self._all if each.operation == operation and each.address in addresses)
+
+    @cached_property
+    def register_saves(self) -> set[Address]:
+        """Where a function stores its caller's registers, and restores them. These are spills, but are not marked."""
+        written: set[tuple[str, str]] = set()
+        stores: dict[tuple[str, str, int | None], Address] = {}
+        saves: set[Address] = set()
+        for each in self._all:
+            first, last = each.operands.partition(", ")[0], each.operands.rpartition(", ")[2]
+            is_fixed_store = each.operation == "STL" and each.stack_offset is not None
+            # The assembler's report leaves out its own subroutines.
+            is_reported = each.function and "__cuda_" not in each.function
+            if is_reported and is_fixed_store and (each.function, last) not in written:
+                stores[each.function, last, each.stack_offset] = each.address
+            elif each.operation == "LDL" and (store := stores.get((each.function, first, each.stack_offset))):
+                saves |= {store, each.address}
+            written.add((each.function, first))
+        return saves
+
+    @property
+    def recursion_bytes(self) -> int:
+        """If the kernel's copies of functions recurse, the sum of their frames, which its own then leaves out."""
+        calls, frames = defaultdict(set), {}
+        for each in self._all:
+            if each.function and not each.address.section:
+                if each.operation == "CALL":
+                    calls[each.function].add(each.operands.strip("`()"))
+                elif "ADD" in each.operation and (claim := _FRAME_CLAIM.match(each.operands)):
+                    frames[each.function] = -int(claim[1], 16) % (1 << 32)
+        return sum(frames.values()) if has_cycle(calls) else 0
 
     @cached_property
     def reduces_angles(self) -> bool:
@@ -146,4 +198,4 @@ def local_traffic(instructions: Iterable[Instruction]) -> tuple[int, int]:
 
 
 def _is_internal(instruction: Instruction) -> bool:
-    return "__internal_" in instruction.function or "$__cuda_" in instruction.function
+    return bool(_INTERNAL.search(instruction.function))
