@@ -10,6 +10,7 @@ from graphlib import CycleError, TopologicalSorter
 
 # `.nv.callgraph` is pairs of numbers. A pair that ends in one of these opens a group of the pairs that follow.
 _DIRECT_CALLS, _ADDRESSES_TAKEN, _CALLS_BY_POINTER = -1, -2, -3
+_SYMBOL = re.compile(r"^ *((?:0x)?[0-9a-f]+) .* (\S+)$", re.MULTILINE)
 # The driver and the device runtime supply these.
 _SUPPLIED = re.compile(r"vprintf|malloc|free|__\w+|cuda[A-Z]\w+")
 
@@ -18,19 +19,15 @@ class CallGraph:
     """From what `cuobjdump --dump-elf` prints. `indices`, `frames` and `registers` are by mangled name."""
 
     def __init__(self, dump: str) -> None:
-        symbols = re.findall(
-            r"^\s*(0x\w+)\s.*\s(?:FUNC|CUDA_FUNC)\s.*\s(\S+)$", _part(dump, ".section .symtab"), re.MULTILINE
-        )
-        names = {int(index, 16): name for index, name in symbols}
-        self.indices = {name: index for index, name in names.items()}
-        self.frames = {
-            name: int(size, 16) for name, size in re.findall(r"function: (\S+)\(\w+\)\s+frame size: (\w+)", dump)
-        }
+        frames = re.findall(r"function: (\S+)\((\w+)\)\s+frame size: (\w+)", dump)
+        self.indices = {name: int(index, 16) for name, index, _ in frames}
+        self.frames = {name: int(size, 16) for name, _, size in frames}
         self.registers = {
             name: int(n) for name, n in re.findall(r"function: (\S+)\(\w+\)\s+register count: (\d+)", dump)
         }
         self.is_linked = not re.search(r"type=(ET_REL|1)\b", dump[:200])
 
+        names = {int(index, 16): name for index, name in _SYMBOL.findall(_part(dump, ".section .symtab"))}
         groups: dict[int, list[tuple[int, int]]] = defaultdict(list)
         group = _DIRECT_CALLS
         for first, second in re.findall(r"<(\d+),(-?\d+)>", _part(dump, ".nv.callgraph")):
