@@ -1,6 +1,5 @@
 """perflab.torch.optimize gives what the module gives, and its plan says who ran what."""
 
-import copy
 import gc
 import math
 import pickle
@@ -20,79 +19,20 @@ from perflab.backends.cpu.host import host_target
 from perflab.network import bands, choice, runner
 
 torch = pytest.importorskip("torch")
-nn, F = torch.nn, torch.nn.functional
-pytree = torch.utils._pytree
-
-
-@pytest.fixture(autouse=True)
-def few_kernels(monkeypatch):
-    """These tests are of the graph. One kernel for every conv keeps them from compiling all the others."""
-    can_join = choice._can_join
-
-    def only_one(candidate, is_piece):
-        is_conv = candidate.subject[1].operation.startswith("conv")
-        return can_join(candidate, is_piece) and (not is_conv or candidate.name.startswith("gemm_im2col"))
-
-    monkeypatch.setattr(choice, "_can_join", only_one)
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
-
-
-class Model(nn.Module):
-    """`forward(self, ...)` with the given attributes, and two convs."""
-
-    def __init__(self, forward, **attributes):
-        super().__init__()
-        self.a, self.b, self.code = conv(), conv(), forward
-        for name, value in attributes.items():
-            setattr(self, name, value)
-        self.eval()
-
-    def forward(self, *args, **kwargs):
-        return self.code(self, *args, **kwargs)
-
-
-def conv(inputs=16, filters=16, size=3, **options):
-    return nn.Conv2d(inputs, filters, size, **{"padding": size // 2} | options)
-
-
-def norm(channels=16):
-    layer = nn.BatchNorm2d(channels)
-    for tensor in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
-        tensor.uniform_(0.5, 1.5)
-    return layer
-
-
-def image(batch=1, channels=16, side=6):
-    return torch.randn(batch, channels, side, side)
-
-
-def optimize(module):
-    return perflab.torch.optimize(module.eval(), progress=False)
-
-
-def assert_same(got, expected):
-    (got, structure), (expected, expected_structure) = pytree.tree_flatten(got), pytree.tree_flatten(expected)
-    assert structure == expected_structure
-    for ours, theirs in zip(got, expected, strict=True):
-        if torch.is_tensor(theirs):
-            torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=2e-5, equal_nan=True)
-        else:
-            assert ours == theirs
-
-
-def steps_after_checking(module, *args, **kwargs):
-    """Twice, on copies of the arguments, which must end as torch leaves them."""
-    fast = optimize(module)
-    for _ in range(2):
-        ours, theirs = (copy.deepcopy((args, kwargs)) for _ in range(2))
-        assert_same((fast(*ours[0], **ours[1]), ours), (module(*theirs[0], **theirs[1]), theirs))
-    return perflab.explain(fast, *args, **kwargs).steps
-
-
-def in_torch(steps):
-    return [step.reason for step in steps if step.kernel is None]
+from tests.modules import (  # noqa: E402
+    F,
+    Model,
+    assert_same,
+    conv,
+    few_kernels,  # noqa: F401
+    image,
+    in_torch,
+    nn,
+    norm,
+    optimize,
+    steps_after_checking,
+    unchecked_pass,
+)
 
 
 def test_a_residual_network_is_all_ours_and_fused():
@@ -155,12 +95,12 @@ def test_graphs_that_are_all_ours(forward):
     [
         (lambda self, x: self.b(F.layer_norm(self.a(x), [6])).softmax(1), "no kernel for layer_norm"),
         (lambda self, x: self.b(y) if (y := self.a(x)).sum() > 0 else -self.b(y), "depends on the values"),
-        (lambda self, x: self.b(self.a(x.relu_())), "user input mutation"),
+        (lambda self, x: self.b(self.a(x.relu_())), "it changes an argument"),
         (lambda self, x: (self.b(self.a(x)), self.a.bias), "returns one of its own weights"),
-        (lambda self, x: self.b(self.a(x)) * (random.random() >= 0), "random generator"),
+        (lambda self, x: self.b(self.a(x)) * (random.random() >= 0), "it uses random.random"),
         (lambda self, x: F.conv2d(self.b(self.a(x)), x[:, :, :3, :3]), "weight is computed during the pass"),
-        (lambda self, x: (y := self.b(self.a(x)))[y > 0].sum(), "no kernel for index"),
-        (writes_through_a_view, "no kernel for slice_scatter"),
+        (lambda self, x: (y := self.b(self.a(x)))[y > 0].sum(), "set the shape of its index"),
+        (writes_through_a_view, "written in place"),
         (reads_before_a_write, ""),
     ],
 )
@@ -178,7 +118,7 @@ def test_every_formula_is_torchs():
     ]  # fmt: skip
     x = torch.cat([torch.linspace(-30, 30, 61), torch.tensor([math.nan, 1e-20])])[None]
     module = Model(lambda self, x: [function(x * 1) for function in unary])
-    network = optimize(module)._parts[""].find((x,), {})[0].planned
+    network = unchecked_pass(module, x)[0].planned
     assert len(network.nodes) == len(unary)
     for node, expected in zip(network.nodes, module(x), strict=True):
         assert_same(evaluated(node.term, x), expected)
@@ -248,10 +188,12 @@ def test_norms_keep_their_accuracy_far_from_zero(shape, order):
     nn.init.normal_(module.grouped.weight), nn.init.normal_(module.grouped.bias)
     x = x.movedim(1, -1).contiguous().movedim(-1, 1) if order == "channels last" else x
     x = x.repeat_interleave(2, -1)[..., ::2] if order == "spaced" else x
-    fast = optimize(module)
-    for got, expected in zip(fast(x), module.double()(x.double()), strict=True):
+    # In float32 torch itself is far off here.
+    ready, call = unchecked_pass(module, x)
+    ready.build("", progress=False)
+    for got, expected in zip(ready.run(call), module.double()(x.double()), strict=True):
         torch.testing.assert_close(got.double(), expected, rtol=0, atol=1e-3)
-    assert in_torch(steps := perflab.explain(fast, x).steps) == []
+    assert in_torch(steps := ready.planned.steps) == []
     assert steps[2].fused == ("group_norm", "leaky_relu")
 
 

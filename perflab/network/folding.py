@@ -1,6 +1,7 @@
 """Merges nodes, so that fewer tensors pass through memory."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,9 @@ from perflab.network.values import Term, Value
 
 # Compile time grows with a formula's length.
 MAX_TERMS = 100
+# A shift that is this many times the size of what is left after later ones was put there to round the sums.
+MAX_CANCELLATION = 1024
+_ARITHMETIC = "operand", "add", "subtract", "multiply", "divide"
 
 
 def pruned(network: Network) -> Network:
@@ -26,10 +30,18 @@ def folded(network: Network) -> Network:
     """Norms go into weights before a residual add can gather two of them into one formula. Formulas then merge, so
     that a conv whose sums are used twice, as in `x * sigmoid(x)`, has one reader to take as its epilogue.
 
-    The result takes over the values, so a network is folded once.
+    Scales and shifts that follow one another merge before all that, so that each run of them is judged whole. The result
+    takes over the values, so a network is folded once.
     """
-    network = _merged(pruned(network), Conv, epilogues=False)
+    network = _merged(pruned(network), Elementwise, only=_scales_or_shifts)
+    network = _merged(network, Conv, epilogues=False)
     return _without_copies(_merged(_merged(network, Elementwise), Conv))
+
+
+def _scales_or_shifts(node: Node) -> bool:
+    if not isinstance(node, Elementwise) or sum(value.root.constant is None for value in node.inputs) != 1:
+        return False
+    return all(part.function in _ARITHMETIC for part in node.term.parts())
 
 
 def _without_copies(network: Network) -> Network:
@@ -46,8 +58,13 @@ def _without_copies(network: Network) -> Network:
     return replace(network, nodes=nodes)
 
 
-def _merged(network: Network, kind: type[Node], epilogues: bool = True) -> Network:
-    """Each formula takes in the nodes of this kind that only it reads, and runs where the formula did."""
+def _merged(
+    network: Network, kind: type[Node], epilogues: bool = True, only: Callable[[Node], bool] = lambda node: True
+) -> Network:
+    """Each formula takes in the nodes of this kind that only it reads, and runs where the formula did.
+
+    Both must pass `only`.
+    """
     nodes = dict(enumerate(network.nodes))
     makers = {node.output: place for place, node in nodes.items() if not node.output.base}
     readers: dict[Value, set[int]] = defaultdict(set, {value.root: {-1} for value in network.outputs})
@@ -59,10 +76,12 @@ def _merged(network: Network, kind: type[Node], epilogues: bool = True) -> Netwo
     def sources(place: int) -> list[int]:
         node = nodes[place]
         values = (v for v in node.inputs if v in makers and readers[v] == {place} and v.shape == node.output.shape)
-        return [makers[value] for value in values if isinstance(nodes[makers[value]], kind)]
+        return [
+            makers[value] for value in values if isinstance(nodes[makers[value]], kind) and only(nodes[makers[value]])
+        ]
 
     for place in range(len(nodes)):
-        while isinstance(node := nodes[place], Elementwise) and (found := sources(place)):
+        while isinstance(node := nodes[place], Elementwise) and only(node) and (found := sources(place)):
             source = nodes[max(found)]
             if isinstance(source, Conv) and not source.epilogue:
                 if (conv := _with_formula(source, node)).epilogue and not epilogues:
@@ -82,14 +101,19 @@ def _merged(network: Network, kind: type[Node], epilogues: bool = True) -> Netwo
 def _with_formula(conv: Conv, formula: Elementwise) -> Conv:
     """What the formula does first to the sums goes into the weights, as long as that is affine in each channel."""
     term, sums = formula.term, conv.output
-    scale, shift = np.ones(len(conv.bias)), conv.bias.astype(np.float64)
+    steps = [(np.ones(len(conv.bias)), conv.bias.astype(np.float64))]
     while True:
         uses = [p for p in term.parts() if p.operand is None and any(a.operand is sums for a in p.arguments)]
         affine = _affine(uses[0], conv) if len(uses) == 1 else None
         if affine is None:
             break
-        scale, shift = scale * affine[0], shift * affine[0] + affine[1]
+        (scale, shift), (factor, addend) = steps[-1], affine
+        with np.errstate(over="ignore", invalid="ignore"):
+            steps.append((scale * factor, shift * factor + addend))
         term = term.replaced({uses[0]: Term.of(sums)})
+    scale, shift = steps[-1]
+    if len(steps) > 1 and not _only_rounds(conv.weight, steps):
+        term, (scale, shift) = formula.term, steps[0]
     weight, dtype = conv.weight, conv.weight.dtype
     if (scale != 1).any():
         weight = weight * scale.astype(dtype).reshape(-1, *[1] * (weight.ndim - 1))
@@ -99,9 +123,25 @@ def _with_formula(conv: Conv, formula: Elementwise) -> Conv:
     )
 
 
+def _only_rounds(weight: np.ndarray, steps: list[tuple[np.ndarray, np.ndarray]]) -> bool:
+    """Whether weights and a bias that take in these steps give what the steps give, but for rounding.
+
+    Each step has the scale and the shift of each channel so far.
+    """
+    limits, (scales, shifts) = np.finfo(weight.dtype), np.abs(np.array(steps)).transpose(1, 0, 2)
+    largest = np.abs(weight).reshape(len(weight), -1).max(axis=1).astype(np.float64)
+    with np.errstate(all="ignore"):
+        sizes = largest * scales
+        # A scale keeps to about half of the type's range, and leaves the other half to the weights and the input.
+        overflows = (scales > np.sqrt(limits.max)) | ~(sizes + shifts <= limits.max)
+        underflows = (scales > 0) & (scales < np.sqrt(limits.tiny) * limits.eps)
+        cancels = shifts * (scales[-1] / scales) > MAX_CANCELLATION * (shifts[-1] + sizes[-1] * weight[0].size)
+    return not (overflows | underflows | cancels).any()
+
+
 def _affine(term: Term, conv: Conv) -> tuple[np.ndarray, np.ndarray] | None:
     """The factor and the addend, if `term` scales or shifts each channel of the conv's output by a finite constant."""
-    if term.function not in ("add", "subtract", "multiply", "divide"):
+    if term.function not in _ARITHMETIC:
         return None
     first, other = (argument.operand for argument in term.arguments)
     if first is not conv.output:

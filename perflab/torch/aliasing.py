@@ -1,50 +1,70 @@
-"""Which nodes of an exported graph share memory, and which write to it."""
+"""Which nodes of a recorded graph share memory, and which write to it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.utils import _pytree as pytree
+
+from perflab.core.layout import Shape
 
 
-def tensors_in(node: Any) -> list[Any]:
-    """The stand-ins that the trace had for its results."""
+class Traced(NamedTuple):
+    """A tensor without its values. Those with the same `memory` are views of one another."""
+
+    memory: int
+    offset: int
+    shape: Shape
+    steps: Shape
+    dtype: Any
+    is_dense: bool
+    fills_memory: bool
+
+
+def tensors_in(node: Any) -> list[Traced]:
     result = node.meta.get("val") if isinstance(node, fx.Node) else None
-    return [each for each in (result if isinstance(result, tuple | list) else [result]) if torch.is_tensor(each)]
+    return [each for each in (result if isinstance(result, list) else [result]) if each is not None]
 
 
-def memory_of(node: Any) -> set[int]:
-    return {each.untyped_storage()._cdata for each in tensors_in(node) if each.layout == torch.strided}
+def memory_of(nodes: Any) -> set[int]:
+    """Of one node, or of any nest of them."""
+    leaves = [nodes] if isinstance(nodes, fx.Node) else pytree.tree_leaves(nodes)
+    return {each.memory for node in leaves for each in tensors_in(node)}
+
+
+def arguments_by_name(target: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    formals = target._schema.arguments
+    defaults = {formal.name: formal.default_value for formal in formals if formal.has_default_value()}
+    return defaults | dict(zip((formal.name for formal in formals), args, strict=False)) | dict(kwargs)
 
 
 def written_by(node: fx.Node) -> list[Any]:
     """The arguments that it changes in place."""
-    formals = getattr(getattr(node.target, "_schema", None), "arguments", ())
-    given = dict(zip((formal.name for formal in formals), node.args, strict=False)) | dict(node.kwargs)
-    return [given.get(formal.name) for formal in formals if formal.alias_info and formal.alias_info.is_write]
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return []
+    given = arguments_by_name(node.target, node.args, node.kwargs)
+    names = [each.name for each in node.target._schema.arguments if each.alias_info and each.alias_info.is_write]
+    # A norm updates its statistics without saying so.
+    if given.get("training") or given.get("use_input_stats"):
+        names += ["running_mean", "running_var"]
+    return [given[name] for name in names if given.get(name) is not None]
 
 
-def writes_are_private(graph: fx.Graph) -> bool:
-    """Whether each in-place operator could as well return a new tensor, because nothing sees the old one again.
+def written_memory(graph: fx.Graph) -> set[int]:
+    """The memory that really must be written in place, because the write is seen through another view.
 
-    That is so of `ReLU(inplace=True)` and `out += identity` as models use them.
+    Any other in-place operator could as well return a new tensor. That is so of `ReLU(inplace=True)` and
+    `out += identity` as models use them.
     """
     places = {node: place for place, node in enumerate(graph.nodes)}
-    sharers: dict[int, list[fx.Node]] = {}
-    for node in graph.nodes:
-        # A subgraph may write to anything, and so may a norm that updates its statistics without saying so.
-        if node.op == "get_attr" or _updates_statistics(node):
-            return False
+    last_read: dict[int, int] = {}
+    found: set[int] = set()
+    for node, place in places.items():
         if written := written_by(node):
-            if written != [*node.args[:1]] or not memory_of(node) or memory_of(node) != memory_of(written[0]):
-                return False
-            for earlier in sharers[min(memory_of(node))]:
-                if earlier.op == "placeholder" or any(places[user] > places[node] for user in earlier.users):
-                    return False
+            first = tensors_in(node.args[0]) if written == [*node.args[:1]] else []
+            is_whole = len(first) == 1 and first[0].fills_memory and first == tensors_in(node)
+            if not is_whole or last_read[first[0].memory] > place:
+                found |= memory_of([written, node])
         for memory in memory_of(node):
-            sharers.setdefault(memory, []).append(node)
-    return True
-
-
-def _updates_statistics(node: fx.Node) -> bool:
-    norms = torch.ops.aten.batch_norm.default, torch.ops.aten.instance_norm.default
-    return node.target in norms and node.args[3] is not None and bool(node.args[5])
+            last_read[memory] = max([last_read.get(memory, place), *(places[user] for user in node.users)])
+    return found

@@ -1,143 +1,129 @@
-"""Has `torch.export` record one call, and refuses a recording that would leave out part of what it does."""
+"""From one call of a module to a pass that may stand in for the calls of its kind.
 
-import contextlib
-import io
-import logging
-import os
-import pickle
-import random
-import threading
-import warnings
-from collections.abc import Iterator, Sequence
-from operator import attrgetter
+1. The module's own code makes the call, under observation. All that it can read is put under guard, and it must have
+   changed none of that. Its Python is then a function of the guarded objects and of the call's kind alone.
+2. So it is harmless to run it again, with its operators recorded. The recording becomes a pass.
+3. The pass must agree with the module, on this call's values and on other ones.
+"""
+
+from collections.abc import Callable, Set
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
-from perflab.network.nodes import Network
-from perflab.torch.aliasing import memory_of, writes_are_private
-from perflab.torch.snapshots import HOOKS, snapshot, state_of
-from perflab.torch.translation import translate
-
-PLAIN = bool, int, float, str, type(None), torch.dtype, torch.device
-# Export sets flags and patches classes for the whole process.
-EXPORTING = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=EXPORTING.acquire, after_in_parent=EXPORTING.release, after_in_child=EXPORTING.release)
+from perflab.torch.agreement import disagreement
+from perflab.torch.calls import Call, Form, Refused, kind_of
+from perflab.torch.guard import Guard
+from perflab.torch.observer import observed
+from perflab.torch.reach import Reach
+from perflab.torch.recorder import Kept, Recording, record
+from perflab.torch.snapshots import tensors_of
+from perflab.torch.tensors import copied, have_same_bits, memory_id, span_of
 
 
-class Refused(Exception):
-    """Why a call cannot be captured."""
+class Observation(NamedTuple):
+    """`obstacle` says why later calls could not do without the module's own code."""
+
+    result: Any
+    reach: Reach
+    obstacle: str | None
 
 
-class Form(NamedTuple):
-    """Nested containers with the tensors taken out. `places` are where those go among the `leaves`."""
+class Capture(NamedTuple):
+    """The recording holds while the guards do, for arguments that are not among the tensors whose ids are `kept`.
 
-    leaves: list[Any]
-    places: list[int]
-    structure: Any
+    If one of those `has_gradients`, it holds only where grad mode is off.
+    """
 
-    @staticmethod
-    def split(nested: Any) -> tuple["Form", list[Any]]:
-        leaves, structure = pytree.tree_flatten(nested)
-        places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
-        rest = [None if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-        return Form(rest, places, structure), [leaves[place] for place in places]
-
-    def filled(self, tensors: Sequence[Any]) -> Any:
-        leaves = list(self.leaves)
-        for place, tensor in zip(self.places, tensors, strict=True):
-            leaves[place] = tensor
-        return pytree.tree_unflatten(leaves, self.structure)
-
-    def stranger(self) -> str | None:
-        """The type of a leaf that may hold or do anything."""
-        return next((type(leaf).__name__ for leaf in self.leaves if type(leaf) not in PLAIN), None)
+    recording: Recording
+    inside: Guard
+    outside: Guard
+    kept: Set[int]
+    has_gradients: bool
 
 
-class _Flat(torch.nn.Module):
-    """Takes and gives tensors alone. What else the call did goes into `seen`, which export does not roll back."""
-
-    def __init__(self, module: Any, arguments: Form, seen: dict[str, Any]) -> None:
-        super().__init__()
-        self.module, self.arguments, self.note = module, arguments, seen.update
-
-    def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        args, kwargs = given = self.arguments.filled(tensors)
-        before = self.surroundings(given)
-        form, results = Form.split(self.module.forward(*args, **kwargs))
-        after = self.surroundings(given)
-        self.note(form=form, changed=[name for name in before | after if before.get(name) != after.get(name)])
-        return tuple(results)
-
-    def surroundings(self, given: Any) -> dict[str, Any]:
-        leaves, structure = pytree.tree_flatten(given)
-        generators = random.getstate(), pickle.dumps(np.random.get_state())
-        own = {f"the attribute {name}": marks for name, marks in state_of(self.module).items()}
-        return own | {"an argument": (list(map(id, leaves)), structure), "the state of a random generator": generators}
-
-
-def capture(module: Any, path: str, arguments: Form, tensors: Sequence[Any]) -> tuple[Network, Form]:
-    """The network, and the form of its results. `path` is the module's name within the model."""
-    for name, each in module.named_modules():
-        if name and any(getattr(each, hooks) for hooks in HOOKS):
-            raise Refused(f"{name} has a hook")
-    seen: dict[str, Any] = {}
-    # A tensor that is passed twice must not be traced as one.
-    examples = tuple(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype) for tensor in tensors)
-    with EXPORTING, torch.no_grad():
-        try:
-            with _quietly():
-                flat = _Flat(snapshot(module, share_tensors=True), arguments, seen)
-                program = torch.export.export(flat, examples, strict=False)
-                if not seen["changed"] and not writes_are_private(program.graph):
-                    program = program.run_decompositions({})
-        except Exception as error:
-            raise Refused(_summary(error)) from None
-        _check(program, seen)
-        return translate(program.graph, _constants(program), path, type(module)), seen["form"]
+def observe(module: Any, forward: Callable[..., Any], call: Call, private: Set[int]) -> Observation:
+    """Makes the call. `private` has the ids of the objects that only the module's own code can get at."""
+    reach, given = Reach(private), _state_of_arguments(call)
+    before = [(tensor, copied(tensor.detach())) for tensor in call.tensors]
+    reach.add(module, "")
+    reach.add(forward, "forward")
+    for value in (torch.Tensor, torch.get_default_dtype, *_classes_of_containers(call)):
+        reach.add(value, value.__name__)
+    result = observed(reach, forward, call.args, call.kwargs)
+    obstacle: str | None
+    if reach.unknown is not None:
+        obstacle = f"it uses {reach.unknown}, which may have an effect or differ from call to call"
+    elif given != _state_of_arguments(call) or not all(have_same_bits(*pair) for pair in before):
+        obstacle = "it changes an argument"
+    elif label := _change_in(reach):
+        obstacle = f"it changes {label}"
+    else:
+        memories = set(map(memory_id, call.tensors))
+        shared = (label for tensor, label, _ in reach.tensors.values() if memory_id(tensor) in memories)
+        obstacle = next((f"an argument shares its memory with {label}" for label in shared), None)
+    return Observation(result, reach, obstacle)
 
 
-def _check(program: Any, seen: dict[str, Any]) -> None:
-    if seen["changed"]:
-        raise Refused(f"it changes {seen['changed'][0]}")
-    if stranger := seen["form"].stranger():
-        raise Refused(f"it returns a {stranger}")
-    for spec in program.graph_signature.output_specs:
-        if spec.kind.name != "USER_OUTPUT":
-            raise Refused(f"it has an effect besides its result ({spec.kind.name.lower().replace('_', ' ')})")
-    *_, last = program.graph.nodes
-    inputs = program.graph_signature.user_inputs
-    state = [node for node in program.graph.find_nodes(op="placeholder") if node.name not in inputs]
-    if set().union(*map(memory_of, state)) & set().union(*map(memory_of, last.args[0])):
-        raise Refused("it returns one of its own weights or buffers")
+def capture(module: Any, forward: Callable[..., Any], call: Call, reach: Reach) -> Capture:
+    """For a call that was observed, with no obstacle."""
+    weights = set(map(id, tensors_of(module))) | reach.frozen
+    state = {key: Kept(tensor, label, key in weights) for key, (tensor, label, _) in reach.tensors.items()}
+    recording = record(forward, call, state, {id(each): path for path, each in module.named_modules() if path})
+    has_gradients = any(tensor.requires_grad for tensor in (*recording.constants.values(), *recording.outside))
+    return Capture(recording, reach.inside, reach.outside, frozenset(state), has_gradients)
 
 
-def _constants(program: Any) -> dict[Any, Any]:
-    stored = program.state_dict | program.constants
-    specs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
-    constants = {node: stored[spec.target] for node, spec in specs if spec.kind.name != "USER_INPUT"}
-    subgraphs = {
-        node: attrgetter(node.target)(program.graph_module) for node in program.graph.find_nodes(op="get_attr")
-    }
-    return {node: value.detach() if torch.is_tensor(value) else value for node, value in constants.items()} | subgraphs
+def verify(run: Callable[[Call], Any], forward: Callable[..., Any], call: Call, expected: Any) -> Any:
+    """Gives `run(call)`, once that has agreed with the `expected` result of `forward`.
 
-
-def _summary(error: Exception) -> str:
-    if "DataDependent" in type(error).__name__:
-        return "what it does depends on the values in a tensor"
-    return f"torch.export failed on it with {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """A failed export prints the graph so far and logs advice. Here the plan gives the reason."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
+    People warm a model up on zeros, which hide most faults. So the two must also agree on values made up for them.
+    """
+    result = run(call)
+    difference = disagreement(result, expected, call.tensors)
+    generator = torch.Generator().manual_seed(0)
+    other = call.with_tensors(lambda tensor: _disturbed(tensor, generator))
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(level)
+        expected = forward(*other.args, **other.kwargs)
+    except Exception:
+        # The module does not take such values, as when it factorises a matrix.
+        pass
+    else:
+        difference = difference or disagreement(run(other), expected, other.tensors)
+    if difference:
+        raise Refused(f"perflab's pass differed from it in {difference}")
+    return result
+
+
+def _disturbed(tensor: Any, generator: Any) -> Any:
+    """Somewhat larger, so that what is not negative stays so."""
+    if not tensor.is_floating_point() or tensor.element_size() == 1:
+        return tensor
+    result = copied(tensor.detach())
+    values = span_of(result)
+    values += torch.rand(len(values), generator=generator) * (values.abs() / 4 + 0.25)
+    return result
+
+
+def _change_in(reach: Reach) -> str | None:
+    written = (label for tensor, label, before in reach.tensors.values() if not have_same_bits(tensor, before))
+    return reach.inside.change() or reach.outside.change() or next(written, None)
+
+
+def _state_of_arguments(call: Call) -> tuple[Any, ...]:
+    form, tensors = Form.split((call.args, call.kwargs))
+    return form.key, [
+        (id(each), memory_id(each), each.storage_offset(), kind_of(each), *vars(each)) for each in tensors
+    ]
+
+
+def _classes_of_containers(call: Call) -> set[type]:
+    """A named tuple or a data class may have methods."""
+    classes: set[type] = set()
+
+    def note(value: Any) -> bool:
+        classes.add(type(value))
+        return False
+
+    torch.utils._pytree.tree_leaves((call.args, call.kwargs), is_leaf=note)
+    return classes

@@ -104,6 +104,26 @@ def conv_transpose(
     return nodes
 
 
+def convolution(
+    site: Site,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    output_padding: Any,
+    groups: int,
+    *cudnn_settings: bool,
+) -> list[Node]:
+    """Traced and decomposed graphs have this one operator for every conv."""
+    site.operator = f"conv{'_transpose' if transposed else ''}{len(weight.shape) - 2}d"
+    if transposed:
+        return conv_transpose(site, x, weight, bias, stride, padding, output_padding, groups, dilation)
+    return conv(site, x, weight, bias, stride, padding, dilation, groups)
+
+
 def _product(site: Site, x: Value, rows: np.ndarray, bias: Value | None) -> list[Node]:
     """A 1x1 conv whose channels are the last axis."""
     if rows.ndim != 2 or not 1 <= len(x.shape) <= 4:
@@ -255,6 +275,8 @@ def upsample_trilinear3d(site: Site, x: Value, size: Any, align_corners: bool, s
 LAYERS: dict[str, Callable[..., list[Node]]] = {
     **{f"conv{rank}d": conv for rank in (1, 2, 3)},
     **{f"conv_transpose{rank}d": conv_transpose for rank in (1, 2, 3)},
+    "convolution": convolution,
+    "_convolution": convolution,
     "linear": linear,
     "matmul": matmul,
     "mm": matmul,

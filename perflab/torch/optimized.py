@@ -1,84 +1,143 @@
 """optimize: a whole module, run by perflab."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
-from torch.utils import _pytree as pytree
 
 from perflab.core.errors import InputError
 from perflab.dispatch.rates import cpu_rates
 from perflab.network.plan import ModelPlan, Step
 from perflab.network.runner import Pass
 from perflab.runtime.state import get_num_threads, own_calibration
-from perflab.torch.parts import Captured, Part
-from perflab.torch.snapshots import HOOKS, snapshot
+from perflab.torch.known import IMMUTABLE_TYPES
+from perflab.torch.model import Model
+from perflab.torch.snapshots import snapshot, tensors_of
 
-# Inside a module that torch must run, only children that hold one of these are worth a pass of their own.
-_WORTH_A_PASS = torch.nn.modules.conv._ConvNd, torch.nn.Linear
+# What torch keeps of a module's children and weights. Whoever asks for these gets the copy's.
+_TABLES = (
+    "_modules",
+    "_parameters",
+    "_buffers",
+    "_non_persistent_buffers_set",
+    "_state_dict_hooks",
+    "_state_dict_pre_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
 
 
 def optimize(module: Any, *, progress: bool = True) -> "Optimized":
-    """A module that returns what `module` does, for inference on the CPU. `module` is copied, and left as it was.
+    """A module that returns what `module` does, for inference on the CPU.
 
-    Each new kind of call is captured, planned and compiled on first sight, with `progress` on standard error.
-    What perflab cannot run, torch runs: `perflab.explain(optimized, x)` lists the steps, with the reasons.
+    `module` is a `torch.nn.Module` in evaluation mode, or an exported program. It is copied, and left as it was.
+    The first call runs its own code, and plans and compiles a pass, with `progress` on standard error.
+    What perflab cannot run, torch runs: `perflab.explain(fast, x)` lists the steps, with the reasons.
+
+        fast = perflab.torch.optimize(model.eval())
+        y = fast(x)
     """
     if isinstance(module, Optimized):
         return module
+    if isinstance(module, torch.export.ExportedProgram):
+        module = module.module()
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
-    for path, each in module.named_modules():
-        if each.training:
-            raise InputError(f"{f'module.{path}' if path else 'module'} is in training mode; call module.eval() first")
-        if any(map(torch.nn.parameter.is_lazy, each.parameters(recurse=False))):
-            raise InputError(f"{f'module.{path}' if path else 'module'} has no weights yet; call the module once first")
+    _check_ready(module, "module")
     return Optimized(module, progress)
 
 
-class Optimized(torch.nn.Module):
-    """Its copy of the module is not a child, so nothing that walks a module's weights can reach and change them."""
+def _check_ready(module: Any, name: str) -> None:
+    # An exported graph has its mode built in, and replaces `eval` with an error. A frozen one has no mode.
+    if "eval" in vars(module) or isinstance(module, torch.export.UnflattenedModule):
+        return
+    if getattr(module, "training", False):
+        raise InputError(f"{name} is in training mode; call module.eval() first")
+    if any(map(torch.nn.parameter.is_lazy, module.parameters(recurse=False))):
+        raise InputError(f"{name} has no weights yet; call the module once first")
+    for path, child in module.named_children():
+        _check_ready(child, f"{name}.{path}")
 
-    # While one thread exports, torch patches this for every module in the process.
-    __call__ = torch.nn.Module.__call__
+
+class Optimized(torch.nn.Module):
+    """Its children, weights and other attributes are those of its copy of the module."""
 
     def __init__(self, module: Any, progress: bool) -> None:
         super().__init__()
-        with torch.inference_mode(False):
-            own = snapshot(module)
-        for parameter in own.parameters():
+        model = Model(module, progress)
+        for parameter in model.module.parameters():
             parameter.requires_grad_(False)
-        self.training, self._progress, self._has_hooks = False, progress, any(getattr(own, each) for each in HOOKS)
-        store: Any = WeakValueDictionary()
-        self._parts = {
-            path: Part(each, path, bool(path) or self._has_hooks, store, progress)
-            for path, each in own.named_modules()
-            if not path or any(isinstance(inner, _WORTH_A_PASS) for inner in each.modules())
-        }
-        for part in self._parts.values():
-            vars(part.module)["forward"] = part
+        self.__dict__.update(training=False, _perflab_model=model)
+        for name in _TABLES:
+            del self.__dict__[name]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        root = self._parts[""]
-        return (root.module if self._has_hooks else root)(*args, **kwargs)
+        return self._perflab_model.module(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_perflab_model" not in vars(self):
+            raise AttributeError(name)
+        value = getattr(self._perflab_model.module, name)
+        if type(value) not in IMMUTABLE_TYPES:
+            self._perflab_model.lend()
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) or hasattr(type(self), name):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._perflab_model.lend(), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in vars(self):
+            object.__delattr__(self, name)
+        else:
+            delattr(self._perflab_model.lend(), name)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        model = self._perflab_model
+        state = model.module.state_dict(*args, **kwargs)
+        model.weights_are_lent = True
+        # With `keep_vars` it holds the parameters themselves.
+        model.is_lent |= not model.private.isdisjoint(map(id, state.values()))
+        return state
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        model = self._perflab_model
+        try:
+            return model.module.load_state_dict(*args, **kwargs)
+        finally:
+            model.own_runs += 1
+            # With `assign` it has taken the caller's tensors.
+            model.is_lent |= not model.private.issuperset(map(id, tensors_of(model.module)))
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """This is what a parent's `load_state_dict` calls."""
+        self._perflab_model.lend()._load_from_state_dict(*args, **kwargs)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "Optimized":
+        """This is what `to` and `double` call."""
+        self._perflab_model.lend()._apply(*args, **kwargs)
+        return self
 
     def train(self, mode: bool = True) -> "Optimized":
         if mode:
             raise InputError("an optimized module is for inference; train the original, and optimize it again")
+        if self._perflab_model.is_lent and "eval" not in vars(self._perflab_model.module):
+            self._perflab_model.module.eval()
         return self
 
-    def extra_repr(self) -> str:
-        return self._parts[""].title
+    def __repr__(self) -> str:
+        return f"Optimized({self._perflab_model.parts[''].title})"
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         """Plans and packed weights suit one machine, so a pickle leaves them behind."""
-        return Optimized, (snapshot(self._parts[""].module, share_tensors=True), self._progress)
+        return Optimized, (snapshot(self._perflab_model.module, share_tensors=True), self._perflab_model.progress)
 
     def __perflab_plan__(self, *args: Any, **kwargs: Any) -> ModelPlan:
         steps, passes = list[Step](), set[Pass]()
-        for part, found, _ in self._visits(args, kwargs):
+        for part, found, _ in self._perflab_model.visits_of(args, kwargs):
             if isinstance(found, str):
                 steps.append(Step(part.title, None, found, fused=("forward",)))
             else:
@@ -86,36 +145,11 @@ class Optimized(torch.nn.Module):
                 passes.add(found.planned)
         _, rates = cpu_rates(own_calibration(), get_num_threads())
         arena_bytes = sum(planned.arena_bytes for planned in passes)
-        return ModelPlan(self._parts[""].title, get_num_threads(), rates, tuple(steps), arena_bytes)
+        return ModelPlan(self._perflab_model.parts[""].title, get_num_threads(), rates, tuple(steps), arena_bytes)
 
     def timed_runners(self, *args: Any, **kwargs: Any) -> list[Callable[[], list[tuple[list[Step], float]]]]:
         """For each pass that this call makes, a function that repeats it and gives its steps with their seconds."""
-        runners: list[Any] = []
-        for part, found, tensors in self._visits(args, kwargs):
-            if not isinstance(found, str):
-                part.build(found.planned)
-                runners.append(partial(found.planned.timed_runner(), tensors))
-        return runners
-
-    def _visits(self, args: Any, kwargs: Any) -> list[tuple[Part, Captured | str, Sequence[Any]]]:
-        """The parts that a call reaches, with what each finds.
-
-        Where a module's own code runs, only running it shows which children it calls. That is done on copies.
-        """
-        root, visits = self._parts[""], []
-        if not self._has_hooks and isinstance((whole := root.find(args, kwargs))[0], Captured):
-            return [(root, *whole)]
-
-        def visit(part: Part, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            found, tensors = part.find(args, kwargs)
-            visits.append((part, found, tensors))
-            return forward(*args, **kwargs) if isinstance(found, str) else part.run(found, tensors)
-
-        twin = snapshot(root.module)
-        for path, part in self._parts.items():
-            each = twin.get_submodule(path)
-            vars(each)["forward"] = partial(visit, part, each.forward)
-        args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
-        with torch.random.fork_rng(devices=[]):
-            twin(*args, **kwargs)
-        return visits
+        visits = self._perflab_model.visits_of(args, kwargs)
+        return [
+            partial(found.planned.timed_runner(), tensors) for _, found, tensors in visits if not isinstance(found, str)
+        ]

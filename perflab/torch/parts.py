@@ -6,152 +6,202 @@ children run by perflab.
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import ctypes
-from collections.abc import Callable, Hashable, MutableMapping, Sequence
-from functools import cache
-from typing import Any, NamedTuple
+import threading
+import time
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from perflab.backends.cpu.chain import Team
-from perflab.backends.cpu.compiler import CompileLog
-from perflab.measure.progress import progress_bar
-from perflab.network.folding import folded
-from perflab.network.nodes import Network
-from perflab.network.runner import Library, Pass
-from perflab.runtime.call import Constants
-from perflab.runtime.state import State
-from perflab.runtime.tensors import is_watched
-from perflab.torch.capture import EXPORTING, Form, Refused, capture
-from perflab.torch.snapshots import state_of
+from perflab.runtime.state import State, get_num_threads
+from perflab.torch.admission import Admission
+from perflab.torch.calls import Call, Refused
+from perflab.torch.capture import Capture, capture, observe, verify
+from perflab.torch.passes import Ready
+from perflab.torch.reach import Transparent
+
+if TYPE_CHECKING:
+    from perflab.torch.model import Model
 
 # Each holds its buffers. The one that was planned first goes first.
-MAX_PASSES = 32
+MAX_PASSES, MAX_REFUSALS = 32, 1024
 
 
-class Captured(NamedTuple):
-    """`planned` holds for as long as `cache`, which the thread count and the calibration replace."""
+class Refusal(NamedTuple):
+    """One that is not `final` may have come from filling a cache, so the next call is observed too."""
 
-    network: Network
-    results: Form
-    planned: Pass
-    cache: object
+    reason: str
+    final: bool = True
 
 
-class Part:
-    """A part that is `nested` runs among the code of its parents, which may change its module between calls."""
+class _Thread(threading.local):
+    """While a part is being captured, those of its children stand aside."""
 
-    def __init__(
-        self, module: Any, path: str, nested: bool, store: MutableMapping[bytes, Constants], progress: bool
-    ) -> None:
-        self.module, self.path, self.forward = module, path, module.forward
-        self._store, self._progress = store, progress
+    is_capturing = False
+
+
+_thread = _Thread()
+
+
+class Part(Transparent):
+    """A part that is `nested` runs among other code, which may change its module between calls."""
+
+    def __init__(self, model: Model, module: Any, path: str, nested: bool) -> None:
+        self.model, self.module, self.path, self.nested = model, module, path, nested
+        self.__wrapped__ = module.forward
         self.title = f"{path} ({type(module).__name__})" if path else type(module).__name__
-        self._state = state_of(module) if nested else None
-        self._passes: dict[Hashable, Captured | str] = {}
+        self.passes: dict[Hashable, Ready] = {}
+        self.refusals: dict[Hashable, Refusal] = {}
+        self._admission = Admission(model.budget, eager=not path)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        found, tensors = self.find(args, kwargs)
-        return self.forward(*args, **kwargs) if isinstance(found, str) else self.run(found, tensors)
+        if torch.compiler.is_dynamo_compiling():
+            self.model.is_lent = True
+            return self.__wrapped__(*args, **kwargs)
+        if _thread.is_capturing:
+            self.model.own_runs += 1
+            return self.__wrapped__(*args, **kwargs)
+        started = time.perf_counter()
+        result = self._run(args, kwargs)
+        if not self.path:
+            self.model.budget.note_call(time.perf_counter() - started)
+        return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy of the module runs its own code."""
-        return copy.deepcopy(self.forward, memo)
+        return copy.deepcopy(self.__wrapped__, memo)
 
-    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Captured | str, Sequence[Any]]:
-        """The pass for this call, or the reason that there is none; and the call's tensors."""
-        form, tensors = None, args
-        if kwargs or not all(type(value) is torch.Tensor for value in args):
-            form, tensors = Form.split((args, kwargs))  # type: ignore[assignment]
-            if stranger := form.stranger():
-                return f"an argument is a {stranger}", tensors
-        if reason := _obstacle(tensors):
-            return reason, tensors
-        if self._state is not None and self._state != state_of(self.module):
-            return "its attributes have changed since it was optimized", tensors
-        key = (form and (repr(form.leaves), tuple(form.places), str(form.structure))), *map(_kind_of, tensors)
-        found = self._passes.get(key)
-        if found is None or (isinstance(found, Captured) and found.cache is not State.cache):
-            with EXPORTING:
-                found = self._plan(key, form or Form.split((args, kwargs))[0], tensors)
-        return found, tensors
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So does a pickle. Its attributes are set last, so this finds the class's `forward`."""
+        return getattr, (self.module, "forward")
 
-    def run(self, found: Captured, tensors: Sequence[Any]) -> Any:
-        if not found.planned.is_built:
-            self.build(found.planned)
-        return found.results.filled(found.planned.run(tensors))
-
-    def build(self, planned: Pass) -> None:
-        """Progress shows only once something has had to be compiled."""
-        compiled, done, bars = CompileLog.routines, [0], list[Callable[[], None]]()
-
-        def advance() -> None:
-            if not bars and CompileLog.routines > compiled:
-                left = len(planned.nodes) - done[0]
-                bars.append(stack.enter_context(progress_bar(f"Compiling {self.title}", left, self._progress)))
-            done[0] += 1
-            for bar in bars:
-                bar()
-
-        with contextlib.ExitStack() as stack:
-            planned.build(advance)
-
-    def _plan(self, key: Hashable, form: Form, tensors: Sequence[Any]) -> Captured | str:
-        found, cache = self._passes.get(key), State.cache
-        if isinstance(found, str) or (found and found.cache is cache):
-            return found
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            network, results = found[:2] if found else capture(self.module, self.path, form, tensors)
-            network = network if found else folded(network)
-            library = Library(_to_array, torch.from_numpy, _team(), surrounded=self._state is not None)
-            found = Captured(network, results, Pass(network, library, self._store), cache)
-        except Refused as reason:
-            found = str(reason)
-        if len(self._passes) >= MAX_PASSES:
-            del self._passes[next(iter(self._passes))]
-        self._passes[key] = found
-        return found
+            call = Call(args, kwargs)
+        except Refused as obstacle:
+            reason = str(obstacle)
+        else:
+            if (ready := self.passes.get(call.kind)) and self.is_current(ready, call):
+                return self._run_pass(ready, call)
+            refusal = self.refusals.get(call.kind)
+            if refusal and refusal.final:
+                reason = refusal.reason
+            elif self._is_admitted(call, ready, refusal) and self.model.capturing.acquire(blocking=False):
+                started = time.perf_counter()
+                try:
+                    return self._run_anew(call, ready)
+                finally:
+                    self.model.budget.note_capture(time.perf_counter() - started)
+                    self.model.capturing.release()
+            else:
+                reason = "this kind of call has not come often enough to be captured"
+        return self._run_own_code(args, kwargs, reason)
+
+    def is_current(self, ready: Ready, call: Call) -> bool:
+        """The module's own attributes and weights are looked at only if something may have changed them."""
+        own_runs = self.model.own_runs
+        may_have_changed = self.nested or self.model.is_lent or ready.checked_after != own_runs
+        if ready.cache is not State.cache or not _holds(ready, call, may_have_changed):
+            return False
+        if (may_have_changed or self.model.weights_are_lent) and ready.saw_a_write():
+            return False
+        ready.checked_after = own_runs
+        return True
+
+    def _is_admitted(self, call: Call, lapsed: Ready | None, refusal: Refusal | None) -> bool:
+        is_replanned = lapsed is not None and lapsed.cache is not State.cache
+        if self.model.visits is not None or refusal or is_replanned:
+            return True
+        return self._admission.admits(call.kind, lapsed is not None)
+
+    def _run_pass(self, ready: Ready, call: Call) -> Any:
+        try:
+            result = ready.run(call)
+        except Exception as error:
+            reason = _reason_for(error)
+        else:
+            self.model.note_visit(self, ready, call)
+            return result
+        # A pass has no effects, so the module can start afresh. If it fails too, the call was at fault.
+        result = self._run_own_code(call.args, call.kwargs, reason)
+        self._refuse(call, Refusal(reason))
+        return result
+
+    def _run_own_code(self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
+        self.model.note_visit(self, reason)
+        try:
+            return self.__wrapped__(*args, **kwargs)
+        finally:
+            self.model.own_runs += 1
+
+    def _run_anew(self, call: Call, lapsed: Ready | None) -> Any:
+        """With new weights or threads a capture still holds, and only its pass is made again."""
+        # A bad setting is the user's to hear of, and no reason to leave the call to torch.
+        get_num_threads()
+        if lapsed and _holds(lapsed, call, look_inside=True):
+            try:
+                ready = self._keep(call, self._prepare(lapsed.capture))
+            except Exception:
+                # A new capture finds the reason.
+                pass
+            else:
+                return self._run_pass(ready, call)
+        _thread.is_capturing = True
+        try:
+            return self._run_first(call)
+        finally:
+            _thread.is_capturing = False
+            self.model.own_runs += 1
+
+    def _run_first(self, call: Call) -> Any:
+        forward = self.__wrapped__
+        result, reach, obstacle = observe(self.module, forward, call, self.model.private)
+        if obstacle:
+            self._refuse(call, Refusal(obstacle, final=call.kind in self.refusals))
+            return result
+        try:
+            ready = self._prepare(capture(self.module, forward, call, reach))
+            result = verify(ready.run, forward, call, result)
+        except Exception as error:
+            self._refuse(call, Refusal(_reason_for(error)))
+        else:
+            self.model.note_visit(self, self._keep(call, ready), call)
+        return result
+
+    def _prepare(self, captured: Capture) -> Ready:
+        ready = Ready(captured, self.path, type(self.module), self.model.store, self.nested)
+        ready.build(self.title, self.model.progress)
+        return ready
+
+    def _keep(self, call: Call, ready: Ready) -> Ready:
+        self.refusals.pop(call.kind, None)
+        return _stored(self.passes, call.kind, ready, MAX_PASSES)
+
+    def _refuse(self, call: Call, refusal: Refusal) -> None:
+        self.passes.pop(call.kind, None)
+        _stored(self.refusals, call.kind, refusal, MAX_REFUSALS)
+        # Code that could not be seen through may have handed the module to anyone.
+        self.model.is_lent, self.model.is_settled = True, False
 
 
-def _kind_of(tensor: Any) -> Hashable:
-    return tensor.shape, tensor.stride(), tensor.dtype
+def _holds(ready: Ready, call: Call, look_inside: bool) -> bool:
+    """Whether the module's own code would still do what was recorded."""
+    captured = ready.capture
+    if captured.outside.change() is not None or not captured.kept.isdisjoint(map(id, call.tensors)):
+        return False
+    if torch.is_grad_enabled() and captured.has_gradients:
+        return False
+    return not look_inside or (captured.inside.change() is None and not ready.consulted.saw_a_write())
 
 
-def _obstacle(tensors: Sequence[Any]) -> str | None:
-    """What keeps this call in torch, whatever the module."""
-    if torch.compiler.is_dynamo_compiling():
-        return "torch is compiling this call"
-    if any(map(is_watched, tensors)):
-        # Another thread's export looks the same, until it is over.
-        with EXPORTING:
-            if any(map(is_watched, tensors)):
-                return "torch is tracing or transforming this call"
-    for tensor in tensors:
-        if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-            return "an argument is not a dense tensor on the CPU"
-        if tensor.is_neg() or tensor.is_conj():
-            return "an argument is a negated or conjugated view"
-        if tensor.requires_grad and torch.is_grad_enabled():
-            return "an argument requires gradients"
-    if torch.autograd.forward_ad._current_level >= 0:
-        return "forward-mode differentiation is on"
-    if torch.is_autocast_enabled("cpu"):
-        return "autocast is on"
-    hooks = torch.nn.modules.module
-    return "a hook is set on all modules" if hooks._global_forward_hooks or hooks._global_forward_pre_hooks else None
+def _reason_for(error: Exception) -> str:
+    return str(error) if isinstance(error, Refused) else f"perflab's pass failed with {error!r}"[:300]
 
 
-def _to_array(tensor: Any) -> Any:
-    return tensor.numpy(force=True)
-
-
-@cache
-def _team() -> Team | None:
-    """torch's OpenMP threads, if it was built with any."""
-    library = ctypes.CDLL(torch._C.__file__)
-    if not hasattr(library, "GOMP_parallel"):
-        return None
-    thread_number = ctypes.cast(library.omp_get_thread_num, ctypes.c_void_p).value or 0
-    return Team(library.GOMP_parallel, thread_number, torch.get_num_threads)
+def _stored(table: dict[Hashable, Any], kind: Hashable, value: Any, limit: int) -> Any:
+    table.pop(kind, None)
+    for oldest in list(table)[: max(len(table) + 1 - limit, 0)]:
+        table.pop(oldest, None)
+    table[kind] = value
+    return value

@@ -1,10 +1,10 @@
-"""Copies of a module, and a way to tell whether running one has changed it."""
+"""A copy of a module, for perflab's own use."""
 
 import copy
 from collections.abc import Iterator
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
-import numpy as np
 import torch
 
 HOOKS = "_forward_pre_hooks", "_forward_hooks"
@@ -18,45 +18,52 @@ def snapshot(module: Any, share_tensors: bool = False) -> Any:
         for hook in (hook for name in HOOKS for hook in getattr(each, name).values()):
             if id(getattr(hook, "__self__", None)) not in modules:
                 memo[id(hook)] = hook
-        for tensor in filter(
-            torch.is_tensor, [*vars(each).values(), *each._parameters.values(), *each._buffers.values()]
-        ):
-            if share_tensors or not tensor.is_leaf:
-                memo[id(tensor)] = tensor if share_tensors else tensor.detach().clone()
-    try:
-        return copy.deepcopy(module, dict(memo))
-    except TypeError:
-        for value in (value for each in modules.values() for name, value in vars(each).items() if name != "_modules"):
-            try:
-                copy.deepcopy(value, memo | modules)
-            except TypeError:
-                memo[id(value)] = value
-        return copy.deepcopy(module, memo)
+    for tensor in tensors_of(module):
+        if share_tensors or not tensor.is_leaf:
+            memo[id(tensor)] = tensor if share_tensors else tensor.detach().clone()
+    with torch.inference_mode(False), torch.no_grad():
+        try:
+            result = copy.deepcopy(module, copies := dict(memo))
+        except TypeError:
+            values = (value for each in modules.values() for name, value in vars(each).items() if name != "_modules")
+            for value in values:
+                try:
+                    copy.deepcopy(value, memo | modules)
+                except TypeError:
+                    memo[id(value)] = value
+            result = copy.deepcopy(module, copies := memo)
+    for each in result.modules():
+        for name, value in list(vars(each).items()):
+            if type(value) is FunctionType and value.__closure__:
+                vars(each)[name] = _closed_over_copies(value, copies)
+        # What stood in for the class's own `forward` has been copied as that method.
+        if isinstance(forward := vars(each).get("forward"), MethodType) and forward.__func__ is type(each).forward:
+            del vars(each)["forward"]
+    return result
 
 
-def state_of(module: Any) -> dict[str, Any]:
-    """By name, something for each attribute that changes when it is set, or is written to in place."""
-    return {
-        f"{path}.{name}".lstrip("."): tuple(_marks(value, 3))
-        for path, each in module.named_modules()
-        for name, value in (vars(each) | each._parameters | each._buffers | each._modules).items()
-        if name not in _BOOKKEEPING
-    }
+def tensors_of(module: Any) -> Iterator[Any]:
+    """Its weights: the parameters, the buffers, and the attributes that are tensors."""
+    yield from module.parameters()
+    yield from module.buffers()
+    yield from (value for each in module.modules() for value in vars(each).values() if torch.is_tensor(value))
 
 
-def _marks(value: Any, depth: int) -> Iterator[Any]:
-    if isinstance(value, int | float | str | None):
-        yield repr(value)
-        return
-    yield id(value)
-    if torch.is_tensor(value):
-        yield 0 if value.is_inference() else value._version
-    elif isinstance(value, np.ndarray):
-        yield hash(value.tobytes())
-    elif depth and not callable(value):
-        items = value if isinstance(value, list | tuple | set | dict) else getattr(value, "__dict__", ())
-        for item in items.values() if isinstance(items, dict) else items:
-            yield from _marks(item, depth - 1)
+def _closed_over_copies(function: FunctionType, copies: dict[int, Any]) -> FunctionType:
+    """`self.skip = lambda x: self.project(x)` would otherwise go on using the original's weights."""
 
+    def cell_for(cell: CellType) -> CellType:
+        try:
+            content = cell.cell_contents
+        except ValueError:
+            return cell
+        is_copied = isinstance(content, torch.nn.Module | torch.Tensor) and id(content) in copies
+        return CellType(copies[id(content)]) if is_copied else cell
 
-_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {"forward"}
+    cells = tuple(map(cell_for, function.__closure__ or ()))
+    if all(new is old for new, old in zip(cells, function.__closure__ or (), strict=True)):
+        return function
+    result = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
+    result.__kwdefaults__ = function.__kwdefaults__
+    vars(result).update(vars(function))
+    return result

@@ -1,4 +1,4 @@
-"""From an exported graph to a network.
+"""From a recorded graph to a network.
 
 Every operator gets a node that runs it in torch. One that a rule covers gets our nodes in its place, and a view is
 also offered to our nodes as a view. What then goes unused is pruned.
@@ -6,7 +6,7 @@ also offered to our nodes as a view. What then goes unused is pruned.
 
 import inspect
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -20,24 +20,36 @@ from perflab.core.layout import Shape
 from perflab.network.nodes import Elementwise, Foreign, Network, Node
 from perflab.network.values import Term, Value
 from perflab.ops.fusion.torch_formulas import FORMULAS
-from perflab.torch.aliasing import memory_of, tensors_in, written_by
+from perflab.torch.aliasing import Traced, memory_of, tensors_in, written_by, written_memory
+from perflab.torch.calls import Refused
 from perflab.torch.layers import LAYERS, Site, Unsupported
+from perflab.torch.recorder import DEPENDS_ON_VALUES, Recording
+from perflab.torch.tensors import copied
 
 DTYPES = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
 LONE = "it is one elementwise operation among torch's steps, with nothing to fuse it with"
-_aten = torch.ops.aten
+WRITTEN = "its tensor is written in place while another view of it is in use"
 
 
-def translate(graph: fx.Graph, constants: Mapping[fx.Node, Any], path: str, kind: type) -> Network:
-    """The placeholders that are not among the `constants` are the inputs. `path` and `kind` are the module's."""
-    return _Translator(constants, path, kind).network(graph)
+def translate(recording: Recording, path: str, kind: type) -> tuple[Network, list[Any]]:
+    """The network, and the weights whose present values are built into it. `path` and `kind` are the module's."""
+    translator = _Translator(recording, path, kind)
+    network = translator.network(recording.graph)
+    return network, [tensor for node, tensor in recording.constants.items() if memory_of(node) & translator.built_in]
 
 
 class _Translator:
-    """`held` has each graph node's value as torch's steps see it, and `seen` as ours do."""
+    """`held` has each graph node's value as torch's steps see it, and `seen` as ours do.
 
-    def __init__(self, constants: Mapping[fx.Node, Any], path: str, kind: type) -> None:
-        self.constants, self.path, self.kind = dict(constants), path, kind.__module__
+    Our nodes never write to their inputs, and may run late. So `written` memory stays with torch's steps, which run in
+    order, and a layer of ours that reads it gets a copy.
+    """
+
+    def __init__(self, recording: Recording, path: str, kind: type) -> None:
+        self.constants = {node: tensor.detach() for node, tensor in recording.constants.items()}
+        self.path, self.kind = path, kind
+        self.written, self.returned = written_memory(recording.graph), memory_of(recording.graph.output_node().args)
+        self.built_in: set[int] = set()
         self.held: dict[fx.Node, Value] = {}
         self.seen: dict[fx.Node, Value] = {}
         self.paddings: dict[Value, Any] = {}
@@ -50,23 +62,19 @@ class _Translator:
         for node in body:
             if node in inputs:
                 self.held[node] = self.seen[node] = _value_of(node)
-            elif node not in self.constants and node.target is not _aten._assert_tensor_metadata.default:
+            elif node not in self.constants:
                 self.add(node)
         self.leave_lone_formulas()
         nodes = [each for node, foreign in self.in_torch.items() for each in self.ours.get(node, [foreign])]
-        copies: dict[fx.Node, Node] = {
-            node: Foreign(node.name, ("clone",), Value(), [], self.constants[node].clone, "", is_view=True)
-            for node in last.args[0]
-            if node in self.constants
-        }
-        outputs = [copies[node].output if node in copies else self.held[node] for node in last.args[0]]
-        return Network([self.held[node] for node in inputs], [*nodes, *copies.values()], outputs)
+        return Network([self.held[node] for node in inputs], nodes, [self.held[node] for node in last.args[0]])
 
     def add(self, node: fx.Node) -> None:
         reads = [each for each in node.all_input_nodes if each not in self.constants]
-        function, effects = self.function_of(node, reads), _has_effects(node)
-        if not (reads or effects):
+        function = self.function_of(node, reads)
+        # What is written or handed to the caller must be made anew on each pass.
+        if not (reads or memory_of(node) & (self.written | self.returned)):
             self.constants[node] = function()
+            self.built_in |= memory_of(node.all_input_nodes) - memory_of(node)
             return
         # An operator that gives a tuple is ours to run for the first item, if the others are not used.
         is_first = node.target is operator.getitem and node.args[1] == 0
@@ -77,38 +85,39 @@ class _Translator:
         foreign = Foreign(
             self.name_of(node), (_operator_of(node),), output, [self.held[n] for n in reads], function, ""
         )
-        foreign.effects, self.in_torch[node] = effects, foreign
-        if source is node and (self.is_view(node) or node.target is operator.getitem or not tensors_in(node)):
+        self.in_torch[node] = foreign
+        if source is node and (self.is_view(node) or node.target is operator.getitem):
             foreign.is_view = True
             return
         try:
             self.ours[node] = self.nodes_of(source, site)
+            self.in_torch[source].effects = False
+            return
         except Unsupported as reason:
-            foreign.reason, foreign.is_view = str(reason), source is not node
+            foreign.reason = str(reason)
+        except Exception as error:
+            foreign.reason = f"perflab's rule for {site.operator} failed with {error!r}"
+        # A step of torch's runs even if nothing reads its result: it may write, raise, or give an unexpected shape.
+        foreign.effects, foreign.is_view = output not in self.paddings, source is not node
 
     def function_of(self, node: fx.Node, reads: list[fx.Node]) -> Callable[..., Any]:
-        """Runs the operator in torch, on the objects of `reads`. One that writes in place gets a copy to write."""
-        # A view that suits the traced strides may not suit the real ones, and nothing here writes through it.
-        target = (
-            _aten.reshape.default if node.target in (_aten.view.default, _aten._unsafe_view.default) else node.target
-        )
-        constants, copies = {n: self.constants[n] for n in node.all_input_nodes if n not in reads}, written_by(node)
-        rest = fx.map_arg(node.args[len(reads) :], constants.get)
-        if node.args[: len(reads)] == tuple(reads) and not copies:
-            keywords = fx.map_arg(node.kwargs, constants.get)
-            later: list[fx.Node] = []
-            fx.map_arg((node.args[len(reads) :], node.kwargs), later.append)
-            if not set(later) & set(reads):
-                return lambda *objects: target(*objects, *rest, **keywords)
+        """Runs the operator in torch, on the objects of `reads`. A write that need not be in place goes to a copy."""
+        target, constants = node.target, {n: self.constants[n] for n in node.all_input_nodes if n not in reads}
+        copies = bool(memory_of(written_by(node)) - self.written)
+        later: list[fx.Node] = []
+        fx.map_arg((node.args[len(reads) :], node.kwargs), later.append)
+        if node.args[: len(reads)] == tuple(reads) and not copies and set(later).isdisjoint(reads):
+            rest, keywords = fx.map_arg((node.args[len(reads) :], node.kwargs), constants.get)
+            return _with_shapes_checked(node, lambda *objects: target(*objects, *rest, **keywords))
 
         def function(*objects: Any) -> Any:
             known = constants | dict(zip(reads, objects, strict=True))
             arguments, keywords = fx.map_arg((node.args, node.kwargs), known.__getitem__)
             if copies:
-                arguments = arguments[0].clone(), *arguments[1:]
+                arguments = copied(arguments[0]), *arguments[1:]
             return target(*arguments, **keywords)
 
-        return function
+        return _with_shapes_checked(node, function)
 
     def is_view(self, node: fx.Node) -> bool:
         """If so, our nodes get it as a view of the same tensor."""
@@ -118,9 +127,11 @@ class _Translator:
         if node.target is operator.getitem:
             base = base.args[0] if base.args and memory_of(base) == memory_of(base.args[0]) else base
         seen, value = self.seen.get(base), self.held[node]
-        if seen is None or seen.dtype is None or seen.dtype != value.dtype or "as_strided" in _operator_of(node):
+        if seen is None or seen.dtype is None or value.dtype is None or seen.dtype != value.dtype:
             return True
-        shift = node.meta["val"].storage_offset() - base.meta["val"].storage_offset()
+        if "as_strided" in _operator_of(node) or memory_of(node) & self.written:
+            return True
+        shift = node.meta["val"].offset - base.meta["val"].offset
         if (value.shape, value.steps, shift) == (seen.shape, self.held[base].steps, 0):
             self.seen[node] = seen
         else:
@@ -132,13 +143,26 @@ class _Translator:
     def nodes_of(self, node: fx.Node, site: Site) -> list[Node]:
         name = site.operator = site.operator.removesuffix("_")
         layer = LAYERS.get(name) or LAYERS.get(f"{name}.{getattr(node.target, '_overloadname', '')}")
-        if name in ("pad", "constant_pad_nd"):
+        reads_written, is_written = bool(memory_of(node.all_input_nodes) & self.written), memory_of(node) & self.written
+        if name in ("pad", "constant_pad_nd") and not (reads_written or is_written):
             self.note_padding(node, site.output)
-        if getattr(node.target, "namespace", "") != "aten" or not (layer or name in FORMULAS):
+        if not (layer or name in FORMULAS):
             raise Unsupported(f"perflab has no kernel for {name}")
-        if site.output.dtype is None or any(self.value(n).dtype != site.output.dtype for n in node.all_input_nodes):
+        # The parts of a `cat` come to live in its result, and a write to that would reach them.
+        if (reads_written and not layer) or (is_written and layer is LAYERS["cat"]):
+            raise Unsupported(WRITTEN)
+        if all(each in self.constants for each in node.all_input_nodes):
+            raise Unsupported("it depends on the weights alone, and each call needs a result of its own")
+        dtypes = {_value_of(each).dtype for each in node.all_input_nodes}
+        if site.output.dtype is None or dtypes != {site.output.dtype}:
             raise Unsupported("its tensors are not all float32 or all float64, on the CPU and not empty")
-        arguments, keywords = fx.map_arg((node.args, node.kwargs), self.value if layer else self.term)
+        copies = {each: self.copy_of(each) for each in node.all_input_nodes if memory_of(each) & self.written}
+
+        def operand(each: fx.Node) -> Value | Term:
+            value = copies[each].output if each in copies else self.value(each)
+            return value if layer else Term.of(value)
+
+        arguments, keywords = fx.map_arg((node.args, node.kwargs), operand)
         rule = partial(layer, site) if layer else FORMULAS[name]
         try:
             inspect.signature(rule).bind(*arguments, **keywords)
@@ -146,23 +170,22 @@ class _Translator:
             raise Unsupported(f"perflab has no kernel for {name} with these arguments") from None
         if (result := rule(*arguments, **keywords)) is None:
             raise Unsupported(f"perflab has no kernel for {name} with these arguments")
-        return site.formula(result) if isinstance(result, Term) else result
+        return [*copies.values(), *(site.formula(result) if isinstance(result, Term) else result)]
+
+    def copy_of(self, node: fx.Node) -> Foreign:
+        return Foreign(self.name_of(node), ("clone",), _value_of(node), [self.held[node]], copied, WRITTEN)
 
     def note_padding(self, node: fx.Node, output: Value) -> None:
         x, widths, *options = list[Any](chain(node.args, node.kwargs.values()))
-        if all(option in ("constant", 0, None) for option in options) and all(
-            type(n) is int and n >= 0 for n in widths
-        ):
+        is_zeros = all(option in ("constant", 0, None) for option in options)
+        if is_zeros and all(n >= 0 for n in widths) and _value_of(x).dtype is not None:
             self.paddings[output] = self.value(x), widths
 
     def value(self, node: fx.Node) -> Value:
         if node not in self.seen:
-            tensor = self.constants[node]
-            self.seen[node] = Value.of(tensor.numpy(force=True)) if _is_readable(tensor) else Value()
+            self.seen[node] = Value.of(copied(self.constants[node]).numpy())
+            self.built_in |= memory_of(node)
         return self.seen[node]
-
-    def term(self, node: fx.Node) -> Term:
-        return Term.of(self.value(node))
 
     def leave_lone_formulas(self) -> None:
         """Torch is as quick at one operation, and going between its steps and ours has a cost."""
@@ -176,11 +199,9 @@ class _Translator:
 
     def name_of(self, node: fx.Node) -> str:
         """The path of the module that ran it. An operator in a module's own code is named too."""
-        inner, kind = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
-        parts = [self.path, inner.partition(".")[2]]
-        # Export leaves a module off the stack when its `forward` is called directly, as the outermost one's is.
-        kind = kind if inner else self.kind
-        is_layer = kind.startswith("torch.nn.modules") and "container" not in kind and any(parts)
+        inner, kind = node.meta.get("module") or ("", self.kind)
+        parts = [self.path, inner]
+        is_layer = kind.__module__.startswith("torch.nn.modules") and "container" not in kind.__module__ and any(parts)
         return ".".join(filter(None, parts if is_layer else [*parts, node.name]))
 
 
@@ -188,28 +209,25 @@ def _operator_of(node: fx.Node) -> str:
     return getattr(node.target, "_opname", None) or getattr(node.target, "__name__", str(node.target))
 
 
-def _has_effects(node: fx.Node) -> bool:
-    """Whether it must run on every pass: it draws random numbers, checks something, or is not one of torch's own."""
-    if node.target is operator.getitem:
-        return False
-    if getattr(node.target, "namespace", "") != "aten" or not tensors_in(node):
-        return True
-    if _operator_of(node) in ("dropout", "dropout_"):
-        return bool(node.args[2])
-    return torch.Tag.nondeterministic_seeded in node.target.tags
+def _with_shapes_checked(node: fx.Node, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A shape may depend on values, as that of `x[x > 0]` does, and Python may have acted on the recorded one."""
+    if not tensors_in(node):
+        return function
+    shapes, is_one = [each.shape for each in tensors_in(node)], not isinstance(node.meta["val"], list)
 
+    def checked(*objects: Any) -> Any:
+        result = function(*objects)
+        if ([result.shape] if is_one else [each.shape for each in result if each is not None]) != shapes:
+            raise Refused(f"{DEPENDS_ON_VALUES}, which set the shape of its {_operator_of(node)}")
+        return result
 
-def _is_readable(tensor: Any) -> bool:
-    if not (isinstance(tensor, torch.Tensor) and tensor.dtype in DTYPES and tensor.layout == torch.strided):
-        return False
-    sizes = () if tensor.is_nested else (*tensor.shape, *tensor.stride(), tensor.storage_offset())
-    known = bool(sizes) and all(type(size) is int for size in sizes)
-    return known and tensor.device.type == "cpu" and tensor.numel() > 0 and not tensor.is_neg()
+    return checked
 
 
 def _value_of(node: fx.Node) -> Value:
     tensor = node.meta.get("val")
-    return Value(tuple(tensor.shape), DTYPES[tensor.dtype], tensor.stride()) if _is_readable(tensor) else Value()
+    is_readable = isinstance(tensor, Traced) and tensor.is_dense and tensor.dtype in DTYPES and all(tensor.shape)
+    return Value(tensor.shape, DTYPES[tensor.dtype], tensor.steps) if is_readable else Value()
 
 
 def _strided(base: np.ndarray, shape: Shape, steps: Shape, shift: int) -> np.ndarray:

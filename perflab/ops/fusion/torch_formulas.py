@@ -22,6 +22,8 @@ def _clamp(x: Term, min: Any = None, max: Any = None) -> Term:
 
 
 def _scaled(x: Any, factor: Any) -> Any:
+    if isinstance(x, int | float):
+        return x * factor
     return x if factor == 1 else _step("multiply", x, factor)
 
 

@@ -1,0 +1,78 @@
+"""Tells whether the objects that a `forward` has read are still as they were."""
+
+from collections.abc import Callable, Collection
+from itertools import chain
+from operator import call, is_
+from typing import Any
+
+from perflab.torch.known import IMMUTABLE_TYPES
+
+Read = Callable[[Any], Any]
+
+
+class _Readings:
+    """Each of the `values` is what `read(key)` gave. They are checked on every call, so no loop here is in Python."""
+
+    def __init__(self) -> None:
+        self.reads, self.keys, self.values, self.labels = list[Read](), list[Any](), list[Any](), list[str]()
+
+    def take(self, read: Read, key: Any, label: str) -> Any:
+        value = read(key)
+        self.reads.append(read)
+        self.keys.append(key)
+        self.values.append(value)
+        self.labels.append(label)
+        return value
+
+    def now(self) -> list[Any]:
+        return list(map(call, self.reads, self.keys))
+
+
+class Guard:
+    """Each thing is watched under a label, which names it to the user."""
+
+    def __init__(self) -> None:
+        self._identical, self._equal = _Readings(), _Readings()
+        self._collections, self._items, self._item_labels = list[Collection[Any]](), list[Any](), list[str]()
+
+    def watch_object(self, read: Read, key: Any, label: str) -> Any:
+        """`read(key)` must stay the same object, which is returned."""
+        return self._identical.take(read, key, label)
+
+    def watch_value(self, read: Read, key: Any, label: str) -> None:
+        """`read(key)` must stay equal."""
+        self._equal.take(read, key, label)
+
+    def watch_items(self, collection: Collection[Any], label: str) -> list[Any]:
+        """It must keep the same objects in the same order, which are returned."""
+        self.watch_value(len, collection, label)
+        items = list(collection)
+        if items:
+            self._collections.append(collection)
+            self._items += items
+            self._item_labels += [label] * len(items)
+        return items
+
+    def change(self) -> str | None:
+        """The label of something that has changed."""
+        equal, identical = self._equal, self._identical
+        if (now := equal.now()) != equal.values:
+            return next(label for a, b, label in zip(now, equal.values, equal.labels, strict=True) if a != b)
+        return _replaced(identical.now(), identical.values, identical.labels) or _replaced(
+            list(chain.from_iterable(self._collections)), self._items, self._item_labels
+        )
+
+
+def _replaced(now: list[Any], before: list[Any], labels: list[str]) -> str | None:
+    if all(map(is_, now, before)):
+        return None
+    return next((label for a, b, label in zip(now, before, labels, strict=False) if not _is_alike(a, b)), None)
+
+
+def _is_alike(a: Any, b: Any) -> bool:
+    """A number that is set again to the same value is no change. 1 is not 1.0, nor 0.0 -0.0."""
+    if a is b:
+        return True
+    if type(a) is tuple and type(b) is tuple:
+        return len(a) == len(b) and all(map(_is_alike, a, b))
+    return type(a) is type(b) and type(a) in IMMUTABLE_TYPES and a == b and repr(a) == repr(b)
