@@ -30,8 +30,8 @@ def folded(network: Network) -> Network:
     """Norms go into weights before a residual add can gather two of them into one formula. Formulas then merge, so
     that a conv whose sums are used twice, as in `x * sigmoid(x)`, has one reader to take as its epilogue.
 
-    Scales and shifts that follow one another merge before all that, so that each run of them is judged whole. The result
-    takes over the values, so a network is folded once.
+    Scales and shifts that follow one another merge before all that, so that each run of them is judged whole. The
+    result takes over the values, so a network is folded once.
     """
     network = _merged(pruned(network), Elementwise, only=_scales_or_shifts)
     network = _merged(network, Conv, epilogues=False)

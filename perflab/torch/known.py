@@ -79,7 +79,8 @@ _TORCH = """as_tensor asarray from_numpy tensor numel is_complex is_floating_poi
 _TORCH_INTERNALS = """_has_torch_function _has_torch_function_unary _has_torch_function_variadic _get_tracing_state
     _is_tracing _len_torch_dispatch_stack _get_dispatch_stack_at _set_grad_enabled _is_autocast_available
     _get_privateuse1_backend_name _log_api_usage_once _infer_size _TensorMeta _InferenceMode
-    _is_torch_function_mode_enabled _VariableFunctions _set_cudnn_enabled _set_mkldnn_enabled _disabled_torch_function_impl _disabled_torch_dispatch_impl"""
+    _is_torch_function_mode_enabled _VariableFunctions _set_cudnn_enabled _set_mkldnn_enabled
+    _disabled_torch_function_impl _disabled_torch_dispatch_impl"""
 # What a tensor tells Python with no operator, which is all part of a call's kind; and other spellings of operators.
 _TENSOR_MEMBERS = """shape size stride dim ndim ndimension numel nelement element_size itemsize nbytes dtype device
     layout requires_grad name names has_names get_device is_contiguous is_complex is_floating_point is_signed is_conj
