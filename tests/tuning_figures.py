@@ -1,6 +1,6 @@
 """`python -m tests.tuning_figures [NAME ...]`: the regret and the overhead of docs/your-operation.md.
 
-Each operation is tuned for a minute. Its candidates are then timed again, in this process, on sizes drawn at random.
+Each operation is tuned for half a minute. Its candidates are then timed again, in this process, on sizes drawn at random.
 """
 
 import statistics
@@ -150,7 +150,7 @@ def overhead(operation, arguments):
 def main(names):
     for name in names or CASES:
         (operation, inputs, sizes), rng, ratios = CASES[name](), np.random.default_rng(1), []
-        tuning = operation.tune(seconds=60, progress=False)
+        tuning = operation.tune(seconds=30, progress=False)
         print(tuning)
         for _ in range(NEW_SIZES):
             arguments = inputs(**{size: log_uniform(rng, *ends) for size, ends in sizes.items()})

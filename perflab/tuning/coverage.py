@@ -24,7 +24,7 @@ def details(arguments: Mapping[str, Any]) -> dict[str, str]:
         if isinstance(value, str | bytes | int | None) or (isinstance(value, float) and abs(value) < float("inf")):
             continue
         is_named = "<" not in getattr(value, "__qualname__", "<") and not hasattr(value, "__self__")
-        found[name] = f"{value.__module__}.{value.__qualname__}" if is_named else repr(value)
+        found[name] = f"{getattr(value, '__module__', '')}.{value.__qualname__}" if is_named else repr(value)
     return found
 
 
