@@ -175,6 +175,15 @@ def test_a_candidate_may_rely_on_what_inputs_always_gives_and_may_return_a_view(
     assert all(checked_here(operation, {"n": n}, monkeypatch) < 1e-6 for n in range(1, 20))
 
 
+def test_a_file_that_inputs_maps_is_never_given_other_values(tmp_path, monkeypatch):
+    np.save(tmp_path / "data.npy", randn(20))
+    mapped, seen = np.load(tmp_path / "data.npy", mmap_mode="r+"), set()
+    double = perflab.operation(lambda x: x * 2, inputs=lambda n: (mapped[:n],), sizes={"n": [20]})
+    double.kernel(lambda x: seen.add(x.tobytes()) or x + x, name="adds")
+    checked_here(double, {"n": 20}, monkeypatch)
+    assert seen == {randn(20).tobytes()}
+
+
 def test_a_search_may_rely_on_its_table_being_in_order(monkeypatch):
     def inputs(n, queries):
         totals = np.cumsum(abs(randn(n)))

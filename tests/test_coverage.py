@@ -118,6 +118,17 @@ def test_a_scalar_that_changes_on_every_call_is_planned_once(first, monkeypatch)
     assert len(plans) == len(caught) == 1
 
 
+def test_floats_in_a_tuned_range_share_plans_that_still_follow_their_size(monkeypatch):
+    which = perflab.operation(lambda x, by: "reference", inputs=lambda by: (X, by), sizes={"by": (1.0, 100.0)})
+    which.kernel(lambda x, by: "fast", name="fast")
+    tuned_on(which, {"reference": lambda by: 1e-6 * by, "fast": lambda by: 1e-5}, lambda by: (X, by), count=60)
+    plans, plan_of = [], operations.plan_of
+    monkeypatch.setattr(operations, "plan_of", lambda *given: plans.append(given) or plan_of(*given))
+    assert {which(X, 2 + step / 1000) for step in range(100)} == {"reference"}
+    assert {which(X, 50 + step / 1000) for step in range(100)} == {"fast"}
+    assert len(plans) == 2
+
+
 def install(folder, version, factor):
     (folder / "quickly").mkdir(parents=True, exist_ok=True)
     (folder / "quickly" / "__init__.py").write_text("from quickly.inner import twice\n")

@@ -1,6 +1,6 @@
 """`python -m tests.tuning_figures [NAME ...]`: the regret and the overhead of docs/your-operation.md.
 
-Each operation is tuned for half a minute. Its candidates are then timed again, in this process, on sizes drawn at random.
+Each operation is tuned for 30 s. Its candidates are then timed again, in this process, on sizes drawn at random.
 """
 
 import statistics

@@ -1,6 +1,7 @@
 """Checks a result of any structure and type against a reference that rounds as much as the candidate does."""
 
 import contextlib
+import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -55,6 +56,7 @@ class Inputs:
     @contextlib.contextmanager
     def holding(self, values: Mapping[str, np.ndarray]) -> Iterator[None]:
         """The same arrays, with other values in some of them for a while."""
+        values = {name: each for name, each in values.items() if self.may_change(name)}
         try:
             for name, each in values.items():
                 self._write(name, each)
@@ -65,9 +67,17 @@ class Inputs:
 
     def restore(self) -> None:
         for name, values in self.copies.items():
-            self._write(name, values)
+            if not np.array_equal(host_array(self.named[name]), values):
+                self._write(name, values)
 
-    def is_writable(self, name: str) -> bool:
+    def may_change(self, name: str) -> bool:
+        """Not if it maps a file, which a crash would leave with our values in it."""
+        holder = self.named[name]
+        while isinstance(holder, np.ndarray):
+            holder = holder.base
+        return self._is_writable(name) and not isinstance(holder, mmap.mmap)
+
+    def _is_writable(self, name: str) -> bool:
         """A broadcast view is not, and nor is a view of memory that is read-only."""
         array, host = self.named[name], self.copies[name]
         steps = array.stride() if is_tensor(array) else array.strides
@@ -77,7 +87,7 @@ class Inputs:
 
     def _write(self, name: str, values: np.ndarray) -> None:
         array = self.named[name]
-        if not self.is_writable(name):
+        if not self._is_writable(name):
             return
         if is_tensor(array):
             array.detach().copy_(array.new_tensor(values))
@@ -187,7 +197,7 @@ class Expected:
 
     def _movable(self) -> dict[str, np.ndarray]:
         copies = self.inputs.copies.items()
-        return {name: values for name, values in copies if values.dtype.kind in "fc" and self.inputs.is_writable(name)}
+        return {name: values for name, values in copies if values.dtype.kind in "fc" and self.inputs.may_change(name)}
 
     def _movement(self, noise: Mapping[str, np.ndarray], share: float) -> list[np.ndarray]:
         """Of each part of the reference's answer, when each input moves by `share` of its `noise`."""

@@ -1,7 +1,6 @@
 """Finds the packages and the compiled libraries that a user's functions depend on."""
 
 import ctypes
-import hashlib
 import os
 import platform
 import re
@@ -16,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from perflab.core.identity import Reached, is_installed, is_library
-from perflab.tuning.fingerprints import file_fingerprint, loaded_fingerprint, mapped_code, package_fingerprint
+from perflab.tuning.fingerprints import loaded_fingerprint, mapped_code, package_fingerprint
 
 # A fingerprint for each, under a name such as "package scipy" or "file /home/me/fast.so".
 Libraries = dict[str, str]
@@ -54,8 +53,8 @@ def loaded_libraries() -> Libraries:
 
 def differences(before: Libraries, now: Libraries) -> list[str]:
     """By name. A file that has only moved is the same."""
-    new = [name for name, fingerprint in now.items() if fingerprint not in before.values()]
-    return new or [name for name, fingerprint in before.items() if fingerprint not in now.values()]
+    unmatched = set(before.values()) ^ set(now.values())
+    return [name for name, fingerprint in (*now.items(), *before.items()) if fingerprint in unmatched]
 
 
 def _is_third_party(module: str) -> bool:
@@ -77,7 +76,7 @@ def _of_top_module(name: str, is_own: bool, spec: int) -> Libraries:
         return {}
     if is_library(str(files[0])) and (found := _with_requirements(_packages_by_module().get(name, []))):
         return found
-    return {f"files {name}": hashlib.sha256(str([file_fingerprint(str(file)) for file in files]).encode()).hexdigest()}
+    return {f"file {file}": loaded_fingerprint(str(file)) for file in files}
 
 
 def _files_of(name: str) -> list[Path]:

@@ -239,8 +239,9 @@ class UserOperation(Operation):
         self._snapshots = {v.name: self._snapshots.get(v.name) or Snapshot(*v) for v in subject.variants}
         tuned = self._loaded[1]
         models = tuned.models.values() if tuned else ()
-        has_scalar_axis = any(".shape[" not in axis for model in models for axis in model["axes"])
-        floats_matter = has_scalar_axis or any(v.rejects or v.work for v in subject.variants)
+        equal = {name for model in models for pair in model["equals"].items() if pair[0] != pair[1] for name in pair}
+        has_equal_scalars = any(".shape[" not in name for name in equal)
+        floats_matter = has_equal_scalars or any(v.rejects or v.work for v in subject.variants)
         self._scalar_key = ScalarKeys(tuned.checked if tuned else {}, floats_matter).key
         # It leads the key of each cached call, so a new one forgets them all.
         self._edition = object()
@@ -253,10 +254,9 @@ class UserOperation(Operation):
         snapshots, found = {**self._snapshots, REFERENCE: self._basis}, {}
         for snapshot in snapshots.values():
             reached, libraries = self._found.get(snapshot, (None, {}))
-            found[snapshot] = (
-                snapshot.reached,
-                libraries if reached is snapshot.reached else libraries_of(snapshot.reached),
-            )
+            if reached is not snapshot.reached:
+                reached, libraries = snapshot.reached, libraries_of(snapshot.reached)
+            found[snapshot] = reached, libraries
         self._found = found
         return {name: found[snapshot][1] for name, snapshot in snapshots.items()}
 

@@ -47,9 +47,9 @@ def plan_of(
                 work[kernel.name] = kernel.work(problem, target)
     priced = prices(tuned.models[kind], numbers, work) if tuned and work else {}
 
-    notes = (
-        [f"This call of {problem.name} is outside what was checked, so the reference runs: {beyond}."] if beyond else []
-    )
+    notes = []
+    if beyond:
+        notes.append(f"This call of {problem.name} is outside what was checked, so the reference runs: {beyond}.")
     if tuned and tuned.checked:
         notes += lapse_notes(problem.name, lapsed)
     if named is None and not priced and REFERENCE in refusals:

@@ -83,8 +83,8 @@ def _extent(calls: Sequence[Facts], steps: Mapping[str, int], axes: Sequence[str
 
 
 class ScalarKeys:
-    """Gives one key to scalars that no plan can tell apart, so that a learning rate or a count of steps, which
-    changes on every call, does not make each call a new one. `floats_matter` if a price may depend on a float."""
+    """Gives one key to scalars that one plan serves, so that a learning rate or a count of steps, which changes on
+    every call, does not make each call a new one. `floats_matter` if a plan may turn on a float's exact value."""
 
     def __init__(self, regions: Mapping[str, Sequence[Region]], floats_matter: bool) -> None:
         spans = []
@@ -100,6 +100,11 @@ class ScalarKeys:
     def key(self, value: int | float, is_named: bool) -> tuple[object, ...]:
         """A call that `is_named` runs its candidate whether or not it was checked on such a value."""
         below, above = bisect_left(self._edges, value), bisect_right(self._edges, value)
-        if (is_named or self._is_checked_below[below]) and (self._floats_matter or type(value) is int):
+        is_checked = self._is_checked_below[below]
+        if (is_checked or is_named) and (self._floats_matter or type(value) is int):
             return type(value), value
+        if is_checked:
+            # A price changes smoothly with a float, so its leading bits are enough.
+            fraction, exponent = math.frexp(value)
+            return float, below, above, exponent, int(fraction * 16)
         return type(value), below, above
