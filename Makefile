@@ -27,7 +27,7 @@ lint: $(VENV)/.installed-dev
 gpu-check: GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 gpu-check: export PERFLAB_CACHE_DIR = $(CURDIR)/.pytest_cache/gpu-check
 gpu-check:
-	$(GPU_PYTHON) -m tests.gpu_check $(OUT) $(STAGES)
+	$(GPU_PYTHON) -m benchmarks.gpu_check $(OUT) $(STAGES)
 
 # Run on an idle machine, after any change to a kernel or to its work counts.
 default-rates: $(VENV)/.installed

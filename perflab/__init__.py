@@ -20,6 +20,7 @@ from perflab.cudalab.baseline import compare
 from perflab.cudalab.sweep import launch_bounds
 from perflab.cudalab.tables import load_bounds
 from perflab.dispatch.plan import Candidate, Plan
+from perflab.fusion.fuse import fuse, fusion_disabled
 from perflab.measure.calibration import calibrate
 from perflab.measure.gate import gate
 from perflab.measure.loading import load_results
@@ -27,7 +28,6 @@ from perflab.measure.registration import register, unregister
 from perflab.measure.sweeps import benchmark
 from perflab.ops.conv.op import Conv1d, Conv2d, Conv3d, conv1d, conv2d, conv3d
 from perflab.ops.conv.transposed_op import conv_transpose2d, conv_transpose3d
-from perflab.ops.fusion.fuse import fuse, fusion_disabled
 from perflab.ops.upsample.op import upsample_trilinear, upsample_trilinear_backward
 from perflab.runtime.explain import explain
 from perflab.runtime.state import get_num_threads, set_num_threads

@@ -2,7 +2,7 @@
 
 import sys
 
+from perflab.fusion import fuse
 from perflab.ops.conv import op
-from perflab.ops.fusion import fuse
 
 sys.modules.update({f"{__name__}.conv": op, f"{__name__}.fuse": fuse})

@@ -18,7 +18,7 @@ import numpy as np
 from perflab.core.files import PACKAGE
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_KERNEL_PACKAGES = "perflab.ops.", "perflab.backends.", "perflab.loops."
+_KERNEL_PACKAGES = "perflab.ops.", "perflab.fusion.", "perflab.backends.", "perflab.loops."
 _PROSE = re.compile(r'^\s*""".*?"""|(?:^|\s)(?:#|//) [^\n]*', re.MULTILINE | re.DOTALL)
 _loaded: dict[Any, tuple[str, list[FunctionType], list[Any]]] = {}
 

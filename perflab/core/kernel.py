@@ -83,7 +83,11 @@ class Kernel:
         """Of its code. Rates and samples hold only for the code that they were measured on."""
         code = self.code or self.build
         module = getattr(getattr(code, "func", code), "__module__", None) or ""
-        return source_digest(module) if module.startswith("perflab.ops.") else code_digest(code, self.work)
+        return (
+            source_digest(module)
+            if module.startswith(("perflab.ops.", "perflab.fusion."))
+            else code_digest(code, self.work)
+        )
 
     def tuned(self, text: str, problem: Any, target: Any) -> Kernel:
         """With the parameters that a name such as "direct[mr=4,kc=128]" sets."""

@@ -11,6 +11,7 @@ from perflab.backends.cuda.work import HOST_TERMS
 from perflab.core.operation import OPERATIONS
 from perflab.core.problem import Problem, Spec
 from perflab.core.target import Gpu
+from perflab.fusion.samples import FORMULAS
 from perflab.measure.checking import TOLERANCES, check_answer
 from perflab.measure.journal import Journal
 from perflab.measure.layers import Benchmark, measure_layers
@@ -18,7 +19,6 @@ from perflab.measure.limits import FLOAT32
 from perflab.measure.records import Measurement
 from perflab.measure.timing import Call, Effort, best, time_calls
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
-from perflab.ops.fusion.samples import FORMULAS
 from perflab.ops.upsample.problem import UpsampleProblem
 from perflab.runtime.planner import plan_for
 from perflab.workloads.workload import Layer

@@ -13,10 +13,10 @@ import numpy as np
 from perflab.backends.cpu.compiler import CompileLog
 from perflab.core.arguments import items_of
 from perflab.core.errors import WrongAnswerError
+from perflab.fusion.fuse import fuse
+from perflab.fusion.samples import Formula
 from perflab.measure.checking import TOLERANCES, check_answer
 from perflab.measure.timing import Call, Effort, best, time_calls
-from perflab.ops.fusion.fuse import fuse
-from perflab.ops.fusion.samples import Formula
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from perflab.core.layout import Shape
 from perflab.measure.checking import check_answer
 from perflab.measure.timing import Call, Effort, best, time_calls, wait_for_idle
-from perflab.ops.peers import installed
+from perflab.runtime.peers import installed
 from perflab.runtime.state import get_num_threads
 from perflab.torch.optimized import Optimized, optimize
 

@@ -11,12 +11,12 @@ import plotly.graph_objects as go
 
 from perflab.core.errors import FusionError, InputError
 from perflab.experiments.formulas import break_even, call_timeline, sizes_up_to, time_formula
+from perflab.fusion.fuse import fuse
+from perflab.fusion.plan import FusionPlan
+from perflab.fusion.samples import FORMULAS, Formula
 from perflab.lab import parameters, style
 from perflab.lab.controls import explore
 from perflab.lab.notebook import Notebook
-from perflab.ops.fusion.fuse import fuse
-from perflab.ops.fusion.plan import FusionPlan
-from perflab.ops.fusion.samples import FORMULAS, Formula
 from perflab.runtime.explain import explain
 
 EVENTS = {

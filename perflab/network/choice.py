@@ -19,11 +19,11 @@ from perflab.core.layout import LAYOUTS, Layout, Shape, dense_strides
 from perflab.core.problem import Spec
 from perflab.core.target import Target
 from perflab.dispatch.plan import Candidate
+from perflab.fusion.loop import Loop
 from perflab.network.nodes import Conv, Elementwise, Foreign, Network, Node, Unary
 from perflab.network.values import Value, stand_in
 from perflab.ops.conv.cpu.convolution import COLD_CALLS
 from perflab.ops.conv.cpu.winograd import Winograd
-from perflab.ops.fusion.loop import Loop
 from perflab.runtime.planner import plan_on
 
 # A fused loop gathers an operand that lies the other way. This is a round figure, as the loop's other costs are.

@@ -12,12 +12,12 @@ import numpy as np
 from perflab.core.layout import settled_layout
 from perflab.core.problem import Problem, Spec
 from perflab.core.target import Target
+from perflab.fusion.problem import FusedProblem
+from perflab.fusion.variant import span_of
 from perflab.network.values import Term, Value, View
 from perflab.ops.conv.activation import epilogue_of
 from perflab.ops.conv.cpu.epilogue import SUMS
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
-from perflab.ops.fusion.problem import FusedProblem
-from perflab.ops.fusion.variant import span_of
 
 
 @dataclass(eq=False)

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from perflab.core.layout import Shape
-from perflab.ops.fusion.graph import Graph, Step
-from perflab.ops.fusion.tracing.recorder import BOOL, COMPARISONS
+from perflab.fusion.graph import Graph, Step
+from perflab.fusion.tracing.recorder import BOOL, COMPARISONS
 
 View = Callable[[np.ndarray], np.ndarray]
 

@@ -11,11 +11,11 @@ import numpy as np
 from perflab.core.arguments import per_axis
 from perflab.core.layout import Shape
 from perflab.core.problem import Spec
+from perflab.fusion.torch_formulas import parametric_relu
 from perflab.network.nodes import Conv, Elementwise, Node, Unary
 from perflab.network.values import Term, Value, View
 from perflab.ops.conv.problem import ConvOptions
 from perflab.ops.conv.transposed import TransposedOptions, TransposedProblem
-from perflab.ops.fusion.torch_formulas import parametric_relu
 from perflab.ops.moments.problem import BlockMoments, GroupMoments
 from perflab.ops.pool.problem import PoolProblem, Windows
 from perflab.ops.upsample.problem import UpsampleProblem

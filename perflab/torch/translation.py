@@ -17,9 +17,9 @@ from numpy.lib.stride_tricks import as_strided
 from torch import fx
 
 from perflab.core.layout import Shape
+from perflab.fusion.torch_formulas import FORMULAS
 from perflab.network.nodes import Elementwise, Foreign, Network, Node
 from perflab.network.values import Term, Value
-from perflab.ops.fusion.torch_formulas import FORMULAS
 from perflab.torch.aliasing import Traced, memory_of, tensors_in, written_by, written_memory
 from perflab.torch.calls import Refused
 from perflab.torch.layers import LAYERS, Site, Unsupported

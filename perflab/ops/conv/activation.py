@@ -7,13 +7,13 @@ from typing import Any, cast
 import numpy as np
 
 from perflab.backends.cpu.pool import current_target
+from perflab.fusion.fuse import FusedFunction, fuse
+from perflab.fusion.fused_call import delivered
+from perflab.fusion.graph import Graph, Step
+from perflab.fusion.tracing.trace import Refusal, trace
+from perflab.fusion.variant import Variant, span_of
 from perflab.ops.conv.cpu.epilogue import CONSTANT, SUMS, Epilogue, Inline
 from perflab.ops.conv.cuda.finish import finish_in_place
-from perflab.ops.fusion.fuse import FusedFunction, fuse
-from perflab.ops.fusion.fused_call import delivered
-from perflab.ops.fusion.graph import Graph, Step
-from perflab.ops.fusion.tracing.trace import Refusal, trace
-from perflab.ops.fusion.variant import Variant, span_of
 from perflab.runtime.arrays import beside, is_on_gpu, on_host, view_of
 
 

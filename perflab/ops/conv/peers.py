@@ -10,7 +10,7 @@ import numpy as np
 from perflab.core.operation import Peer
 from perflab.ops.conv.problem import ConvProblem
 from perflab.ops.conv.transposed import TransposedProblem
-from perflab.ops.peers import in_torch, installed
+from perflab.runtime.peers import in_torch, installed
 from perflab.runtime.state import get_num_threads
 
 AnyConv = ConvProblem | TransposedProblem

@@ -10,12 +10,12 @@ import numpy as np
 
 from perflab.core.arguments import frozen
 from perflab.core.operation import Operation, Peer
-from perflab.ops.peers import in_torch
 from perflab.ops.upsample import cpu, cuda
 from perflab.ops.upsample.problem import UpsampleProblem
 from perflab.ops.upsample.reference import reference
 from perflab.ops.upsample.samples import awkward, samples
 from perflab.runtime.call import call
+from perflab.runtime.peers import in_torch
 from perflab.runtime.tensors import DYNAMO, is_watched
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from perflab.backends.cuda.source import C_TYPES, Source, held_type, type_constants
 from perflab.core.errors import InputError
 from perflab.core.layout import Shape
+from perflab.fusion.steps import definitions_of
 from perflab.loops.nest import Defined, Operation, Value
 from perflab.ops.conv.problem import ConvProblem
-from perflab.ops.fusion.steps import definitions_of
 
 # Outputs past the edge whose addresses a tile may work out, though it never reads them.
 _TILE_OVERHANG = 4

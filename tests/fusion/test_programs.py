@@ -1,0 +1,191 @@
+"""Small seeded programs do the same, decorated and not: results, their types and identities, and what they change."""
+
+import os
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from scipy.special import ndtr
+
+import perflab
+from perflab.fusion import executor, fused_call, tensors
+from perflab.fusion.executor import Executor
+from perflab.fusion.tracing.breaks import run_in_numpy
+
+PROGRAMS = int(os.environ.get("PERFLAB_TEST_PROGRAMS", "40"))
+CALLS = 6
+# All programs have one outline, and their arithmetic differs little, so that they share few compiled loops.
+OUTLINE = """
+def program(x, y, h):
+    buffer = np.full(SHAPE, 3, DTYPE) if {has_buffer} else None
+    c = {factor}
+    {0}
+    t = x * c
+    before = t
+    {1}
+    {update}
+    {2}
+    u = t * c if {condition} else t - c
+    {3}
+    return {result}
+"""
+FACTORS = ["y", "y", "h", "buffer", "buffer", "captured", "state.m", "state.table['m']"]
+UPDATES = ["t += y", "t += y", "t = t + y", "np.add(t, y, out=t)"]
+RESULTS = ["u", "u", "u, before", "[u, u]", "u, x"]
+CONDITIONS = [*["h > 0"] * 8, "x is y", "x is captured", "isinstance(t, np.ndarray)", "type(x) is np.ndarray"]
+BUFFER_WRITES = ["buffer *= 2", "buffer[...] = h", "buffer.fill(5)", "np.negative(buffer, buffer)"]
+DISTURBANCES = [
+    "captured[...] += 1", "state.m *= 2", "np.add(captured, 1, captured)", "alias = state.m; alias -= 1",
+    "refill()", "state.rng.random(out=state.m, dtype=DTYPE)", "state.table['m'] = state.table['m'] + 1",
+    "state.calls += 1", "state.log.append(h)", "state.kept = x * 2", "x += 1", "h = h + float(x.sum())",
+]  # fmt: skip
+
+
+def source_of(rng):
+    factor = rng.choice(FACTORS)
+    lines = [rng.choice(BUFFER_WRITES) if factor == "buffer" and rng.random() < 0.5 else "pass" for _ in range(4)]
+    for _ in range(rng.choice([0, 0, 0, 1, 2])):
+        lines[rng.randrange(4)] = rng.choice(DISTURBANCES)
+    choices = {"update": UPDATES, "condition": CONDITIONS, "result": RESULTS}
+    picked = {name: rng.choice(options) for name, options in choices.items()}
+    return OUTLINE.format(*lines, factor=factor, has_buffer=factor == "buffer", **picked)
+
+
+def described(value, known):
+    """An object that was met before is described by where."""
+    if isinstance(value, tuple | list):
+        return type(value), [described(item, known) for item in value]
+    if not hasattr(value, "dtype"):
+        return value
+    place = next((at for at, other in enumerate(known) if other is value), None)
+    known.append(value)
+    return type(value), value.dtype, value.shape, value.tolist(), place
+
+
+def history(seed, decorate, torch):
+    """What each call returned, and all that it could have changed. The same seed makes the same world."""
+    rng = random.Random(seed)
+    source, shape = source_of(rng), rng.choice([(5,), (5,), ()])
+    dtype, convert = np.float32, np.asarray
+    if rng.random() < 0.25:
+        dtype, convert = rng.choice([np.float32, np.float32, np.float16, np.int32]), torch.from_numpy
+        source = source.replace("np.add(t, y, out=t)", "t += y")
+        source = source.replace("c = buffer", "c = torch.from_numpy(buffer)")
+
+    def array():
+        return np.array(np.random.default_rng(rng.randrange(99)).integers(1, 9, shape), dtype)
+
+    captured, a, b = array(), convert(array()), convert(array())
+    state = SimpleNamespace(m=array(), table={"m": array()}, calls=0, log=[], kept=None, rng=np.random.default_rng(0))
+    scope = {"np": np, "torch": torch, "SHAPE": shape, "DTYPE": dtype, "captured": captured, "state": state}
+    exec("def refill():\n    captured.fill(len(state.log) + 7)\n" + source, scope)
+    function, events = decorate(scope["program"]), []
+    for call in range(CALLS):
+        if call % 3 == 0:  # the two calls after it take the short paths
+            pairs = [(a, b), (a, b), (a, a), (convert(captured), b), (a, convert(state.m))]
+            arguments = *rng.choice(pairs), rng.choice([0.5, 2.0])
+        try:
+            result = function(*arguments)
+        except perflab.FusionError:
+            break
+        except Exception as error:
+            events.append(type(error))
+            break
+        world = [a, b, captured, state.m, state.table["m"], state.calls, state.log, state.kept]
+        events.append(described([*world, result], [*arguments]))
+        captured += 1
+    return source, function, events
+
+
+@pytest.mark.filterwarnings("ignore:__array_wrap__")
+def test_programs_do_the_same_decorated(monkeypatch):
+    torch, fused = pytest.importorskip("torch"), 0
+    # Whatever can be fused is, from the first call.
+    monkeypatch.setattr(Executor, "debt", lambda self, loops: 0.0)
+    monkeypatch.setattr(fused_call, "trace_seconds", lambda graph: -1.0)
+    monkeypatch.setattr(tensors, "VIEWING_SECONDS", -np.inf)
+    for seed in range(PROGRAMS):
+        source, _, expected = history(seed, lambda function: function, torch)
+        _, function, events = history(seed, perflab.fuse, torch)
+        if isinstance(expected[-1], type):  # on tensors, it may yet work by NumPy's rules
+            expected, events = expected[:-1], events[: len(expected) - 1]
+        assert events == expected, f"seed {seed}:{source}"
+        fused += function.stats.fused_calls > 0
+        # A strict function traces side effects too, and may stop with FusionError.
+        events = history(seed, perflab.fuse(strict=True), torch)[2][: len(expected)]
+        assert events == expected[: len(events)], f"seed {seed}, strict:{source}"
+    print(f"{fused} of {PROGRAMS} programs ran fused")
+    assert fused >= PROGRAMS // 4
+
+
+VIEWS = ["{}", "{}", "{}[::-1]", "{}.T", "{}[:, ::-1]", "{}.reshape(4, 4)", "{}[None][0]", "np.asarray({})"]
+PIECES = [("[1:]", "[:-1]"), ("[0]", "[:, 1]"), ("[::2, 1:]", "[1::2, :3]"), ("[2, 3]", "[0, 1]"), ("[...]", "[1]")]
+REDUCED = [
+    "{}.sum(1, keepdims=True)", "{}.sum(0)", "{}.max(1)[:, None]", "{}.min()", "{}.sum(1)", "({} > 3).any(0)",
+]  # fmt: skip
+STATEMENTS = [
+    "{new} = {a} + {b}", "{new} = {a} + {b}", "{new} = {a}", "{new} = {a}.copy()", "{new} = {a} + {reduced}",
+    "{new} = np.zeros_like({a})", "{new} = np.zeros((4, 4), 'f4')", "{new} = np.sort({a}) + {b}", "{new} = {a} @ x",
+    "{new} = np.select([{a} > 3], [{b}], 1)", "{name} += {a}", "{name} += {reduced}", "{a}[...] = {b}",
+    "{name}{to} = {a}{of}", "{name}{to} += {a}{of}", "{name}{to} = 2", "{name}[{a} > 3] = 1",
+    "m = {a} > 3; {name}[m] = {b}[m] + 1", "{name}[{a}[0] > 3] += 1", "np.add({a}, {b}, out={name})",
+    "{name}.ravel()[3] = 5", "{new} = np.nan_to_num({a}) * (ndtr({b}) < 0.9)", "{new} = {a} + {b}.mean(0) * 4",
+    "{new} = {a} + ({b} % 8).var(1, keepdims=True) * 16",
+]  # fmt: skip
+
+
+def array_program(rng):
+    names, lines = ["x", "y"], []
+    for number in range(rng.randrange(1, 5)):
+        a, b, c = (rng.choice(VIEWS).format(rng.choice(names)) for _ in range(3))
+        (to, of), statement = rng.choice(PIECES), rng.choice(STATEMENTS)
+        parts = {"new": f"t{number}", "name": rng.choice(names), "reduced": rng.choice(REDUCED).format(c)}
+        lines.append(statement.format(a=a, b=b, to=to, of=of, **parts))
+        names += [parts["new"]] * statement.startswith("{new}")
+    results = [rng.choice([*VIEWS, *REDUCED[:2], "{}[1, 1]"]).format(name) for name in (names[-1], rng.choice(names))]
+    return "\n    ".join(["def program(x, y):", *lines, f"return {', '.join(results)}"])
+
+
+def array_history(function, seed):
+    """Whole numbers, so that every order of a sum gives the same. The last call's arguments overlap."""
+    events = []
+    for first, second in (0, 4), (0, 4), (0, 4), (4, 0), (1, 0):
+        memory = np.random.default_rng(seed).integers(0, 7, (8, 4)).astype(np.float32)
+        arguments = memory[first : first + 4], memory[second : second + 4]
+        results = function(*arguments)
+        shared = [np.shares_memory(a, b) for a in results for b in (*arguments, results[0])]
+        events.append((described(results, [*arguments]), memory.tolist(), shared))
+    return events
+
+
+@pytest.mark.parametrize("share", range(2))
+def test_programs_of_views_writes_reductions_and_breaks(monkeypatch, share):
+    """In NumPy's interpreter of graphs, but for a few, since each would compile loops of its own."""
+    monkeypatch.setattr(Executor, "debt", lambda self, loops: 0.0)
+    monkeypatch.setattr(executor, "MAX_VARIANTS", 200)
+    monkeypatch.setattr(fused_call, "trace_seconds", lambda graph: -1.0)
+    monkeypatch.setattr(fused_call, "STAGE_SECONDS", -1.0)
+    seeds, fused = range(share, 10 * PROGRAMS, 2), 0
+    for seed in seeds:
+        source, scope = array_program(random.Random(seed)), {"np": np, "ndtr": ndtr}
+        exec(source, scope)
+        with monkeypatch.context() as patch:
+            if seed >= PROGRAMS // 10:
+                interpreted(patch)
+            function = perflab.fuse(scope["program"])
+            assert array_history(function, seed) == array_history(scope["program"], seed), f"seed {seed}:\n{source}"
+        fused += function.stats.fused_calls > 0
+    print(f"{fused} of {len(seeds)} programs ran fused")
+    assert fused >= 0.8 * len(seeds)
+
+
+def interpreted(patch):
+    def run(call, binding, values, out):
+        slots = [*values, *[None] * call.trace.slots]
+        for stage in call.trace.stages:
+            run_in_numpy(stage, slots)
+        return call.trace.result(slots)
+
+    patch.setattr(Executor, "missing", lambda self, variants: [])
+    patch.setattr(fused_call.FusedCall, "run", run)
