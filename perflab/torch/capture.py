@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from perflab.guards.guard import Guard
+from perflab.guards.observer import observed
 from perflab.torch.agreement import disagreement
 from perflab.torch.calls import Call, Form, Refused, kind_of
-from perflab.torch.guard import Guard
-from perflab.torch.observer import observed
-from perflab.torch.reach import Reach
+from perflab.torch.reach import ModuleReach
 from perflab.torch.recorder import Kept, Recording, record
 from perflab.torch.snapshots import tensors_of
 from perflab.torch.tensors import copied, have_same_bits, memory_id, span_of
@@ -25,7 +25,7 @@ class Observation(NamedTuple):
     """`obstacle` says why later calls could not do without the module's own code."""
 
     result: Any
-    reach: Reach
+    reach: ModuleReach
     obstacle: str | None
 
 
@@ -44,7 +44,7 @@ class Capture(NamedTuple):
 
 def observe(module: Any, forward: Callable[..., Any], call: Call, private: Set[int]) -> Observation:
     """Makes the call. `private` has the ids of the objects that only the module's own code can get at."""
-    reach, given = Reach(private), _state_of_arguments(call)
+    reach, given = ModuleReach(private), _state_of_arguments(call)
     before = [(tensor, copied(tensor.detach())) for tensor in call.tensors]
     reach.add(module, "")
     reach.add(forward, "forward")
@@ -65,7 +65,7 @@ def observe(module: Any, forward: Callable[..., Any], call: Call, private: Set[i
     return Observation(result, reach, obstacle)
 
 
-def capture(module: Any, forward: Callable[..., Any], call: Call, reach: Reach) -> Capture:
+def capture(module: Any, forward: Callable[..., Any], call: Call, reach: ModuleReach) -> Capture:
     """For a call that was observed, with no obstacle."""
     weights = set(map(id, tensors_of(module))) | reach.frozen
     state = {key: Kept(tensor, label, key in weights) for key, (tensor, label, _) in reach.tensors.items()}
@@ -105,7 +105,7 @@ def _disturbed(tensor: Any, generator: Any) -> Any:
     return result
 
 
-def _change_in(reach: Reach) -> str | None:
+def _change_in(reach: ModuleReach) -> str | None:
     written = (label for tensor, label, before in reach.tensors.values() if not have_same_bits(tensor, before))
     return reach.inside.change() or reach.outside.change() or next(written, None)
 

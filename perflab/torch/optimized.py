@@ -11,7 +11,7 @@ from perflab.dispatch.rates import cpu_rates
 from perflab.network.plan import ModelPlan, Step
 from perflab.network.runner import Pass
 from perflab.runtime.state import get_num_threads, own_calibration
-from perflab.torch.known import IMMUTABLE_TYPES
+from perflab.torch.known import known_in_torch
 from perflab.torch.model import Model
 from perflab.torch.snapshots import snapshot, tensors_of
 
@@ -79,7 +79,7 @@ class Optimized(torch.nn.Module):
         if name.startswith("__") or "_perflab_model" not in vars(self):
             raise AttributeError(name)
         value = getattr(self._perflab_model.module, name)
-        if type(value) not in IMMUTABLE_TYPES:
+        if type(value) not in known_in_torch().immutable_types:
             self._perflab_model.lend()
         return value
 

@@ -28,7 +28,8 @@ def written(body, setup=""):
     namespace = {each.__name__: each for each in libraries} | {"np": np, "nn": nn, "F": F, "conv": conv}
     torch.manual_seed(0)
     exec(f"def forward(self, x):\n{textwrap.indent(body, '    ')}", namespace)
-    namespace["module"] = type("Net", (Model,), {})(namespace["forward"])
+    after = nn.Sequential(nn.Dropout(), nn.ReLU(inplace=True))
+    namespace["module"] = type("Net", (Model,), {})(namespace["forward"], after=after)
     exec(setup, namespace)
     return namespace["module"].eval(), namespace
 
@@ -63,7 +64,7 @@ def is_whole(steps):
 @pytest.mark.parametrize(
     "body",
     [
-        "y = self.a(x)\nreturn nn.Sequential(nn.Dropout(), nn.ReLU(inplace=True)).eval()(y) + y",
+        "y = self.a(x)\nreturn self.after(y) + y",
         "y = self.a(x)\nreturn F.dropout(y, training=False).relu_() + y",
         "y = self.a(x)\nreturn y.float().contiguous().to('cpu').flatten(3).mul_(2) + y",
         "y = self.a(x)\ny.data = y.clamp(-0.1, 0.1)\nreturn self.b(y), y",

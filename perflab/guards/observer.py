@@ -1,4 +1,4 @@
-"""Runs a `forward` as it is written, and shows each line to a `Reach` just before it runs.
+"""Runs a function as it is written, and shows each line to a `Reach` just before it runs.
 
 Python's trace function belongs to one thread, so nothing else in the process notices.
 """
@@ -9,24 +9,17 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
-import torch
-
-from perflab.torch.bytecode import Line, lines_of
-from perflab.torch.reach import Reach, Transparent
-
-# These only pass a name on, and `Reach` follows it without them.
-_FORWARDING = torch.nn.Module.__getattr__, torch.nn.Module.__setattr__, type(torch._VF).__getattr__
+from perflab.guards.bytecode import Line, lines_of
+from perflab.guards.reach import Reach
 
 
 def observed(reach: Reach, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """The function's result."""
-    stand_ins = [kind.__call__ for kind in Transparent.__subclasses__()]
-    skipped = {id(each.__code__) for each in (*_FORWARDING, *stand_ins)}
     seen: dict[tuple[int, int, int | None], tuple[CodeType, Line]] = {}
 
     def on_event(frame: FrameType, event: str, argument: Any) -> Callable[..., Any] | None:
         code = frame.f_code
-        if reach.unknown is not None or id(code) in skipped:
+        if reach.unknown is not None or reach.overlooks(code):
             return None
         number = frame.f_lineno if event == "line" else None
         try:

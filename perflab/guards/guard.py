@@ -1,13 +1,12 @@
-"""Tells whether the objects that a `forward` has read are still as they were."""
+"""Tells whether the objects that a function has read are still as they were."""
 
 from collections.abc import Callable, Collection
 from itertools import chain
 from operator import call, is_
 from typing import Any
 
-from perflab.torch.known import IMMUTABLE_TYPES
-
 Read = Callable[[Any], Any]
+_NO_LABEL = "its own attributes"
 
 
 class _Readings:
@@ -21,7 +20,7 @@ class _Readings:
         self.reads.append(read)
         self.keys.append(key)
         self.values.append(value)
-        self.labels.append(label)
+        self.labels.append(label or _NO_LABEL)
         return value
 
     def now(self) -> list[Any]:
@@ -31,7 +30,8 @@ class _Readings:
 class Guard:
     """Each thing is watched under a label, which names it to the user."""
 
-    def __init__(self) -> None:
+    def __init__(self, immutable_types: Collection[type]) -> None:
+        self._immutable_types = immutable_types
         self._identical, self._equal = _Readings(), _Readings()
         self._collections, self._items, self._item_labels = list[Collection[Any]](), list[Any](), list[str]()
 
@@ -50,7 +50,7 @@ class Guard:
         if items:
             self._collections.append(collection)
             self._items += items
-            self._item_labels += [label] * len(items)
+            self._item_labels += [label or _NO_LABEL] * len(items)
         return items
 
     def change(self) -> str | None:
@@ -58,21 +58,19 @@ class Guard:
         equal, identical = self._equal, self._identical
         if (now := equal.now()) != equal.values:
             return next(label for a, b, label in zip(now, equal.values, equal.labels, strict=True) if a != b)
-        return _replaced(identical.now(), identical.values, identical.labels) or _replaced(
-            list(chain.from_iterable(self._collections)), self._items, self._item_labels
-        )
+        if label := self._replaced(identical.now(), identical.values, identical.labels):
+            return label
+        return self._replaced(list(chain.from_iterable(self._collections)), self._items, self._item_labels)
 
+    def _replaced(self, now: list[Any], before: list[Any], labels: list[str]) -> str | None:
+        if all(map(is_, now, before)):
+            return None
+        return next((label for a, b, label in zip(now, before, labels, strict=False) if not self._is_alike(a, b)), None)
 
-def _replaced(now: list[Any], before: list[Any], labels: list[str]) -> str | None:
-    if all(map(is_, now, before)):
-        return None
-    return next((label for a, b, label in zip(now, before, labels, strict=False) if not _is_alike(a, b)), None)
-
-
-def _is_alike(a: Any, b: Any) -> bool:
-    """A number that is set again to the same value is no change. 1 is not 1.0, nor 0.0 -0.0."""
-    if a is b:
-        return True
-    if type(a) is tuple and type(b) is tuple:
-        return len(a) == len(b) and all(map(_is_alike, a, b))
-    return type(a) is type(b) and type(a) in IMMUTABLE_TYPES and a == b and repr(a) == repr(b)
+    def _is_alike(self, a: Any, b: Any) -> bool:
+        """A number that is set again to the same value is no change. 1 is not 1.0, nor 0.0 -0.0."""
+        if a is b:
+            return True
+        if type(a) is tuple and type(b) is tuple:
+            return len(a) == len(b) and all(map(self._is_alike, a, b))
+        return type(a) is type(b) and type(a) in self._immutable_types and a == b and repr(a) == repr(b)
