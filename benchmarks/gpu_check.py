@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from perflab.experiments.gpu_record import RECORDS, summary
+from benchmarks.gpu_record import RECORDS, summary
 
 TESTS = {
     "calls": ["tests/backends/test_gpu_launch.py", "tests/ops/test_gpu_api.py"],
@@ -34,7 +34,7 @@ STAGES = {
 
 def command(stage, folder):
     if stage in RECORDS:
-        return [sys.executable, "-m", "perflab.experiments.gpu_record", folder, stage]
+        return [sys.executable, "-m", "benchmarks.gpu_record", folder, stage]
     files = TESTS[stage]
     return [sys.executable, "-u", "-m", "pytest", "-v", "-m", "gpu", *files, *shlex.split(os.environ.get("ARGS", ""))]
 

@@ -105,7 +105,7 @@ def layers_of(*names):
 
 def models(names, effort):
     """A name may end with a batch and an image size, as resnet18:4:160 does."""
-    from perflab.experiments.whole_models import time_engines
+    from perflab.lab.whole_model.experiment import time_engines
     from perflab.torch.architectures import bundled_model
 
     for label in names or (*NETWORKS, "unet3d"):

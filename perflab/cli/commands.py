@@ -25,7 +25,7 @@ from perflab.workloads.workload import Workload, load_workload
 
 def run(options: Namespace) -> int:
     """Run notebooks through papermill, and write an offline report."""
-    from perflab.lab.runner import read_parameter_file, run_notebooks
+    from perflab.report.runner import read_parameter_file, run_notebooks
 
     parameters = (read_parameter_file(options.file) if options.file else {}) | dict(options.pairs)
     if len(grid := {name: values for name, *values in options.grid}) < len(options.grid):
@@ -39,7 +39,7 @@ def run(options: Namespace) -> int:
 
 def lab(options: Namespace) -> int:
     """Open the notebooks in JupyterLab."""
-    from perflab.lab.launch import open_lab
+    from perflab.cli.launch import open_lab
 
     open_lab(options.jupyter)
 

@@ -1,4 +1,4 @@
-"""What the notebooks call: one class for each, made from its parameters, with a method for each figure."""
+"""A module for each notebook, with its experiment and its class, which has a method for each figure."""
 
 from perflab.lab.compare_runs import CompareRuns
 from perflab.lab.conv_dispatch import ConvDispatch

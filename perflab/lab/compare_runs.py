@@ -10,9 +10,10 @@ import plotly.graph_objects as go
 from IPython.display import HTML
 
 from perflab.core.errors import InputError
-from perflab.lab import parameters, style
-from perflab.lab.notebook import Notebook, shows_progress
-from perflab.lab.replay import Recorded
+from perflab.figures import style
+from perflab.lab.base import parameters
+from perflab.lab.base.notebook import Notebook, shows_progress
+from perflab.lab.base.replay import Recorded
 from perflab.measure.comparison import ALL_LAYERS, Comparison, compare, compare_measurements, no_comparison
 from perflab.measure.records import shortfall
 from perflab.measure.sweeps import benchmark

@@ -12,9 +12,10 @@ from plotly.subplots import make_subplots
 from perflab.core.errors import InputError
 from perflab.core.layout import LAYOUTS, Layout
 from perflab.dispatch.plan import Plan
-from perflab.lab import parameters, result_figures, style
-from perflab.lab.controls import explore
-from perflab.lab.notebook import Notebook
+from perflab.figures import result_figures, style
+from perflab.lab.base import parameters
+from perflab.lab.base.controls import explore
+from perflab.lab.base.notebook import Notebook
 from perflab.measure.regret import geometric_mean, network_seconds, regrets
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
 from perflab.runtime.planner import plan_for

@@ -9,8 +9,9 @@ import plotly.graph_objects as go
 
 from perflab.core.errors import InputError
 from perflab.core.layout import LAYOUTS
-from perflab.lab import parameters, result_figures, style
-from perflab.lab.notebook import Notebook
+from perflab.figures import result_figures, style
+from perflab.lab.base import parameters
+from perflab.lab.base.notebook import Notebook
 from perflab.loops.schedule import Schedule
 from perflab.measure.regret import geometric_mean, network_seconds
 from perflab.ops.conv.cpu.depthwise_tiles import DepthwiseTile, depthwise_schedule

@@ -1,7 +1,9 @@
 """The device_crossover notebook: from what size a GPU beats the CPU, with the data on either side."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import takewhile
 from typing import Any
 
 import pandas as pd
@@ -11,17 +13,33 @@ from plotly.subplots import make_subplots
 from perflab.backends.cpu.host import host_target
 from perflab.backends.cuda import device
 from perflab.backends.cuda.specs import published_gpu, published_gpus
+from perflab.backends.cuda.work import HOST_TERMS
 from perflab.core.errors import InputError
-from perflab.experiments import crossover
-from perflab.experiments.crossover import TITLES
-from perflab.lab import parameters, result_figures, style
-from perflab.lab.controls import explore
-from perflab.lab.notebook import Notebook
-from perflab.measure.records import append_measurements
+from perflab.core.operation import OPERATIONS
+from perflab.core.problem import Problem, Spec
+from perflab.core.target import Gpu
+from perflab.figures import result_figures, style
+from perflab.fusion.samples import FORMULAS
+from perflab.lab.base import parameters
+from perflab.lab.base.controls import explore
+from perflab.lab.base.notebook import Notebook
+from perflab.measure.checking import TOLERANCES, check_answer
+from perflab.measure.journal import Journal
+from perflab.measure.layers import Benchmark, measure_layers
+from perflab.measure.limits import FLOAT32
+from perflab.measure.records import Measurement, append_measurements
+from perflab.measure.timing import Call, Effort, best, time_calls
+from perflab.ops.conv.problem import ConvOptions, ConvProblem
+from perflab.ops.upsample.problem import UpsampleProblem
 from perflab.runtime.planner import plan_for
+from perflab.workloads.workload import Layer
 
 MODELLED_BY_DEFAULT = "H100"
 PARTS = {"transfer": style.ORANGE, "launch": style.SKY, "kernel": style.GREEN}
+WORKLOAD = "crossover"
+TITLES = {"conv2d": "3x3 conv of 64 channels", "upsample_trilinear": "upsample by 2", "fused": "fused GELU"}
+COLUMNS = "operation", "size", "megabytes", "gpu_kernel", "cpu", "transfer", "launch", "kernel"
+_TRANSFER_TERMS, _LAUNCH_TERMS = ("copies", "upload bytes", "download bytes"), (*HOST_TERMS, "launches")
 
 
 class DeviceCrossover(Notebook):
@@ -31,30 +49,30 @@ class DeviceCrossover(Notebook):
     ) -> None:  # fmt: skip
         super().__init__(threads, effort, results, replay, run)
         self._named = None if parameters.is_unset(gpu) else published_gpu(str(gpu))
-        self._cases = crossover.cases(1e6 * parameters.positive("megabytes", megabytes))
-        if self._replayed and crossover.split(self._replayed).empty:
+        self._cases = cases(1e6 * parameters.positive("megabytes", megabytes))
+        if self._replayed and split(self._replayed).empty:
             raise InputError(f"parameter replay: there are no crossover measurements in {self._recording}")
 
     @cached_property
     def results(self) -> pd.DataFrame:
         """A row for each size, with the seconds on the `cpu`, and the GPU's `transfer`, `launch` and `kernel`."""
         if self._replayed:
-            return crossover.split(self._replayed)
+            return split(self._replayed)
         with self._on_threads():
             if self._is_modelled:
-                return crossover.modelled(self._cases, self._modelled_gpu, self._effort)
-            measurements = [replace(m, labels=self._labels) for m in crossover.measure(self._cases, self._effort)]
+                return modelled(self._cases, self._modelled_gpu, self._effort)
+            measurements = [replace(m, labels=self._labels) for m in measure(self._cases, self._effort)]
         if self._results_path:
             append_measurements(self._results_path, measurements)
-        return crossover.split(measurements)
+        return split(measurements)
 
     def finding(self) -> None:
         def start(row: Any) -> str:
             return f"from {row.megabytes:.2g} MB" if row else "at no size tried"
 
         parts = [
-            f"{TITLES[operation]}, {start(crossover.first_win(rows, rows.launch + rows.kernel))} with data there and "
-            f"{start(crossover.first_win(rows, rows[list(PARTS)].sum(axis=1)))} with host data"
+            f"{TITLES[operation]}, {start(first_win(rows, rows.launch + rows.kernel))} with data there and "
+            f"{start(first_win(rows, rows[list(PARTS)].sum(axis=1)))} with host data"
             for operation, rows in self.results.groupby("operation", sort=False)
         ]
         self._finding(f"Where the GPU leads: {'; '.join(parts)}.")
@@ -149,3 +167,76 @@ class DeviceCrossover(Notebook):
     def _panels(self) -> go.Figure:
         titles = [TITLES[operation] for operation in self.results.operation.unique()]
         return make_subplots(1, len(titles), shared_yaxes=True, subplot_titles=titles, horizontal_spacing=0.04)
+
+
+def cases(most_bytes: float) -> list[Layer]:
+    """For each operation, sizes that grow about four times a step. The smallest is always there."""
+
+    def case(size: str, problem: Problem) -> Layer:
+        return Layer(f"{TITLES[problem.operation]}: {size}", 1, problem)
+
+    def conv(step: int) -> Layer:
+        options, side = ConvOptions.checked((64, 64, 3, 3), 1, 1, 1, 1), 8 << step
+        return case(f"{side} px", ConvProblem.of(options, (1, 64, side, side), FLOAT32, "channels_last", prepared=True))
+
+    def upsample(step: int) -> Layer:
+        side = round(4 * 4 ** (step / 3))
+        volume = Spec.dense((1, 8, side, side, side), FLOAT32)
+        return case(f"{side} voxels a side", UpsampleProblem.forward_of(volume, None, 2, False, False))
+
+    def fused(step: int) -> Layer:
+        return case(f"{2048 * 4**step:,} elements", FORMULAS["gelu"].problem(2048 * 4**step))
+
+    return [
+        layer
+        for make in (conv, upsample, fused)
+        for layer in (make(0), *takewhile(lambda each: each.problem.least_bytes <= most_bytes, map(make, range(1, 20))))
+    ]
+
+
+def modelled(layers: Sequence[Layer], gpu: Gpu, effort: Effort) -> pd.DataFrame:
+    """The CPU's times are still measured."""
+    rows = []
+    for layer, samples in time_calls({layer: _checked_cpu_call(layer) for layer in layers}, effort).items():
+        problem, plan = layer.problem, plan_for(layer.problem, device="cuda", gpu=gpu)
+        terms = dict(plan[plan.chosen].terms)
+        transfer, launch = (sum(terms.pop(term, 0) for term in group) for group in (_TRANSFER_TERMS, _LAUNCH_TERMS))
+        heading = problem.operation, layer.name.partition(": ")[2], problem.least_bytes / 1e6, plan.chosen
+        rows.append((*heading, best(samples), transfer, launch, sum(terms.values())))
+    return _table(rows)
+
+
+def measure(layers: Sequence[Layer], effort: Effort) -> Iterator[Measurement]:
+    benchmark, journal = Benchmark(WORKLOAD, len(layers), effort, "cuda", peers=True, transfers=True), Journal()
+    for layer in layers:
+        yield from measure_layers([layer], benchmark, journal)
+
+
+def split(measurements: Iterable[Measurement]) -> pd.DataFrame:
+    """The kernel is timed by events. The launch is what a call adds to it, and the transfer what host arrays add."""
+    rows = []
+    for m in measurements:
+        if m.gpu and "from_host" in m.gpu:
+            kernel, (call, from_host, on_cpu) = best(m.rounds), (min(m.gpu[k]) for k in ("call", "from_host", "on_cpu"))
+            parts = max(from_host - call, 0.0), max(call - kernel, 0.0), kernel
+            rows.append(
+                (m.operation, m.layer.partition(": ")[2], (m.least_bytes or 0) / 1e6, m.contender, on_cpu, *parts)
+            )
+    return _table(rows)
+
+
+def first_win(rows: pd.DataFrame, gpu_seconds: pd.Series) -> Any:
+    """The row of the least size from which the GPU stays ahead, or None."""
+    behind = rows.megabytes[gpu_seconds >= rows.cpu]
+    return next(rows[rows.megabytes > max(behind, default=0)].itertuples(), None)
+
+
+def _table(rows: list[Any]) -> pd.DataFrame:
+    return pd.DataFrame(rows, columns=COLUMNS)
+
+
+def _checked_cpu_call(layer: Layer) -> Call:
+    operation, inputs = OPERATIONS[layer.problem.operation], layer.problem.random_inputs()
+    call = partial(operation.call(layer.problem, inputs), device="cpu")
+    check_answer(layer.name, call(), operation.reference(layer.problem, *inputs), TOLERANCES["float32"])
+    return call

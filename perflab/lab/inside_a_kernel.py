@@ -1,9 +1,10 @@
 """The inside_a_kernel notebook: from a plain loop to the shipped kernel, a step at a time."""
 
+import re
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,18 +13,28 @@ from IPython.display import HTML
 
 from perflab.backends.cpu.host import host_target
 from perflab.core.errors import InputError
-from perflab.experiments.kernel_steps import KERNEL, InnerLoop, Product, registers_needed
-from perflab.lab import parameters, style
-from perflab.lab.controls import explore
-from perflab.lab.notebook import Notebook, shows_progress
+from perflab.core.kernel import spelled
+from perflab.dispatch.plan import Candidate
+from perflab.figures import style
+from perflab.lab.base import parameters
+from perflab.lab.base.controls import explore
+from perflab.lab.base.notebook import Notebook, shows_progress
+from perflab.measure.checking import TOLERANCES, check_answer
 from perflab.measure.limits import FLOAT32, measure_limits
 from perflab.measure.progress import progress_bar
 from perflab.measure.timing import Call, Effort, best, time_calls
+from perflab.ops.conv.op import Conv2d
+from perflab.runtime.explain import explain
 
+KERNEL = "gemm_1x1"
 SHIPPED = f"shipped ({KERNEL})"
 MAP_ROWS = 1, 2, 4, 6, 8
 # A step that takes longer is not timed again beside the others. Drift cannot hide a gap that large.
 SLOW_SECONDS = 0.1
+SPOILT_BLOCKS = 8
+_MULTIPLY = re.compile(r"\b(vfmadd\w+|v?mulps|fmla)\b")
+_VECTOR_ON_STACK = re.compile(r"%[xyz]mm.*\(%rsp\)|\(%rsp\).*%[xyz]mm|\bq\d+, \[sp")
+_LABEL = re.compile(r"^(\.?LBB\w+):.*$", re.MULTILINE)
 
 
 class InsideAKernel(Notebook):
@@ -189,7 +200,7 @@ class InsideAKernel(Notebook):
             return self._product.candidate(**chosen)
 
     @cached_property
-    def _product(self) -> Product:
+    def _product(self) -> "Product":
         return Product(*self._shape)
 
     @cached_property
@@ -202,3 +213,66 @@ class InsideAKernel(Notebook):
     def _speed(self, seconds: float) -> str:
         speed = self._product.flops / seconds / 1e9
         return f"{seconds * 1e3:,.2f} ms: {speed:.3g} GFLOP/s, or {self._share(seconds):.1%} of one core's peak"
+
+
+class Product:
+    """`a` has a row for each pixel, and `b` a column for each filter."""
+
+    def __init__(self, pixels: int, channels: int) -> None:
+        rng = np.random.default_rng(0)
+        self.a, self.b = (rng.standard_normal((rows, channels), np.float32) for rows in (pixels, channels))
+        self.flops = 2 * pixels * channels**2
+        # Not BLAS, whose threads would still be spinning when the timing starts.
+        self._expected = np.einsum("ik,kj->ij", self.a.astype(np.float64), self.b.astype(np.float64))
+        self._layer, self._image = Conv2d(self.b.T[:, :, None, None]), self.a.T[None, :, None]
+
+    def checked(self, name: str, call: Callable[[], Any]) -> Call:
+        # A step that writes nothing must not find the last step's answer in the memory that it is given.
+        spoilt = [np.full_like(self.a, np.nan) for _ in range(SPOILT_BLOCKS)]
+        del spoilt
+        answer = np.asarray(call())
+        if answer.size == self._expected.size:
+            answer = answer.reshape(self._expected.shape)
+        check_answer(name, answer, self._expected, TOLERANCES["float32"])
+        return call
+
+    def shipped(self, **parameters: int) -> Call:
+        call = partial(self._layer, self._image, kernel=_name(parameters))
+        self.checked(_name(parameters), lambda: call()[0, :, 0].T)
+        return call
+
+    def candidate(self, **parameters: int) -> Candidate:
+        plan = explain(self._layer, self._image, kernel=_name(parameters))
+        return plan[plan.chosen]
+
+
+def _name(parameters: dict[str, int]) -> str:
+    return spelled(KERNEL, parameters) if parameters else KERNEL
+
+
+def registers_needed(mr: int, vectors: int) -> int:
+    """The accumulators, a register for each vector of B, and one for the element of A."""
+    return mr * vectors + vectors + 1
+
+
+class InnerLoop(NamedTuple):
+    lines: list[str]
+
+    @staticmethod
+    def of(machine_code: str) -> "InnerLoop":
+        """Of the runs of instructions that jump back to their own label, the one with the most multiplies."""
+        _, *parts = _LABEL.split(machine_code)
+        loops = [InnerLoop([])]
+        for label, text in zip(parts[::2], parts[1::2], strict=True):
+            lines = [" ".join(line.split()) for line in text.splitlines() if re.match(r"\s+[a-z]", line)]
+            loops += [InnerLoop(lines[: at + 1]) for at, line in enumerate(lines) if line.endswith(f" {label}")]
+        return max(loops, key=lambda loop: loop.multiply_adds)
+
+    @property
+    def multiply_adds(self) -> int:
+        return sum(bool(_MULTIPLY.search(line)) for line in self.lines)
+
+    @property
+    def spills(self) -> list[str]:
+        """The instructions that move a vector to or from the stack."""
+        return [line for line in self.lines if _VECTOR_ON_STACK.search(line)]

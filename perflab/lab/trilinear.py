@@ -1,6 +1,8 @@
 """The trilinear notebook: what resampling does to a volume, and how near it comes to the speed of memory."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
@@ -10,18 +12,22 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from perflab.core.layout import LAYOUTS, Layout, round_up
+from perflab.core.layout import LAYOUTS, Layout, Shape, round_up
 from perflab.core.problem import Spec
-from perflab.experiments.volumes import phantom, size_ladder
-from perflab.lab import parameters, result_figures, style
-from perflab.lab.controls import explore
-from perflab.lab.notebook import Notebook
+from perflab.figures import result_figures, style
+from perflab.lab.base import parameters
+from perflab.lab.base.controls import explore
+from perflab.lab.base.notebook import Notebook
+from perflab.measure.limits import FLOAT32
 from perflab.ops.upsample.coordinates import Axis
 from perflab.ops.upsample.op import upsample_trilinear
 from perflab.ops.upsample.problem import FLOPS_PER_ELEMENT, UpsampleProblem
 from perflab.runtime.planner import plan_for
+from perflab.workloads.workload import Layer, Workload
 
 DIRECTIONS = {"forward": "upsample_trilinear", "backward": "upsample_trilinear_backward"}
+# Shares of each side. Each step is about three times the volume of the last.
+LADDER = 0.25, 0.35, 0.5, 0.7, 1.0
 
 
 class Trilinear(Notebook):
@@ -104,7 +110,7 @@ class Trilinear(Notebook):
         """None without torch, and in a replay."""
         if self._replayed or not find_spec("torch"):
             return None
-        from perflab.experiments.whole_models import time_by_operator
+        from perflab.lab.whole_model.experiment import time_by_operator
         from perflab.torch.architectures import bundled_model
 
         side = min(max(round_up(min(self._shape[1:]), 8), 16), 64)
@@ -184,3 +190,28 @@ def _slices(size: tuple[int, ...], scale: tuple[float, ...], align_corners: bool
         coloraxis2={"colorscale": "Oranges", "cmin": 0, "colorbar": {"title": "change", "thickness": 14, "x": 1.11}},
     )
     return style.finished(figure, "The middle slice of a generated volume", f"{size} resized to {after.shape[2:]}", 440)
+
+
+def phantom(size: Shape) -> np.ndarray:
+    """A ball inside a shell, on a slope: edges show the smoothing, and the slope shows a shift."""
+    z, y, x = np.meshgrid(*(np.linspace(-1, 1, length) for length in size), indexing="ij", sparse=True)
+    radius = np.sqrt(z**2 + y**2 + x**2)
+    ball = np.sqrt(z**2 + (y + 0.2) ** 2 + (x - 0.2) ** 2) < 0.3
+    return (0.6 * (abs(radius - 0.8) < 0.13) + 0.8 * ball + 0.1 * (x + 1)).astype(np.float32)[None, None]
+
+
+def size_ladder(shape: Shape, scale: Sequence[float], align_corners: bool, layout: Layout) -> Workload:
+    """Forward and backward, on volumes of (C, D, H, W) `shape` and smaller."""
+    layers = {}
+    for share in LADDER:
+        sides = [
+            max(round(length * share), math.ceil(1 / factor), 1)
+            for length, factor in zip(shape[1:], scale, strict=True)
+        ]
+        forward = UpsampleProblem.forward_of(
+            Spec.dense((1, shape[0], *sides), FLOAT32, layout), None, tuple(scale), align_corners, False
+        )
+        for direction, problem in (("forward", forward), ("backward", replace(forward, backward=True))):
+            name = f"{'x'.join(map(str, sides))} {direction}"
+            layers[name] = Layer(name, 1, problem)
+    return Workload("volumes", tuple(layers.values()))

@@ -7,8 +7,8 @@ import pandas as pd
 
 from perflab.backends.cpu.host import host_target
 from perflab.core.errors import InputError
-from perflab.lab import parameters
-from perflab.lab.notebook import Notebook, shows_progress
+from perflab.lab.base import parameters
+from perflab.lab.base.notebook import Notebook, shows_progress
 
 
 class YourOperation(Notebook):

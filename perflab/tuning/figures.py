@@ -13,7 +13,7 @@ from plotly.subplots import make_subplots
 
 from perflab.core.errors import InputError
 from perflab.core.kernel import plain_name
-from perflab.lab import result_figures, style
+from perflab.figures import result_figures, style
 from perflab.measure.regret import geometric_mean
 from perflab.measure.timing import best
 

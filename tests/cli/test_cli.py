@@ -6,10 +6,9 @@ import pytest
 
 import perflab
 from perflab import Plan
-from perflab.cli import main
+from perflab.cli import launch, main
 from perflab.core import errors
 from perflab.core.operation import OPERATIONS
-from perflab.lab import launch
 
 LAYERS = "name,in_channels,height,width,out_channels,kernel_h,kernel_w,padding\n[red]a,19,11,13,19,3,3,1\n"
 VOLUMES = "channels,depth,height,width,out_depth,out_height,out_width\n3,4,5,6,8,9,12\n"

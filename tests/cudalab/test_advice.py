@@ -14,7 +14,7 @@ from perflab.core.files import PACKAGE
 from perflab.cudalab.build_flags import recorded_flags
 from perflab.cudalab.targets import built_targets
 from perflab.lab import LaunchBounds
-from perflab.lab.bounds_figures import MAX_LABEL, short_names
+from perflab.lab.launch_bounds.bounds_figures import MAX_LABEL, short_names
 from tests.cudalab.sources import HABITS, SAXPY, TRANSPOSE, callers, hungry
 
 pytestmark = pytest.mark.skipif(not has_nvrtc(), reason="needs NVRTC")
@@ -259,7 +259,7 @@ def test_the_notebooks_class_has_the_notebooks_defaults():
 @pytest.fixture
 def shown(monkeypatch):
     items = []
-    monkeypatch.setattr("perflab.lab.notebook.display", lambda *given, **_: items.extend(given))
+    monkeypatch.setattr("perflab.lab.base.notebook.display", lambda *given, **_: items.extend(given))
     return items
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import perflab
-from benchmarks import gpu_check
+from benchmarks import gpu_check, gpu_record
 from perflab.backends.cuda import arrays, device
 from perflab.backends.cuda.occupancy import ARCHITECTURES, occupancy
 from perflab.backends.cuda.resources import resources_in
@@ -22,8 +22,8 @@ from perflab.cli import main
 from perflab.cudalab.advice import LEAST_SPEED_UP
 from perflab.cudalab.records import read_bound_records
 from perflab.dispatch.rates import Calibration
-from perflab.experiments import gpu_record, voxel_bounds
 from perflab.lab import ConvDispatch, DeviceCrossover, LaunchBounds
+from perflab.lab.launch_bounds import voxel_bounds
 from tests.helpers import ar
 
 pytestmark = pytest.mark.skipif(not has_nvrtc(), reason="needs NVRTC")

@@ -13,8 +13,8 @@ import pytest
 
 import perflab
 from perflab.cli import main
-from perflab.experiments import formulas
-from perflab.experiments.kernel_steps import InnerLoop, Product
+from perflab.figures import style
+from perflab.figures.shapes import in_words
 from perflab.fusion.samples import Formula
 from perflab.lab import (
     CompareRuns,
@@ -25,10 +25,10 @@ from perflab.lab import (
     LoopSchedules,
     Trilinear,
     WholeModel,
-    notebook,
-    style,
 )
-from perflab.lab.shapes import in_words
+from perflab.lab.base import notebook
+from perflab.lab.fusion import time_formula
+from perflab.lab.inside_a_kernel import InnerLoop, Product
 from perflab.measure.records import append_measurements, latest_run, read_measurements
 from perflab.measure.timing import EFFORTS
 from tests.helpers import python
@@ -153,7 +153,7 @@ def test_your_function_may_not_fuse_or_not_run():
 )
 def test_a_wrong_loop_is_still_caught(function, wrong):
     with pytest.raises(perflab.WrongAnswerError):
-        formulas.time_formula(Formula.of(function), wrong, [1000], EFFORTS["quick"])
+        time_formula(Formula.of(function), wrong, [1000], EFFORTS["quick"])
 
 
 @pytest.mark.parametrize(

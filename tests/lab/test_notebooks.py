@@ -21,10 +21,11 @@ from perflab.cli import main
 from perflab.core.files import bundled
 from perflab.core.target import fingerprint
 from perflab.dispatch.rates import calibration_path, shipped_calibration
-from perflab.lab import ConvDispatch, DeviceCrossover, notebook, parameters, whole_model
-from perflab.lab.grid import named_points
-from perflab.lab.runner import BUNDLED
+from perflab.lab import ConvDispatch, DeviceCrossover, whole_model
+from perflab.lab.base import notebook, parameters
 from perflab.measure import calibration
+from perflab.report.grid import named_points
+from perflab.report.runner import BUNDLED
 
 LAYERS = """name,in_channels,height,width,out_channels,kernel_h,kernel_w,padding,groups
 <img src=x onerror=alert(1)>,19,11,13,19,3,3,1,1
@@ -71,7 +72,7 @@ LIVE_CELLS = (
     "ConvDispatch(workload='absent.csv')",
     # It works until the test lets it go.
     """import os, time
-from perflab.lab.controls import explore
+from perflab.lab.base.controls import explore
 def draw(n):
     while not os.path.exists("go"):
         time.sleep(0.05)

@@ -16,7 +16,7 @@ import pytest
 import perflab
 from perflab.cli import main
 from perflab.core.files import write_atomically
-from perflab.lab import execution
+from perflab.report import execution
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 RECORDS = """

@@ -10,7 +10,7 @@ import pytest
 
 import perflab
 from perflab.backends.cpu.printer import Signature, print_program
-from perflab.experiments.splits import filter_nest
+from perflab.lab.loop_schedules import filter_nest
 from perflab.loops.index import size
 from perflab.loops.interpreter import run_program
 from perflab.loops.lowering import lower

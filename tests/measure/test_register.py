@@ -11,7 +11,7 @@ import pytest
 import perflab
 from perflab.backends.cuda import arrays
 from perflab.core.kernel import plain_name
-from perflab.lab import result_figures
+from perflab.figures import result_figures
 from perflab.measure import registered as checked_builds
 from perflab.measure import registration
 from perflab.ops.conv.op import CONV2D

@@ -12,7 +12,7 @@ from perflab.core.kernel import Executable, Kernel, Parameter
 from perflab.core.operation import OPERATIONS, Operation
 from perflab.core.problem import Problem, Spec
 from perflab.dispatch.rates import Calibration, calibration_path
-from perflab.lab import result_figures
+from perflab.figures import result_figures
 from perflab.measure.checking import check_kernels
 from perflab.runtime.call import call
 from perflab.workloads.workload import Layer, Workload

@@ -7,7 +7,6 @@ import uuid
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from perflab.dispatch.plan import Plan
 from perflab.ops.conv import cpu, cuda
 from perflab.ops.conv.activation import Activation
 from perflab.ops.conv.adapted import on_one_row
+from perflab.ops.conv.named_layers import LAYERS
 from perflab.ops.conv.peers import peers
 from perflab.ops.conv.problem import ConvOptions, ConvProblem, check_bias, check_weight
 from perflab.ops.conv.reference import reference
@@ -28,9 +28,6 @@ from perflab.runtime.arrays import on_host
 from perflab.runtime.call import Constants, call
 from perflab.runtime.explain import plan_of_call
 from perflab.runtime.tensors import DYNAMO, is_watched
-
-# A graph of torch's can hold only the name of a layer.
-LAYERS: WeakValueDictionary[str, ConvLayer] = WeakValueDictionary()
 
 
 def conv2d(

@@ -8,14 +8,14 @@ from torch import Tensor
 from perflab.core.arguments import frozen
 from perflab.core.errors import InputError
 from perflab.core.operation import OPERATIONS
-from perflab.ops.conv.op import LAYERS, ConvLayer
+from perflab.ops.conv.named_layers import LAYERS, NamedLayer
 from perflab.ops.conv.problem import ConvOptions, check_weight
 from perflab.ops.conv.transposed import TransposedOptions
 from perflab.ops.torch_operators import as_tensor, delivered, empty_result, folded_batch
 from perflab.runtime.call import call
 
 # Exported and traced graphs may outlive the module that they came from.
-_held: set[ConvLayer] = set()
+_held: set[NamedLayer] = set()
 
 _RANKS = {"conv1d": 1, "conv2d": 2, "conv3d": 3, "conv_transpose2d": 2, "conv_transpose3d": 3}
 # `padding` has both sides of each axis in turn.
@@ -54,7 +54,7 @@ def _layer(x: Tensor, name: str, kernel: str | None, device: str | None) -> Tens
     return _named(name)._run(x.detach(), None, kernel, device)
 
 
-def _named(name: str) -> ConvLayer:
+def _named(name: str) -> NamedLayer:
     if name not in LAYERS:
         raise InputError(
             "this graph calls a conv layer with an activation, which stayed in the process that made the graph"
@@ -84,7 +84,7 @@ def convolved(name: str, arrays: Any, options: Any, out: Any, kernel: Any, devic
     return _batched(operator, _RANKS[name], arrays[0], out, weight, bias, *geometry, kernel, device)
 
 
-def through_layer(layer: ConvLayer, x: Any, out: Any, kernel: Any, device: Any) -> Any:
+def through_layer(layer: NamedLayer, x: Any, out: Any, kernel: Any, device: Any) -> Any:
     """A graph that may be saved gets the weights themselves, if they are all that there is to the layer."""
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         if layer._activation is None:

@@ -14,7 +14,7 @@ from urllib.parse import quote
 from nbconvert import HTMLExporter
 from plotly.offline import get_plotlyjs
 
-from perflab.lab.notebook import FINDING, PLOT_CONFIG, USED
+from perflab.lab.base.notebook import FINDING, PLOT_CONFIG, USED
 from perflab.measure.loading import RUNS_FOLDER
 
 INDEX, INDEX_TITLE = "index.html", "<title>perflab report</title>"

@@ -1,6 +1,7 @@
 """Figures of a table of measurements, whatever the operation."""
 
 from collections.abc import Iterable
+from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,8 @@ from IPython.display import HTML
 
 from perflab.core.operation import OPERATIONS
 from perflab.dispatch.plan import Plan, finite
-from perflab.lab import style
-from perflab.lab.shapes import in_words
-from perflab.measure.regret import geometric_mean
+from perflab.figures import style
+from perflab.figures.shapes import in_words
 
 
 def by_contender(results: pd.DataFrame, x: Any, y: Any, mode: str = "markers", legend: bool = True) -> list[go.Scatter]:

@@ -9,7 +9,7 @@ from plotly.subplots import make_subplots
 
 from perflab.backends.cuda.symbols import bare
 from perflab.cudalab.records import BoundRecord, spelled_bound
-from perflab.lab import style
+from perflab.figures import style
 
 # A kernel's rows, before and after, on one architecture.
 Pair = tuple[BoundRecord, BoundRecord]

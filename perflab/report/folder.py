@@ -14,9 +14,9 @@ import nbformat
 
 from perflab.core.errors import InputError
 from perflab.core.files import write_atomically
-from perflab.lab import pages
-from perflab.lab.pages import INDEX, Run
 from perflab.measure.loading import RUNS_FOLDER
+from perflab.report import pages
+from perflab.report.pages import INDEX, Run
 
 FORMAT = 1
 _RECORD = ".run.json"

@@ -25,11 +25,11 @@ from perflab.lab import (
     WholeModel,
     YourOperation,
 )
-from perflab.lab.execution import Execution
-from perflab.lab.grid import Grid, named_points, split_grid
-from perflab.lab.pages import INDEX
-from perflab.lab.parameters import is_unset, literal
-from perflab.lab.report import Report
+from perflab.lab.base.parameters import is_unset, literal
+from perflab.report.execution import Execution
+from perflab.report.folder import Report
+from perflab.report.grid import Grid, named_points, split_grid
+from perflab.report.pages import INDEX
 
 # In the order of the report. Making one of these classes checks its notebook's parameters.
 BUNDLED = {

@@ -12,8 +12,9 @@ import plotly.graph_objects as go
 from perflab.core.arguments import did_you_mean
 from perflab.core.errors import InputError
 from perflab.core.files import where_sought
-from perflab.lab import parameters, result_figures, style
-from perflab.lab.notebook import Notebook, shows_progress
+from perflab.figures import result_figures, style
+from perflab.lab.base import parameters
+from perflab.lab.base.notebook import Notebook, shows_progress
 from perflab.measure.calibration import ensure_calibrated
 from perflab.runtime.explain import explain
 
@@ -72,7 +73,7 @@ class WholeModel(Notebook):
 
     @cached_property
     def _measured(self) -> tuple[Any, pd.DataFrame, pd.DataFrame]:
-        from perflab.experiments.whole_models import time_engines, time_steps
+        from perflab.lab.whole_model.experiment import time_engines, time_steps
         from perflab.torch import optimize
 
         with self._on_threads():

@@ -17,9 +17,9 @@ from IPython.display import HTML, display
 from perflab.backends.cpu.host import host_target
 from perflab.backends.cpu.pool import MAX_THREADS
 from perflab.core.errors import InputError
-from perflab.lab import parameters
-from perflab.lab.controls import is_live
-from perflab.lab.replay import Recorded
+from perflab.lab.base import parameters
+from perflab.lab.base.controls import is_live
+from perflab.lab.base.replay import Recorded
 from perflab.measure.calibration import ensure_calibrated
 from perflab.measure.records import (
     Measurement,

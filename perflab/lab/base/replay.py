@@ -7,7 +7,7 @@ from typing import Any
 
 from perflab.core.errors import InputError
 from perflab.core.layout import LAYOUTS
-from perflab.lab import parameters
+from perflab.lab.base import parameters
 from perflab.measure.records import read_measurements, shortfall
 from perflab.measure.timing import EFFORTS
 

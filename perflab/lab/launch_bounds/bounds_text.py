@@ -9,8 +9,8 @@ from pathlib import Path
 from perflab.backends.cuda.sass import Instruction, local_traffic
 from perflab.cudalab.advice import advise
 from perflab.cudalab.records import BoundRecord
-from perflab.lab import style
-from perflab.lab.bounds_figures import Pair
+from perflab.figures import style
+from perflab.lab.launch_bounds.bounds_figures import Pair
 
 MAX_SOURCE_LINES, MAX_INSTRUCTIONS = 200, 400
 _BOX = (

@@ -18,7 +18,7 @@ from nbclient.exceptions import CellTimeoutError, DeadKernelError
 from papermill.engines import NBClientEngine, papermill_engines
 from traitlets.config import Config
 
-from perflab.lab.notebook import IN_REPORT
+from perflab.lab.base.notebook import IN_REPORT
 
 CELL_SECONDS = 3600
 # The longest that the terminal stays silent.

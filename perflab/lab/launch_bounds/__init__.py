@@ -24,12 +24,12 @@ from perflab.cudalab.records import BoundRecord, read_bound_records
 from perflab.cudalab.sweep import WRITTEN, Request, macros
 from perflab.cudalab.sweep import sweep as compile_sweep
 from perflab.cudalab.tables import bounds_cells, bounds_table, other_findings
-from perflab.experiments import voxel_bounds
-from perflab.experiments.voxel_bounds import BOUNDS, NARROW, ORIGINAL, TUNED, TUNED_BOUND, Subject
-from perflab.lab import bounds_figures, bounds_text, parameters
-from perflab.lab.bounds_figures import Pair
-from perflab.lab.controls import explore
-from perflab.lab.notebook import Notebook
+from perflab.lab.base import parameters
+from perflab.lab.base.controls import explore
+from perflab.lab.base.notebook import Notebook
+from perflab.lab.launch_bounds import bounds_figures, bounds_text, voxel_bounds
+from perflab.lab.launch_bounds.bounds_figures import Pair
+from perflab.lab.launch_bounds.voxel_bounds import BOUNDS, NARROW, ORIGINAL, TUNED, TUNED_BOUND, Subject
 
 USUAL_ARCHITECTURES = "sm_70,sm_80,sm_90"
 # The kernels that change most are drawn, and of those the first few are listed.

@@ -1,4 +1,4 @@
-"""`python -m perflab.experiments.gpu_record FOLDER NAME`: makes one of the records of `make gpu-check`."""
+"""`python -m benchmarks.gpu_record FOLDER NAME`: makes one of the records of `make gpu-check`."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -9,7 +9,8 @@ from perflab.backends.cuda import device
 from perflab.core.errors import GpuUnavailableError
 from perflab.cudalab.records import write_bound_records
 from perflab.cudalab.tables import load_bounds
-from perflab.experiments import crossover, voxel_bounds
+from perflab.lab import device_crossover
+from perflab.lab.launch_bounds import voxel_bounds
 from perflab.measure import calibration
 from perflab.measure.records import append_measurements, as_table, latest_run, read_measurements
 from perflab.measure.sweeps import benchmark
@@ -38,7 +39,7 @@ def record_calibration(folder: Path) -> None:
 
 
 def record_crossover(folder: Path) -> None:
-    for measurement in crossover.measure(crossover.cases(CROSSOVER_BYTES), EFFORTS[EFFORT]):
+    for measurement in device_crossover.measure(device_crossover.cases(CROSSOVER_BYTES), EFFORTS[EFFORT]):
         append_measurements(folder / "crossover.jsonl", [measurement])
 
 

@@ -1,1 +1,0 @@
-"""The experiments behind the notebooks and `make gpu-check`. They draw nothing."""

@@ -1,0 +1,1 @@
+"""`perflab run`: executes notebooks, and keeps their pages in a folder with an index."""
