@@ -29,9 +29,11 @@ gpu-check: export PERFLAB_CACHE_DIR = $(CURDIR)/.pytest_cache/gpu-check
 gpu-check:
 	$(GPU_PYTHON) -m benchmarks.gpu_check $(OUT) $(STAGES)
 
-# Run on an idle machine, after any change to a kernel or to its work counts.
-default-rates: $(VENV)/.installed
-	$(BIN)/python -m perflab calibrate --device cpu --threads 1 2 --out data/default_rates.json
+# For a maintainer, on an idle machine, before a release. It renews the shipped rates only if they have lapsed.
+default-rates: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest --quiet --tb=no -m shipped_rates \
+		|| $(BIN)/python -m perflab calibrate --device cpu --threads 1 2 --out data/default_rates.json
+	$(BIN)/python -m pytest --quiet -m shipped_rates
 
 # Run after any change to the trilinear .cu files, with a version 12 nvdisasm on the PATH so that sm_70 is read too.
 recorded-bounds: $(VENV)/.installed

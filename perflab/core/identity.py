@@ -19,7 +19,9 @@ from perflab.core.files import PACKAGE
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _KERNEL_PACKAGES = "perflab.ops.", "perflab.fusion.", "perflab.backends.", "perflab.loops."
-_PROSE = re.compile(r'^\s*""".*?"""|(?:^|\s)(?:#|//) [^\n]*', re.MULTILINE | re.DOTALL)
+# The formatter's layout makes these exact enough. Parsing would add a tenth of a second to every import.
+_DOCSTRING = re.compile(r'(?:\A|(?<=:\n)) *""".*?"""', re.DOTALL)
+_COMMENTS = {".py": re.compile(r"(?:^ *|  )#.*", re.MULTILINE), ".cu": re.compile(r"(?:^| )// .*", re.MULTILINE)}
 _loaded: dict[Any, tuple[str, list[FunctionType], list[Any]]] = {}
 
 
@@ -135,7 +137,14 @@ def _files_of(module: str) -> list[tuple[Path, str]]:
 @cache
 def _code_in(path: Path, spec: int) -> str:
     """Reloading gives a module a new `spec`, and its file is then read again."""
-    return "".join(_PROSE.sub("", path.read_text("utf-8")).split())
+    return without_prose(path)
+
+
+def without_prose(path: Path) -> str:
+    """The lines of one of our Python or CUDA files, less comments, docstrings and blank lines."""
+    comment = _COMMENTS[".py" if path.suffix == ".py" else ".cu"]
+    lines = _DOCSTRING.sub("", comment.sub("", path.read_text("utf-8"))).splitlines()
+    return "\n".join(line.rstrip() for line in lines if line.strip())
 
 
 def _digest(parts: Iterator[str]) -> str:
@@ -178,7 +187,7 @@ def _parts(value: Any) -> list[Any]:
         read = [space[name] for space, name in _places_read(value) if name in space]
         cells = map(_content, value.__closure__ or ())
         imported = _imported_inside(value.__code__) if _is_users(value) else []
-        return [value.__code__, value.__defaults__, value.__kwdefaults__, *cells, *read, *imported]
+        return [_undocumented(value), value.__defaults__, value.__kwdefaults__, *cells, *read, *imported]
     if isinstance(value, cached_property):
         return [value.func]
     if isinstance(value, ModuleType):
@@ -193,6 +202,13 @@ def _parts(value: Any) -> list[Any]:
         name: part for name, part in getattr(value, "__dict__", {}).items() if name[:2] != "__" or callable(part)
     }
     return [members, kind.__bases__ if value is kind else kind]
+
+
+def _undocumented(function: FunctionType) -> CodeType:
+    """Its code, whose first constant is otherwise its docstring."""
+    code = function.__code__
+    is_documented = function.__doc__ is not None and code.co_consts[:1] == (function.__doc__,)
+    return code.replace(co_consts=(None, *code.co_consts[1:])) if is_documented else code
 
 
 def globals_read(function: FunctionType) -> list[str]:

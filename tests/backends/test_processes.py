@@ -1,7 +1,9 @@
 """Threads, forks and the compile cache may change speed, never answers."""
 
+import ast
 import ctypes
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -23,6 +25,7 @@ from perflab.backends.cpu.pool import POOL
 from perflab.backends.cpu.records import Record, routine
 from perflab.backends.cpu.types import INTEGERS
 from perflab.core.files import PACKAGE, bundled
+from perflab.core.identity import without_prose
 from perflab.ops.conv.op import CONV2D
 from tests.helpers import python, randn
 
@@ -203,6 +206,38 @@ def test_the_code_that_runs_is_the_code_that_is_loaded(tmp_path):
     options = {"cwd": tmp_path, "env": with_cache(tmp_path / "cache") | {"PYTHONPATH": str(tmp_path)}}
     assert python(start + session, **options).split() == ["1.0", "21.0", "21.0", "True"]
     assert python(start + "    print(resized(2))", **options) == "2.0"
+
+
+def test_an_edit_to_comments_and_docstrings_keeps_the_compiled_code_and_the_rates(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "perflab")
+    shutil.copytree(bundled("data"), tmp_path / "data")
+    code = """
+        import numpy as np, perflab
+        from perflab.backends.cpu.compiler import CompileLog
+        perflab.upsample_trilinear(np.ones((1, 1, 1, 1, 1), "f4"), (1, 1, 2), kernel="eight_tap")
+        print(CompileLog.routines, *(kernel.digest for kernel in perflab.runtime.state.all_kernels()))
+    """
+    options = {"cwd": tmp_path, "env": with_cache(tmp_path / "cache") | {"PYTHONPATH": str(tmp_path)}}
+    compiled, *digests = python(code, **options).split()
+    for path in (tmp_path / "perflab").rglob("*.py"):
+        text = re.sub(r'(:\n +""")', r"\1Reworded. ", path.read_text("utf-8"))
+        path.write_text(text.replace("\n\n\ndef ", "\n\n\n# A remark.\ndef "), "utf-8")
+    assert int(compiled) > 0
+    assert python(code, **options).split() == ["0", *digests]
+
+
+def test_only_prose_is_left_out_of_a_files_digest():
+    def tree(source):
+        parsed = ast.parse(source)
+        for node in ast.walk(parsed):
+            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
+                del node.body[0]
+        return [line for line in ast.unparse(parsed).splitlines() if line.strip() not in ("", "pass")]
+
+    for path in (path for folder in ("backends/cpu", "loops") for path in (PACKAGE / folder).rglob("*.py")):
+        # A body that was only a docstring needs something in its place.
+        code = re.sub(r"^( *)((?:class|def) .*:)$(?!\n\1 )", r"\1\2\n\1    pass", without_prose(path), flags=re.M)
+        assert tree(code) == tree(path.read_text("utf-8")), path
 
 
 def test_digests_are_the_same_in_every_process():

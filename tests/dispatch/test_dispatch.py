@@ -91,6 +91,7 @@ def test_a_term_that_no_sample_exercised_is_not_free():
     assert fit_kernels(samples)["small"] == pytest.approx({"calls": 1, "bytes": 2})
 
 
+@pytest.mark.shipped_rates
 def test_shipped_rates_cover_every_kernel_and_term():
     problems = [layer.problem for name in bundled_workloads() for layer in load_workload(name).layers]
     for threads, rates in shipped_calibration().rates.items():

@@ -123,6 +123,7 @@ def test_only_the_rates_of_a_changed_kernel_lapse_and_one_warning_says_so(cache)
     assert all(plan["direct_pixels"].seconds > 1 > plan["gemm_im2col"].seconds for plan in plans)
 
 
+@pytest.mark.shipped_rates
 def test_the_shipped_rates_are_those_of_this_code():
     shipped = shipped_calibration()
     measured = {code_key(k): k.digest for k in state.all_kernels() if k.device == "cpu" and k.rates is None}

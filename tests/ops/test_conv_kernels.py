@@ -273,6 +273,7 @@ def test_the_microkernel_keeps_its_contract(packed_b, mr, vectors, last_lanes, f
 
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("operation", [CONV2D, UPSAMPLE, UPSAMPLE_BACKWARD])
+@pytest.mark.shipped_rates
 def test_shipped_rates_have_every_term_that_a_kernel_names(operation, threads):
     """A kernel names the same terms for any problem, and counts zero of those that do not arise."""
     rates, target = shipped_calibration().rates[threads], host_target(threads)

@@ -25,6 +25,7 @@ import llvmlite.binding as llvm
 from perflab.backends.cpu.host import features
 from perflab.backends.cpu.internals import GENERATED, VERSIONS, translate
 from perflab.core.files import PACKAGE, cache_folder, write_atomically
+from perflab.core.identity import without_prose
 
 # A function and the types of its arguments.
 Definition = tuple[Callable[..., int], Sequence[Any]]
@@ -207,7 +208,7 @@ def _toolchain() -> str:
 def _compiler_digest() -> str:
     """Of the files that give a routine's code its meaning, though it does not name them."""
     paths = (path for folder in ("backends/cpu", "loops") for path in sorted((PACKAGE / folder).rglob("*.py")))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+    return hashlib.sha256("\0".join(map(without_prose, paths)).encode()).hexdigest()
 
 
 _COMPILER = _compiler_digest()
