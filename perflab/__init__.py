@@ -26,6 +26,8 @@ from perflab.measure.gate import gate
 from perflab.measure.loading import load_results
 from perflab.measure.registration import register, unregister
 from perflab.measure.sweeps import benchmark
+from perflab.measure.timeit.call import timeit
+from perflab.measure.timeit.outcome import Timing
 from perflab.ops.conv.op import Conv1d, Conv2d, Conv3d, conv1d, conv2d, conv3d
 from perflab.ops.conv.transposed_op import conv_transpose2d, conv_transpose3d
 from perflab.ops.upsample.op import upsample_trilinear, upsample_trilinear_backward
@@ -51,6 +53,7 @@ __all__ = [
     "Plan",
     "ScheduleError",
     "SkippedLayerWarning",
+    "Timing",
     "Tuning",
     "TuningWarning",
     "WorkloadError",
@@ -76,6 +79,7 @@ __all__ = [
     "operation",
     "register",
     "set_num_threads",
+    "timeit",
     "unregister",
     "upsample_trilinear",
     "upsample_trilinear_backward",

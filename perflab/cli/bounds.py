@@ -10,13 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from perflab.backends.cuda.symbols import KernelNotFoundError
-from perflab.cli.printing import plain
 from perflab.cli.values import count, counts, names
 from perflab.cudalab.advice import advise
 from perflab.cudalab.baseline import compare_sweeps
 from perflab.cudalab.records import BoundRecord, check_replaceable, grouped, read_bound_records, write_bound_records
 from perflab.cudalab.sweep import WRITTEN, Request, macros, sweep
 from perflab.cudalab.tables import bounds_cells, bounds_rows, other_findings
+from perflab.figures.tables import printable
 
 
 def add_bounds_arguments(bounds: argparse.ArgumentParser) -> None:
@@ -79,9 +79,9 @@ def print_bounds(records: Sequence[BoundRecord]) -> None:
         for each in cells:
             table.add_row(*each.values())
         title = f"{first.source}: " * has_several_sources + f"{first.kernel} on {first.arch} {first.defines}".strip()
-        print(plain(f"{title}, by {first.compiler}"))
+        print(printable(f"{title}, by {first.compiler}"))
         console.print(table)
-        print(*map(plain, (str(advise(rivals)), *other_findings(rivals))), sep="\n", end="\n\n")
+        print(*map(printable, (str(advise(rivals)), *other_findings(rivals))), sep="\n", end="\n\n")
 
 
 def _swept(options: Namespace) -> list[BoundRecord]:

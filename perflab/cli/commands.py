@@ -14,6 +14,7 @@ from perflab.core.errors import InputError
 from perflab.core.operation import OPERATIONS
 from perflab.cudalab import baseline
 from perflab.dispatch.rates import Calibration, calibration_path, check_replaceable, store_calibration
+from perflab.figures.tables import printable
 from perflab.measure import calibration, comparison
 from perflab.measure.checking import check_kernels
 from perflab.measure.cluster import connect
@@ -78,7 +79,7 @@ def explain(options: Namespace) -> int:
         print(json.dumps(rows, indent=1))
     else:
         shown = (f"{plan}\n\n{plan[plan.chosen].listing()}" if options.show else plan for _, plan in plans)
-        print("\n\n".join(f"{printing.plain(layer.name)}: {text}" for layer, text in zip(layers, shown, strict=True)))
+        print("\n\n".join(f"{printable(layer.name)}: {text}" for layer, text in zip(layers, shown, strict=True)))
     return 0
 
 

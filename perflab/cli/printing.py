@@ -13,16 +13,12 @@ from perflab.backends.cuda import device
 from perflab.backends.cuda.rtc import nvrtc
 from perflab.core.errors import CompileError
 from perflab.dispatch.rates import Calibration, path_in_use
+from perflab.figures.tables import printable
 from perflab.measure.records import library_versions
 from perflab.runtime import state
 
 if TYPE_CHECKING:
     import pandas as pd
-
-
-def plain(name: str) -> str:
-    """A layer's name from a file, with no characters that a terminal would act on."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in name)
 
 
 def print_results(results: pd.DataFrame) -> None:
@@ -43,7 +39,9 @@ def print_results(results: pd.DataFrame) -> None:
             f"{chosen.share_of_limit:.0%}",
             f"{chosen.seconds / rows[~rows.peer].seconds.min():.2f}",
         )
-        table.add_row(Text(plain(layer)), chosen.contender, *figures, *(f"{times[peer] * 1e6:,.1f}" for peer in peers))
+        table.add_row(
+            Text(printable(layer)), chosen.contender, *figures, *(f"{times[peer] * 1e6:,.1f}" for peer in peers)
+        )
     Console(width=None if os.isatty(1) else 200).print(table)
     totals = ", ".join(f"{name} {seconds * 1e3:.2f} ms" for name, seconds in network_seconds(results).items())
     print(f"All layers, each call timed from Python: {totals}")
@@ -53,7 +51,7 @@ def print_results(results: pd.DataFrame) -> None:
         print("A kernel that does fewer products than the limit counts, as Winograd does, can pass 100%.")
     for row in results.drop_duplicates("host").itertuples():
         print(
-            f"Measured on {plain(row.host)}, {row.machine['name']}, {row.threads} thread(s): peak "
+            f"Measured on {printable(row.host)}, {row.machine['name']}, {row.threads} thread(s): peak "
             f"{row.limits['flops'] / 1e9:.0f} GFLOP/s, memory {row.limits['memory_bandwidth'] / 1e9:.0f} GB/s"
         )
 

@@ -75,8 +75,8 @@ def in_legend_order(names: Any) -> list[str]:
 
 
 def text(value: object) -> str:
-    """Plotly reads tags in labels, and a layer's name comes from the user's file."""
-    return html.escape(str(value), quote=False)
+    """Plotly reads tags and TeX in labels, and the names of layers and contenders come from users."""
+    return html.escape(str(value), quote=False).replace("$", "&#36;")
 
 
 def layer_axis(names: Iterable[str], title: str = "layer") -> dict[str, Any]:

@@ -15,6 +15,10 @@ MIN_RESTARTS = 4
 TRIMMED = 0.15
 # However small the threshold, a change this near to it may be decided either way.
 MIN_MARGIN = 0.01
+# The share of the intervals of speed-ups that hold the truth.
+CONFIDENCE = 0.95
+# Two copies of one function differ a little by where their code lies, in every round alike.
+PLACEMENT_ERROR = 0.005
 
 
 class Change(NamedTuple):
@@ -34,17 +38,41 @@ class Change(NamedTuple):
         return "faster" if self.high < 0 and self.estimate < -threshold / (1 + threshold) else "no clear change"
 
 
+class Speedup(NamedTuple):
+    """How many times as fast: 2 takes half the time."""
+
+    estimate: float
+    low: float
+    high: float
+
+
 def paired_change(old: Rounds, new: Rounds, restarts: Sequence[int], benchmarks: int) -> Change:
-    """Each restart is one observation: the median ratio of its rounds. The interval is Yuen's, of a trimmed mean."""
+    """Each restart is one observation: the median ratio of its rounds."""
+    ratios = np.log([min(after) / min(before) for before, after in zip(old, new, strict=True)])
+    medians = [np.median(ratios[np.equal(restarts, restart)]) for restart in set(restarts)]
+    mean, reach = _trimmed_mean(medians, ERROR_RATE / benchmarks)
+    if len(medians) < MIN_RESTARTS:
+        reach = math.inf
+    return Change(*map(float, np.expm1([mean, mean - reach, mean + reach])))
+
+
+def paired_speedup(first: Rounds, other: Rounds) -> Speedup:
+    """Of `other` over `first`, in one process. Each round that both took part in is one observation."""
+    ratios = [math.log(min(theirs) / min(own)) for theirs, own in zip(first, other, strict=False)]
+    mean, reach = _trimmed_mean(ratios, (1 - CONFIDENCE) / 2)
+    reach = math.hypot(reach, PLACEMENT_ERROR)
+    return Speedup(*map(float, np.exp([mean, mean - reach, mean + reach])))
+
+
+def _trimmed_mean(observations: Sequence[float], error_rate: float) -> tuple[float, float]:
+    """The mean, and how far Yuen's interval reaches on each side, where it misses the truth at `error_rate`."""
     from scipy.special import stdtrit
 
-    ratios = np.log([min(after) / min(before) for before, after in zip(old, new, strict=True)])
-    medians = np.sort([np.median(ratios[np.equal(restarts, restart)]) for restart in set(restarts)])
-    cut = int(TRIMMED * len(medians))
-    kept = medians[cut : len(medians) - cut]
-    if len(medians) < MIN_RESTARTS:
-        return Change(math.expm1(kept.mean()), -1.0, math.inf)
-    winsorised = np.clip(medians, kept[0], kept[-1])
-    error = math.sqrt(winsorised.var() * len(medians) / (len(kept) * (len(kept) - 1)))
-    reach = error * stdtrit(len(kept) - 1, 1 - ERROR_RATE / benchmarks)
-    return Change(*map(float, np.expm1(kept.mean() + np.array([0, -reach, reach]))))
+    ordered = np.sort(observations)
+    cut = int(TRIMMED * len(ordered))
+    kept = ordered[cut : len(ordered) - cut]
+    if len(kept) < 2:
+        return float(kept.mean()), math.inf
+    winsorised = np.clip(ordered, kept[0], kept[-1])
+    error = math.sqrt(winsorised.var() * len(ordered) / (len(kept) * (len(kept) - 1)))
+    return float(kept.mean()), error * stdtrit(len(kept) - 1, 1 - error_rate)

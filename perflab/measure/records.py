@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 FORMAT = 2
+# The operation of the measurements that `perflab.timeit` takes.
+TIMEIT = "timeit"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -223,7 +225,7 @@ def as_table(measurements: Sequence[Measurement]) -> pd.DataFrame:
         fields = {
             name: hashable(value) for part in (m.parameters, m.problem_fields) for name, value in (part or {}).items()
         }
-        if m.held_out is None:
+        if m.held_out is None and m.operation != TIMEIT:
             row = row | fields | row
         else:
             # A user named these, and may well have a size `count` or a parameter `threads`.

@@ -24,6 +24,7 @@ from perflab.cudalab.records import BoundRecord, read_bound_records
 from perflab.cudalab.sweep import WRITTEN, Request, macros
 from perflab.cudalab.sweep import sweep as compile_sweep
 from perflab.cudalab.tables import bounds_cells, bounds_table, other_findings
+from perflab.figures.tables import as_text, paragraphs
 from perflab.lab.base import parameters
 from perflab.lab.base.controls import explore
 from perflab.lab.base.notebook import Notebook
@@ -121,7 +122,7 @@ class LaunchBounds(Notebook):
         sentences = [bounds_text.where_it_spills(self._short_names[k], self._pairs(k)) for k in self._drawn]
         if len(self._kernels) > len(self._drawn):
             sentences.append(f"These are the {len(self._drawn)} of {len(self._kernels)} kernels that change most.")
-        return HTML(bounds_text.paragraphs(sentences))
+        return HTML(paragraphs(sentences))
 
     def before_and_after(self) -> go.Figure:
         return bounds_figures.before_and_after(
@@ -134,9 +135,7 @@ class LaunchBounds(Notebook):
 
     def trends(self) -> Any:
         """What `against_bound` draws, in words."""
-        return HTML(
-            bounds_text.paragraphs([bounds_text.trend(self._short_names[k], self._sweeps[k]) for k in self._drawn])
-        )
+        return HTML(paragraphs([bounds_text.trend(self._short_names[k], self._sweeps[k]) for k in self._drawn]))
 
     def against_bound(self) -> go.Figure:
         return bounds_figures.against_bound(
@@ -155,7 +154,7 @@ class LaunchBounds(Notebook):
             rows += [
                 {"kernel": kernel, "architecture": ", ".join(own), "advice": text} for text, own in advised.items()
             ]
-        return HTML(_table(rows) + bounds_text.paragraphs([note for note in notes if note]))
+        return HTML(_table(rows) + paragraphs([note for note in notes if note]))
 
     def cures(self) -> Any:
         if not self._is_ours:
@@ -173,12 +172,12 @@ class LaunchBounds(Notebook):
                 for cure, records in cures.items():
                     own = [r for r in records if r.arch == architecture and r.kernel.endswith(direction)]
                     rows += [{"architecture": architecture, "kernel": r.kernel, "cure": cure, **_cells(r)} for r in own]
-        return HTML(bounds_text.paragraphs([_CURES]) + _table(rows))
+        return HTML(paragraphs([_CURES]) + _table(rows))
 
     def times(self) -> Any:
         timed = {k: [record for rivals in self._sweeps[k] for record in rivals if record.rounds] for k in self._drawn}
         if not any(timed.values()):
-            return HTML(bounds_text.paragraphs([f"{self._provenance} Fewer spills is evidence, not a speed-up."]))
+            return HTML(paragraphs([f"{self._provenance} Fewer spills is evidence, not a speed-up."]))
         return bounds_figures.times({self._short_names[k]: own for k, own in timed.items()}, self._provenance)
 
     def explore(self) -> None:
@@ -353,7 +352,7 @@ def _cells(record: BoundRecord) -> dict[str, str]:
 def _table(rows: list[dict[str, str]]) -> str:
     def cell(tag: str, text: str) -> str:
         wrap = "anywhere" if len(text) > 30 else "normal"
-        return f'<{tag} style="text-align: left; overflow-wrap: {wrap}">{bounds_text.as_text(text)}</{tag}>'
+        return f'<{tag} style="text-align: left; overflow-wrap: {wrap}">{as_text(text)}</{tag}>'
 
     body = "".join(f"<tr>{''.join(cell('td', text) for text in row.values())}</tr>" for row in rows)
     return (

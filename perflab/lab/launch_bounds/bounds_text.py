@@ -10,6 +10,7 @@ from perflab.backends.cuda.sass import Instruction, local_traffic
 from perflab.cudalab.advice import advise
 from perflab.cudalab.records import BoundRecord
 from perflab.figures import style
+from perflab.figures.tables import as_text, paragraphs
 from perflab.lab.launch_bounds.bounds_figures import Pair
 
 MAX_SOURCE_LINES, MAX_INSTRUCTIONS = 200, 400
@@ -17,15 +18,6 @@ _BOX = (
     "max-height: 36em; overflow: auto; font: 12px/1.35 monospace; white-space: pre; margin: 0 0 1.5em; padding: 0.5em; "
     "border: 1px solid #CCCCCC"
 )
-
-
-def paragraphs(sentences: Sequence[str]) -> str:
-    return "".join(f"<p>{as_text(sentence)}</p>" for sentence in sentences)
-
-
-def as_text(text: str) -> str:
-    """Jupyter would set what lies between dollar signs as mathematics, unless a tag parts them."""
-    return html.escape(text).replace("$", "<span>$</span>")
 
 
 def change_size(pair: Pair) -> tuple[float, ...]:

@@ -1,0 +1,1 @@
+"""`perflab.timeit`: checks any functions against one another, times them in turns, and tabulates the result."""

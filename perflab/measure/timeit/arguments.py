@@ -1,0 +1,152 @@
+"""A copy of a call's arguments, which functions may write to, and which can be put back as it was given.
+
+Pickle does the walking, so an argument may be any object that pickles. The arrays in it are kept out of the pickle,
+and `memory` copies them. So every contender works at the same addresses, and none has better luck than another.
+"""
+
+import io
+import pickle
+import zlib
+from collections.abc import Callable, Hashable, Sequence
+from types import ModuleType
+from typing import Any
+
+import numba.typed
+import numpy as np
+
+from perflab.core.errors import InputError
+from perflab.measure.answers import host_array
+from perflab.measure.timeit.memory import Array, copy_memory, is_plain_array
+from perflab.runtime.tensors import is_tensor
+
+# A long list holds millions of these, so they are passed over quickly.
+_SCALAR_TYPES = frozenset({int, float, bool, str, bytes, type(None)})
+
+
+class Arguments:
+    """`values` is the copy. `written` has the places of the arguments that some call has been seen to change."""
+
+    def __init__(self, given: Sequence[object]) -> None:
+        self._originals: dict[int, Any] = {}
+        arrays_in = [self._find_arrays(place, argument) for place, argument in enumerate(given)]
+        self._pickled = _pickled(tuple(given), self._keep)
+        self._blocks = copy_memory(filter(is_plain_array, self._originals.values()))
+        self._blocks_of = [{self._blocks[id(array)] for array in found} for found in arrays_in]
+        self.nbytes = sum(block.nbytes for block in set(self._blocks.values()))
+        self.written: set[int] = set()
+        self._rebuild()
+        self._as_given = [_state(value) for value in self.values]
+
+    @property
+    def arrays(self) -> list[Array]:
+        """All that are in `values`, at any depth."""
+        return list(self._views.values())
+
+    def note_writes(self) -> set[int]:
+        """The places of the arguments that now differ from those given. They are added to `written`."""
+        changed = {place for place, value in enumerate(self.values) if _state(value) != self._as_given[place]}
+        self.written |= changed
+        return changed
+
+    def restore(self) -> None:
+        """Only what is `written` is copied again, since copying the rest would push it out of the caches."""
+        if self.written:
+            for block in {block for place in self.written for block in self._blocks_of[place]}:
+                block.restore()
+            self._rebuild()
+
+    def _keep(self, value: object) -> int:
+        self._originals[id(value)] = value
+        return id(value)
+
+    def _find_arrays(self, place: int, argument: object) -> list[Array]:
+        found = []
+
+        def note(value: object) -> int:
+            if is_plain_array(value):
+                found.append(value)
+            return self._keep(value)
+
+        try:
+            _pickled(argument, note)
+        except Exception as error:
+            raise InputError(
+                f"argument {place + 1}, of type {type(argument).__name__}, cannot be copied for each call: {error}. "
+                "If no contender changes it, bind it with functools.partial"
+            ) from error
+        return found
+
+    def _rebuild(self) -> None:
+        """The objects are new, so a shape that was changed or a list that was sorted is undone too."""
+        self._views = {key: block.view_like(self._originals[key]) for key, block in self._blocks.items()}
+        self.values: tuple[Any, ...] = _Unpickler(self._pickled, self._originals | self._views).load()
+
+
+def _is_shared(value: object) -> bool:
+    """Whether the contenders get the caller's own object. Code, types and sentinels are known by their identity."""
+    return callable(value) or isinstance(value, ModuleType | np.dtype) or type(value) is object
+
+
+def _state(value: object) -> bytes:
+    """Bytes that change when `value` does."""
+    try:
+        return _pickled(value, lambda part: _array_state(part) if is_plain_array(part) else id(part))
+    except Exception:
+        # It pickled when it was given, so it has changed.
+        return b""
+
+
+def _array_state(array: Array) -> Hashable:
+    values = host_array(array)
+    state = values.shape, values.strides, values.dtype.str, zlib.crc32(values.ravel("K").view(np.uint8))
+    if is_tensor(array) and array.is_leaf and array.grad is not None:
+        return state, _state(array.grad)
+    return state
+
+
+def _pickled(value: object, stand_in: Callable[[Any], Hashable]) -> bytes:
+    """With what `stand_in` gives in place of each array and each shared object."""
+    file = io.BytesIO()
+    _Pickler(file, stand_in).dump(value)
+    return file.getvalue()
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, stand_in: Callable[[Any], Hashable]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._stand_in = stand_in
+
+    def persistent_id(self, value: object) -> Hashable:
+        if type(value) not in _SCALAR_TYPES and (is_plain_array(value) or _is_shared(value)):
+            return self._stand_in(value)
+        return None
+
+    def reducer_override(self, value: Any) -> Any:
+        """Numba's typed containers do not pickle themselves."""
+        if isinstance(value, numba.typed.List):
+            return _typed_list, (numba.typeof(value), list(value))
+        if isinstance(value, numba.typed.Dict):
+            return _typed_dict, (numba.typeof(value), list(value.items()))
+        return NotImplemented
+
+
+def _typed_list(kind: numba.types.ListType, items: list[object]) -> numba.typed.List:
+    made = numba.typed.List.empty_list(kind.item_type)
+    for item in items:
+        made.append(item)
+    return made
+
+
+def _typed_dict(kind: numba.types.DictType, items: list[tuple[object, object]]) -> numba.typed.Dict:
+    made = numba.typed.Dict.empty(kind.key_type, kind.value_type)
+    made.update(items)
+    return made
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, pickled: bytes, objects: dict[int, Any]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._objects = objects
+
+    def persistent_load(self, key: int) -> Any:
+        return self._objects[key]
