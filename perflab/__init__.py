@@ -24,7 +24,6 @@ from perflab.fusion.fuse import fuse, fusion_disabled
 from perflab.measure.calibration import calibrate
 from perflab.measure.gate import gate
 from perflab.measure.loading import load_results
-from perflab.measure.registration import register, unregister
 from perflab.measure.sweeps import benchmark
 from perflab.measure.timeit.call import timeit
 from perflab.measure.timeit.outcome import Timing
@@ -35,7 +34,10 @@ from perflab.runtime.explain import explain
 from perflab.runtime.state import get_num_threads, set_num_threads
 from perflab.tuning.operation import operation
 from perflab.tuning.report import Tuning
+from perflab.tuning.shipped import add_tuning_calls, register, unregister
 from perflab.workloads.workload import load_workload
+
+add_tuning_calls()
 
 __all__ = [
     "ArgumentKindError",

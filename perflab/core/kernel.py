@@ -10,7 +10,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from perflab.core.errors import InputError
-from perflab.core.identity import code_digest, source_digest
+from perflab.core.identity import Snapshot, code_digest, source_digest
 
 Work = Mapping[str, float]
 
@@ -64,7 +64,7 @@ class Kernel:
     These three take as keywords those of the `parameters` that the caller has set.
 
     A kernel that is not `repeatable` runs only when named. `rates` stand in place of the calibration's. `code` is
-    the function or class that it is made from, if `build` is a wrapper that kernels share.
+    the function or class that it is made from, if `build` is a wrapper that kernels share, or a `Snapshot` of a user's.
     """
 
     name: str
@@ -81,6 +81,8 @@ class Kernel:
     @property
     def digest(self) -> str:
         """Of its code. Rates and samples hold only for the code that they were measured on."""
+        if isinstance(self.code, Snapshot):
+            return self.code.digest
         code = self.code or self.build
         module = getattr(getattr(code, "func", code), "__module__", None) or ""
         return (

@@ -1,16 +1,22 @@
-"""An operation: all that the call path, the calibration and the benchmarks need to know of it."""
+"""An operation: all that the call path, the planner, the checker and the benchmarks need to know of it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from itertools import chain, count
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from perflab.core.kernel import Kernel
+from perflab.core.example import Example
+from perflab.core.kernel import Kernel, plain_name
 from perflab.core.problem import Problem
+
+# A fingerprint for each, under a name such as "package scipy" or "file /home/me/fast.so".
+Libraries = dict[str, str]
 
 
 class Peer(NamedTuple):
@@ -30,6 +36,9 @@ class Operation:
     - `call(problem, inputs)` is what a user would write, still open to `kernel=`.
     - `peers(problem, inputs, cleanup)` are other libraries' calls, on the device that holds `inputs`.
     - An `elementwise` operation follows NumPy's ufuncs: `out=` may be an input itself, or have another type.
+
+    A tuning prices the kernels on the problems that it covers. For any other problem a calibration's rates do, if the
+    operation `has_rates`. A user's has none, since nothing but its tuning vouches for its kernels.
     """
 
     function: Callable[..., Any]
@@ -42,14 +51,48 @@ class Operation:
     awkward: Callable[[], Iterable[Problem]] = lambda: ()
     peers: Callable[[Any, Sequence[Any], ExitStack], Mapping[str, Peer]] = lambda problem, inputs, cleanup: {}
     elementwise: bool = False
+    has_rates: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        self.name = self.function.__name__
-        OPERATIONS[self.name] = self
+        self.name = getattr(self.function, "__name__", "operation")
+        if self.has_rates:
+            OPERATIONS[self.name] = self
 
     def kernels_on(self, device: str) -> list[Kernel]:
         return [kernel for kernel in self.kernels if kernel.device == device]
 
+    def replace_kernels(self, name: str, kernels: Iterable[Kernel]) -> None:
+        """Put these in place of the kernel of that name, with all its settings."""
+        self.kernels = (*(kernel for kernel in self.kernels if plain_name(kernel.name) != name), *kernels)
 
-# Each of our operations, under the name that its problems give.
+    def example(self, problem: Problem, place: Callable[[np.ndarray], Any]) -> Example:
+        """With random values, which `place` brings to the device."""
+        inputs = [place(array) for array in problem.random_inputs()]
+        names = chain(self.arrays, (f"number {number}" for number in count(len(self.arrays))))
+        arrays = dict(zip(names, inputs, strict=False))
+        call = self.call(problem, inputs)
+        return Example(
+            problem,
+            arrays,
+            call=lambda kernel: partial(call, kernel=kernel),
+            call_afresh=lambda kernel: partial(self.call(problem, inputs), kernel=kernel),
+            redrawn=dict(zip(arrays, problem.random_inputs(seed=1), strict=True)),
+            exact=partial(self.reference, problem),
+        )
+
+    def problems_at(self, sizes: Mapping[str, Any] | None) -> dict[str, Problem]:
+        """The problems of a benchmark, by name, for an operation that is defined over sizes."""
+        raise NotImplementedError
+
+    @property
+    def basis(self) -> str:
+        """A digest of what its kernels are checked against. A tuning belongs to one basis."""
+        return self.name
+
+    def libraries(self) -> dict[str, Libraries]:
+        """What each kernel depends on beside its own code. A tuning lapses with another build of any."""
+        return {}
+
+
+# The operations that have rates, under the name that their problems give.
 OPERATIONS: dict[str, Operation] = {}

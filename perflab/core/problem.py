@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from perflab.core.layout import Layout, Shape, compute_type, dense_strides, layout_of
+from perflab.core.target import Gpu, Target
 
 
 class Spec(NamedTuple):
@@ -39,6 +40,18 @@ class Spec(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Facts(NamedTuple):
+    """A problem as a tuning sees it.
+
+    Problems of one `kind` share a model, which reads their `numbers`. A kernel that was checked on one problem is
+    trusted on another only if their `details` agree too.
+    """
+
+    kind: str
+    numbers: dict[str, float]
+    details: dict[str, str]
 
 
 class Problem:
@@ -90,6 +103,11 @@ class Problem:
     def is_cold(self) -> bool:
         """Whether its constants have left the caches since the last call, as they do in a large model."""
         return False
+
+    def facts(self, target: Target | Gpu) -> Facts:
+        """A kernel's best tiles follow every length and the thread count, so each problem is a kind of its own."""
+        where = target.name if isinstance(target, Gpu) else f"{target.threads} thread(s)"
+        return Facts(f"{self.to_dict()} on {where}", {}, {})
 
     def random_inputs(self, seed: int = 0) -> list[np.ndarray]:
         rng, arrays = np.random.default_rng(seed), []

@@ -19,7 +19,10 @@ from perflab.dispatch.rates import Rates, costs
 
 @dataclass(frozen=True)
 class Candidate:
-    """`seconds` is predicted, and is the sum of `terms`. For a kernel that is rejected or not priced it is infinite."""
+    """`seconds` is predicted, and is the sum of `terms`. For a kernel that is rejected or not priced it is infinite.
+
+    The terms are those of a fit. Counts that grow together trade shares in it, so they do not say where the time goes.
+    """
 
     name: str
     summary: str
@@ -51,16 +54,14 @@ class Candidate:
         )
 
     def reason(self) -> str:
-        """Why it was rejected or has no price, or where most of its time goes."""
+        """Why it was rejected or has no price, or else its technique."""
         if self.rejected:
             return self.rejected
         if unknown := [term for term, cost in self.terms.items() if cost == math.inf]:
             return f"not priced: no rate for {', '.join(unknown)}"
         if self.seconds == math.inf:
             return f"not priced: {self.summary}"
-        largest = sorted(self.terms.items(), key=lambda term: -term[1])[:3]
-        shares = ", ".join(f"{name} {cost / self.seconds:.0%}" for name, cost in largest if cost > self.seconds / 50)
-        return shares if self.repeatable else f"{shares}; not repeatable, so it runs only when named"
+        return self.summary if self.repeatable else f"{self.summary}; not repeatable, so it runs only when named"
 
     @property
     def parameters(self) -> Mapping[str, Parameter]:
@@ -133,14 +134,14 @@ class Plan:
     def _rows(self) -> list[tuple[str, str, str, str]]:
         rows = [
             (
-                "*" * (c.name == self.chosen),
+                "*" if c.name == self.chosen else "",
                 c.name,
                 "-" if not math.isfinite(c.seconds) else f"{c.seconds * 1e6:,.1f}",
                 c.reason(),
             )
             for c in self.candidates
         ]
-        return [("", "kernel", "predicted us", "largest costs, or why rejected"), *rows]
+        return [("", "kernel", "predicted us", "technique, or why rejected"), *rows]
 
     def __repr__(self) -> str:
         width = max(len(candidate.name) for candidate in self.candidates)

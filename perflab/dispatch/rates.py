@@ -245,13 +245,13 @@ def stored_calibration(kernels: Iterable[Kernel]) -> Calibration | None:
 
 
 def cpu_rates(own: Calibration | None, threads: int) -> tuple[Rates, str]:
-    """And where they come from. Shipped rates stand in for any kernel or term that `own` lacks."""
+    """The rates, and where they come from. Shipped rates stand in for any kernel or term that `own` lacks."""
     shipped = shipped_calibration()
     defaults = shipped.rates[shipped.nearest(threads)]
     if own is None or not own.rates:
         return defaults, f"default rates measured on {shipped.machine['name']}"
     nearest = own.nearest(threads)
-    source = f"this machine's calibration at {nearest} thread(s)" + _BUSY * (nearest in own.busy)
+    source = f"this machine's calibration at {nearest} thread(s)" + (_BUSY if nearest in own.busy else "")
     return _overlaid(defaults, own.rates[nearest]), source
 
 
@@ -260,7 +260,8 @@ def gpu_rates(own: Calibration | None, gpu: Gpu, names: Iterable[str]) -> tuple[
     measured: Rates = {}
     source = f"the specification of the {gpu.name}, with nothing measured"
     if own and own.gpu and own.gpu.covers(gpu):
-        measured, source = own.gpu.rates, f"this machine's calibration of the {gpu.name}" + _BUSY * ("cuda" in own.busy)
+        measured = own.gpu.rates
+        source = f"this machine's calibration of the {gpu.name}" + (_BUSY if "cuda" in own.busy else "")
     host = {**modelled_host_rates(gpu), **measured.get(HOST, {})}
     return _overlaid(dict.fromkeys(names, modelled_kernel_rates(gpu) | host) | {HOST: host}, measured), source
 

@@ -126,7 +126,6 @@ def choices_table(results: pd.DataFrame) -> Any:
             "problem": in_words(chosen),
             "count": chosen["count"],
             "chosen": chosen.contender,
-            "its largest predicted costs": chosen.largest_costs,
             "runner-up, predicted": runner_up,
             "predicted µs": f"{chosen.predicted_seconds * 1e6:,.1f}",
             "measured µs": f"{chosen.seconds * 1e6:,.1f}",

@@ -1,18 +1,20 @@
-"""Checks a result of any structure and type against a reference that rounds as much as the candidate does."""
+"""The one comparison of an outcome with the right one. References differ only in how far they may be missed."""
 
-import contextlib
-import mmap
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
-from perflab.backends.cuda import arrays
 from perflab.core.errors import InputError, WrongAnswerError
-from perflab.measure.checking import typical_size
-from perflab.runtime.tensors import is_tensor
+from perflab.core.example import Tolerance
+from perflab.measure.inputs import Inputs, Outcome, element_at, host_array, type_name
+from perflab.measure.timing import Call
 
-# Of an element's own size plus the typical one. Integers must be equal.
+# Against an exact reference, one element may be off by so many tolerances of its own size, and of the typical one.
+OWN_SLACK, TYPICAL_SLACK = 10, 30
+# The typical size of a large result is taken from a sample, if that has enough different sizes in it.
+SAMPLED_SIZES, ENOUGH_SIZES = 1 << 14, 100
+# Against a reference that rounds, of an element's own size plus the typical one. Integers must be equal.
 RELATIVE_TOLERANCES = {"bfloat16": 3e-2, "float16": 5e-3, "float32": 1e-4, "complex64": 1e-4}
 FINEST_TOLERANCE = 1e-10
 PERTURBATIONS = 3
@@ -20,146 +22,112 @@ PERTURBATIONS = 3
 FURTHER = 8
 
 
-class Tolerance(NamedTuple):
-    rtol: float | None = None
-    atol: float = 0.0
-
-
-def host_array(value: Any) -> np.ndarray:
-    """A view if it can be."""
-    if is_tensor(value):
-        return (value.float() if _type_name(value) == "bfloat16" else value).numpy(force=True)
-    return arrays.download(value) if arrays.is_device_array(value) else np.asarray(value)
-
-
-class Inputs:
-    """Arguments, with a copy of what they held."""
-
-    def __init__(self, named: Mapping[str, Any]) -> None:
-        self.named, self.copies = named, {name: host_array(array).copy("K") for name, array in named.items()}
-
-    def check(self, who: str) -> None:
-        """A changed argument is also put right, for the next candidate."""
-        for name, before in self.copies.items():
-            after = host_array(self.named[name])
-            if (after.shape, after.dtype) != (before.shape, before.dtype):
-                raise WrongAnswerError(f"{who} changed its input {name} to {after.dtype}{list(after.shape)}")
-            if np.array_equal(after, before):
-                continue
-            # A NaN that is still NaN has not changed.
-            if (changed := (after != before) & ((after == after) | (before == before))).any():
-                place = _place(np.argmax(changed), before.shape)
-                message = f"{who} changed its input {name}: element {place} was {before[place]} and is {after[place]}"
-                self.restore()
-                raise WrongAnswerError(message)
-
-    @contextlib.contextmanager
-    def holding(self, values: Mapping[str, np.ndarray]) -> Iterator[None]:
-        """The same arrays, with other values in some of them for a while."""
-        values = {name: each for name, each in values.items() if self.may_change(name)}
-        try:
-            for name, each in values.items():
-                self._write(name, each)
-            yield
-        finally:
-            for name in values:
-                self._write(name, self.copies[name])
-
-    def restore(self) -> None:
-        for name, values in self.copies.items():
-            if not np.array_equal(host_array(self.named[name]), values):
-                self._write(name, values)
-
-    def may_change(self, name: str) -> bool:
-        """Not if it maps a file, which a crash would leave with our values in it."""
-        holder = self.named[name]
-        while isinstance(holder, np.ndarray):
-            holder = holder.base
-        return self._is_writable(name) and not isinstance(holder, mmap.mmap)
-
-    def _is_writable(self, name: str) -> bool:
-        """A broadcast view is not, and nor is a view of memory that is read-only."""
-        array, host = self.named[name], self.copies[name]
-        steps = array.stride() if is_tensor(array) else array.strides
-        if any(step == 0 and length > 1 for step, length in zip(steps, host.shape, strict=True)):
-            return False
-        return not isinstance(array, np.ndarray) or array.flags.writeable or array.flags.owndata
-
-    def _write(self, name: str, values: np.ndarray) -> None:
-        array = self.named[name]
-        if not self._is_writable(name):
-            return
-        if is_tensor(array):
-            array.detach().copy_(array.new_tensor(values))
-        elif isinstance(array, np.ndarray):
-            was_writeable, array.flags.writeable = array.flags.writeable, True
-            np.asarray(array)[...] = values
-            array.flags.writeable = was_writeable
-        else:
-            arrays.transfer(values, array)
-
-
 class Expected:
-    """The reference's answer, and how far each of its elements may be missed."""
+    """The right outcome, part by part, and the `bounds` on how far each of its elements may be missed."""
 
-    def __init__(self, answer: Any, reference: Callable[[], Any], inputs: Inputs, tolerance: Tolerance) -> None:
-        self.is_tuple, self.reference, self.inputs = isinstance(answer, tuple | list), reference, inputs
-        self.parts = [host_array(part).copy("K") for part in _parts(answer)]
-        if strange := [part for part in self.parts if part.dtype.kind not in "biufc"]:
-            raise InputError(f"a result must be an array, a number or a tuple of them, got {strange[0].tolist()!r:.60}")
-        self.types = [_type_name(part) if getattr(part, "shape", ()) else None for part in _parts(answer)]
-        # A sum of float32 numbers is no more exact for being returned as a Python float.
-        usual = max(
-            RELATIVE_TOLERANCES.get(_type_name(each), FINEST_TOLERANCE)
-            for each in (*inputs.named.values(), *_parts(answer))
-        )
-        self.rtol = usual if tolerance.rtol is None else tolerance.rtol
-        self.perturbation = min(self.rtol, usual)
-        self.bounds = [_bounds(part, self.rtol, tolerance.atol) for part in self.parts]
+    def __init__(self, outcome: Outcome) -> None:
+        # While the outcome is held, its memory cannot be handed to a candidate.
+        self.outcome = outcome
+        self.parts = {where: host_array(part) for where, part in self._parts_of(outcome).items()}
+        self.bounds: dict[str, Any] = {}
+        # The type that a part must have, where that is fixed.
+        self._types: dict[str, str] = {}
+        self._norm_tolerance: float | None = None
         # These widen the bounds. They are costly, so each waits until an answer needs it.
-        self._allowances = [self._allow_near_zero, self._allow_for_cancellation]
-        # While it is held, its memory cannot be handed to a candidate.
-        self._answer = answer
+        self._allowances: list[Callable[[], None]] = []
 
-    def check(self, who: str, answer: Any) -> float:
-        """The largest error, relative to the largest element."""
-        parts = _parts(answer)
-        if isinstance(answer, tuple | list) != self.is_tuple or len(parts) != len(self.parts):
-            gave = f"a tuple of {len(parts)}" if isinstance(answer, tuple | list) else type(answer).__name__
-            wanted = f"a tuple of {len(self.parts)}" if self.is_tuple else "one result"
-            raise WrongAnswerError(f"{who} gave {gave}, and the reference {wanted}")
-        names = [f"{who}, in result {place}," if self.is_tuple else who for place in range(len(parts))]
-        return max(map(self._check_part, names, range(len(parts)), parts), default=0.0)
+    def check(self, who: str, outcome: Outcome) -> float:
+        """The largest relative error of any part. Raises `WrongAnswerError` if one is wrong."""
+        wanted, given = _count(self.outcome.returned), _count(outcome.returned)
+        if self.outcome.returned is not None and given != wanted:
+            gave = type(outcome.returned).__name__ if given is None else f"a tuple of {given}"
+            reference = "one result" if wanted is None else f"a tuple of {wanted}"
+            raise WrongAnswerError(f"{who} gave {gave}, and the reference {reference}")
+        parts = self._parts_of(outcome).items()
+        return max((self._check_part(who + where, where, part) for where, part in parts), default=0.0)
 
     def is_near(self, other: "Expected") -> bool:
         """Whether two of the reference's answers differ by no more than rounding."""
-        if [part.shape for part in self.parts] != [part.shape for part in other.parts]:
+        if _shapes(self.parts) != _shapes(other.parts):
             return False
-        return all(
-            np.all(_errors(*pair) <= bound) for *pair, bound in zip(other.parts, self.parts, self.bounds, strict=True)
-        )
+        return all(np.all(_errors(other.parts[at], part) <= self.bounds[at]) for at, part in self.parts.items())
 
-    def _check_part(self, who: str, place: int, part: Any) -> float:
-        got, expected = host_array(part), self.parts[place]
+    def _parts_of(self, outcome: Outcome) -> dict[str, Any]:
+        """Each under the words that place it in a message. If the reference only writes, nothing returned counts."""
+        parts = {f", in {name},": values for name, values in outcome.written.items()}
+        if self.outcome.returned is None and self.outcome.written:
+            return parts
+        if _count(outcome.returned) is None:
+            return parts | {"": outcome.returned}
+        return parts | {f", in result {place},": part for place, part in enumerate(outcome.returned)}
+
+    def _check_part(self, who: str, where: str, part: Any) -> float:
+        who, got, expected = who.replace(",,", ","), host_array(part), self.parts[where]
         if got.dtype.kind not in "biufc":
             raise WrongAnswerError(f"{who} gave {part!r:.60}, which is no array and no number")
         if got.shape != expected.shape:
             raise WrongAnswerError(f"{who} gave shape {got.shape}, and the reference {expected.shape}")
-        if self.types[place] not in (None, _type_name(part)):
-            raise WrongAnswerError(f"{who} gave {_type_name(part)}, and the reference {self.types[place]}")
+        if where in self._types and self._types[where] != type_name(part):
+            raise WrongAnswerError(f"{who} gave {type_name(part)}, and the reference {self._types[where]}")
+
         errors = _errors(got, expected)
-        while self._allowances and not np.all(errors <= self.bounds[place]):
+        while self._allowances and not np.all(errors <= self.bounds[where]):
             self._allowances.pop(0)()
-        if (wrong := ~(errors <= self.bounds[place])).any():
-            worst = _place(np.argmax(np.where(wrong, errors, 0)), got.shape)
-            where = f"in {wrong.sum():,} of {wrong.size:,} elements. The worst element is {worst}"
-            allowed = np.broadcast_to(self.bounds[place], got.shape)[worst]
-            raise WrongAnswerError(
-                f"{who} is off {where if worst else 'in its value'}: {got[worst]!s}, where the reference has "
-                f"{expected[worst]!s}. The error is {errors[worst]:.3g}, and {allowed:.3g} is allowed"
-            )
-        largest = float(errors.max(initial=0))
-        return largest and largest / (float(_magnitudes(expected).max()) or 1)
+        wrong = ~(errors <= self.bounds[where])
+        measure = _largest if self._norm_tolerance is None else _norm
+        error = measure(errors) and measure(errors) / (measure(_magnitudes(expected)) or 1.0)
+        if self._norm_tolerance is not None and not error <= self._norm_tolerance:
+            extent = f"by {error:.2g} in relative norm, and {self._norm_tolerance:g} is allowed"
+        elif wrong.any():
+            extent = f"in {wrong.sum():,} of {wrong.size:,} elements" if got.shape else "in its value"
+        else:
+            return error
+
+        worst = element_at(np.argmax(np.where(wrong, errors, 0) if wrong.any() else errors), got.shape)
+        element = f". The worst element is {worst}" if worst else ""
+        message = f"{who} is off {extent}{element}: {got[worst]!s}, where the reference has {expected[worst]!s}"
+        if wrong.any():
+            allowed = np.broadcast_to(self.bounds[where], got.shape)[worst]
+            message += f". The error is {errors[worst]:.3g}, and {allowed:.3g} is allowed"
+        raise WrongAnswerError(message)
+
+
+class Exact(Expected):
+    """From a reference that rounds far less than what is checked.
+
+    `tolerance` bounds the error in relative norm. A norm hides one wrong element among millions, so each has a bound.
+    """
+
+    def __init__(self, answer: np.ndarray, tolerance: float) -> None:
+        super().__init__(Outcome(answer))
+        sizes = _magnitudes(answer)
+        self.bounds = {"": tolerance * (OWN_SLACK * sizes + TYPICAL_SLACK * _typical_size(sizes))}
+        self._norm_tolerance = tolerance
+
+
+class Rounded(Expected):
+    """From a reference that rounds as much as what is checked. `outcome` is what `reference` made of the `inputs`."""
+
+    def __init__(self, outcome: Outcome, reference: Call, inputs: Inputs, tolerance: Tolerance) -> None:
+        super().__init__(outcome)
+        self._reference = reference
+        self._inputs = inputs
+        # The reference may return a view of an argument, or a buffer that it uses again.
+        self.parts = {where: part.copy("K") for where, part in self.parts.items()}
+        if strange := [part.tolist() for part in self.parts.values() if part.dtype.kind not in "biufc"]:
+            hint = ". Name in writes= the arguments that hold its results" if strange[0] is None else ""
+            raise InputError(f"a result must be an array, a number or a tuple of them, got {strange[0]!r:.60}{hint}")
+        given = self._parts_of(outcome)
+        self._types = {where: type_name(part) for where, part in given.items() if getattr(part, "shape", ())}
+        # A sum of float32 numbers is no more exact for being returned as a Python float.
+        types = map(type_name, (*inputs.named.values(), *given.values()))
+        usual = max((RELATIVE_TOLERANCES.get(name, FINEST_TOLERANCE) for name in types), default=FINEST_TOLERANCE)
+        self._rtol = usual if tolerance.rtol is None else tolerance.rtol
+        self._perturbation = min(self._rtol, usual)
+        self._floats = [where for where, part in self.parts.items() if part.dtype.kind in "fc"]
+        self.bounds = dict.fromkeys(self.parts, np.float64(tolerance.atol))
+        self.bounds |= {where: _magnitudes(self.parts[where]) * self._rtol + tolerance.atol for where in self._floats}
+        self._allowances = [self._allow_near_zero, self._allow_for_cancellation]
 
     def _allow_near_zero(self) -> None:
         """A formula such as 1 + tanh(x) loses all the digits of a result near zero, whatever the inputs' last bits.
@@ -168,9 +136,9 @@ class Expected:
         lifted if no input can be moved, since nothing else then allows for terms that cancel.
         """
         limit = 1.0 if self._movable() else np.inf
-        for place, part in enumerate(self.parts):
-            if part.dtype.kind in "fc":
-                self.bounds[place] = self.bounds[place] + self.rtol * min(typical_size(_magnitudes(part)), limit)
+        for where in self._floats:
+            typical = _typical_size(_magnitudes(self.parts[where]))
+            self.bounds[where] = self.bounds[where] + self._rtol * min(typical, limit)
 
     def _allow_for_cancellation(self) -> None:
         """Where terms cancel, rounding decides the result. So an element may also be as far off as the reference's
@@ -179,63 +147,81 @@ class Expected:
         Whole numbers may be a mask or labels, which the reference compares exactly. The jump that moving them causes
         is no rounding, so for them only a smooth movement counts.
         """
-        floats = [place for place, part in enumerate(self.parts) if part.dtype.kind in "fc"]
-        if not (floats and self.perturbation):
+        if not (self._floats and self._perturbation):
             return
-        movable, rng, usual = self._movable(), np.random.default_rng(0), list(self.bounds)
+        movable, rng, usual = self._movable(), np.random.default_rng(0), dict(self.bounds)
         whole = [name for name, values in movable.items() if np.array_equal(values, values.round())]
         for names in filter(None, ([name for name in movable if name not in whole], whole)):
             for _ in range(PERTURBATIONS):
                 noise = {name: rng.standard_normal(movable[name].shape, np.float32) for name in names}
                 # Both ways, because a result that is clipped moves in only one.
-                for share in (self.perturbation, -self.perturbation):
+                for share in (self._perturbation, -self._perturbation):
                     near = self._movement(noise, share)
                     far = self._movement(noise, FURTHER * share) if names is whole else None
-                    for place in floats:
-                        allowed = near[place] if far is None else np.where(far[place] > 2 * near[place], near[place], 0)
-                        self.bounds[place] = np.maximum(self.bounds[place], usual[place] + allowed)
+                    for where in self._floats:
+                        allowed = near[where] if far is None else np.where(far[where] > 2 * near[where], near[where], 0)
+                        self.bounds[where] = np.maximum(self.bounds[where], usual[where] + allowed)
 
     def _movable(self) -> dict[str, np.ndarray]:
-        copies = self.inputs.copies.items()
-        return {name: values for name, values in copies if values.dtype.kind in "fc" and self.inputs.may_change(name)}
+        inputs = self._inputs
+        floats = {name: values for name, values in inputs.copies.items() if values.dtype.kind in "fc"}
+        return {
+            name: values for name, values in floats.items() if inputs.may_change(name) and name not in inputs.outputs
+        }
 
-    def _movement(self, noise: Mapping[str, np.ndarray], share: float) -> list[np.ndarray]:
+    def _movement(self, noise: Mapping[str, np.ndarray], share: float) -> dict[str, np.ndarray]:
         """Of each part of the reference's answer, when each input moves by `share` of its `noise`."""
-        copies, still = self.inputs.copies, [np.zeros(())] * len(self.parts)
+        copies, still = self._inputs.copies, dict.fromkeys(self.parts, np.zeros(()))
         with np.errstate(all="ignore"):
             moved = {name: copies[name] * (1 + np.float64(share) * each) for name, each in noise.items()}
-            with self.inputs.holding({name: values.astype(copies[name].dtype) for name, values in moved.items()}):
+            with self._inputs.holding({name: values.astype(copies[name].dtype) for name, values in moved.items()}):
                 try:
-                    parts = [host_array(part) for part in _parts(self.reference())]
+                    outcome = self._inputs.run(self._reference)
+                    parts = {where: host_array(part) for where, part in self._parts_of(outcome).items()}
                 except Exception:
                     # It may insist on inputs that are sorted, say, or sum to one.
                     return still
-                if [part.shape for part in parts] != [part.shape for part in self.parts]:
+                if _shapes(parts) != _shapes(self.parts):
                     return still
-                return [np.nan_to_num(each, posinf=0) for each in map(_errors, parts, self.parts)]
+                return {at: np.nan_to_num(_errors(part, self.parts[at]), posinf=0) for at, part in parts.items()}
 
 
-def _parts(answer: Any) -> Sequence[Any]:
-    return answer if isinstance(answer, tuple | list) else [answer]
+def _count(returned: Any) -> int | None:
+    """How many results are in a tuple of them. None for a single result."""
+    return len(returned) if isinstance(returned, tuple | list) else None
 
 
-def _type_name(value: Any) -> str:
-    return str(getattr(value, "dtype", "")).removeprefix("torch.")
+def _shapes(parts: Mapping[str, np.ndarray]) -> dict[str, tuple[int, ...]]:
+    return {where: part.shape for where, part in parts.items()}
 
 
-def _place(index: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(map(int, np.unravel_index(index, shape)))
+def _typical_size(sizes: np.ndarray) -> float:
+    """The lower quartile of the different sizes other than zero. Outliers and a mask's fill do not move it."""
+    sizes = sizes.ravel("K")
+    is_large = sizes.size > SAMPLED_SIZES
+    different = np.unique(np.random.default_rng(0).choice(sizes, SAMPLED_SIZES) if is_large else sizes)
+    if is_large and len(different) < ENOUGH_SIZES:
+        different = np.unique(sizes)
+    different = different[different > 0]
+    if len(different) < 4:
+        # So few say nothing of the scale: they may all be fills, beside zeros.
+        return float(different.min(initial=1))
+    return float(different[len(different) // 4])
+
+
+def _largest(sizes: np.ndarray) -> float:
+    return float(sizes.max(initial=0))
+
+
+def _norm(sizes: np.ndarray) -> float:
+    # Not BLAS, whose threads would still be spinning when the timing starts.
+    with np.errstate(over="ignore"):
+        return float(np.sqrt(np.square(sizes, dtype=np.float64).sum()))
 
 
 def _magnitudes(array: np.ndarray) -> np.ndarray:
     sizes = np.abs(array.astype(np.result_type(array, np.float32), copy=False))
     return sizes if np.isfinite(sizes.max(initial=0)) else np.nan_to_num(sizes, posinf=0)
-
-
-def _bounds(expected: np.ndarray, rtol: float, atol: float) -> Any:
-    if expected.dtype.kind not in "fc":
-        return np.float64(atol)
-    return _magnitudes(expected) * rtol + atol
 
 
 def _errors(got: np.ndarray, expected: np.ndarray) -> np.ndarray:

@@ -45,8 +45,14 @@ EFFORTS = {"cpu": Effort(rounds=4, seconds=0.0008), "cuda": Effort(rounds=1, sec
 def calibrate(*, device: str | None = None, progress: bool = True) -> None:
     """Measure this machine at the current thread count, store its cost model, and plan with it from now on.
 
-    It covers the GPU too if there is one, and tunes its kernels' tiles; `device` limits it to "cpu" or "cuda". It
-    takes under two minutes once the kernels are compiled. What is not measured again keeps its rates.
+    It takes under two minutes once the kernels are compiled. What is not measured again keeps its rates.
+
+    Args:
+        device: "cpu" or "cuda". By default it covers the GPU too if there is one, and tunes its kernels' tiles.
+        progress: Whether to show progress on standard error.
+
+    Example:
+        perflab.calibrate(device="cpu")
     """
     fresh = measure_calibration(device, progress)
     try:
@@ -91,7 +97,7 @@ def calibration_problems(device: str) -> list[Problem]:
 
 
 def measure_rates(device: Device, progress: bool, tuned: GpuCalibration | None = None) -> tuple[Rates, bool]:
-    """And whether the host was busy."""
+    """The rates of each kernel, and whether the host was busy while they were measured."""
     problems, samples, shares, spent = calibration_problems(device.name), defaultdict(list), [], 0.0
     warm = in_batches((p for p in problems if not p.is_cold), PROBLEMS_PER_BATCH, lambda problem: problem.least_bytes)
     cold = in_batches((p for p in problems if p.is_cold), COLD_PROBLEMS_PER_BATCH, lambda problem: 0)

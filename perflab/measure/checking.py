@@ -1,6 +1,10 @@
 """No contender is timed before its answer is checked."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,66 +12,152 @@ import numpy as np
 from perflab.backends.cpu.host import host_target
 from perflab.backends.cuda import device
 from perflab.core.errors import WrongAnswerError
+from perflab.core.example import REFERENCE, Example
 from perflab.core.operation import OPERATIONS, Operation
 from perflab.core.problem import Problem
+from perflab.measure import fresh
+from perflab.measure.answers import Exact, Expected, Rounded
+from perflab.measure.devices import Device
+from perflab.measure.fresh import Change
+from perflab.measure.gpu import caller_seconds
+from perflab.measure.inputs import Inputs, Outcome, host_array
 from perflab.measure.spoiling import FILLS, spoilt_memory
-from perflab.runtime.arrays import is_on_gpu, on_host
+from perflab.measure.timing import Call, Timer
+from perflab.runtime.arrays import is_on_gpu
 
-# In relative norm. For the 16-bit types it is the rounding of the result.
+# In relative norm, against an exact reference. For the 16-bit types it is the rounding of the result.
 TOLERANCES = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 2e-5, "float64": 1e-12}
-# One element may be off by so many tolerances of its own size, plus so many of the typical one.
-OWN_SLACK, TYPICAL_SLACK = 10, 30
-# The typical size of a large result is taken from a sample, if that has enough different sizes in it.
-SAMPLED_SIZES, ENOUGH_SIZES = 1 << 14, 100
-
-
-def typical_size(sizes: np.ndarray) -> float:
-    """The lower quartile of the different sizes other than zero. Outliers and a mask's fill do not move it."""
-    sizes = sizes.ravel("K")
-    is_large = sizes.size > SAMPLED_SIZES
-    different = np.unique(np.random.default_rng(0).choice(sizes, SAMPLED_SIZES) if is_large else sizes)
-    if is_large and len(different) < ENOUGH_SIZES:
-        different = np.unique(sizes)
-    different = different[different > 0]
-    if len(different) < 4:
-        # So few say nothing of the scale: they may all be fills, beside zeros.
-        return float(different.min(initial=1))
-    return float(different[len(different) // 4])
 
 
 def check_answer(who: str, answer: Any, expected: np.ndarray, tolerance: float) -> float:
-    """The error in relative norm. A norm hides one wrong element among millions, so each is looked at too."""
-    got = np.asarray(on_host("the answer", answer) if is_on_gpu(answer) else answer, np.float64)
-    if got.shape != expected.shape:
-        raise WrongAnswerError(f"{who} gave shape {got.shape}, and the reference {expected.shape}")
-    with np.errstate(invalid="ignore", over="ignore"):
-        difference = np.where((got == expected) | (np.isnan(got) & np.isnan(expected)), 0.0, np.abs(got - expected))
-        sizes = np.nan_to_num(np.abs(expected), posinf=0.0)
-        error = _norm(difference) / (_norm(sizes) or 1.0)
-        each = difference / (OWN_SLACK * sizes + TYPICAL_SLACK * typical_size(sizes))
-    if not (error <= tolerance and np.all(each <= tolerance)):
-        worst = tuple(map(int, np.unravel_index(np.argmax(each), got.shape)))
-        overall = f"by {error:.2g} in relative norm, and {tolerance:g} is allowed"
-        raise WrongAnswerError(
-            f"{who} is off {'in single elements' if error <= tolerance else overall}. "
-            f"The worst element is {worst}: {got[worst]:.8g}, where the reference has {expected[worst]:.8g}"
-        )
-    return error
+    """The error in relative norm of one array, against an exact one."""
+    return Exact(expected, tolerance).check(who, Outcome(np.asarray(host_array(answer), np.float64)))
 
 
-def check_repeatedly(
-    who: str, call: Callable[[], Any], problem: Problem, expected: np.ndarray, tolerance: float, on_gpu: bool
-) -> float:
-    """The larger error of two calls, each into spoilt memory. The second shows any state that the first left."""
-    errors = []
-    for fill, name in zip(FILLS, (who, f"{who}, called again,"), strict=True):
-        with spoilt_memory(fill, [spec.nbytes for spec in problem.outputs], on_gpu):
-            answer = call()
-        errors.append(check_answer(name, answer, expected, tolerance))
-    return max(errors)
+class Passed(NamedTuple):
+    """The first call may have compiled."""
+
+    error: float
+    first_seconds: float
+
+
+class Checker:
+    """Checks kernels on one example: ours and a user's, for a benchmark, a tuning or a plan.
+
+    Making it runs the reference, which `who` names in messages. `on_call` is called before each call.
+    """
+
+    def __init__(self, example: Example, who: str = REFERENCE, on_call: Callable[[], None] = lambda: None) -> None:
+        self.example = example
+        self.inputs = Inputs(example.arrays, example.written)
+        self.is_on_gpu = any(map(is_on_gpu, example.arrays.values()))
+        self._on_call = on_call
+        self._changed: dict[Change, tuple[Inputs, Expected] | None] = {}
+        self.expected, self.reference_seconds = self._expect(who, self.inputs)
+        self.inputs.outputs = [name for name in example.written if self._is_ignored(name)]
+        self._groups = fresh.changes(self.inputs, example.redrawn, example.usual_shapes)
+
+    def check(self, who: str, kernel: str, uses_gpu: bool = False) -> Passed:
+        """Twice into spoilt memory, and then on fresh values. Raises `WrongAnswerError` if it is wrong."""
+        if kernel == REFERENCE and not self.example.exact:
+            return Passed(0.0, self.reference_seconds)
+        passed, first = self._check_twice(who, self.example.call(kernel), self.expected, uses_gpu)
+        for group in self._groups:
+            self._check_after(group, f"{who}, with fresh values in the same arrays,", kernel, uses_gpu)
+        self.expected.check(f"{who} overwrote its first result in a later call. That result", first)
+        return passed
+
+    def check_peer(self, who: str, call: Call, tolerance: float) -> Passed:
+        """Another library's call may hold its own copy of the weights, so it gets no fresh values."""
+        return self._check_twice(who, call, Exact(self.expected.outcome.returned, tolerance), False)[0]
+
+    def timer_on(self, where: Device) -> Timer:
+        """Each call that it times gets the arguments as they were. A user's arrays may be on a GPU wherever it runs."""
+        return self.inputs.restoring(caller_seconds if self.is_on_gpu and where.name == "cpu" else where.timer)
+
+    def _check_twice(self, who: str, call: Call, expected: Expected, uses_gpu: bool) -> tuple[Passed, Outcome]:
+        """Also gives the first outcome. The second call shows any state that the first left."""
+        with self._spoilt(FILLS[0], uses_gpu):
+            first, seconds = self._run(who, call, self.inputs)
+        error = expected.check(who, first)
+        again = f"{who}, called again,"
+        with self._spoilt(FILLS[1], uses_gpu):
+            second, _ = self._run(again, call, self.inputs)
+        return Passed(max(error, expected.check(again, second)), seconds), first
+
+    def _check_after(self, group: Sequence[Change], who: str, kernel: str, uses_gpu: bool) -> None:
+        """It must be right after one of the group's changes. Of several, one that keeps the answer shows nothing."""
+        failures: list[Exception] = []
+        for change in group:
+            with self.inputs.holding(change()):
+                if not (changed := self._expected_after(change)):
+                    continue
+                inputs, expected = changed
+                if len(group) > 1 and self.expected.is_near(expected):
+                    continue
+                try:
+                    with self._spoilt(FILLS[0], uses_gpu):
+                        outcome, _ = self._run(who, self.example.call_afresh(kernel), inputs)
+                    expected.check(who, outcome)
+                except WrongAnswerError as error:
+                    failures.append(error)
+                except Exception as error:
+                    failures.append(WrongAnswerError(f"{who} raised {type(error).__name__}: {error}"))
+                else:
+                    return
+        if failures:
+            raise failures[0]
+
+    def _is_ignored(self, name: str) -> bool:
+        """Whether the reference gives the same answer whatever this array holds."""
+        # Rubbish comes second, since a reference that does read the array might never return from it.
+        for other in (fresh.swapped, fresh.rubbish):
+            change: Change = partial(dict, {name: other(self.inputs.copies[name])})
+            with self.inputs.holding(change()):
+                changed = self._expected_after(change)
+            del self._changed[change]
+            if not (changed and self.expected.is_near(changed[1])):
+                return False
+        return True
+
+    def _expected_after(self, change: Change) -> tuple[Inputs, Expected] | None:
+        """With the change in place. None if the reference refuses the new values."""
+        if change not in self._changed:
+            self._changed[change] = None
+            inputs = Inputs(self.inputs.named, self.inputs.written, self.inputs.outputs)
+            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+                self._changed[change] = inputs, self._expect(REFERENCE, inputs)[0]
+        return self._changed[change]
+
+    def _expect(self, who: str, inputs: Inputs) -> tuple[Expected, float]:
+        """The right answer for the values in place, and the seconds of a reference that is also a candidate."""
+        if exact := self.example.exact:
+            return Exact(exact(*inputs.copies.values()), TOLERANCES[self.example.problem.dtype.name]), 0.0
+        reference = self.example.call(REFERENCE)
+        try:
+            outcome, seconds = self._run(who, reference, inputs)
+        except WrongAnswerError as error:
+            raise WrongAnswerError(f"{error}. Name in writes= the arguments that hold results") from None
+        return Rounded(outcome, reference, inputs, self.example.tolerance), seconds
+
+    def _run(self, who: str, call: Call, inputs: Inputs) -> tuple[Outcome, float]:
+        self._on_call()
+        start = time.perf_counter()
+        try:
+            return inputs.run(call), time.perf_counter() - start
+        finally:
+            inputs.check_unchanged(who)
+
+    def _spoilt(self, fill: int, uses_gpu: bool) -> contextlib.AbstractContextManager[None]:
+        if self.example.exact:
+            sizes = [spec.nbytes for spec in self.example.problem.outputs]
+        else:
+            sizes = [array.nbytes for array in (*self.expected.parts.values(), *self.inputs.copies.values())]
+        return spoilt_memory(fill, sizes, uses_gpu or self.is_on_gpu)
 
 
 def check_kernel(kernel: str, problem: Problem) -> float:
+    """One call of a kernel of ours, to show that it works on this machine."""
     operation, inputs = OPERATIONS[problem.operation], problem.random_inputs()
     try:
         answer = operation.call(problem, inputs)(kernel=kernel)
@@ -96,8 +186,3 @@ def check_kernels(operation: Operation) -> Iterator[Check]:
                 yield Check(operation.name, kernel.name, False, f"{type(failure).__name__}: {failure}")
             else:
                 yield Check(operation.name, kernel.name, True, f"relative error {error:.1e}")
-
-
-def _norm(array: np.ndarray) -> float:
-    # Not BLAS, whose threads would still be spinning when the timing starts.
-    return float(np.sqrt(np.square(array).sum()))

@@ -166,7 +166,7 @@ class _Run:
     def _load(self, side: str, worker: Worker) -> None:
         folders = ([str(folder) for folder in each] for each in (self.roots[side], self.helpers))
         try:
-            names = worker.ask("load", *folders, self.target, patience=self.timeout)
+            names = worker.ask("load", *folders, self.target, timeout=self.timeout)
         except WorkerError as error:
             raise _Incomparable(f"The {side} side could not import the benchmarks: it {error}.") from None
         if not self.found:
@@ -228,7 +228,7 @@ class _Run:
         """Out of its turn a process is stopped, or its pools would spin on the cores that the other is using."""
         worker.process.resume()
         try:
-            return worker.ask(method, *arguments, patience=self.timeout)
+            return worker.ask(method, *arguments, timeout=self.timeout)
         finally:
             if worker.is_alive:
                 worker.process.suspend()

@@ -11,13 +11,14 @@ from numpy.lib.stride_tricks import as_strided
 
 from perflab.backends.cuda import arrays
 from perflab.core.errors import TuningWarning, WrongAnswerError
+from perflab.core.example import Example
 from perflab.core.identity import Snapshot
 from perflab.core.kernel import Executable, Kernel, Work
 from perflab.core.layout import Shape
 from perflab.core.operation import OPERATIONS
 from perflab.core.problem import Problem, Spec
 from perflab.core.target import Gpu, Target
-from perflab.measure.checking import TOLERANCES, check_answer, check_repeatedly
+from perflab.measure.checking import Checker
 from perflab.runtime.planner import plan_for
 from perflab.runtime.state import forget_plans
 
@@ -89,7 +90,9 @@ class CheckedBuild:
         if steps in self._passed.get(problem, ()):
             return False
         try:
-            _check(self._unchecked, problem, target, steps)
+            kernel = self._unchecked
+            checker = Checker(_example(kernel, problem, target, steps))
+            checker.check(f"{kernel.name} on {problem}", kernel.name, uses_gpu=kernel.device == "cuda")
         except Exception as error:
             error.add_note(f"while perflab checked {self._unchecked.name} on {problem}")
             raise
@@ -107,33 +110,49 @@ def _steps_that_matter(spec: Spec, steps: Shape | None) -> Shape:
     return tuple(step if length > 1 else usual for length, step, usual in triples)
 
 
-def _check(kernel: Kernel, problem: Problem, target: Target | Gpu, steps: Sequence[Shape]) -> None:
-    """Twice on random values, and then on fresh ones in the same arrays."""
-    executable, reference = kernel.build(problem, target, None), OPERATIONS[problem.operation].reference
-    who, tolerance, on_gpu = f"{kernel.name} on {problem}", TOLERANCES[problem.dtype.name], kernel.device == "cuda"
-    memories, inputs = zip(*map(_strided, problem.inputs, steps), strict=True)
-    (result,), rng = problem.outputs, np.random.default_rng(0)
+def _example(kernel: Kernel, problem: Problem, target: Target | Gpu, steps: Sequence[Shape]) -> Example:
+    """Its arrays are the memory under the inputs, so fresh values reach an input that is broadcast too."""
+    operation, rng = OPERATIONS[problem.operation], np.random.default_rng(0)
+    executable = kernel.build(problem, target, None)
+    (result,) = problem.outputs
 
-    def refilled() -> np.ndarray:
-        for memory in memories:
-            memory[...] = rng.random(memory.size, np.promote_types(memory.dtype, np.float32)) - 0.5
-        return reference(problem, *inputs)
+    def drawn() -> dict[str, np.ndarray]:
+        triples = zip(operation.arrays, problem.inputs, steps, strict=True)
+        return {name: _random_memory(spec, own, rng) for name, spec, own in triples}
+
+    def viewed(*memories: np.ndarray) -> list[np.ndarray]:
+        return list(map(_strided, memories, problem.inputs, steps))
 
     def call() -> Any:
-        packings = executable.packings
-        given = [packings[place].pack(array) if place in packings else array for place, array in enumerate(inputs)]
+        given = viewed(*memories.values())
+        for place, packing in executable.packings.items():
+            given[place] = packing.pack(given[place])
+        on_gpu = kernel.device == "cuda"
         out = arrays.empty(result.shape, result.dtype, result.steps) if on_gpu else np.empty(result.shape, result.dtype)
         executable.run(*given, out)
         return out
 
-    check_repeatedly(who, call, problem, refilled(), tolerance, on_gpu)
-    expected = refilled()
-    check_answer(f"{who}, with fresh values,", call(), expected, tolerance)
+    memories = drawn()
+    return Example(
+        problem,
+        memories,
+        call=lambda name: call,
+        call_afresh=lambda name: call,
+        redrawn=drawn(),
+        exact=lambda *values: operation.reference(problem, *viewed(*values)),
+    )
 
 
-def _strided(spec: Spec, steps: Shape) -> tuple[np.ndarray, np.ndarray]:
-    """New memory, and an array in it with these strides in elements."""
-    reaches = [max(length - 1, 0) * step for length, step in zip(spec.shape, steps, strict=True)]
-    memory = np.empty(1 + sum(map(abs, reaches)), spec.dtype)
-    start = -sum(reach for reach in reaches if reach < 0)
-    return memory, as_strided(memory[start:], spec.shape, [step * memory.itemsize for step in steps])
+def _reaches(spec: Spec, steps: Shape) -> list[int]:
+    """How many elements each axis moves from the first to the last."""
+    return [max(length - 1, 0) * step for length, step in zip(spec.shape, steps, strict=True)]
+
+
+def _random_memory(spec: Spec, steps: Shape, rng: np.random.Generator) -> np.ndarray:
+    size = 1 + sum(map(abs, _reaches(spec, steps)))
+    return (rng.random(size, np.promote_types(spec.dtype, np.float32)) - 0.5).astype(spec.dtype, copy=False)
+
+
+def _strided(memory: np.ndarray, spec: Spec, steps: Shape) -> np.ndarray:
+    start = -sum(reach for reach in _reaches(spec, steps) if reach < 0)
+    return as_strided(memory[start:], spec.shape, [step * memory.itemsize for step in steps])

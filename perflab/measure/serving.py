@@ -8,17 +8,17 @@ from typing import IO, Any
 
 
 class Watchdog:
-    """Ends this process if a request outlasts its patience. It needs no GIL, so it can stop compiled code too.
+    """Ends this process if a request outlasts its timeout. It needs no GIL, so it can stop compiled code too.
 
     For a hang, as for a crash, Python's stack goes down the pipe as text, in place of the reply.
     """
 
     replies: IO[bytes]
-    patience = 0.0
+    timeout = 0.0
 
     @classmethod
     def restart(cls, seconds: float | None = None) -> None:
-        faulthandler.dump_traceback_later(seconds or cls.patience, file=cls.replies, exit=True)
+        faulthandler.dump_traceback_later(seconds or cls.timeout, file=cls.replies, exit=True)
 
 
 def standard_pipes() -> tuple[int, int]:
@@ -38,7 +38,7 @@ def serve(served: object, request_pipe: int, reply_pipe: int) -> None:
         # A pool that the user's code forks would hold the pipe open after a crash.
         os.register_at_fork(after_in_child=replies.close)
     while requests.peek(1):
-        method, arguments, Watchdog.patience = pickle.load(requests)
+        method, arguments, Watchdog.timeout = pickle.load(requests)
         Watchdog.restart()
         try:
             reply: tuple[Any, Any] = getattr(served, method)(*arguments), None

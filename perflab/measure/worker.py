@@ -39,10 +39,13 @@ class Worker:
         # Dask sets this for its workers, after which glibc maps every output afresh, page by page.
         environment = {name: value for name, value in os.environ.items() if name != "MALLOC_TRIM_THRESHOLD_"}
         process = psutil.Popen(
-            [sys.executable, "-P", *arguments], stdin=subprocess.PIPE, stdout=subprocess.PIPE,
-            cwd=folder, env={**BRIEF_SPINNING, **environment, **settings},
+            [sys.executable, "-P", *arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            cwd=folder,
+            env={**BRIEF_SPINNING, **environment, **settings},
             process_group=0 if os.name == "posix" else None,
-        )  # fmt: skip
+        )
         return Worker(process, process.stdin, process.stdout)
 
     @staticmethod
@@ -65,13 +68,13 @@ class Worker:
     def is_alive(self) -> bool:
         return not self._replies.closed
 
-    def ask(self, method: str, *arguments: Any, patience: float) -> Any:
-        """What the served object's method returns. After `patience` seconds the process ends."""
+    def ask(self, method: str, *arguments: Any, timeout: float) -> Any:
+        """What the served object's method returns. After `timeout` seconds the process ends."""
         with contextlib.suppress(BrokenPipeError):
-            self._requests.write(pickle.dumps((method, arguments, patience)))
+            self._requests.write(pickle.dumps((method, arguments, timeout)))
             self._requests.flush()
         if self._replies.peek(1)[:1] != pickle.PROTO:
-            raise self._cause_of_death(patience)
+            raise self._cause_of_death(timeout)
         result, raised = pickle.load(self._replies)
         if raised:
             raise WorkerError(f"raised {raised[0]}: {raised[1]}".removesuffix(": "), *raised)
@@ -86,13 +89,13 @@ class Worker:
         with contextlib.suppress(BrokenPipeError):
             self._requests.close()
 
-    def _cause_of_death(self, patience: float) -> WorkerError:
+    def _cause_of_death(self, timeout: float) -> WorkerError:
         stack = self._replies.read().decode(errors="replace")
         status = int(self.process.wait() or 0)
         self.close()
         places = re.findall(r'File "(.*)", line (\d+) in (.*)', stack.rpartition("(most recent call first)")[2])
         where = "".join(f", in {name} at line {line} of {Path(file).name}" for file, line, name in places[:1])
         if stack.startswith("Timeout"):
-            return WorkerError(f"timed out: it hung or took over {patience:.3g} s{where}", "hang", stack=stack)
+            return WorkerError(f"timed out: it hung or took over {timeout:.3g} s{where}", "hang", stack=stack)
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         return WorkerError(f"crashed its process ({cause}){where}", "crash", stack=stack)

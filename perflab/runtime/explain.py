@@ -15,7 +15,14 @@ from perflab.runtime.call import Call, Constants
 def explain(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     """The plan that `operation(*args, **kwargs)` would follow. Nothing is compiled, run or timed.
 
-    For a conv or a resampling, `gpu="H100"` plans as if that GPU were here, from its published specification.
+    Args:
+        operation: One of perflab's, a layer such as `Conv2d`, your own, a fused function or an optimised model.
+        *args, **kwargs: Those of the call. For a conv or a resampling, `gpu="H100"` plans as if that GPU were here,
+            from its published specification.
+
+    Example:
+        plan = perflab.explain(perflab.conv2d, x, weight, padding=1)
+        plan.chosen, plan.candidates[0].seconds
     """
     with beside(next(filter(is_on_gpu, (*args, *kwargs.values())), None)):
         if own := getattr(type(operation), "__perflab_plan__", None):
@@ -36,8 +43,15 @@ def operation_of(function: Callable[..., Any]) -> Operation:
 
 
 def plan_of_call(
-    operation: Operation, values: Any, options: Any, constants: Constants | None, *,
-    out: Any = None, kernel: Any = None, device: Any = None, gpu: Any = None,
-) -> Plan:  # fmt: skip
+    operation: Operation,
+    values: Any,
+    options: Any,
+    constants: Constants | None,
+    *,
+    out: Any = None,
+    kernel: Any = None,
+    device: Any = None,
+    gpu: Any = None,
+) -> Plan:
     named = None if gpu is None else published_gpu(gpu)
     return Call(operation, values, frozen(*options), out, kernel, device, constants, named).plan

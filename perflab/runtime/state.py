@@ -1,14 +1,16 @@
-"""This process's dispatch state: the thread count, the calibration, and the one cache of all that follows from them."""
+"""This process's dispatch state: the thread count, the calibration, the tunings, and the one cache of what follows."""
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
+from weakref import WeakKeyDictionary
 
 from perflab.backends.cpu import pool, records
 from perflab.backends.cuda import device
 from perflab.core.kernel import Kernel
-from perflab.core.operation import OPERATIONS
+from perflab.core.operation import OPERATIONS, Operation
 from perflab.dispatch.rates import Calibration, stored_calibration
+from perflab.dispatch.tunings import Tuned, tuning_path
 
 # A kind of call takes about four entries, and a sweep over a few networks' kernels has over a thousand kinds.
 MAX_CACHED = 16_384
@@ -33,6 +35,9 @@ class State:
     cache = Cache()
     calibration: Calibration | None = None
     loaded = False
+    # Each operation's tuning, after the basis that it was looked up under.
+    tunings: ClassVar[WeakKeyDictionary[Operation, tuple[str, Tuned | None]]] = WeakKeyDictionary()
+    warned: ClassVar[set[str]] = set()
 
 
 def forget_plans() -> None:
@@ -45,13 +50,21 @@ device.ON_START.append(forget_plans)
 
 
 def set_num_threads(n: int) -> None:
-    """Use at most `n` threads in each call, the calling thread among them."""
+    """Use at most `n` threads in each call, the calling thread among them.
+
+    Example:
+        perflab.set_num_threads(4)
+    """
     pool.POOL.resize(pool.checked_thread_count(n, "n"))
     forget_plans()
 
 
 def get_num_threads() -> int:
-    """The most threads that a call uses: at first `PERFLAB_NUM_THREADS`, or else the usable cores."""
+    """The most threads that a call uses: at first `PERFLAB_NUM_THREADS`, or else the usable cores.
+
+    Example:
+        perflab.set_num_threads(perflab.get_num_threads() // 2 or 1)
+    """
     return pool.thread_count()
 
 
@@ -78,6 +91,19 @@ def own_calibration() -> Calibration | None:
         State.calibration = stored_calibration(all_kernels())
     own = State.calibration
     return own and State.cache.found("calibration", lambda: own.without(own.lapsed(all_kernels())))
+
+
+def stored_tuning(operation: Operation) -> Tuned | None:
+    basis, tuned = State.tunings.get(operation, ("", None))
+    if basis != operation.basis:
+        tuned = Tuned.read(tuning_path(operation))
+        State.tunings[operation] = operation.basis, tuned
+    return tuned
+
+
+def use_tuning(operation: Operation, basis: str, tuned: Tuned) -> None:
+    State.tunings[operation] = basis, tuned
+    forget_plans()
 
 
 def use_calibration(calibration: Calibration | None) -> None:

@@ -15,15 +15,14 @@ from typing import Any
 import numpy as np
 
 from perflab.core.errors import InputError, TuningWarning
+from perflab.core.example import REFERENCE
 from perflab.core.files import write_atomically
 from perflab.core.identity import globals_read, is_library
-from perflab.dispatch import choice
+from perflab.core.operation import Libraries
+from perflab.dispatch import choice, coverage, fingerprints
+from perflab.dispatch.tunings import Tuned
 from perflab.runtime.foreign import Variant, label, signature_of
-from perflab.tuning import coverage, fingerprints
-from perflab.tuning.libraries import Libraries
-from perflab.tuning.problem import REFERENCE
 from perflab.tuning.stamp import check_replaceable, stamped
-from perflab.tuning.store import Tuned
 
 _MODULE = '''"""`choose` names the fastest candidate for a call. perflab wrote this module from a tuning."""
 
@@ -34,6 +33,7 @@ import warnings
 
 OPERATION = {name!r}
 MEASURED_ON = {measured_on!r}
+WRITES = {writes!r}
 
 
 def choose{signature}:
@@ -45,7 +45,7 @@ def _choose(arguments):
     kind, found = describe(arguments)
     if kind not in _MODELS:
         return "reference"
-    trusted = _trusted(kind, tuple((found | details(arguments)).items()), *map(type, found.values()))
+    trusted = _trusted(kind, tuple((found | details(arguments, WRITES)).items()), *map(type, found.values()))
     work = tuple(
         (name, tuple(as_counts(ask(work, arguments, parameters)).items()) if work else ())
         for name, (parameters, rejects, work) in CANDIDATES.items()
@@ -89,7 +89,7 @@ _MODELS, _CHECKED, _LIBRARIES = json.loads(
 '''
 
 
-def export_choice(path: Path, name: str, variants: Sequence[Variant], tuned: Tuned) -> None:
+def export_choice(path: Path, name: str, writes: Sequence[str], variants: Sequence[Variant], tuned: Tuned) -> None:
     """`variants` are those that may be chosen, with the reference first."""
     check_replaceable(path)
     copier, entries = _Copier(), {}
@@ -110,6 +110,7 @@ def export_choice(path: Path, name: str, variants: Sequence[Variant], tuned: Tun
     text = _MODULE.format(
         shared_code="\n\n\n".join(map(_code_of, (choice, coverage, fingerprints))),
         name=name,
+        writes=tuple(writes),
         measured_on=tuned.measured_on,
         signature=inspect.Signature([copier.plain(parameter) for parameter in parameters_of_call.values()]),
         arguments=f"{{{', '.join(f'{key!r}: {key}' for key in parameters_of_call)}}}",

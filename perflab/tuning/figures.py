@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,16 +16,14 @@ from perflab.core.kernel import plain_name
 from perflab.figures import result_figures, style
 from perflab.measure.regret import geometric_mean
 from perflab.measure.timing import best
-
-if TYPE_CHECKING:
-    from perflab.tuning.report import Tuning
+from perflab.tuning.scores import Scores
 
 COLOURS = style.BLUE, style.ORANGE, style.GREEN, style.PINK, style.SKY, style.RED, style.INDIGO, style.OLIVE, style.WINE
 SYMBOLS = "square", "diamond", "triangle-up", "cross", "triangle-down", "star", "pentagon", "hourglass"
 PANELS = 3
 
 
-def times(tuning: Tuning, size: str | None) -> go.Figure:
+def times(tuning: Scores, size: str | None) -> go.Figure:
     size, table = _one_of("size", size, _sizes(tuning)), tuning.results
     others = {name: value for name, value in tuning.sizes.middle.items() if name != size}
     on_ladder = [all(m.problem_fields[name] == value for name, value in others.items()) for m in tuning.measurements]  # type: ignore[index]
@@ -42,9 +40,14 @@ def times(tuning: Tuning, size: str | None) -> go.Figure:
         figure.add_vline(at, line={"color": style.GREY, "dash": "dot", "width": 1})
         side = "right" if at**2 > ladder[size].min() * ladder[size].max() else "left"
         figure.add_annotation(
-            x=np.log10(at), y=1 - 0.06 * (number % 4), yref="paper", xanchor=side, showarrow=False,
-            text=f"{style.text(winner)} from {float(f'{at:.2g}'):,g}", bgcolor="rgba(255,255,255,0.8)",
-        )  # fmt: skip
+            x=np.log10(at),
+            y=1 - 0.06 * (number % 4),
+            yref="paper",
+            xanchor=side,
+            showarrow=False,
+            text=f"{style.text(winner)} from {float(f'{at:.2g}'):,g}",
+            bgcolor="rgba(255,255,255,0.8)",
+        )
     figure.update_layout(xaxis=axis, yaxis=_time_axis("time (µs)", ladder.seconds))
     title = f"{tuning.name} against {size}" + "".join(f", {name} = {value}" for name, value in others.items())
     return style.finished(figure, title, f"points {tuning.measured_on}; lines and crossovers modelled")
@@ -61,7 +64,7 @@ def crossovers(ladder: pd.DataFrame, size: str) -> list[tuple[float, str]]:
     return result
 
 
-def winners(tuning: Tuning, x: str | None, y: str | None) -> go.Figure:
+def winners(tuning: Scores, x: str | None, y: str | None) -> go.Figure:
     sizes = _sizes(tuning)
     if len(sizes) < 2 and y is None:
         return times(tuning, x)
@@ -80,9 +83,17 @@ def winners(tuning: Tuning, x: str | None, y: str | None) -> go.Figure:
                     for m, seconds in zip(rows.layer, rows.seconds, strict=True)
                 ]
                 figure.add_scatter(
-                    x=_values(rows[x]), y=_values(rows[y]), mode="markers", marker=marker, hovertext=notes,
-                    name=style.text(name), legendgroup=name, showlegend=name not in listed, row=1, col=column,
-                )  # fmt: skip
+                    x=_values(rows[x]),
+                    y=_values(rows[y]),
+                    mode="markers",
+                    marker=marker,
+                    hovertext=notes,
+                    name=style.text(name),
+                    legendgroup=name,
+                    showlegend=name not in listed,
+                    row=1,
+                    col=column,
+                )
                 listed.add(name)
     across = _axis(tuning, x)
     figure.update_xaxes(across | ({"dtick": 1} if len(panels) > 1 and across["type"] == "log" else {}))
@@ -90,12 +101,11 @@ def winners(tuning: Tuning, x: str | None, y: str | None) -> go.Figure:
     return style.finished(figure, f"The fastest candidate of {tuning.name}", tuning.measured_on, height=540)
 
 
-def effect(tuning: Tuning, parameter: str | None) -> go.Figure:
+def effect(tuning: Scores, parameter: str | None) -> go.Figure:
     """Each value's time over that of the best value, with the same size and the same other parameters."""
     known = list(dict.fromkeys(name for m in tuning.measurements for name in m.parameters or ()))
     if not known and parameter is None:
-        blank = go.Figure().update_xaxes(visible=False).update_yaxes(visible=False)
-        return style.finished(blank, f"No candidate of {tuning.name} has a parameter", "", height=150)
+        return _blank(f"No candidate of {tuning.name} has a parameter")
     parameter = _one_of("parameter", parameter, known)
     rows = []
     for m in tuning.measurements:
@@ -103,6 +113,9 @@ def effect(tuning: Tuning, parameter: str | None) -> go.Figure:
             value, volume = str(settings.pop(parameter)), tuning.sizes.volume(dict(m.problem_fields or {}))
             rows.append((plain_name(m.contender), value, m.layer + str(settings), volume, best(m.rounds)))
     table = pd.DataFrame(rows, columns=["function", "value", "case", "volume", "seconds"])
+    # A time says something of the parameter only beside another value's.
+    has_rival = table.groupby(["function", "case"]).seconds.transform("size") > 1
+    table = table[has_rival].copy() if has_rival.any() else table
     table["ratio"] = table.seconds / table.groupby(["function", "case"]).seconds.transform("min")
     table["third"] = (table.volume.rank(method="dense", pct=True) * PANELS - 1e-9).astype(int)
     figure, functions = go.Figure(), list(table.function.unique())
@@ -110,17 +123,23 @@ def effect(tuning: Tuning, parameter: str | None) -> go.Figure:
         means = group.groupby("value", sort=False).ratio.agg(geometric_mean).reindex(_in_order(group.value))
         colour = _shaded(COLOURS[functions.index(function) % len(COLOURS)], 0.3 * (PANELS - 1 - third))
         figure.add_scatter(
-            x=_values(means.index), y=list(means), mode="lines+markers", marker={"symbol": SYMBOLS[third], "size": 9},
-            name=f"{style.text(function)}, {('small', 'middling', 'large')[third]} sizes", line={"color": colour},
-        )  # fmt: skip
+            x=_values(means.index),
+            y=list(means),
+            mode="lines+markers",
+            marker={"symbol": SYMBOLS[third], "size": 9},
+            name=f"{style.text(function)}, {('small', 'middling', 'large')[third]} sizes",
+            line={"color": colour},
+        )
     axis = {"title": style.text(parameter), "type": "category", "categoryarray": _values(_in_order(table.value))}
     figure.update_layout(xaxis=axis, yaxis_title="time ÷ the best value's time (geometric mean)", showlegend=True)
     return style.finished(figure, f"The effect of {parameter}", tuning.measured_on)
 
 
-def predictions(tuning: Tuning) -> go.Figure:
+def predictions(tuning: Scores) -> go.Figure:
     table = tuning.results
-    held_out = table[table.held_out] if table.held_out.any() else table
+    if not table.held_out.any():
+        return _blank(f"No size of {tuning.name} was held out, so nothing was predicted")
+    held_out = table[table.held_out]
     figure, markers = result_figures.predicted_against_measured(held_out), _markers(table)
     figure.data = [trace for trace in figure.data if trace.name != "chosen"]
     for trace in figure.data[:-1]:
@@ -134,7 +153,11 @@ def predictions(tuning: Tuning) -> go.Figure:
     return style.finished(figure, title, f"{tuning.measured_on}; predictions modelled")
 
 
-def _sizes(tuning: Tuning) -> list[str]:
+def _blank(title: str) -> go.Figure:
+    return style.finished(go.Figure().update_xaxes(visible=False).update_yaxes(visible=False), title, "", height=150)
+
+
+def _sizes(tuning: Scores) -> list[str]:
     """Those with the most values first."""
     return sorted(tuning.sizes.axes, key=lambda name: -min(tuning.sizes.axes[name].count, 20))
 
@@ -145,7 +168,7 @@ def _one_of(what: str, name: str | None, known: list[str]) -> str:
     return name or known[0]
 
 
-def _panels(tuning: Tuning, table: pd.DataFrame, size: str | None) -> dict[str, pd.DataFrame]:
+def _panels(tuning: Scores, table: pd.DataFrame, size: str | None) -> dict[str, pd.DataFrame]:
     """A third size splits the figure."""
     if size is None:
         return {"": table}
@@ -171,7 +194,7 @@ def _shaded(colour: str, whiteness: float) -> str:
     return "#" + "".join(f"{round(part + (255 - part) * whiteness):02x}" for part in bytes.fromhex(colour[1:]))
 
 
-def _axis(tuning: Tuning, size: str) -> dict[str, Any]:
+def _axis(tuning: Scores, size: str) -> dict[str, Any]:
     axis, title = tuning.sizes.axes[size], style.text(size)
     if not axis.is_numeric:
         return {"title": title, "type": "category"}

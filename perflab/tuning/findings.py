@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from perflab.core.errors import TuningWarning
+from perflab.core.errors import InputError, TuningWarning
+from perflab.core.example import REFERENCE
 from perflab.measure.journal import Journal
 from perflab.measure.timing import best
-from perflab.tuning.problem import REFERENCE
 from perflab.tuning.sizes import Point, Sizes
 
 # Below this, trying a candidate is cheaper than reasoning about it.
@@ -18,11 +18,16 @@ CHEAP_SECONDS = 0.004
 # A candidate that takes this many times the fastest's time is far behind.
 HOPELESS = 4.0
 MAX_EXPONENT = 3
+# After a search over parameters, the winner and the baseline meet in so many more rounds.
+FINAL_ROUNDS = 6
 
 
 @dataclass
 class Trial:
-    """Every candidate on one size. One that was too slow to be worth running has an entry in `estimates`."""
+    """Every candidate on one size. One that was too slow to be worth running has an entry in `estimates`.
+
+    The `baseline` is what runs with no tuning. `returns_none` says that the reference did.
+    """
 
     point: Point
     kind: str
@@ -38,6 +43,9 @@ class Trial:
     rounds: dict[str, list[list[float]]] = field(default_factory=dict)
     estimates: dict[str, float] = field(default_factory=dict)
     details: dict[str, str] = field(default_factory=dict)
+    parameters: dict[str, dict[str, Any]] = field(default_factory=dict)
+    baseline: str = REFERENCE
+    returns_none: bool = False
 
     @cached_property
     def times(self) -> dict[str, float]:
@@ -76,6 +84,10 @@ class Findings:
         self.absent += entry.get("absent", [])
         self.trials += [Trial(**entry["trial"])] if "trial" in entry else []
 
+    def need_trials(self, operation: str) -> None:
+        if not self.trials:
+            raise InputError(f"{operation}: inputs returned None for every size, and must return a tuple of arguments")
+
     def in_brief(self) -> list[Mapping[str, Any]]:
         """As entries for another host's findings, with only the best sample of each candidate."""
         briefs = (replace(t, rounds={name: [[seconds]] for name, seconds in t.times.items()}) for t in self.trials)
@@ -92,7 +104,7 @@ class Findings:
         if not (nearest := max(below, key=lambda trial: self.sizes.volume(trial.point), default=None)):
             return 0.0
         growth = self.sizes.volume(point) / self.sizes.volume(nearest.point)
-        return nearest.seconds + (7 * min(nearest.times.values()) + 3 * nearest.times[REFERENCE]) * (growth - 1)
+        return nearest.seconds + (7 * min(nearest.times.values()) + 3 * nearest.times[nearest.baseline]) * (growth - 1)
 
     def hopeless(self, name: str, point: Point, fastest: float, affordable: float) -> float | None:
         """An estimate of its time, if it cannot come near the `fastest` candidate's at this size."""

@@ -85,7 +85,7 @@ def _axes(trials: Sequence[Trial]) -> dict[str, Any]:
 
 
 def _term(axes: Sequence[str], powers: Sequence[int]) -> str:
-    factors = [axis + f"**{power}" * (power > 1) for axis, power in zip(axes, powers, strict=True) if power]
+    factors = [f"{axis}**{power}" if power > 1 else axis for axis, power in zip(axes, powers, strict=True) if power]
     return " * ".join(factors) or "call"
 
 

@@ -15,10 +15,9 @@ from types import ModuleType
 from typing import Any
 
 from perflab.core.identity import Reached, is_installed, is_library
-from perflab.tuning.fingerprints import loaded_fingerprint, mapped_code, package_fingerprint
+from perflab.core.operation import Libraries
+from perflab.dispatch.fingerprints import loaded_fingerprint, mapped_code, package_fingerprint
 
-# A fingerprint for each, under a name such as "package scipy" or "file /home/me/fast.so".
-Libraries = dict[str, str]
 _CODE_SUFFIXES = ".py", *EXTENSION_SUFFIXES
 _SYSTEM_FOLDERS = "/lib", "/usr/lib", f"{sys.prefix}/lib", f"{sys.base_prefix}/lib"
 _NOT_THIRD_PARTY = {*sys.stdlib_module_names, "__main__", "perflab"}
@@ -49,12 +48,6 @@ def loaded_libraries() -> Libraries:
     paths = {path.removesuffix(" (deleted)") for path in mapped_code().values()}
     own = (path for path in paths if not (path.startswith(_SYSTEM_FOLDERS) or "-packages/" in path))
     return {f"file {path}": loaded_fingerprint(path) for path in own if path != os.path.realpath(sys.executable)}
-
-
-def differences(before: Libraries, now: Libraries) -> list[str]:
-    """By name. A file that has only moved is the same."""
-    unmatched = set(before.values()) ^ set(now.values())
-    return [name for name, fingerprint in (*now.items(), *before.items()) if fingerprint in unmatched]
 
 
 def _is_third_party(module: str) -> bool:

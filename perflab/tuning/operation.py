@@ -10,56 +10,74 @@ import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import combinations, starmap
 from numbers import Real
 from pathlib import Path
+from types import NoneType
 from typing import Any, cast
 
-from numpy import generic, ndarray
+from numpy import generic, may_share_memory, ndarray
 
 from perflab.core.arguments import positive
 from perflab.core.errors import ArgumentKindError, InputError, TuningWarning, WrongAnswerError
+from perflab.core.example import REFERENCE, Example, Tolerance
 from perflab.core.identity import Reached, Snapshot
-from perflab.core.kernel import plain_name
-from perflab.core.operation import Operation
+from perflab.core.kernel import Kernel, plain_name
+from perflab.core.operation import Libraries, Operation
+from perflab.core.problem import Problem
 from perflab.dispatch.choice import describe
+from perflab.dispatch.coverage import details, hazards
 from perflab.dispatch.plan import Plan
-from perflab.measure.answers import Tolerance
+from perflab.dispatch.tunings import Tuned, lapse_notes
 from perflab.measure.journal import Journal
-from perflab.measure.progress import progress_bar
-from perflab.measure.records import append_measurements, checked_labels, read_measurements
-from perflab.runtime.foreign import Variant, signature_of, variants
-from perflab.runtime.state import State
+from perflab.runtime.foreign import Variant, signature_of
+from perflab.runtime.planner import plan_for
+from perflab.runtime.state import State, stored_tuning
 from perflab.runtime.tensors import is_tensor
-from perflab.tuning.coverage import details
 from perflab.tuning.export import export_choice
 from perflab.tuning.findings import Findings
-from perflab.tuning.fingerprints import changed
-from perflab.tuning.libraries import Libraries, differences, libraries_of
-from perflab.tuning.planning import lapse_notes, plan_of
-from perflab.tuning.problem import REFERENCE, Converting, UserProblem, is_array, user_kernel
+from perflab.tuning.libraries import libraries_of
+from perflab.tuning.problem import AtSizes, Converting, is_array, user_kernel
 from perflab.tuning.regions import ScalarKeys
-from perflab.tuning.report import Tuning, conclude
-from perflab.tuning.rig import Subject
-from perflab.tuning.search import search_here, search_on_cluster
-from perflab.tuning.sizes import Sizes
-from perflab.tuning.store import Tuned, add_results, sole_journal, tuning_path
+from perflab.tuning.sizes import Sizes, spelled
+from perflab.tuning.subjects import Definition
 from perflab.tuning.trials import Pace, Runner
+from perflab.tuning.tunable import Tunable
 
 # Columns of the results that the figures read.
 RESERVED = "seconds", "predicted_seconds", "contender", "chosen", "held_out"
+_SCALARS = frozenset({int, float, bool, str, NoneType})
 
 
 def operation(
-    function: Callable[..., Any] | None = None, /, *, inputs: Callable[..., Any], sizes: Mapping[str, Any],
-    name: str | None = None, rtol: float | None = None, atol: float = 0.0,
-) -> Any:  # fmt: skip
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    inputs: Callable[..., Any],
+    sizes: Mapping[str, Any],
+    writes: Sequence[str] = (),
+    name: str | None = None,
+    rtol: float | None = None,
+    atol: float = 0.0,
+) -> Any:
     """Make the decorated function the reference of an operation, to which `.kernel` adds candidates.
 
-    `inputs(**sizes)` makes a tuple of arguments. In `sizes`, a pair is a range and a list is its values. An element
-    may be off by `rtol` of its own size, by `atol`, and by the rounding that docs/your-operation.md describes.
+    Args:
+        function: Gives the right answer: an array, a scalar or a tuple of them.
+        inputs: Takes the sizes by name, and returns a tuple of arguments, or None for sizes that make no sense.
+        sizes: For each name, a pair (least, most) or a list of values.
+        writes: The names of the arguments that are results. Each check and each sample gets them as they were.
+        name: By default the function's.
+        rtol, atol: An element may be off by `rtol` of its own size, by `atol`, and by the rounding that
+            docs/your-operation.md describes. By default `rtol` follows the type.
+
+    Example:
+        @perflab.operation(inputs=lambda n: (2.0, np.ones(n), np.ones(n)), sizes={"n": (1, 10**6)}, writes=("y",))
+        def axpy(a, x, y):
+            y += a * x
     """
     if function is None:
-        return functools.partial(operation, inputs=inputs, sizes=sizes, name=name, rtol=rtol, atol=atol)
+        return functools.partial(operation, inputs=inputs, sizes=sizes, writes=writes, name=name, rtol=rtol, atol=atol)
     for what, value in {"the reference": function, "inputs": inputs}.items():
         if not callable(value):
             raise TypeError(f"{what} must be a function, got {value!r}")
@@ -72,34 +90,38 @@ def operation(
     except TypeError as error:
         raise InputError(f"inputs must take the sizes {', '.join(sizes)} by name, and no others: {error}") from None
     _check_columns(list(sizes), RESERVED)
+    writes, arguments = (writes,) if isinstance(writes, str) else writes, list(signature_of(function).parameters)
+    if not (isinstance(writes, tuple | list | set) and all(each in arguments for each in writes)):
+        raise InputError(f"writes must name some of the reference's arguments, {', '.join(arguments)}; got {writes!r}")
+    written = tuple(argument for argument in arguments if argument in writes)
     reference = Variant(REFERENCE, function, {}, None, None, "cpu")
     name = str(name or getattr(function, "__name__", "operation"))
-    return UserOperation(Subject(name, inputs, space, Tolerance(rtol, atol), (reference,)))
+    return UserOperation(Definition(name, inputs, space, Tolerance(rtol, atol), written, (reference,)))
 
 
-class UserOperation(Operation):
+class UserOperation(Operation, Tunable):
     """Calling it runs the candidate that its tuning predicts to be fastest, or the reference until it has one."""
 
-    def __init__(self, subject: Subject) -> None:
-        function = subject.variants[0].function
+    has_rates = False
+
+    def __init__(self, definition: Definition) -> None:
+        function = definition.variants[0].function
         functools.update_wrapper(self, function, updated=())
         super().__init__(
             function=function,
             arrays=(),
-            problem=functools.partial(UserProblem, subject.name, signature_of(function)),
-            kernels=(),
+            problem=definition.problem,
+            kernels=tuple(map(_kernel, definition.variants)),
             reference=lambda problem, *inputs: function(*inputs),
             call=lambda problem, inputs: functools.partial(self, *inputs),
         )
-        self.name = subject.name
-        self._basis = Snapshot(function, subject.inputs, tuple(subject.tolerance))
-        self._snapshots: dict[str, Snapshot] = {}
+        self.name = definition.name
+        self._operation = self
+        self._definition = definition
+        self._writes = definition.writes
+        self._basis = Snapshot(function, definition.inputs, tuple(definition.tolerance), *definition.writes)
         self._found: dict[Snapshot, tuple[Reached, Libraries]] = {}
-        self._loaded: tuple[str, Tuned | None] = "", None
-        self._define(subject)
-
-    def __post_init__(self) -> None:
-        """It stays out of the operations that `calibrate` and `doctor` go through."""
+        self._renew_keys(None)
 
     def __call__(self, /, *args: Any, kernel: str | None = None, device: str | None = None, **keywords: Any) -> Any:
         """A user's kernel returns its result, so a repeated call has no output to allocate and goes straight to it."""
@@ -113,113 +135,86 @@ class UserOperation(Operation):
         result = function(*args, **keywords)
         return result if type(result) in ready else convert(result)
 
-    def kernel(
-        self, function: Callable[..., Any] | None = None, /, *, params: Mapping[str, Sequence[Any]] | None = None,
-        name: str | None = None, rejects: Callable[..., Any] | None = None, work: Callable[..., Any] | None = None,
-        device: str = "cpu",
-    ) -> Any:  # fmt: skip
-        """Add a candidate for each setting of `params`, in place of any of that name. Returns the function as it was.
-
-        `rejects` gives the reason that it cannot run a call, or None. `work` gives a count, or counts by name, that
-        its time follows. Both take the call's arguments, and any of the parameters.
-        """
-        if function is None:
-            return functools.partial(self.kernel, params=params, name=name, rejects=rejects, work=work, device=device)
-        added = variants(function, name, params, rejects, work, device)
-        if (name := plain_name(added[0].name)) == REFERENCE:
-            raise InputError(f"name={name!r} is taken by the reference; give this candidate another")
-        sizes, arguments = self._subject.sizes.axes, signature_of(self.function).parameters
-        _check_columns(list(params or ()), (*RESERVED, *sizes, *arguments))
-        for helper in filter(None, (rejects, work)):
-            if misread := [each for each in signature_of(helper).parameters if each in sizes and each not in arguments]:
-                raise InputError(f"rejects and work take the arguments of {self.name}, and {misread[0]} is a size")
-        kept = [variant for variant in self._subject.variants if plain_name(variant.name) != name]
-        self._snapshots |= {variant.name: Snapshot(*variant) for variant in added}
-        self._define(self._subject._replace(variants=(*kept, *added)))
-        return function
-
-    def remove(self, name: str) -> None:
-        """Take a candidate away, with all its settings."""
-        known = {plain_name(variant.name) for variant in self._subject.variants[1:]}
-        if name not in known:
-            raise InputError(f"name={name!r} is not a candidate of {self.name}; those are {sorted(known)}")
-        kept = (variant for variant in self._subject.variants if plain_name(variant.name) != name)
-        self._define(self._subject._replace(variants=tuple(kept)))
-
     def check(self, *, timeout: float = 30.0) -> None:
         """Run every candidate at the ends of each range and on sizes that no block divides.
 
-        `WrongAnswerError` names each that is wrong, changes an input, raises, crashes, or takes `timeout` seconds.
+        Args:
+            timeout: A call that takes so many seconds has hung.
+
+        Raises:
+            WrongAnswerError: Names each that is wrong, writes to an argument that it may not, raises, crashes or hangs.
+
+        Example:
+            softmax.check()
         """
-        findings = Findings(self._subject.sizes, Journal())
-        with contextlib.closing(Runner(self._subject, Pace(None, positive("timeout", timeout)))) as runner:
-            for point in self._subject.sizes.awkward():
+        sizes = self._definition.sizes
+        findings = Findings(sizes, Journal())
+        with contextlib.closing(Runner(self._definition, Pace(None, positive("timeout", timeout)))) as runner:
+            for point in sizes.awkward():
                 runner.run(point, findings)
         if findings.failures:
             raise WrongAnswerError("\n".join(f"{self.name}: {reason}" for reason in findings.failures.values()))
-        self._need_trials(findings)
+        findings.need_trials(self.name)
         for kernel in self.kernels:
             if all(kernel.name in trial.rejected for trial in findings.trials):
                 reason = findings.trials[0].rejected[kernel.name]
                 warnings.warn(f"{kernel.name} was not checked, as it ran on no size: {reason}", TuningWarning, 2)
 
-    def tune(
-        self, seconds: float = 60.0, *, timeout: float | None = None, client: Any = None,
-        out: str | os.PathLike[str] | None = None, labels: Mapping[str, Any] | None = None, progress: bool = True,
-    ) -> Tuning:  # fmt: skip
-        """Check and time the candidates for about `seconds`, fit the model, store it, and call by it from now on.
-
-        A call that takes `timeout` seconds has hung. With a Dask `client` the sizes are shared among its hosts.
-        The results are added to the file `out`, with a column for each of the `labels`. A tuning that was stopped
-        goes on where it was, and one that is still running refuses a second.
-        """
-        seconds, labels = positive("seconds", seconds), checked_labels(labels)
-        pace = Pace(seconds, max(seconds / 10, 3.0) if timeout is None else positive("timeout", timeout))
-        if out is not None:
-            # A file that cannot take the results is better found now.
-            append_measurements(Path(out), [])
-            read_measurements(Path(out))
-        # If this is stopped, an earlier tuning stays in force.
-        self._tuned()
-        subject, code, libraries, basis = self._subject, self._code(), self._libraries(), self._basis.digest
-        path = tuning_path(self.name, basis)
-        with sole_journal(path, repr((code, libraries, subject.sizes.awkward(), bool(client)))) as journal:
-            findings = Findings(subject.sizes, journal)
-            if journal.resumed and progress:
-                print(f"Resuming the tuning of {journal.run}, with {len(findings.trials)} sizes done", file=sys.stderr)
-            search = (
-                search_on_cluster(client, subject, pace, findings) if client else search_here(subject, pace, findings)
-            )
-            with (
-                progress_bar(f"Tuning {self.name}, in seconds", round(seconds), progress) as advance,
-                contextlib.closing(search),
-            ):
-                for spent in search:
-                    advance(spent)
-                self._need_trials(findings)
-                tuned, tuning = conclude(subject, findings, code, labels)
-                advance(seconds + 1)
-            self._use(basis, tuned := replace(tuned, libraries=libraries))
-            tuned.write(path)
-            if out is not None:
-                add_results(Path(out), tuning.measurements)
-        return tuning
-
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write a module that needs no perflab. Its `choose` takes this call's arguments, and names a candidate.
 
-        A file at `path` is replaced only if it is an export that nobody has edited.
+        Args:
+            path: A file there is replaced only if it is an export that nobody has edited.
+
+        Example:
+            softmax.export("choose_softmax.py")
         """
-        if not ((tuned := self._tuned()) and tuned.checked):
+        if not ((tuned := stored_tuning(self)) and tuned.checked):
             raise InputError(f"{self.name} has no tuning to export, or it has lapsed; call its tune() first")
-        lapsed = self._lapsed(tuned)
+        lapsed = tuned.lapsed(self.kernels, self.libraries())
         for note in lapse_notes(self.name, lapsed):
             warnings.warn(f"Left out of the export. {note}", TuningWarning, 2)
-        fit = [variant for variant in self._subject.variants if variant.name not in (*lapsed, *tuned.failures)]
-        export_choice(Path(path), self.name, fit, tuned)
+        fit = [variant for variant in self._definition.variants if variant.name not in (*lapsed, *tuned.failures)]
+        export_choice(Path(path), self.name, self._writes, fit, tuned)
+
+    @property
+    def basis(self) -> str:
+        return self._basis.digest
+
+    def libraries(self) -> dict[str, Libraries]:
+        """Each candidate's. The reference's include those of `inputs`."""
+        snapshots, found = {kernel.name: kernel.code for kernel in self.kernels} | {REFERENCE: self._basis}, {}
+        for snapshot in snapshots.values():
+            reached, libraries = self._found.get(snapshot, (None, {}))
+            if reached is not snapshot.reached:
+                reached, libraries = snapshot.reached, libraries_of(snapshot.reached)
+            found[snapshot] = reached, libraries
+        self._found = found
+        return {name: found[snapshot][1] for name, snapshot in snapshots.items()}
+
+    def problems_at(self, sizes: Mapping[str, Any] | None) -> dict[str, Problem]:
+        own = self._definition.sizes
+        asked = own if sizes is None else Sizes(sizes)
+        if unknown := [name for name in asked.axes if name not in own.axes]:
+            raise InputError(f"{unknown[0]!r} is not a size of {self.name}; those are {', '.join(own.axes)}")
+        problems: dict[str, Problem] = {}
+        for point in own.ladders() if sizes is None else asked.grid():
+            values = own.values(own.middle) | asked.values(point)
+            if self._definition.problem_at(values):
+                problems[spelled(own.middle | point)] = AtSizes(self.name, values, own.middle | point)
+        if not problems:
+            raise InputError(f"{self.name}: inputs returned None for every size of the benchmark")
+        return problems
+
+    def example(self, problem: Problem, place: object) -> Example:
+        if not (example := self._definition.example_at(cast(AtSizes, problem).values)):
+            raise InputError(f"{self.name}: inputs returned None for {problem.to_dict()}, and not on an earlier call")
+        return example
 
     def __perflab_plan__(self, /, *args: Any, kernel: Any = None, device: Any = None, **keywords: Any) -> Plan:
-        return self._plan(self.problem(args, keywords), kernel, device)
+        if not (isinstance(kernel, str | None) and isinstance(device, str | None)):
+            raise ArgumentKindError(f"kernel and device are names or None, got kernel={kernel!r} and device={device!r}")
+        return plan_for(self._definition.problem(args, keywords), kernel, device, operation=self)
 
     def __repr__(self) -> str:
         return f"<operation {self.name}, with the candidates {', '.join(kernel.name for kernel in self.kernels)}>"
@@ -229,74 +224,54 @@ class UserOperation(Operation):
         home = sys.modules.get(self.__module__) if self.__module__ != "__main__" else None
         if getattr(home, getattr(self, "__qualname__", ""), None) is self:
             return self.__qualname__
-        return object.__new__, (type(self),), self._subject
+        return object.__new__, (type(self),), self._definition
 
-    def __setstate__(self, subject: Subject) -> None:
-        UserOperation.__init__(self, subject)
+    def __setstate__(self, definition: Definition) -> None:
+        UserOperation.__init__(self, definition)
 
-    def _define(self, subject: Subject) -> None:
-        self._subject, self.kernels = subject, tuple(map(user_kernel, subject.variants))
-        self._snapshots = {v.name: self._snapshots.get(v.name) or Snapshot(*v) for v in subject.variants}
-        tuned = self._loaded[1]
+    def _subject(self, workload: Any, device: str | None) -> Definition:
+        if workload is not None or device is not None:
+            raise InputError(f"workload and device are for perflab's operations: {self.name} is tuned over its sizes")
+        return self._definition
+
+    def _replace(self, name: str, added: Sequence[Variant], dtypes: Sequence[str]) -> None:
+        sizes, arguments = self._definition.sizes.axes, signature_of(self.function).parameters
+        for variant in added[:1]:
+            _check_columns(list(variant.parameters), (*RESERVED, *sizes, *arguments))
+            for helper in filter(None, (variant.rejects, variant.work)):
+                if misread := [each for each in signature_of(helper).parameters if each in sizes.keys() - arguments]:
+                    raise InputError(f"rejects and work take the arguments of {self.name}, and {misread[0]} is a size")
+        kept = [variant for variant in self._definition.variants if plain_name(variant.name) != name]
+        self._definition = replace(self._definition, variants=(*kept, *added))
+        self.replace_kernels(name, map(_kernel, added))
+        self._renew_keys(self._keyed_for)
+
+    def _renew_keys(self, tuned: Tuned | None) -> None:
+        """Which scalars may share a plan depends on the tuning and on the candidates."""
         models = tuned.models.values() if tuned else ()
         equal = {name for model in models for pair in model["equals"].items() if pair[0] != pair[1] for name in pair}
         has_equal_scalars = any(".shape[" not in name for name in equal)
-        floats_matter = has_equal_scalars or any(v.rejects or v.work for v in subject.variants)
+        floats_matter = has_equal_scalars or any(v.rejects or v.work for v in self._definition.variants)
         self._scalar_key = ScalarKeys(tuned.checked if tuned else {}, floats_matter).key
+        self._keyed_for = tuned
         # It leads the key of each cached call, so a new one forgets them all.
         self._edition = object()
-
-    def _code(self) -> dict[str, str]:
-        return {name: snapshot.digest for name, snapshot in self._snapshots.items()}
-
-    def _libraries(self) -> dict[str, Libraries]:
-        """Each candidate's. The reference's include those of `inputs`."""
-        snapshots, found = {**self._snapshots, REFERENCE: self._basis}, {}
-        for snapshot in snapshots.values():
-            reached, libraries = self._found.get(snapshot, (None, {}))
-            if reached is not snapshot.reached:
-                reached, libraries = snapshot.reached, libraries_of(snapshot.reached)
-            found[snapshot] = reached, libraries
-        self._found = found
-        return {name: found[snapshot][1] for name, snapshot in snapshots.items()}
-
-    def _lapsed(self, tuned: Tuned) -> dict[str, str]:
-        """Why the tuning no longer holds for each of some candidates. They were all checked against the reference."""
-        code, libraries = self._code(), self._libraries() if tuned.libraries else {}
-        rebuilt = {name: differences(tuned.libraries.get(name, {}), now) for name, now in libraries.items()}
-        shared, lapsed = rebuilt.get(REFERENCE) or changed(tuned.loaded), {}
-        for name in code:
-            if tuned.code.get(name) != code[name]:
-                lapsed[name] = "Edited or added"
-            elif name != REFERENCE and (others := shared or rebuilt.get(name)):
-                lapsed[name] = f"Using another build of {min(others, key=len).partition(' ')[2]}"
-        return lapsed
-
-    def _use(self, basis: str, tuned: Tuned | None) -> None:
-        self._loaded = basis, tuned
-        self._define(self._subject)
-
-    def _tuned(self) -> Tuned | None:
-        if self._loaded[0] != (basis := self._basis.digest):
-            self._use(basis, Tuned.read(tuning_path(self.name, basis)))
-        return self._loaded[1]
-
-    def _plan(self, problem: Any, kernel: Any, device: Any) -> Plan:
-        if not (isinstance(kernel, str | None) and isinstance(device, str | None)):
-            raise ArgumentKindError(f"kernel and device are names or None, got kernel={kernel!r} and device={device!r}")
-        tuned = self._tuned()
-        return plan_of(problem, self.kernels, tuned, self._lapsed(tuned) if tuned else {}, kernel, device)
 
     def _decide(
         self, args: tuple[Any, ...], keywords: Mapping[str, Any], kernel: str | None, device: str | None
     ) -> Converting:
-        plan = self._plan(self.problem(args, keywords), kernel, device)
+        plan = self.__perflab_plan__(*args, kernel=kernel, device=device, **keywords)
         for note in plan.notes if kernel is None else ():
             warnings.warn(note, TuningWarning, stacklevel=3)
+        if (tuned := stored_tuning(self)) is not self._keyed_for:
+            self._renew_keys(tuned)
         run = cast(Converting, plan[plan.chosen].build().run)
-        # Planning may have loaded the tuning, on which the key depends.
-        key = self._key(args, keywords, kernel, device)
-        State.cache.keep(key, (*run, self._snapshots[plan.chosen].holds, self._basis.holds))
+        if tuned and tuned.returns_none and plan.chosen != REFERENCE:
+            kind, _ = describe(cast(Problem, plan.problem).arguments)
+            # A candidate may return what it wrote, and the caller should not see which one ran.
+            run = Converting(run.function, frozenset({NoneType}), lambda _: None) if kind in tuned.returns_none else run
+        code = next(each.code for each in self.kernels if each.name == plan.chosen)
+        State.cache.keep(self._key(args, keywords, kernel, device), (*run, code.holds, self._basis.holds))
         return run
 
     def _key(
@@ -304,6 +279,8 @@ class UserOperation(Operation):
     ) -> tuple[Any, ...]:
         """All that a plan may depend on."""
         key: tuple[Any, ...] = self._edition, kernel, device
+        if self._writes and not _are_apart((*args, *keywords.values())):
+            key += (*hazards(self._definition.problem(args, keywords).arguments, self._writes).items(),)
         if keywords:
             key, args = (*key, *keywords), (*args, *keywords.values())
         for value in args:
@@ -328,9 +305,18 @@ class UserOperation(Operation):
             return kind, value.dtype, self._key_of(number, is_named)
         return repr((describe({"": value}), details({"": value})))
 
-    def _need_trials(self, findings: Findings) -> None:
-        if not findings.trials:
-            raise InputError(f"{self.name}: inputs returned None for every size, and must return a tuple of arguments")
+
+def _kernel(variant: Variant) -> Kernel:
+    return replace(user_kernel(variant), code=Snapshot(*variant))
+
+
+def _are_apart(values: Sequence[Any]) -> bool:
+    """A quick proof that a call has no `hazards`: all its arrays are NumPy's, writable and apart."""
+    arrays = [value for value in values if type(value) not in _SCALARS and not isinstance(value, generic)]
+    for array in arrays:
+        if type(array) is not ndarray or not array.flags.writeable:
+            return False
+    return not any(starmap(may_share_memory, combinations(arrays, 2)))
 
 
 def _check_columns(names: Sequence[str], taken: Sequence[str]) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, cast
 
@@ -13,29 +13,33 @@ import numpy as np
 
 from perflab.backends.cuda import arrays
 from perflab.backends.cuda import device as cuda
+from perflab.core.errors import InputError
+from perflab.core.example import REFERENCE
 from perflab.core.kernel import Executable, Kernel
-from perflab.core.problem import Problem
-from perflab.dispatch.choice import flattened
+from perflab.core.problem import Facts, Problem
+from perflab.dispatch.choice import describe, flattened
+from perflab.dispatch.coverage import details
 from perflab.runtime.arrays import is_on_gpu, on_host
 from perflab.runtime.foreign import Variant, signature_of
-from perflab.runtime.tensors import is_tensor, like
+from perflab.runtime.tensors import is_tensor, like, mark_written
 
-REFERENCE = "reference"
+DOES_NOT_FIT = "it does not take these arguments"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class UserProblem(Problem):
     """Unlike ours, it keeps the arguments, for a candidate's `rejects` and `work` to look at."""
 
     name: str
     signature: inspect.Signature
+    writes: tuple[str, ...]
     args: tuple[Any, ...]
     keywords: Mapping[str, Any]
+    bound: inspect.BoundArguments = field(init=False)
 
-    @cached_property
-    def bound(self) -> inspect.BoundArguments:
+    def __post_init__(self) -> None:
         try:
-            return self.signature.bind(*self.args, **self.keywords)
+            self.bound = self.signature.bind(*self.args, **self.keywords)
         except TypeError as error:
             raise TypeError(f"{self.name}{self.signature}: {error}") from None
 
@@ -60,11 +64,38 @@ class UserProblem(Problem):
     def arrays(self) -> dict[str, Any]:
         return {name: value for name, value in flattened(self.arguments) if is_array(value)}
 
+    @property
+    def written(self) -> list[str]:
+        """The names of those `arrays` that are results. An argument such as `out` may be None."""
+        given = dict(flattened({name: self.arguments[name] for name in self.writes}))
+        if others := [name for name, value in given.items() if not (value is None or is_array(value))]:
+            raise InputError(f"{others[0]} is in writes, so it must be an array, got {given[others[0]]!r:.60}")
+        return [name for name, value in given.items() if value is not None]
+
+    def facts(self, target: object) -> Facts:
+        return Facts(*describe(self.arguments), details(self.arguments, self.writes))
+
     def __str__(self) -> str:
         shown = (
             f"{v.dtype}{list(v.shape)}" if is_array(v) else f"{name}={v!r:.40}" for name, v in flattened(self.arguments)
         )
         return f"{self.name}({', '.join(shown)})"
+
+
+@dataclass(frozen=True)
+class AtSizes(Problem):
+    """A user's operation at some sizes. Its arguments are made only when it is measured."""
+
+    name: str
+    values: Mapping[str, Any] = field(repr=False)
+    labels: Mapping[str, Any]
+
+    @property
+    def operation(self) -> str:
+        return self.name
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self.labels)
 
 
 class Converting(NamedTuple):
@@ -89,13 +120,13 @@ def user_kernel(variant: Variant) -> Kernel:
         try:
             _adapted(variant, problem)
         except TypeError as error:
-            return f"it does not take these arguments: {error}"
+            return f"{DOES_NOT_FIT}: {error}"
         return None if variant.device == "cpu" or not (why := cuda.why_unavailable()) else f"needs a GPU: {why}"
 
     def build(problem: UserProblem, target: object, strides: object) -> Executable:
         function, first = _adapted(variant, problem), next(iter(problem.arrays.values()), None)
         if variant.device == "cuda":
-            function = partial(_on_gpu, function)
+            function = partial(_on_gpu, function, problem.signature, problem.writes)
         kind, convert = type(first), lambda array: array
         if variant.name != REFERENCE and (first is None or kind is np.ndarray):
             kind, convert = np.ndarray, _to_numpy
@@ -103,7 +134,8 @@ def user_kernel(variant: Variant) -> Kernel:
             kind, convert = sys.modules["torch"].Tensor, partial(_to_tensor, first.new_empty(0))
         return Executable(cast(Callable[..., Any], _converting(function, kind, convert)), [variant])
 
-    return variant.kernel(build, obstacle)
+    summary = (inspect.getdoc(variant.function) or "").partition("\n")[0][:80] or "your function"
+    return replace(variant.kernel(build, obstacle), summary=summary)
 
 
 def _adapted(variant: Variant, problem: UserProblem) -> Callable[..., Any]:
@@ -127,13 +159,34 @@ def _adapted(variant: Variant, problem: UserProblem) -> Callable[..., Any]:
     return lambda *args, **keywords: function(*args, *map(keywords.pop, moved), **keywords)
 
 
-def _on_gpu(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+def _on_gpu(
+    function: Callable[..., Any], signature: inspect.Signature, writes: Sequence[str], /, *args: Any, **keywords: Any
+) -> Any:
+    """Host arrays are copied to the GPU, and those that it `writes` are copied back."""
+    copies: dict[int, Any] = {}
+
     def fetched(value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(fetched, value))
         if is_tensor(value) and is_on_gpu(value):
             return sys.modules["cupy"].from_dlpack(value)
-        return arrays.upload(on_host("an argument", value)) if is_array(value) and not is_on_gpu(value) else value
+        if not is_array(value) or is_on_gpu(value):
+            return value
+        if id(value) not in copies:
+            copies[id(value)] = arrays.upload(on_host("an argument", value))
+        return copies[id(value)]
 
-    return function(*map(fetched, args), **{name: fetched(value) for name, value in keywords.items()})
+    result = function(*map(fetched, args), **{name: fetched(value) for name, value in keywords.items()})
+    given = signature.bind(*args, **keywords).arguments if writes else {}
+    originals = {}
+    for name, value in flattened({name: given[name] for name in writes if name in given}):
+        if id(value) in copies:
+            arrays.transfer(copies[id(value)], on_host(name, value))
+            originals[id(copies[id(value)])] = value
+        mark_written(value)
+    if isinstance(result, tuple):
+        return tuple(originals.get(id(part), part) for part in result)
+    return originals.get(id(result), result)
 
 
 def _converting(function: Callable[..., Any], kind: type, convert: Callable[[Any], Any]) -> Converting:

@@ -1,4 +1,4 @@
-"""From a tuning's trials to the regions that each candidate was checked on, which coverage.py reads."""
+"""From a tuning's trials to the regions that each candidate was checked on, which dispatch/coverage.py reads."""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations, pairwise
 from typing import Any
 
-from perflab.tuning.coverage import Region
+from perflab.dispatch.coverage import Region
 from perflab.tuning.findings import Trial
 
 Facts = Mapping[str, Any]

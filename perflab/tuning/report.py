@@ -1,78 +1,100 @@
-"""From a tuning's findings to its model, its results, and its regret on sizes that the fit did not see."""
+"""From a tuning's findings to its model, its results, and its scores on sizes that the fit did not see."""
 
 from __future__ import annotations
 
 import html
 import math
-import statistics
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from perflab.core.kernel import plain_name
 from perflab.dispatch.choice import Model, prices
-from perflab.measure.records import Measurement, as_table, library_versions
-from perflab.runtime.foreign import label
+from perflab.dispatch.tunings import Tuned
+from perflab.measure.paired import CONFIDENCE
+from perflab.measure.records import Measurement, library_versions
 from perflab.runtime.state import get_num_threads
 from perflab.tuning.findings import Findings, Trial
 from perflab.tuning.fitting import fit_models
-from perflab.tuning.problem import REFERENCE
 from perflab.tuning.regions import checked_regions
-from perflab.tuning.rig import Subject
-from perflab.tuning.sizes import Sizes, spelled
-from perflab.tuning.store import Tuned
+from perflab.tuning.scores import ENOUGH_SIZES, Scores, regret, speedup
+from perflab.tuning.sizes import spelled
+from perflab.tuning.subjects import Layers, Subject
 
 if TYPE_CHECKING:
-    import pandas as pd
     import plotly.graph_objects as go
 
 HOLD_OUT_ONE_IN = 4
+# The summary names at most so many of the chosen candidates.
+MAX_NAMED = 6
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Tuning:
-    """A regret is the geometric mean, over the held-out sizes, of a choice's time over the fastest candidate's.
+class Tuning(Scores):
+    """What `tune` found. Printing it gives the summary.
 
-    `regret` is the model's, and `single_regret` that of always running `best_single`. `failures` are never chosen.
+    Attributes:
+        speedup, speedup_interval: How many times faster the chosen candidate is than the `baseline` at a typical size.
+        regret: The geometric mean, over the held-out sizes, of the chosen candidate's time over the fastest one's.
+        best_single, single_regret: The best candidate to run always, and its regret.
+        failures: The reason for each candidate that is never chosen.
+        results: The samples, as `load_results` gives them.
+
+    Example:
+        tuning = softmax.tune()
+        tuning.speedup, tuning.results.groupby("contender").seconds.min()
     """
 
-    name: str
-    regret: float
-    best_single: str
-    single_regret: float
-    failures: dict[str, str]
-    notes: tuple[str, ...]
-    measured_on: str
-    sizes: Sizes
-    measurements: Sequence[Measurement]
-
-    @cached_property
-    def results(self) -> pd.DataFrame:
-        """As `load_results` gives them, with a column for each size and each parameter."""
-        return as_table(self.measurements)
-
     def times(self, size: str | None = None) -> go.Figure:
-        """Time against one size, with the others at their middle, and the crossovers."""
+        """Time against the named `size`, with the others at their middle, and the crossovers.
+
+        Example:
+            tuning.times("rows").write_html("times.html")
+        """
         return _figures().times(self, size)
 
     def winners(self, x: str | None = None, y: str | None = None) -> go.Figure:
-        """The fastest candidate over two sizes. With only one, this is `times`."""
+        """The fastest candidate over the two sizes named `x` and `y`. With only one size, this is `times`.
+
+        Example:
+            tuning.winners("rows", "columns")
+        """
         return _figures().winners(self, x, y)
 
     def effect(self, parameter: str | None = None) -> go.Figure:
-        """What a parameter's value does to the time."""
+        """What the value of the named `parameter` does to the time.
+
+        Example:
+            tuning.effect("block")
+        """
         return _figures().effect(self, parameter)
 
     def predictions(self) -> go.Figure:
-        """Predicted against measured time, on the held-out sizes."""
+        """Predicted against measured time, on the held-out sizes.
+
+        Example:
+            tuning.predictions().show()
+        """
         return _figures().predictions(self)
 
     def summary(self) -> list[str]:
-        chosen = [m for m in self.measurements if m.chosen]
-        wins = {name: sum(m.contender == name for m in chosen) for name in dict.fromkeys(m.contender for m in chosen)}
-        shares = ", ".join(f"{name} at {wins[name] / len(chosen):.0%}" for name in sorted(wins, key=lambda n: -wins[n]))
+        """The sentences that printing it gives.
+
+        Example:
+            print(" ".join(tuning.summary()))
+        """
+        wins = Counter(m.contender for m in self.measurements if m.chosen)
+        shares = [f"{name} at {count / wins.total():.0%}" for name, count in wins.most_common(MAX_NAMED)]
+        if others := len(wins) - len(shares):
+            shares.append(f"{others} others at the rest")
+        sizes = len({m.layer for m in self.measurements})
+        low, high = self.speedup_interval
+        interval = f"{CONFIDENCE:.0%} interval: {low:.2f} to {high:.2f}"
         lines = [
-            f"{self.name} was tuned on {len({m.layer for m in self.measurements})} sizes, and chooses {shares} of them."
+            f"{self.name} was tuned on {sizes} sizes, and chooses {', '.join(shares)} of them.",
+            f"At a typical size it is {self.speedup:.2f} times as fast as {self.baseline} "
+            f"({interval if high < math.inf else 'too few samples for an interval'}).",
         ]
         if held_out := len({m.layer for m in self.measurements if m.held_out}):
             lines.append(
@@ -88,7 +110,7 @@ class Tuning:
         return f"<p>{html.escape(repr(self)).replace(chr(10), '<br>')}</p>"
 
 
-def _figures() -> Any:
+def _figures() -> ModuleType:
     """Importing plotly is slow."""
     from perflab.tuning import figures
 
@@ -99,44 +121,83 @@ def conclude(
     subject: Subject, findings: Findings, code: Mapping[str, str], labels: Mapping[str, Any] | None
 ) -> tuple[Tuned, Tuning]:
     """The model is scored on sizes that it was fitted without, and is then fitted again on all of them."""
-    names = [variant.name for variant in subject.variants if variant.name not in findings.failures]
+    tried = dict.fromkeys(name for trial in findings.trials for name in (*trial.work, *trial.rejected))
+    names = [name for name in tried if name not in findings.failures]
     trials = _merged(findings.trials, names)
-    planned = {spelled(point) for point in (*subject.sizes.awkward(), *subject.sizes.ladders())}
-    scattered = [name for name in trials if name not in planned]
-    held_out = set((scattered if len(scattered) >= 2 * HOLD_OUT_ONE_IN else list(trials))[1::HOLD_OUT_ONE_IN])
-    seen = [trial for name, trial in trials.items() if name not in held_out]
-    blind = fit_models(seen, names)
+    held_out = _held_out(subject, list(trials))
+    blind = fit_models([trial for size, trial in trials.items() if size not in held_out], names) if held_out else {}
     models = fit_models(list(trials.values()), names, len(trials) >= subject.sizes.count)
-    predicted = {name: _predicted(blind if name in held_out else models, trial) for name, trial in trials.items()}
-    chosen = {name: min(times, key=times.__getitem__, default=REFERENCE) for name, times in predicted.items()}
-
-    tested = [name for name in trials if name in held_out]
-    singles = {name: _regret([(trials[size], name) for size in tested or trials]) for name in names}
-    best_single = min(singles, key=singles.__getitem__)
-    machines = " and ".join(sorted({trial.machine["name"] for trial in trials.values()}))
-    parameters = {
-        variant.name: {key: label(v) for key, v in variant.parameters.items()} for variant in subject.variants
+    predicted = {size: _predicted(blind if size in held_out else models, trial) for size, trial in trials.items()}
+    chosen = {
+        size: min(times, key=times.__getitem__, default=trials[size].baseline) for size, times in predicted.items()
     }
+
+    singles = {name: regret([(trials[size], name) for size in held_out or trials]) for name in names}
+    best_single = min(singles, key=singles.__getitem__)
+    scored = held_out if len(held_out) >= ENOUGH_SIZES else trials
+    estimate, low, high = speedup(findings.trials, {size: chosen[size] for size in scored})
+    machines = " and ".join(sorted({trial.machine["name"] for trial in trials.values()}))
     measurements = [
         Measurement(
-            run=findings.journal.run, workload=subject.name, layers=len(trials), layer=size, operation=subject.name,
-            problem=trial.problem, problem_fields=trial.point, contenders=len(trial.rounds), contender=name,
-            parameters=parameters[name], chosen=name == chosen[size], held_out=size in held_out,
-            predicted_seconds=predicted[size].get(name), relative_error=trial.errors[name],
-            compile_seconds=max(trial.first_seconds[name] - trial.times[name], 0.0), rounds=rounds,
-            threads=get_num_threads(), host=trial.host, machine=trial.machine, versions=library_versions(),
-            source_hash=code[name], labels=labels,
+            run=findings.journal.run,
+            workload=subject.name,
+            layers=len(trials),
+            layer=size,
+            operation=subject.name,
+            problem=trial.problem,
+            problem_fields=trial.point,
+            contenders=len(trial.rounds),
+            contender=name,
+            parameters=trial.parameters.get(name),
+            chosen=name == chosen[size],
+            held_out=size in held_out,
+            predicted_seconds=predicted[size].get(name),
+            relative_error=trial.errors[name],
+            compile_seconds=max(trial.first_seconds[name] - trial.times[name], 0.0),
+            rounds=rounds,
+            threads=get_num_threads(),
+            host=trial.host,
+            machine=trial.machine,
+            versions=library_versions(),
+            source_hash=code.get(name) or code[plain_name(name)],
+            labels=labels,
         )
         for size, trial in trials.items()
         for name, rounds in trial.rounds.items()
-    ]  # fmt: skip
+    ]
     tuning = Tuning(
-        subject.name, _regret([(trials[size], chosen[size]) for size in tested]), best_single, singles[best_single],
-        dict(findings.failures), tuple(_notes(trials, names, findings)), f"measured on {machines}", subject.sizes,
-        measurements,
-    )  # fmt: skip
-    checked = checked_regions(findings.trials, names)
-    return Tuned(machines, code, findings.failures, models, checked, loaded=findings.loaded), tuning
+        name=subject.name,
+        baseline="the untuned choice" if isinstance(subject, Layers) else "the reference",
+        speedup=estimate,
+        speedup_interval=(low, high),
+        regret=regret([(trials[size], chosen[size]) for size in held_out]),
+        best_single=best_single,
+        single_regret=singles[best_single],
+        failures=dict(findings.failures),
+        notes=tuple(_notes(trials, names, findings)),
+        measured_on=f"measured on {machines}",
+        sizes=subject.sizes,
+        measurements=measurements,
+    )
+    tuned = Tuned(
+        measured_on=machines,
+        code=code,
+        failures=findings.failures,
+        models=models,
+        checked=checked_regions(findings.trials, names),
+        loaded=findings.loaded,
+        returns_none=[kind for kind in models if all(t.returns_none for t in findings.trials if t.kind == kind)],
+    )
+    return tuned, tuning
+
+
+def _held_out(subject: Subject, sizes: Sequence[str]) -> list[str]:
+    """A layer's model says nothing of any other layer, so none of those is held out."""
+    if isinstance(subject, Layers):
+        return []
+    planned = {spelled(point) for point in (*subject.sizes.awkward(), *subject.sizes.ladders())}
+    scattered = [size for size in sizes if size not in planned]
+    return list(scattered if len(scattered) >= 2 * HOLD_OUT_ONE_IN else sizes)[1::HOLD_OUT_ONE_IN]
 
 
 def _merged(trials: Sequence[Trial], names: Sequence[str]) -> dict[str, Trial]:
@@ -158,12 +219,6 @@ def _merged(trials: Sequence[Trial], names: Sequence[str]) -> dict[str, Trial]:
 def _predicted(models: Mapping[str, Model], trial: Trial) -> dict[str, float]:
     priced = prices(models[trial.kind], trial.numbers, trial.work) if trial.kind in models else {}
     return {name: sum(terms.values()) for name, terms in priced.items()}
-
-
-def _regret(choices: Sequence[tuple[Trial, str]]) -> float:
-    """Where a candidate rejects a size, the reference runs in its place."""
-    ratios = [(t.estimates | t.times).get(name, t.times[REFERENCE]) / min(t.times.values()) for t, name in choices]
-    return statistics.geometric_mean(ratios) if ratios else math.nan
 
 
 def _notes(trials: Mapping[str, Trial], names: Sequence[str], findings: Findings) -> list[str]:

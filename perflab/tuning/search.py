@@ -13,8 +13,8 @@ from perflab.core.errors import InputError
 from perflab.measure.cluster import on_cluster
 from perflab.measure.journal import Journal
 from perflab.tuning.findings import Findings
-from perflab.tuning.rig import Subject
 from perflab.tuning.sizes import Point, Sizes, spelled
+from perflab.tuning.subjects import Layers, Subject
 from perflab.tuning.trials import Pace, Runner, pickled
 
 # More would make the model slow to fit and to ask, and hardly better.
@@ -33,8 +33,14 @@ _runners: dict[str, Runner] = {}
 
 
 class Search:
-    def __init__(self, findings: Findings, seconds: float, lost: Callable[[], float] = lambda: 0.0) -> None:
-        self.findings, self.seconds, self.lost, self.start = findings, seconds, lost, time.monotonic()
+    def __init__(
+        self, findings: Findings, seconds: float, lost: Callable[[], float] = lambda: 0.0, passes: int = PASSES
+    ) -> None:
+        self.findings = findings
+        self.seconds = seconds
+        self.lost = lost
+        self.passes = passes
+        self.start = time.monotonic()
 
     @property
     def spent(self) -> float:
@@ -61,7 +67,8 @@ class Search:
             if self.spent > end:
                 break
             if self.spent + cost < end and not (is_costly and costly + cost > self.spent / 4):
-                costly += cost * is_costly
+                if is_costly:
+                    costly += cost
                 yield point
         yield from self._affordable(put_off)
 
@@ -74,26 +81,27 @@ class Search:
     def _not_done(self) -> Iterator[Point]:
         """By an earlier run that was stopped."""
         done = Counter(spelled(trial.point) for trial in self.findings.trials)
-        for point in _agenda(self.findings.sizes):
+        for point in _agenda(self.findings.sizes, self.passes):
             done[spelled(point)] -= 1
             if done[spelled(point)] < 0:
                 yield point
 
 
-def _agenda(sizes: Sizes) -> list[Point]:
+def _agenda(sizes: Sizes, passes: int) -> list[Point]:
     scattered = sizes.scattered()
     points: dict[str, Point] = {}
     for point in chain(sizes.awkward(), islice(scattered, 16), sizes.ladders(), scattered):
         points.setdefault(spelled(point), point)
         if len(points) >= min(MAX_SIZES, sizes.count):
             break
-    return list(points.values()) * min(MAX_SIZES // len(points), PASSES)
+    return list(points.values()) * min(MAX_SIZES // len(points), passes)
 
 
 def search_here(subject: Subject, pace: Pace, findings: Findings) -> Generator[float, None, None]:
     """Yields the seconds spent, after each size."""
     with contextlib.closing(Runner(subject, pace)) as runner:
-        search = Search(findings, pace.budget or 0, lambda: runner.lost)
+        # A layer's one trial takes all its share of the time.
+        search = Search(findings, pace.budget or 0, lambda: runner.lost, 1 if isinstance(subject, Layers) else PASSES)
         for point in search.points():
             runner.run(point, findings)
             yield search.spent
@@ -107,6 +115,10 @@ class _Job(NamedTuple):
 
 
 def search_on_cluster(client: Any, subject: Subject, pace: Pace, findings: Findings) -> Generator[float, None, None]:
+    if isinstance(subject, Layers):
+        raise InputError(
+            f"client is for an operation of yours: the tiles of {subject.name} are tuned where they will run"
+        )
     try:
         content, token = pickled(subject), uuid.uuid4().hex
     except Exception as error:
@@ -117,8 +129,9 @@ def search_on_cluster(client: Any, subject: Subject, pace: Pace, findings: Findi
     def jobs() -> Iterator[_Job]:
         points, batch, cost = search.points(), [], 0.0
         for point in chain(points, [{}]):
-            batch += [point] * bool(point)
-            cost += findings.likely_seconds(point) if point else 0
+            if point:
+                batch.append(point)
+                cost += findings.likely_seconds(point)
             # Early jobs are short, since what they find decides which larger sizes are safe to try.
             is_full = len(batch) > min(len(findings.trials) // 4, SIZES_PER_JOB) or cost > search.seconds / 50
             if batch and (is_full or not point):

@@ -34,14 +34,16 @@ class Range:
     def at(self, share: float) -> Any:
         if self.low <= 0 and not self.is_whole:
             return self.low + share * (self.high - self.low)
-        shift = max(1 - self.low, 0) * self.is_whole
+        shift = max(1 - self.low, 0) if self.is_whole else 0
         value = (self.low + shift) * ((self.high + shift) / (self.low + shift)) ** share - shift
         return self._within(round(value) if self.is_whole else value)
 
     def indivisible(self, share: float) -> Any:
         """The nearest prime, which no block divides."""
         value = self.at(share)
-        nearby = (value + sign * step for step in range(200 * self.is_whole) for sign in (-1, 1))
+        if not self.is_whole:
+            return value
+        nearby = (value + sign * step for step in range(200) for sign in (-1, 1))
         return next((n for n in nearby if self.low < n < self.high and _is_odd_prime(n)), value)
 
     def aligned(self, share: float, bits: int) -> Any:
@@ -113,8 +115,12 @@ class Sizes:
 
     def ladders(self) -> list[Point]:
         """Each size in steps, with the others at their middle. These are what a figure of time against size shows."""
-        shares = np.linspace(0, 1, LADDER_STEPS).tolist()
-        return distinct(self.middle | {name: axis.indivisible(at)} for name, axis in self.axes.items() for at in shares)
+        return distinct(self.middle | {name: step} for name, axis in self.axes.items() for step in _steps(axis))
+
+    def grid(self) -> list[Point]:
+        """Every combination of the lists' values and the ranges' steps."""
+        values = [axis.labels if isinstance(axis, Choices) else _steps(axis) for axis in self.axes.values()]
+        return distinct(dict(zip(self.axes, each, strict=True)) for each in product(*values))
 
     def scattered(self) -> Iterator[Point]:
         """Evenly, however few are taken (a Kronecker sequence). One in five is round, as sizes often are."""
@@ -147,6 +153,10 @@ def spelled(point: Point) -> str:
 
 def distinct(points: Iterable[Point]) -> list[Point]:
     return list({spelled(point): point for point in points}.values())
+
+
+def _steps(axis: Range | Choices) -> list[Any]:
+    return [axis.indivisible(share) for share in np.linspace(0, 1, LADDER_STEPS).tolist()]
 
 
 def _is_odd_prime(n: int) -> bool:

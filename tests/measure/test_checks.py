@@ -10,7 +10,6 @@ import perflab
 from perflab.backends.cuda import arrays, device
 from perflab.cudalab.timing import timed
 from perflab.measure.checking import check_answer
-from perflab.measure.serving import Watchdog
 from perflab.ops.conv.op import CONV2D
 from perflab.ops.conv.samples import awkward
 from perflab.tuning.rig import Rig
@@ -126,16 +125,12 @@ def test_a_candidate_that_is_right_only_once_fails():
     assert [name for name, reason in reasons.items() if reason not in failures[name]] == []
 
 
-def checked_here(operation, point, monkeypatch):
+def checked_here(operation, point):
     """The worker's checks in this process, which has the emulator and starts at once."""
-    monkeypatch.setattr(Watchdog, "restart", lambda: None)
-    rig = Rig()
-    rig.subject, rig.kernels = operation._subject, {kernel.name: kernel for kernel in operation.kernels}
-    rig.prepare(point)
-    for name in rig.kernels:
-        rig.consider(name)
-        error = rig.check(name)[1]
-    return error
+    rig = Rig(operation._definition)
+    contenders = rig.prepare(point).contenders
+    rig.expect()
+    return [rig.check(name).error for name in contenders][-1]
 
 
 def read_only(array):
@@ -153,14 +148,14 @@ def read_only(array):
     ],
     ids=["integers", "booleans", "read-only", "unseeded"],
 )
-def test_fresh_values_are_found_for_any_array(inputs, monkeypatch):
+def test_fresh_values_are_found_for_any_array(inputs):
     total, answers = perflab.operation(lambda x: x.cumsum(), inputs=inputs, sizes={"n": [50]}), {}
     total.kernel(lambda x: answers.setdefault(len(x), x.cumsum()), name="remembers")
     with pytest.raises(perflab.WrongAnswerError, match="fresh values"):
-        checked_here(total, {"n": 50}, monkeypatch)
+        checked_here(total, {"n": 50})
 
 
-def test_a_candidate_may_rely_on_what_inputs_always_gives_and_may_return_a_view(monkeypatch):
+def test_a_candidate_may_rely_on_what_inputs_always_gives_and_may_return_a_view():
     def inputs(n):
         return np.sort(randn(n)), scipy.special.softmax(randn(n)), np.tril(randn(n, n)), np.arange(n) % 3
 
@@ -172,19 +167,19 @@ def test_a_candidate_may_rely_on_what_inputs_always_gives_and_may_return_a_view(
 
     operation = perflab.operation(reference, inputs=inputs, sizes={"n": (1, 99)})
     operation.kernel(relying)
-    assert all(checked_here(operation, {"n": n}, monkeypatch) < 1e-6 for n in range(1, 20))
+    assert all(checked_here(operation, {"n": n}) < 1e-6 for n in range(1, 20))
 
 
-def test_a_file_that_inputs_maps_is_never_given_other_values(tmp_path, monkeypatch):
+def test_a_file_that_inputs_maps_is_never_given_other_values(tmp_path):
     np.save(tmp_path / "data.npy", randn(20))
     mapped, seen = np.load(tmp_path / "data.npy", mmap_mode="r+"), set()
     double = perflab.operation(lambda x: x * 2, inputs=lambda n: (mapped[:n],), sizes={"n": [20]})
     double.kernel(lambda x: seen.add(x.tobytes()) or x + x, name="adds")
-    checked_here(double, {"n": 20}, monkeypatch)
+    checked_here(double, {"n": 20})
     assert seen == {randn(20).tobytes()}
 
 
-def test_a_search_may_rely_on_its_table_being_in_order(monkeypatch):
+def test_a_search_may_rely_on_its_table_being_in_order():
     def inputs(n, queries):
         totals = np.cumsum(abs(randn(n)))
         return totals / totals[-1], np.random.default_rng(n).random(queries, np.float32)
@@ -194,7 +189,7 @@ def test_a_search_may_rely_on_its_table_being_in_order(monkeypatch):
     )
     search.kernel(lambda table, x: (table[:, None] < x).sum(0), name="counts")
     sizes = 1, 2, 3, 8, 9, 40
-    assert not any(checked_here(search, {"n": n, "queries": m}, monkeypatch) for n in sizes for m in sizes)
+    assert not any(checked_here(search, {"n": n, "queries": m}) for n in sizes for m in sizes)
 
 
 @pytest.fixture
@@ -207,7 +202,7 @@ def pool(emulator):
 
 
 @pytest.mark.emulated
-def test_a_gpu_candidate_cannot_pass_on_what_the_pool_still_holds(pool, monkeypatch):
+def test_a_gpu_candidate_cannot_pass_on_what_the_pool_still_holds(pool):
     def right(x):
         return arrays.upload(arrays.download(x) * 2)
 
@@ -218,10 +213,10 @@ def test_a_gpu_candidate_cannot_pass_on_what_the_pool_still_holds(pool, monkeypa
     for inputs in (vector, lambda n: (arrays.upload(randn(n)),)):
         double = perflab.operation(right, inputs=inputs, sizes={"n": [9]}) if inputs is not vector else doubling([9])
         double.kernel(right, device="cuda")
-        assert checked_here(double, {"n": 9}, monkeypatch) == 0
+        assert checked_here(double, {"n": 9}) == 0
         double.kernel(unwritten, device="cuda")
         with pytest.raises(perflab.WrongAnswerError, match="unwritten on n=9 is off in 9 of 9"):
-            checked_here(double, {"n": 9}, monkeypatch)
+            checked_here(double, {"n": 9})
 
 
 def benchmarked(monkeypatch, spoil, **options):

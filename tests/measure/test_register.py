@@ -13,10 +13,10 @@ from perflab.backends.cuda import arrays
 from perflab.core.kernel import plain_name
 from perflab.figures import result_figures
 from perflab.measure import registered as checked_builds
-from perflab.measure import registration
 from perflab.ops.conv.op import CONV2D
 from perflab.runtime import state
 from perflab.runtime.foreign import REGISTERED
+from perflab.tuning import shipped
 from tests.helpers import assert_close, eligible, randn
 
 X, W = randn(1, 8, 6, 6), randn(4, 8, 1, 1)
@@ -28,7 +28,7 @@ def registered():
 
 @pytest.fixture(autouse=True)
 def forget_kernels(monkeypatch):
-    monkeypatch.setattr(registration, "MAX_TIMED", 3)
+    monkeypatch.setattr(shipped, "MAX_TIMED", 3)
     yield
     for name in set(map(plain_name, registered())):
         perflab.unregister(name)

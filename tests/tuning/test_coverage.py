@@ -16,11 +16,13 @@ import pytest
 
 import perflab
 from perflab.core import identity
+from perflab.dispatch import tunings
 from perflab.dispatch.choice import describe
+from perflab.dispatch.coverage import checked_on
 from perflab.measure import journal, records
+from perflab.runtime.state import stored_tuning
 from perflab.tuning import operation as operations
-from perflab.tuning import search, store
-from perflab.tuning.coverage import checked_on
+from perflab.tuning import search, tunable
 from perflab.tuning.findings import Trial
 from perflab.tuning.regions import checked_regions
 from tests.helpers import python, randn
@@ -106,13 +108,20 @@ def test_sizes_are_covered_together_and_only_where_that_candidate_ran():
     assert [checked_on(regions, {"m": 5, "n": n}) for n in (5, 6)] == [["slow"], []]
 
 
+def plans_made(monkeypatch):
+    plans, plan_for = [], operations.plan_for
+    monkeypatch.setattr(
+        operations, "plan_for", lambda *given, **named: plans.append(given) or plan_for(*given, **named)
+    )
+    return plans
+
+
 @pytest.mark.parametrize("first", [1.0, 1])
 def test_a_scalar_that_changes_on_every_call_is_planned_once(first, monkeypatch):
     scale = perflab.operation(lambda x, by: x / by, inputs=lambda n: (np.ones(n), first), sizes={"n": (1, 99)})
     scale.kernel(lambda x, by: x, name="fast", work=lambda x: x.size)
     tuned_on(scale, COSTS, lambda n: (np.ones(n), first), count=40)
-    plans, plan_of = [], operations.plan_of
-    monkeypatch.setattr(operations, "plan_of", lambda *given: plans.append(given) or plan_of(*given))
+    plans = plans_made(monkeypatch)
     with pytest.warns(perflab.TuningWarning, match="by is") as caught:
         assert [scale(X, first + step)[0] for step in range(1, 50)] == [1 / (1 + step) for step in range(1, 50)]
     assert len(plans) == len(caught) == 1
@@ -122,8 +131,7 @@ def test_floats_in_a_tuned_range_share_plans_that_still_follow_their_size(monkey
     which = perflab.operation(lambda x, by: "reference", inputs=lambda by: (X, by), sizes={"by": (1.0, 100.0)})
     which.kernel(lambda x, by: "fast", name="fast")
     tuned_on(which, {"reference": lambda by: 1e-6 * by, "fast": lambda by: 1e-5}, lambda by: (X, by), count=60)
-    plans, plan_of = [], operations.plan_of
-    monkeypatch.setattr(operations, "plan_of", lambda *given: plans.append(given) or plan_of(*given))
+    plans = plans_made(monkeypatch)
     assert {which(X, 2 + step / 1000) for step in range(100)} == {"reference"}
     assert {which(X, 50 + step / 1000) for step in range(100)} == {"fast"}
     assert len(plans) == 2
@@ -157,7 +165,7 @@ def test_a_candidate_lapses_when_its_package_is_upgraded(source, version, tmp_pa
     install(tmp_path / "site", "1.0", 2)
     monkeypatch.syspath_prepend(tmp_path / "site")
     tuned_on(first := defined(), COSTS, count=3)
-    first._tuned().write(store.tuning_path("double", first._basis.digest))
+    stored_tuning(first).write(tunings.tuning_path(first))
     assert exported(first, tmp_path)(randn(3)) == perflab.explain(defined(), randn(3)).chosen == "fast"
     install(tmp_path / "site", version, 30)
     with pytest.warns(perflab.TuningWarning, match="another build of quickly-done.*: fast"):
@@ -246,7 +254,7 @@ def test_a_second_tuning_is_refused_while_the_first_runs(tmp_path, monkeypatch):
             yield spent
 
     monkeypatch.setattr(search, "MAX_SIZES", 2)
-    monkeypatch.setattr(operations, "search_here", interrupted)
+    monkeypatch.setattr(tunable, "search_here", interrupted)
     doubling([3, 4]).tune(out=tmp_path / "results.jsonl", progress=False)
     assert sorted(perflab.load_results(tmp_path / "results.jsonl").n) == [3, 4]
 
@@ -257,12 +265,12 @@ def test_a_disk_that_fills_leaves_the_tuning_in_memory(tmp_path, monkeypatch):
 
     def filling(*given):
         for spent in search.search_here(*given):
-            for module, name in ((journal, "append_lines"), (records, "append_lines"), (store, "write_atomically")):
+            for module, name in ((journal, "append_lines"), (records, "append_lines"), (tunings, "write_atomically")):
                 monkeypatch.setattr(module, name, full)
             yield spent
 
     monkeypatch.setattr(search, "MAX_SIZES", 3)
-    monkeypatch.setattr(operations, "search_here", filling)
+    monkeypatch.setattr(tunable, "search_here", filling)
     double = doubling([3, 4, 5])
     with pytest.warns(perflab.TuningWarning, match="No space left") as caught:
         tuning = double.tune(out=tmp_path / "results.jsonl", progress=False)
@@ -275,13 +283,13 @@ def test_a_format_1_tuning_opens_whole_and_lapses_with_one_warning(tmp_path):
     stored = json.loads(sample.read_text())
     double.kernel(lambda x, unroll: x, name="quick", params={"unroll": [2]})
     assert describe({"x": np.ones(4)})[0] in stored["models"]
-    path = store.tuning_path("double", double._basis.digest)
+    path = tunings.tuning_path(double)
     path.parent.mkdir()
     shutil.copy(sample, path)
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert [double(np.ones(n))[0] for n in (2, 4, 50)] == [2, 2, 2]
     assert ["from an earlier perflab" in str(each.message) for each in caught] == [True]
     fields = "measured_on", "code", "failures", "models"
-    assert [getattr(double._tuned(), name) for name in fields] == [stored[name] for name in fields]
+    assert [getattr(stored_tuning(double), name) for name in fields] == [stored[name] for name in fields]
     with pytest.raises(perflab.InputError, match="lapsed"):
         double.export(tmp_path / "chooser.py")

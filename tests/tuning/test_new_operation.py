@@ -1,93 +1,79 @@
-"""An operation that the package has never seen gets all that its own operations get."""
-
-from dataclasses import dataclass
-from functools import partial
-from unittest.mock import patch
+"""An operation that the package has never seen gets all that its own get, through public names alone."""
 
 import numpy as np
+import pytest
 
 import perflab
-from perflab.core.arguments import frozen
-from perflab.core.kernel import Executable, Kernel, Parameter
-from perflab.core.operation import OPERATIONS, Operation
-from perflab.core.problem import Problem, Spec
-from perflab.dispatch.rates import Calibration, calibration_path
-from perflab.figures import result_figures
-from perflab.measure.checking import check_kernels
-from perflab.runtime.call import call
-from perflab.workloads.workload import Layer, Workload
-from tests.helpers import randn
+import perflab.lab
+
+pytestmark = [pytest.mark.usefixtures("cache"), pytest.mark.filterwarnings("error::perflab.TuningWarning")]
 
 
-# Emptied, so that the calibration has only the toy to measure.
-@patch.dict(OPERATIONS, clear=True)
-def test_a_toy_operation_is_planned_checked_calibrated_benchmarked_compared_and_drawn(cache, tmp_path):
-    @dataclass(frozen=True)
-    class RowSums(Problem):
-        rows: int
-        columns: int
-        dtype: np.dtype = np.dtype("float32")  # noqa: RUF009
-        operation = "row_sums"
-        inputs = property(lambda self: (Spec.dense((self.rows, self.columns), self.dtype),))
-        outputs = property(lambda self: (Spec.dense((self.rows, 1), self.dtype),))
-        flops = property(lambda self: self.rows * self.columns)
+def matrix(rows, count):
+    return None if rows == count else (np.random.default_rng(0).standard_normal((rows, count), np.float32),)
 
-    def row_sums(x, *, out=None, kernel=None, device=None):
-        return call(toy, (x,), frozen(), out, kernel, device)
 
-    def at_once(problem, target, strides):
-        def run(x, out):
-            np.sum(x, 1, out=out, keepdims=True)
+@pytest.fixture
+def row_sums():
+    @perflab.operation(inputs=matrix, sizes={"rows": [4, 300], "count": [4, 20]})
+    def row_sums(x):
+        return np.array([sum(row) for row in x], x.dtype)
 
-        return Executable(run)
+    @row_sums.kernel(params={"block": [1, 8]}, rejects=lambda x, block: block > len(x) and "too few rows")
+    def in_blocks(x, block):
+        """A few rows at a time."""
+        return np.concatenate([x[row : row + block].sum(1) for row in range(0, len(x), block)])
 
-    def in_blocks(problem, target, strides, block=1):
-        def run(x, out):
-            for row in range(0, problem.rows, block):
-                out[row : row + block, 0] = x[row : row + block].sum(1)
+    perflab.register(lambda x: x.sum(1), operation=row_sums, name="at_once")
+    return row_sums
 
-        return Executable(run)
 
-    toy = Operation(
-        function=row_sums,
-        arrays=("x",),
-        problem=lambda x: RowSums(*x.shape, x.dtype),
-        kernels=(
-            Kernel(
-                "in_blocks",
-                "a few rows at a time",
-                lambda problem, target, block=1: {"calls": problem.rows / block, "elements": problem.flops},
-                in_blocks,
-                parameters=lambda problem, target: {"block": Parameter(1, (1, 8), "rows in a block")},
-            ),
-            Kernel("at_once", "one call", lambda problem, target: {"calls": 1, "elements": problem.flops}, at_once),
-        ),
-        reference=lambda problem, x: x.astype(np.float64).sum(1, keepdims=True),
-        samples=lambda rng, device: [RowSums(*map(int, rng.integers(100, 400, 2))) for _ in range(8)],
-        awkward=lambda: [RowSums(5, 7)],
-        call=lambda problem, inputs: partial(row_sums, *inputs),
-    )
+def test_a_toy_operation_is_planned_tuned_benchmarked_compared_and_drawn(row_sums, tmp_path):
+    (x,), results = matrix(300, 20), tmp_path / "toy.jsonl"
+    assert [c.reason()[:10] for c in perflab.explain(row_sums, x).candidates] == ["not priced"] * 4
+    np.testing.assert_allclose(row_sums(x, kernel="in_blocks[block=8]"), x.sum(1), atol=1e-5)
 
-    x = randn(300, 20)
-    assert [c.reason()[:10] for c in perflab.explain(row_sums, x).candidates] == ["not priced"] * 2
-    np.testing.assert_allclose(row_sums(x, kernel="in_blocks[block=8]")[:, 0], x.sum(1), atol=1e-5)
-    assert [(check.kernel, check.passed) for check in check_kernels(toy)] == [("in_blocks", True), ("at_once", True)]
+    tuning = row_sums.tune(600, progress=False)
+    plan = perflab.explain(row_sums, x)
+    assert not tuning.failures and all(np.isfinite(candidate.seconds) for candidate in plan.candidates)
+    assert plan["in_blocks[block=8]"].reason() == "A few rows at a time."
+    assert {trace.name for trace in tuning.times().data} == {candidate.name for candidate in plan.candidates}
 
-    perflab.calibrate(device="cpu", progress=False)
-    assert set(Calibration.read(calibration_path()).rates[2]) == {"in_blocks", "at_once"}
-    plan = perflab.explain(row_sums, x, kernel="in_blocks[block=8]")
-    assert plan["in_blocks[block=8]"].terms.get("calls") == plan["in_blocks"].terms["calls"] / 8
-    assert all(np.isfinite(candidate.seconds) for candidate in plan.candidates)
+    table = perflab.benchmark(row_sums, out=results, effort="quick", progress=False)
+    assert table.groupby(["rows", "count"]).size().to_dict() == {(4, 20): 3, (300, 4): 4, (300, 20): 4}
+    assert list(table[table.chosen & (table.rows == 300) & (table["count"] == 20)].contender) == [plan.chosen]
+    assert set(table.block.dropna()) == {1, 8} and table.predicted_seconds.notna().all()
+    assert list(perflab.load_results(results).seconds) == list(table.seconds)
 
-    workload = Workload("toy", (Layer("tall", 1, RowSums(300, 4)), Layer("wide", 2, RowSums(4, 300))))
-    table = perflab.benchmark(workload, out=tmp_path / "toy.jsonl", effort="quick", progress=False)
-    assert table.groupby("rows").size().to_dict() == {4: 2, 300: 2}
-    assert list(table[table.contender == "in_blocks"].parameters) == [{"block": 1}] * 2
+    comparison = perflab.compare(results, results)
+    assert (comparison.verdict, list(comparison.table.layer[:3])) == ("no regression", list(table.layer.unique()))
+    drawn = perflab.lab.CompareRuns(old=results, new=results).times()
+    assert f"{plan.chosen}, new" in [trace.name for trace in drawn.data]
 
-    comparison = perflab.compare(tmp_path / "toy.jsonl", tmp_path / "toy.jsonl")
-    assert (comparison.verdict, list(comparison.table.layer[:2])) == ("no regression", ["tall", "wide"])
 
-    drawn = {trace.name for trace in result_figures.predicted_against_measured(table).data}
-    assert {"in_blocks", "at_once", "chosen"} <= drawn
-    assert set(result_figures.plan_bars(plan).data[0].y) == {"in_blocks", "in_blocks[block=8]", "at_once"}
-    assert len(result_figures.roofline(table).data) >= 3
+def test_a_benchmark_needs_no_tuning_takes_any_sizes_and_times_nothing_that_is_wrong(row_sums):
+    table = perflab.benchmark(row_sums, sizes={"rows": [9, 1000]}, effort="quick", progress=False)
+    assert list(table.layer.unique()) == ["rows=9, count=20", "rows=1000, count=20"]
+    assert list(table[table.chosen].contender) == ["reference"] * 2
+    row_sums.kernel(lambda x: x[:, 1:].sum(1), name="skips")
+    with pytest.raises(perflab.WrongAnswerError, match="skips on 'rows=4, count=20' is off"):
+        perflab.benchmark(row_sums, progress=False)
+    row_sums.remove("skips")
+    assert "skips" not in repr(row_sums)
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda op: perflab.benchmark(op, sizes={"n": [1]}), "'n' is not a size of row_sums"),
+        (lambda op: perflab.benchmark(op, sizes={"rows": [20]}), "returned None for every size"),
+        (lambda op: perflab.benchmark(op, device="cuda"), "device is for a workload"),
+        (lambda op: perflab.benchmark("resnet18", sizes={"rows": [1]}), "sizes is for an operation"),
+        (lambda op: op.tune(workload="resnet18"), "tuned over its sizes"),
+        (lambda op: op.remove("reference"), "not a candidate added to row_sums"),
+    ],
+    ids=range(6),
+)
+def test_bad_arguments(row_sums, misuse, message):
+    with pytest.raises(perflab.InputError, match=message):
+        misuse(row_sums)

@@ -13,10 +13,12 @@ import numpy as np
 import pytest
 
 import perflab
-from perflab.measure.answers import Expected, Inputs, Tolerance
+from perflab.core.example import Tolerance
+from perflab.measure.answers import Rounded
+from perflab.measure.inputs import Inputs, Outcome
 from perflab.measure.journal import Journal
+from perflab.runtime.state import use_tuning
 from perflab.tuning import search, trials
-from perflab.tuning.coverage import details
 from perflab.tuning.findings import Findings, Trial
 from perflab.tuning.report import conclude
 from perflab.tuning.sizes import Sizes
@@ -42,7 +44,7 @@ def few_sizes(monkeypatch):
 def judged(answer, reference, *arguments, **tolerance):
     inputs = Inputs(dict(enumerate(arguments)))
     call = lambda: reference(*arguments)  # noqa: E731
-    return Expected(call(), call, inputs, Tolerance(**tolerance)).check("it", answer)
+    return Rounded(inputs.run(call), call, inputs, Tolerance(**tolerance)).check("it", Outcome(answer))
 
 
 def with_element(array, place, value):
@@ -154,22 +156,23 @@ def test_check_with_scalars_tuples_and_a_function_that_cannot_be_pickled():
 
 def tuned_on(operation, costs, inputs=vector, count=200):
     """Gives it the tuning that these times would lead to."""
-    subject, rng = operation._subject, np.random.default_rng(0)
+    subject, rng = operation._definition, np.random.default_rng(0)
     findings = Findings(subject.sizes, Journal())
     for point, _ in zip(
         [*subject.sizes.awkward(), *subject.sizes.ladders(), *subject.sizes.scattered()], range(count), strict=False
     ):
         problem = operation.problem(inputs(**subject.sizes.values(point)), {})
-        trial = Trial(point, *perflab.dispatch.choice.describe(problem.arguments), "", "here", {"name": "a model"})
-        trial.details = details(problem.arguments)
+        kind, numbers, details = problem.facts(None)
+        trial = Trial(point, kind, numbers, "", "here", {"name": "a model"}, details=details)
         for kernel in operation.kernels:
             if not kernel.rejects(problem, None):
                 seconds = costs[kernel.name](**point) * rng.lognormal(0, 0.02)
                 trial.rounds[kernel.name], trial.work[kernel.name] = [[seconds]], dict(kernel.work(problem, None))
                 trial.errors[kernel.name] = trial.first_seconds[kernel.name] = 0.0
+                trial.parameters[kernel.name] = {key: p.value for key, p in kernel.parameters(problem, None).items()}
         findings.trials.append(trial)
-    tuned, tuning = conclude(subject, findings, operation._code(), None)
-    operation._use(operation._basis.digest, replace(tuned, libraries=operation._libraries()))
+    tuned, tuning = conclude(subject, findings, {kernel.name: kernel.digest for kernel in operation.kernels}, None)
+    use_tuning(operation, operation.basis, replace(tuned, libraries=operation.libraries()))
     return tuning
 
 
@@ -202,6 +205,24 @@ def test_the_model_chooses_well_on_new_sizes_and_says_so(product):
     regret = table[table.chosen].set_index("layer").seconds / table.groupby("layer").seconds.min()
     assert tuning.regret == pytest.approx(np.exp(np.log(regret).mean()))
     assert 1 <= tuning.regret < 1.05 < 1.2 < tuning.single_regret
+
+
+def test_the_summary_says_how_many_times_faster_with_an_interval_and_names_no_fitted_term(product):
+    double = doubling((1, 1000))
+    double.kernel(lambda x: x + x, name="fast")
+    tuning = tuned_on(double, {"reference": lambda n: 3e-8 * n, "fast": lambda n: 1e-8 * n}, count=120)
+    low, high = tuning.speedup_interval
+    assert 2.9 < low < 3 < high < 3.1 and low < tuning.speedup < high
+    assert f"{tuning.speedup:.2f} times as fast as the reference (95% interval: {low:.2f} to {high:.2f})" in repr(
+        tuning
+    )
+    once = tuned_on(doubling([5]), {"reference": lambda n: 1e-6}, count=1)
+    assert "1.00 times as fast as the reference (too few samples for an interval)" in repr(once)
+    for plan in (
+        perflab.explain(product[0], *matrices(9, 9, 9)),
+        perflab.explain(perflab.conv2d, *[randn(1, 1, 3, 3)] * 2),
+    ):
+        assert [c.reason() for c in plan.candidates if c.terms] == [c.summary for c in plan.candidates if c.terms] != []
 
 
 def test_the_figures(product):

@@ -15,7 +15,7 @@ import numba.typed
 import numpy as np
 
 from perflab.core.errors import InputError
-from perflab.measure.answers import host_array
+from perflab.measure.inputs import host_array
 from perflab.measure.timeit.memory import Array, copy_memory, is_plain_array
 from perflab.runtime.tensors import is_tensor
 

@@ -9,7 +9,7 @@ from numbers import Real
 from typing import Any
 
 from perflab.core.errors import ArgumentKindError, InputError
-from perflab.measure.answers import Tolerance
+from perflab.core.example import Tolerance
 from perflab.measure.records import new_run
 from perflab.measure.spoiling import FILLS
 from perflab.measure.timeit.case import Case, Function

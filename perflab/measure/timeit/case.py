@@ -11,8 +11,10 @@ import numpy as np
 from perflab.backends.cuda import device
 from perflab.backends.cuda.arrays import is_device_array
 from perflab.core.errors import InputError, WrongAnswerError
-from perflab.measure.answers import Expected, Inputs, Tolerance
+from perflab.core.example import Tolerance
+from perflab.measure.answers import Rounded
 from perflab.measure.deferred import deferred_part
+from perflab.measure.inputs import Inputs, Outcome
 from perflab.measure.spoiling import spoilt_memory
 from perflab.measure.timeit.arguments import Arguments
 from perflab.measure.timeit.contents import Contents, Path, at, contents_of, part_at, unequal_numbers
@@ -161,7 +163,8 @@ class Case:
         wanted = part_at(expected.parts, path)
         self.arguments.restore()
         inputs = Inputs({f"array {place}": array for place, array in enumerate(self.arguments.arrays)})
-        Expected(wanted, reference_again, inputs, self._tolerance).check(who, _in_type_of(wanted, got))
+        right = Rounded(Outcome(wanted), reference_again, inputs, self._tolerance)
+        right.check(who, Outcome(_in_type_of(wanted, got)))
 
 
 def _in_type_of(wanted: np.ndarray, got: np.ndarray) -> np.ndarray:

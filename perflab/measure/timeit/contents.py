@@ -10,7 +10,7 @@ import numpy as np
 
 from perflab.backends.cuda.arrays import is_device_array
 from perflab.core.errors import WrongAnswerError
-from perflab.measure.answers import host_array
+from perflab.measure.inputs import host_array
 from perflab.measure.timeit.memory import Array
 from perflab.runtime.tensors import is_tensor
 

@@ -21,6 +21,12 @@ def changed(libraries: Mapping[str, str]) -> list[str]:
     return [name for name, fingerprint in found.items() if fingerprint not in (None, libraries[name])]
 
 
+def differences(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """By name. A file that has only moved is the same."""
+    unmatched = set(before.values()) ^ set(now.values())
+    return [name for name, fingerprint in (*now.items(), *before.items()) if fingerprint in unmatched]
+
+
 def package_fingerprint(name: str) -> str | None:
     """Its version, and a digest of the installer's record of its files, which tells two builds of a version apart."""
     try:

@@ -1,4 +1,4 @@
-"""Other values for a trial's arrays, so that a candidate cannot pass by remembering what it was given before."""
+"""Other values for an example's arrays, so that a candidate cannot pass by remembering what it was given before."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from perflab.core.layout import Shape
+from perflab.measure.inputs import Inputs
 
 # Gives new values for some of the arrays, by name.
 Change = Callable[[], dict[str, np.ndarray]]
@@ -18,16 +19,15 @@ SCALE = 0.8125
 SHORT_AXIS = 8
 
 
-def changes(
-    values: Mapping[str, np.ndarray], redrawn: Mapping[str, np.ndarray], usual_shapes: Mapping[str, Shape]
-) -> list[list[Change]]:
+def changes(inputs: Inputs, redrawn: Mapping[str, np.ndarray], usual_shapes: Mapping[str, Shape]) -> list[list[Change]]:
     """The ways to change each group of the arrays. `redrawn` is from a second call of `inputs`.
 
     If that gives other values, they are sure to be valid. Other changes may break what a candidate relies on: scaling
     keeps an array's zeros, reversing keeps its sum, and bending keeps its order and its ends. So a candidate need be
     right after only one of a group's.
     """
-    drawn = [name for name in redrawn if redrawn[name].tobytes() != values[name].tobytes()]
+    values = {name: each for name, each in inputs.copies.items() if name not in inputs.outputs}
+    drawn = [name for name in values if name in redrawn and redrawn[name].tobytes() != values[name].tobytes()]
     groups: list[list[Change]] = [[partial(dict, redrawn)]] if drawn else []
     rest = [
         name for name in values if name not in drawn and not _is_cut_short(values[name], usual_shapes.get(name, ()))
@@ -38,11 +38,34 @@ def changes(
     for start in range(min(len(rest), MAX_GROUPS)):
         group = {name: values[name] for name in rest[start::MAX_GROUPS]}
         groups.append([partial(_each, change, group) for change in (_scaled, _reversed, _bent)])
+    # An output may have held zeros, or the right answer. A total may have started at zero, which no change above moves.
+    if outputs := {name: inputs.copies[name] for name in inputs.outputs}:
+        groups.append([partial(_each, rubbish, outputs)])
+    if totals := {name: values[name] for name in inputs.written if name in values and not values[name].any()}:
+        groups.append([partial(_each, swapped, totals)])
     return groups
 
 
+def rubbish(array: np.ndarray) -> np.ndarray:
+    """NaN, which even a product with zero keeps. Other types get their largest value."""
+    if array.dtype.kind in "iu":
+        return np.full_like(array, np.iinfo(array.dtype).max)
+    return np.full_like(array, np.nan if array.dtype.kind in "fc" else 1)
+
+
+def swapped(array: np.ndarray) -> np.ndarray:
+    """Every element changes, and stays within the array's own range unless that is a single value."""
+    if array.dtype.kind == "b":
+        return np.asarray(~array)
+    finite = np.nan_to_num(array, posinf=0, neginf=0)
+    if not finite.size or finite.min() == finite.max():
+        return np.asarray(finite == 0, array.dtype)
+    return np.where(finite == finite.max(), finite.min(), finite.max())
+
+
 def _each(change: Callable[[np.ndarray], np.ndarray], values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {name: change(array) for name, array in values.items()}
+    with np.errstate(all="ignore"):
+        return {name: change(array) for name, array in values.items()}
 
 
 def _scaled(array: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Says whether a call lies among those that a candidate was checked on. It needs only the standard library."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from perflab.dispatch.choice import flattened
@@ -12,9 +12,9 @@ from perflab.dispatch.choice import flattened
 Region = Mapping[str, Any]
 
 
-def details(arguments: Mapping[str, Any]) -> dict[str, str]:
-    """What a call's kind and numbers leave out: the order of an array in memory, and the value of other scalars."""
-    found = {}
+def details(arguments: Mapping[str, Any], writes: Collection[str] = ()) -> dict[str, str]:
+    """What a call's kind and numbers leave out: how its arrays lie in memory, and the value of other scalars."""
+    found = hazards(arguments, writes)
     for name, value in flattened(arguments):
         if getattr(value, "shape", ()):
             if order := _memory_order(value):
@@ -26,6 +26,46 @@ def details(arguments: Mapping[str, Any]) -> dict[str, str]:
         is_named = "<" not in getattr(value, "__qualname__", "<") and not hasattr(value, "__self__")
         found[name] = f"{getattr(value, '__module__', '')}.{value.__qualname__}" if is_named else repr(value)
     return found
+
+
+def hazards(arguments: Mapping[str, Any], writes: Collection[str]) -> dict[str, str]:
+    """The order of a candidate's reads and writes matters if an argument that it `writes` overlaps another.
+
+    And compiled code may write to a read-only array, which the reference would refuse.
+    """
+    found = {}
+    for name, value in flattened({name: arguments[name] for name in writes}):
+        if not getattr(getattr(value, "flags", None), "writeable", True):
+            found[f"the access to {name}"] = "read-only"
+        for other_name, other in flattened(arguments):
+            if other_name != name and overlap(value, other):
+                offset = _addresses(other).start - _addresses(value).start
+                found[f"the overlap of {name} with {other_name}"] = f"from byte {offset}"
+    return found
+
+
+def overlap(first: Any, second: Any) -> bool:
+    """Whether two values are arrays whose ranges of addresses meet."""
+    spans = _addresses(first), _addresses(second)
+    return max(span.start for span in spans) < min(span.stop for span in spans)
+
+
+def _addresses(array: Any) -> range:
+    """From the lowest byte of a NumPy, CuPy or torch array to its highest. It is empty for any other value."""
+    if hasattr(array, "data_ptr"):
+        start, itemsize = array.data_ptr(), array.element_size()
+        strides = [step * itemsize for step in array.stride()]
+    elif hasattr(array, "ctypes"):
+        start, itemsize, strides = array.ctypes.data, array.itemsize, array.strides
+    elif hasattr(array, "strides") and hasattr(getattr(array, "data", None), "ptr"):
+        start, itemsize, strides = array.data.ptr, array.itemsize, array.strides
+    else:
+        return range(0)
+    if 0 in array.shape:
+        return range(0)
+    reaches = [(length - 1) * stride for length, stride in zip(array.shape, strides, strict=True)]
+    lowest = start + sum(reach for reach in reaches if reach < 0)
+    return range(lowest, lowest + sum(map(abs, reaches)) + itemsize)
 
 
 def _memory_order(array: Any) -> str:

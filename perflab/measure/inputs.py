@@ -1,0 +1,142 @@
+"""The arrays that a call is given, with a copy of what they held, so that every call can start from the same values."""
+
+import contextlib
+import mmap
+from collections.abc import Collection, Iterator, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from perflab.backends.cuda import arrays
+from perflab.core.errors import InputError, WrongAnswerError
+from perflab.dispatch.coverage import overlap
+from perflab.measure.timing import Call, Timer
+from perflab.runtime.tensors import is_tensor
+
+
+class Outcome(NamedTuple):
+    """What a call returned, and what it left in each argument that it may write."""
+
+    returned: Any
+    written: Mapping[str, np.ndarray] = MappingProxyType({})
+
+
+def host_array(value: Any) -> np.ndarray:
+    """The value as a NumPy array, which is a view if it can be."""
+    if is_tensor(value):
+        return (value.float() if type_name(value) == "bfloat16" else value).numpy(force=True)
+    return arrays.download(value) if arrays.is_device_array(value) else np.asarray(value)
+
+
+def type_name(value: Any) -> str:
+    return str(getattr(value, "dtype", "")).removeprefix("torch.")
+
+
+def element_at(index: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(index, shape)))
+
+
+class Inputs:
+    """A call may write the arrays in `written`. The `outputs` are those of them whose old values do not matter."""
+
+    def __init__(self, named: Mapping[str, Any], written: Collection[str] = (), outputs: Collection[str] = ()) -> None:
+        self.named = named
+        self.written = written
+        self.outputs = outputs
+        self.copies = {name: host_array(array).copy("K") for name, array in named.items()}
+        for name in written:
+            if not self.may_change(name):
+                raise InputError(f"{name} is in writes, so it cannot be read-only, broadcast or a map of a file")
+
+    def run(self, call: Call) -> Outcome:
+        """Make the call, and then put back what it wrote."""
+        try:
+            returned = self._detached(call())
+            return Outcome(returned, {name: host_array(self.named[name]).copy("K") for name in self.written})
+        finally:
+            self._restore(self.written)
+
+    def restoring(self, timer: Timer) -> Timer:
+        """A timer that puts back what each call wrote, once the clock has stopped."""
+
+        def timed(call: Call) -> float:
+            try:
+                return timer(call)
+            finally:
+                self._restore(self.written)
+
+        return timed if self.written else timer
+
+    def check_unchanged(self, who: str) -> None:
+        """A changed argument is also put right, for the next candidate."""
+        for name, before in self.copies.items():
+            after = host_array(self.named[name])
+            if (after.shape, after.dtype) != (before.shape, before.dtype):
+                raise WrongAnswerError(f"{who} changed its input {name} to {after.dtype}{list(after.shape)}")
+            if np.array_equal(after, before):
+                continue
+            # A NaN that is still NaN has not changed.
+            if (changed := (after != before) & ((after == after) | (before == before))).any():
+                place = element_at(np.argmax(changed), before.shape)
+                message = f"{who} changed its input {name}: element {place} was {before[place]} and is {after[place]}"
+                self._restore(self.named)
+                raise WrongAnswerError(message)
+
+    @contextlib.contextmanager
+    def holding(self, values: Mapping[str, np.ndarray]) -> Iterator[None]:
+        """The same arrays, with other values in some of them for a while."""
+        names = [name for name in values if self.may_change(name)]
+        try:
+            for name in names:
+                self._write(name, values[name])
+            yield
+        finally:
+            for name in names:
+                self._write(name, self.copies[name])
+
+    def may_change(self, name: str) -> bool:
+        """Not if it maps a file, which a crash would leave with our values in it."""
+        holder = self.named[name]
+        while isinstance(holder, np.ndarray):
+            holder = holder.base
+        return self._is_writable(name) and not isinstance(holder, mmap.mmap)
+
+    def _detached(self, result: Any) -> Any:
+        """With a copy of any part that lies in a written argument, which is about to get its old values back."""
+        if not self.written:
+            return result
+        if isinstance(result, tuple | list):
+            return tuple(map(self._detached, result))
+        if not any(overlap(result, self.named[name]) for name in self.written):
+            return result
+        return result.clone() if is_tensor(result) else host_array(result).copy("K")
+
+    def _is_writable(self, name: str) -> bool:
+        """A broadcast view is not, and nor is a view of memory that is read-only."""
+        array, host = self.named[name], self.copies[name]
+        steps = array.stride() if is_tensor(array) else array.strides
+        if host.size and any(step == 0 and length > 1 for step, length in zip(steps, host.shape, strict=True)):
+            return False
+        return not isinstance(array, np.ndarray) or array.flags.writeable or array.flags.owndata
+
+    def _restore(self, names: Collection[str]) -> None:
+        for name in names:
+            if name in self.written or not np.array_equal(host_array(self.named[name]), self.copies[name]):
+                self._write(name, self.copies[name])
+
+    def _write(self, name: str, values: np.ndarray) -> None:
+        array = self.named[name]
+        # An array that a candidate has resized cannot be put back. `check_unchanged` reports it.
+        if tuple(array.shape) != values.shape or not self._is_writable(name):
+            return
+        if is_tensor(array):
+            array.detach().copy_(array.new_tensor(values))
+        elif not isinstance(array, np.ndarray):
+            arrays.transfer(values, array)
+        elif array.flags.writeable:
+            np.asarray(array)[...] = values
+        else:
+            array.flags.writeable = True
+            np.asarray(array)[...] = values
+            array.flags.writeable = False

@@ -1,0 +1,189 @@
+"""The calls that every operation has, ours and a user's alike: `kernel`, `remove` and `tune`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from perflab.core.arguments import positive
+from perflab.core.errors import InputError, TuningWarning
+from perflab.core.example import REFERENCE
+from perflab.core.files import locked
+from perflab.core.kernel import plain_name
+from perflab.core.operation import Operation
+from perflab.dispatch.tunings import Tuned, tuning_path
+from perflab.measure.journal import Journal
+from perflab.measure.progress import progress_bar
+from perflab.measure.records import Measurement, append_measurements, checked_labels, read_measurements
+from perflab.runtime.foreign import Variant, variants
+from perflab.runtime.state import get_num_threads, stored_tuning, use_tuning
+from perflab.tuning.findings import Findings
+from perflab.tuning.report import Tuning, conclude
+from perflab.tuning.search import search_here, search_on_cluster
+from perflab.tuning.subjects import Subject
+from perflab.tuning.trials import Pace
+
+
+class Tunable(ABC):
+    _operation: Operation
+
+    def kernel(
+        self,
+        function: Callable[..., Any] | None = None,
+        /,
+        *,
+        params: Mapping[str, Sequence[Any]] | None = None,
+        name: str | None = None,
+        rejects: Callable[..., Any] | None = None,
+        work: Callable[..., Any] | None = None,
+        dtypes: Sequence[str] = ("float32",),
+        device: str = "cpu",
+    ) -> Any:
+        """Add a function as a candidate, in place of any of that name, and return it. Also works as a decorator.
+
+        For an operation of perflab's, the function is checked and timed at once, and a wrong answer raises
+        `WrongAnswerError`. For one of yours, `check` and `tune` do that.
+
+        Args:
+            function: Takes the operation's arguments, and then the parameters by name.
+            params: A list of values for each parameter. Each combination is a candidate, such as "blocked[block=64]".
+            name: By default the function's.
+            rejects: Gives the reason that it cannot run a call, or None. It takes the call's arguments, or for an
+                operation of perflab's the problem, and any of the parameters.
+            work: Takes the same, and gives a count, or counts by name, that its time follows.
+            dtypes: For an operation of perflab's, the types that it takes.
+            device: With "cuda", it gets CuPy arrays.
+
+        Example:
+            @softmax.kernel(params={"block": [64, 256]})
+            def blocked(x, block): ...
+        """
+        if function is None:
+            return functools.partial(
+                self.kernel, params=params, name=name, rejects=rejects, work=work, dtypes=dtypes, device=device
+            )
+        added = variants(function, name, params, rejects, work, device)
+        if (name := plain_name(added[0].name)) == REFERENCE:
+            raise InputError(f"name={name!r} is taken by the reference; give this candidate another")
+        self._replace(name, added, dtypes)
+        return function
+
+    def remove(self, name: str) -> None:
+        """Take away the candidate that was added under `name`, with all its settings.
+
+        Example:
+            softmax.remove("blocked")
+        """
+        operation = self._operation
+        added = {plain_name(kernel.name) for kernel in operation.kernels if kernel.rates is not None} - {REFERENCE}
+        if name not in added:
+            raise InputError(f"name={name!r} is not a candidate added to {operation.name}; those are {sorted(added)}")
+        self._replace(name, [], ())
+
+    def tune(
+        self,
+        seconds: float = 60.0,
+        *,
+        workload: Any = None,
+        device: str | None = None,
+        timeout: float | None = None,
+        client: Any = None,
+        out: str | os.PathLike[str] | None = None,
+        labels: Mapping[str, Any] | None = None,
+        progress: bool = True,
+    ) -> Tuning:
+        """Check and time the candidates, store what was found, and choose by it from now on.
+
+        A tuning that was stopped goes on where it was, and one that is still running refuses a second.
+
+        Args:
+            seconds: About how long it may take.
+            workload: For an operation of perflab's, the layers to tune its kernels' tiles on: a workload, or anything
+                that `load_workload` reads. One of yours is tuned over its sizes.
+            device: With a workload, "cuda" tunes the GPU's kernels.
+            timeout: For an operation of yours, a call that takes so many seconds has hung.
+            client: For an operation of yours, a Dask client among whose hosts the sizes are shared.
+            out: A results file to add the samples to.
+            labels: Values to keep with the results, each as a column.
+            progress: Whether to show progress on standard error.
+
+        Example:
+            print(softmax.tune(seconds=30))
+            print(perflab.conv2d.tune(workload="resnet18"))
+        """
+        seconds, labels = positive("seconds", seconds), checked_labels(labels)
+        pace = Pace(seconds, max(seconds / 10, 3.0) if timeout is None else positive("timeout", timeout))
+        operation, subject = self._operation, self._subject(workload, device)
+        if out is not None:
+            # A file that cannot take the results is better found now.
+            append_measurements(Path(out), [])
+            read_measurements(Path(out))
+        # If this is stopped, an earlier tuning stays in force.
+        stored_tuning(operation)
+        code = {kernel.name: kernel.digest for kernel in operation.kernels}
+        libraries, basis, path = operation.libraries(), operation.basis, tuning_path(operation)
+        settings = code, libraries, subject.identity, get_num_threads(), bool(client)
+        with _sole_journal(path, repr(settings)) as journal:
+            findings = Findings(subject.sizes, journal)
+            if journal.resumed and progress:
+                print(f"Resuming the tuning of {journal.run}, with {len(findings.trials)} sizes done", file=sys.stderr)
+            search = (
+                search_on_cluster(client, subject, pace, findings) if client else search_here(subject, pace, findings)
+            )
+            with (
+                progress_bar(f"Tuning {operation.name}, in seconds", round(seconds), progress) as advance,
+                contextlib.closing(search),
+            ):
+                for spent in search:
+                    advance(spent)
+                findings.need_trials(operation.name)
+                tuned, tuning = conclude(subject, findings, code, labels)
+                advance(seconds + 1)
+            tuned = replace(tuned, libraries=libraries)
+            if operation.has_rates:
+                # Each workload adds its layers, and another process may have added some since this one looked.
+                tuned = tuned.added_to(Tuned.read(path)).added_to(stored_tuning(operation))
+            use_tuning(operation, basis, tuned)
+            tuned.write(path)
+            if out is not None:
+                _add_results(Path(out), tuning.measurements)
+        return tuning
+
+    @abstractmethod
+    def _replace(self, name: str, added: Sequence[Variant], dtypes: Sequence[str]) -> None:
+        """Put these in place of the candidate of that name."""
+
+    @abstractmethod
+    def _subject(self, workload: Any, device: str | None) -> Subject:
+        """What a tuning with these arguments searches."""
+
+
+@contextlib.contextmanager
+def _sole_journal(path: Path, settings: str) -> Iterator[Journal]:
+    """Of the one run that may be making the tuning at `path`. It is deleted if the run finishes."""
+    with contextlib.ExitStack() as cleanup:
+        try:
+            cleanup.enter_context(locked(path, f"another tune() of this operation is running, and will write {path}"))
+            journal = Journal(path, settings)
+        except OSError:
+            # The cache is read-only or full. Storing the tuning will say so.
+            journal = Journal()
+        yield journal
+        journal.close()
+
+
+def _add_results(path: Path, measurements: Sequence[Measurement]) -> None:
+    try:
+        with locked(path):
+            append_measurements(path, measurements)
+    except OSError as error:
+        message = f"The samples are only in the tuning's `results`, because {path} could not take them: {error}"
+        warnings.warn(message, TuningWarning, stacklevel=3)
