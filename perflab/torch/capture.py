@@ -6,6 +6,8 @@
 3. The pass must agree with the module, on this call's values and on other ones.
 """
 
+import time
+import timeit
 from collections.abc import Callable, Set
 from typing import Any, NamedTuple
 
@@ -13,12 +15,15 @@ import torch
 
 from perflab.guards.guard import Guard
 from perflab.guards.observer import observed
-from perflab.torch.agreement import disagreement
+from perflab.torch.agreement import Comparison, disagreement
 from perflab.torch.calls import Call, Form, Refused, kind_of
 from perflab.torch.reach import ModuleReach
 from perflab.torch.recorder import Kept, Recording, record
 from perflab.torch.snapshots import tensors_of
 from perflab.torch.tensors import copied, have_same_bits, memory_id, span_of
+
+# A check for changes may take this share of a recorded call, or else this many seconds.
+GUARD_SHARE, GUARD_FLOOR = 1 / 4, 5e-4
 
 
 class Observation(NamedTuple):
@@ -53,7 +58,7 @@ def observe(module: Any, forward: Callable[..., Any], call: Call, private: Set[i
     result = observed(reach, forward, call.args, call.kwargs)
     obstacle: str | None
     if reach.unknown is not None:
-        obstacle = f"it uses {reach.unknown}, which may have an effect or differ from call to call"
+        obstacle = f"{reach.place}it may use {reach.unknown}, which can have an effect or differ from call to call"
     elif given != _state_of_arguments(call) or not all(have_same_bits(*pair) for pair in before):
         obstacle = "it changes an argument"
     elif label := _change_in(reach):
@@ -69,7 +74,11 @@ def capture(module: Any, forward: Callable[..., Any], call: Call, reach: ModuleR
     """For a call that was observed, with no obstacle."""
     weights = set(map(id, tensors_of(module))) | reach.frozen
     state = {key: Kept(tensor, label, key in weights) for key, (tensor, label, _) in reach.tensors.items()}
+    started = time.perf_counter()
     recording = record(forward, call, state, {id(each): path for path, each in module.named_modules() if path})
+    recording_seconds = time.perf_counter() - started
+    if min(timeit.repeat(reach.outside.change, number=1, repeat=3)) > max(GUARD_SHARE * recording_seconds, GUARD_FLOOR):
+        raise Refused("it can read so much data that a check for changes would cost more than a pass saves")
     has_gradients = any(tensor.requires_grad for tensor in (*recording.constants.values(), *recording.outside))
     return Capture(recording, reach.inside, reach.outside, frozenset(state), has_gradients)
 
@@ -79,20 +88,22 @@ def verify(run: Callable[[Call], Any], forward: Callable[..., Any], call: Call, 
 
     People warm a model up on zeros, which hide most faults. So the two must also agree on values made up for them.
     """
-    result = run(call)
-    difference = disagreement(result, expected, call.tensors)
+    comparisons = [Comparison(run(call), expected, call.tensors)]
     generator = torch.Generator().manual_seed(0)
     other = call.with_tensors(lambda tensor: _disturbed(tensor, generator))
+    # The pass goes first. If it meets no error and no new shape, `forward` runs only the lines that were observed.
     try:
-        expected = forward(*other.args, **other.kwargs)
+        result = run(other)
+    except Refused:
+        raise
     except Exception:
         # The module does not take such values, as when it factorises a matrix.
         pass
     else:
-        difference = difference or disagreement(run(other), expected, other.tensors)
-    if difference:
+        comparisons.append(Comparison(result, forward(*other.args, **other.kwargs), other.tensors))
+    if difference := disagreement(*comparisons):
         raise Refused(f"perflab's pass differed from it in {difference}")
-    return result
+    return comparisons[0].ours
 
 
 def _disturbed(tensor: Any, generator: Any) -> Any:

@@ -16,20 +16,24 @@ _TORCH = """as_tensor asarray from_numpy tensor numel is_complex is_floating_poi
 _TORCH_INTERNALS = """_has_torch_function _has_torch_function_unary _has_torch_function_variadic _get_tracing_state
     _is_tracing _len_torch_dispatch_stack _get_dispatch_stack_at _set_grad_enabled _is_autocast_available
     _get_privateuse1_backend_name _log_api_usage_once _infer_size _TensorMeta _InferenceMode
-    _is_torch_function_mode_enabled _VariableFunctions _set_cudnn_enabled _set_mkldnn_enabled
+    _is_torch_function_mode_enabled _VariableFunctions _set_mkldnn_enabled _FunctionBase _FunctionMeta
+    _are_functorch_transforms_active
     _disabled_torch_function_impl _disabled_torch_dispatch_impl"""
 # What a tensor tells Python with no operator, which is all part of a call's kind; and other spellings of operators.
 _TENSOR_MEMBERS = """shape size stride dim ndim ndimension numel nelement element_size itemsize nbytes dtype device
     layout requires_grad name names has_names get_device is_contiguous is_complex is_floating_point is_signed is_conj
     is_cpu is_cuda is_meta is_mps is_xla is_xpu is_mkldnn is_nested is_quantized is_sparse
     item is_nonzero equal allclose data T H bfloat16 bool byte char cpu double float half int long short type new
-    cuda is_leaf _backward_hooks new_tensor _make_subclass"""
+    cuda xpu _python_dispatch is_leaf _backward_hooks new_tensor _make_subclass"""
 _SETTINGS = "get_default_dtype is_grad_enabled is_inference_mode_enabled is_autocast_cache_enabled get_num_threads"
-_INTERNAL_SETTINGS = "_get_deterministic_algorithms _get_mkldnn_enabled _get_cudnn_enabled _get_default_device"
+_INTERNAL_SETTINGS = "_get_deterministic_algorithms _get_mkldnn_enabled _get_default_device"
 
 
 class KnownInTorch(Known):
     def has(self, value: Any) -> bool:
+        # They would tell one argument from another of the same kind.
+        if value is id or value is hash:
+            return False
         if isinstance(value, torch._ops.OpOverloadPacket):
             return value._qualified_op_name.startswith("aten::")
         if isinstance(value, torch._ops.OpOverload):
@@ -50,17 +54,20 @@ def known_in_torch() -> KnownInTorch:
         torch.fx._pytree.SUPPORTED_NODES,
         torch.fx._pytree.SUPPORTED_NODES_EXACT_MATCH,
     ]
+    # The norms read one of cuDNN's flags, which brings the others within reach.
+    flags = [flag for flag in vars(type(torch.backends.cudnn)).values() if isinstance(flag, torch.backends.ContextProp)]
+    others = [torch._C._nn._parse_to, torch._C._functorch.unwrap_if_dead, *(flag.setter for flag in flags)]
     return KnownInTorch(
         code=[
             *operators,
             *named(torch, _TORCH),
             *named(torch._C, _TORCH_INTERNALS),
-            torch._C._nn._parse_to,
+            *others,
             *registries,
         ],
         immutable_types=named(torch, "Size dtype device layout memory_format finfo iinfo"),
         record_types=[torch._C.TensorBase],
-        settings=[*named(torch, _SETTINGS), *named(torch._C, _INTERNAL_SETTINGS)],
+        settings=[*named(torch, _SETTINGS), *named(torch._C, _INTERNAL_SETTINGS), *(flag.getter for flag in flags)],
     )
 
 

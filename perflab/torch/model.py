@@ -1,6 +1,7 @@
 """perflab's copy of a module, with a part in place of each `forward` that is worth one."""
 
 import threading
+from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -76,7 +77,8 @@ class Model:
             pass
         twin, generator_state = Model(self.module, self.progress, self.store), torch.get_rng_state()
         for path, part in twin.parts.items():
-            part.refusals.update(self.parts[path].refusals if path in self.parts else {})
+            known = self.parts[path].refusals if path in self.parts else {}
+            part.refusals = {kind: replace(refusal) for kind, refusal in list(known.items())}
         visits = twin.visits = []
         for _ in range(_MAX_REHEARSALS):
             visits.clear()

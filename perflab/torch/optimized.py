@@ -131,9 +131,14 @@ class Optimized(torch.nn.Module):
     def __repr__(self) -> str:
         return f"Optimized({self._perflab_model.parts[''].title})"
 
-    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         """Plans and packed weights suit one machine, so a pickle leaves them behind."""
-        return Optimized, (snapshot(self._perflab_model.module, share_tensors=True), self._perflab_model.progress)
+        model, own = self._perflab_model, {name: each for name, each in vars(self).items() if name != "_perflab_model"}
+        return Optimized, (snapshot(model.module, share_tensors=True), model.progress), own
+
+    def __setstate__(self, own: dict[str, Any]) -> None:
+        """Its own hooks, which the copy does not have."""
+        self.__dict__.update(own)
 
     def __perflab_plan__(self, *args: Any, **kwargs: Any) -> ModelPlan:
         steps, passes = list[Step](), set[Pass]()

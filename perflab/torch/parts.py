@@ -10,7 +10,8 @@ import copy
 import threading
 import time
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -26,13 +27,20 @@ if TYPE_CHECKING:
 
 # Each holds its buffers. The one that was planned first goes first.
 MAX_PASSES, MAX_REFUSALS = 32, 1024
+# A refused kind waits for this many calls, and this many times as long after each further refusal.
+FIRST_WAIT, WAIT_GROWTH = 16, 4
 
 
-class Refusal(NamedTuple):
-    """One that is not `final` may have come from filling a cache, so the next call is observed too."""
+@dataclass
+class Refusal:
+    """What stood in the way may pass, as a hook that is removed does. So the call is tried again after `wait` calls.
+
+    The first wait is none, since that call may only have filled a cache.
+    """
 
     reason: str
-    final: bool = True
+    wait: int
+    calls: int = 0
 
 
 class _Thread(threading.local):
@@ -85,17 +93,14 @@ class Part(Transparent):
             if (ready := self.passes.get(call.kind)) and self.is_current(ready, call):
                 return self._run_pass(ready, call)
             refusal = self.refusals.get(call.kind)
-            if refusal and refusal.final:
-                reason = refusal.reason
-            elif self._is_admitted(call, ready, refusal) and self.model.capturing.acquire(blocking=False):
+            if self._is_admitted(call, ready, refusal) and self.model.capturing.acquire(blocking=False):
                 started = time.perf_counter()
                 try:
                     return self._run_anew(call, ready)
                 finally:
                     self.model.budget.note_capture(time.perf_counter() - started)
                     self.model.capturing.release()
-            else:
-                reason = "this kind of call has not come often enough to be captured"
+            reason = refusal.reason if refusal else "this kind of call has not come often enough to be captured"
         return self._run_own_code(args, kwargs, reason)
 
     def is_current(self, ready: Ready, call: Call) -> bool:
@@ -110,8 +115,11 @@ class Part(Transparent):
         return True
 
     def _is_admitted(self, call: Call, lapsed: Ready | None, refusal: Refusal | None) -> bool:
-        is_replanned = lapsed is not None and lapsed.cache is not State.cache
-        if self.model.visits is not None or refusal or is_replanned:
+        is_rehearsal = self.model.visits is not None
+        if refusal and refusal.wait:
+            refusal.calls += 1
+            return refusal.calls > refusal.wait and not is_rehearsal and self.model.budget.covers_a_capture
+        if is_rehearsal or refusal or (lapsed is not None and lapsed.cache is not State.cache):
             return True
         return self._admission.admits(call.kind, lapsed is not None)
 
@@ -125,7 +133,7 @@ class Part(Transparent):
             return result
         # A pass has no effects, so the module can start afresh. If it fails too, the call was at fault.
         result = self._run_own_code(call.args, call.kwargs, reason)
-        self._refuse(call, Refusal(reason))
+        self._refuse(call, reason, FIRST_WAIT)
         return result
 
     def _run_own_code(self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
@@ -133,6 +141,8 @@ class Part(Transparent):
         try:
             return self.__wrapped__(*args, **kwargs)
         finally:
+            # It may have returned a weight.
+            self.model.weights_are_lent = True
             self.model.own_runs += 1
 
     def _run_anew(self, call: Call, lapsed: Ready | None) -> Any:
@@ -158,13 +168,13 @@ class Part(Transparent):
         forward = self.__wrapped__
         result, reach, obstacle = observe(self.module, forward, call, self.model.private)
         if obstacle:
-            self._refuse(call, Refusal(obstacle, final=call.kind in self.refusals))
+            self._refuse(call, obstacle, 0)
             return result
         try:
             ready = self._prepare(capture(self.module, forward, call, reach))
             result = verify(ready.run, forward, call, result)
         except Exception as error:
-            self._refuse(call, Refusal(_reason_for(error)))
+            self._refuse(call, _reason_for(error), FIRST_WAIT)
         else:
             self.model.note_visit(self, self._keep(call, ready), call)
         return result
@@ -178,9 +188,11 @@ class Part(Transparent):
         self.refusals.pop(call.kind, None)
         return _stored(self.passes, call.kind, ready, MAX_PASSES)
 
-    def _refuse(self, call: Call, refusal: Refusal) -> None:
+    def _refuse(self, call: Call, reason: str, wait: int) -> None:
         self.passes.pop(call.kind, None)
-        _stored(self.refusals, call.kind, refusal, MAX_REFUSALS)
+        if earlier := self.refusals.get(call.kind):
+            wait = max(FIRST_WAIT, WAIT_GROWTH * earlier.wait)
+        _stored(self.refusals, call.kind, Refusal(reason, wait), MAX_REFUSALS)
         # Code that could not be seen through may have handed the module to anyone.
         self.model.is_lent, self.model.is_settled = True, False
 

@@ -1,7 +1,12 @@
 """What a running `forward` can get at: besides Python's objects, tensors and TorchScript's graphs."""
 
+import enum
+import os
+import sys
+import traceback
 from collections.abc import Callable, Set
 from functools import partial
+from itertools import takewhile
 from operator import attrgetter
 from types import CodeType
 from typing import Any
@@ -9,6 +14,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from perflab.core.files import PACKAGE
 from perflab.guards.reach import OWN, Reach
 from perflab.torch import scripted
 from perflab.torch.known import known_in_torch
@@ -16,6 +22,8 @@ from perflab.torch.tensors import copied, is_dense
 
 # These only pass a name on, which is followed without them.
 _FORWARDING = torch.nn.Module.__getattr__, torch.nn.Module.__setattr__, type(torch._VF).__getattr__
+# These give a key for an object that its dict or set then holds.
+_HASHES = torch.Tensor.__hash__, enum.Enum.__hash__
 _TENSOR_FLAGS = attrgetter("dtype", "requires_grad")
 
 
@@ -26,7 +34,10 @@ class Transparent:
 
 
 class ModuleReach(Reach):
-    """`tensors` has each tensor with its label and a copy, by id. Those that are `frozen` are part of a graph."""
+    """`tensors` has each tensor with its label and a copy, by id. Those that are `frozen` are part of a graph.
+
+    `place` starts a sentence with the line at which something unknown came within reach.
+    """
 
     tables = "_parameters", "_buffers", "_modules"
 
@@ -34,8 +45,9 @@ class ModuleReach(Reach):
         super().__init__(known_in_torch(), private)
         self.tensors: dict[int, tuple[Any, str, Any]] = {}
         self.frozen: set[int] = set()
+        self.place = ""
         stand_ins = [kind.__call__ for kind in Transparent.__subclasses__()]
-        self._overlooked = {id(each.__code__) for each in (*_FORWARDING, *stand_ins)}
+        self._overlooked = {id(each.__code__) for each in (*_FORWARDING, *_HASHES, *stand_ins)}
         # Which object a name is used on is not known, so any name may be a tensor's.
         for name, member in vars(torch._C.TensorBase).items():
             self._when(name, partial(self._queue.append, (member, f"Tensor.{name}")))
@@ -44,7 +56,20 @@ class ModuleReach(Reach):
         return id(code) in self._overlooked
 
     def _open(self, value: Any, label: str) -> bool:
+        if self._open_by_kind(value, label):
+            return True
+        stack = traceback.walk_stack(sys._getframe())
+        frames = takewhile(lambda each: each[0].f_code.co_name != "observe", stack)
+        lines = ((frame.f_code.co_filename, number) for frame, number in frames)
+        ours = str(PACKAGE), os.path.dirname(torch.__file__)
+        if line := next((each for each in lines if not each[0].startswith(ours)), None):
+            self.place = f"at {os.path.basename(line[0])}:{line[1]} "
+        return False
+
+    def _open_by_kind(self, value: Any, label: str) -> bool:
         kind = type(value)
+        if issubclass(kind, type) and self.known.has(value):
+            return True
         if issubclass(kind, Transparent):
             self._queue.append((value.__wrapped__, label))
             return True

@@ -137,7 +137,7 @@ class _Recorder(TorchDispatchMode):
         """A tensor made from Python's numbers or NumPy's, as by `torch.tensor`."""
         # `torch.tensor([y.max()])` reads its elements with no operator. Only a tensor of one element can be such.
         for each in [*self.nodes, *(kept.tensor for kept in self.state.values())] if tensor.ndim else ():
-            if each.numel() == 1:
+            if each.numel() == 1 and _may_hold(tensor, each):
                 self.consult(self.node_of(each))
         node = self.graph.placeholder("literal")
         self.constants[node], node.meta["val"] = copied(tensor), self.traced(tensor)._replace(memory=id(node))
@@ -236,9 +236,15 @@ class _Recorder(TorchDispatchMode):
         return Recording(self.graph, self.constants, self.outside, list(self.consulted.values()), form)
 
 
+def _may_hold(literal: Any, element: Any) -> bool:
+    value = element.detach().reshape(()).to(literal.dtype)
+    return bool((literal == value).any() or not element.isfinite().all())
+
+
 def _draws_random_numbers(target: Any, args: Any, kwargs: Any) -> bool:
     """Dropout, and the layers that have it built in, draw none in evaluation."""
     if torch.Tag.nondeterministic_seeded not in target.tags:
         return False
     given = arguments_by_name(target, args, kwargs)
-    return all(given.get(name, True) for name in ("train", "training", "dropout_p"))
+    switches = "train", "training", "p" if "dropout" in target._opname else "dropout_p"
+    return all(given.get(name, True) for name in switches)

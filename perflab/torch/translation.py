@@ -87,7 +87,7 @@ class _Translator:
         )
         self.in_torch[node] = foreign
         if source is node and (self.is_view(node) or node.target is operator.getitem):
-            foreign.is_view = True
+            foreign.is_view, foreign.effects = True, _is_placed_by_a_tensor(node)
             return
         try:
             self.ours[node] = self.nodes_of(source, site)
@@ -129,7 +129,7 @@ class _Translator:
         seen, value = self.seen.get(base), self.held[node]
         if seen is None or seen.dtype is None or value.dtype is None or seen.dtype != value.dtype:
             return True
-        if "as_strided" in _operator_of(node) or memory_of(node) & self.written:
+        if "as_strided" in _operator_of(node) or _is_placed_by_a_tensor(node) or memory_of(node) & self.written:
             return True
         shift = node.meta["val"].offset - base.meta["val"].offset
         if (value.shape, value.steps, shift) == (seen.shape, self.held[base].steps, 0):
@@ -207,6 +207,11 @@ class _Translator:
 
 def _operator_of(node: fx.Node) -> str:
     return getattr(node.target, "_opname", None) or getattr(node.target, "__name__", str(node.target))
+
+
+def _is_placed_by_a_tensor(view: fx.Node) -> bool:
+    """Whether a second tensor's values may say where the view lies, as in `narrow`. `view_as` takes only a shape."""
+    return len(view.all_input_nodes) > 1 and not _operator_of(view).endswith("_as")
 
 
 def _with_shapes_checked(node: fx.Node, function: Callable[..., Any]) -> Callable[..., Any]:

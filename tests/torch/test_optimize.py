@@ -97,7 +97,7 @@ def test_graphs_that_are_all_ours(forward):
         (lambda self, x: self.b(y) if (y := self.a(x)).sum() > 0 else -self.b(y), "depends on the values"),
         (lambda self, x: self.b(self.a(x.relu_())), "it changes an argument"),
         (lambda self, x: (self.b(self.a(x)), self.a.bias), "returns one of its own weights"),
-        (lambda self, x: self.b(self.a(x)) * (random.random() >= 0), "it uses random.random"),
+        (lambda self, x: self.b(self.a(x)) * (random.random() >= 0), "it may use random.random"),
         (lambda self, x: F.conv2d(self.b(self.a(x)), x[:, :, :3, :3]), "weight is computed during the pass"),
         (lambda self, x: (y := self.b(self.a(x)))[y > 0].sum(), "set the shape of its index"),
         (writes_through_a_view, "written in place"),

@@ -1,6 +1,7 @@
 """An optimized module can be used wherever the module can: saved, loaded, nested, forked and called at any shape."""
 
 import copy
+import functools
 import logging
 import multiprocessing
 import pickle
@@ -75,19 +76,54 @@ def test_loading_reports_what_the_modules_would():
     assert_same(fast(x), other(x))
 
 
-def test_a_lambda_uses_the_loaded_weights():
-    class Closed(Stages):
-        def __init__(self):
-            super().__init__()
-            self.skip = lambda x: self.stages[0](x)
+class Closures(Stages):
+    """It reaches its own layers and its own state by every route but a plain attribute."""
 
-        def forward(self, x):
-            return self.skip(x)
+    def __init__(self, outside):
+        super().__init__()
+        first, self.features = self.stages[0], {}
+        self.steps = [lambda x: self.stages[1](x), lambda x, last=self.stages[2]["last"]: last(x)]
+        old_forward = first.forward
+        first.forward = lambda x: old_forward(x) * 2
+        first.register_forward_hook(lambda _, inputs, y: outside.append(1) or self.features.update(first=y))
+        self.stages[1].register_forward_hook(functools.partial(self.keep, "norm"))
 
-    fast, fold, x = optimize(Closed()), Closed(), image()
-    fast(x)
+    def keep(self, name, module, inputs, y):
+        self.features[name] = y
+
+    def forward(self, x):
+        return self.steps[1](self.steps[0](self.stages[0](x))), dict(self.features)
+
+
+def test_closures_and_hooks_use_the_copy_and_still_report_outside():
+    calls = []
+    module, fold = Closures(calls), Closures([])
+    with torch.enable_grad():
+        module(image())
+    features, fast = dict(module.features), optimize(module)
     fast.load_state_dict(fold.state_dict())
-    assert_same(fast(x), fold(x))
+    for x in (image() for _ in range(4)):
+        assert_same(fast(x), fold(x))
+    assert len(calls) == 5
+    assert all(module.features[name] is features[name] for name in features)
+
+
+def test_a_copy_keeps_the_hooks_of_the_optimized_module():
+    module, x = Stages(), image()
+    fast = optimize(module)
+    fast.register_forward_hook(lambda _, inputs, y: -y)
+    assert_same(copy.deepcopy(fast)(x), -module(x))
+
+
+def test_a_refusal_lapses_once_its_cause_has_gone(monkeypatch):
+    monkeypatch.setattr(admission.Budget, "covers_a_capture", True)
+    fast, x, seen = optimize(Stages()), image(), []
+    with fast.stages[0].register_forward_hook(lambda *_: seen.append(1)):
+        fast(x), fast(x)
+    assert in_torch(perflab.explain(fast, x).steps) == ["it changes seen"]
+    for _ in range(parts.FIRST_WAIT + 1):
+        fast(x)
+    assert in_torch(perflab.explain(fast, x).steps) == []
 
 
 def test_it_has_the_modules_parameters_and_follows_their_type():

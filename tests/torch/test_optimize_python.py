@@ -17,7 +17,18 @@ import perflab
 
 torch = pytest.importorskip("torch")
 from perflab.torch import agreement, translation  # noqa: E402
-from tests.torch.modules import F, Model, assert_same, conv, few_kernels, image, in_torch, nn, optimize  # noqa: E402, F401
+from tests.torch.modules import (  # noqa: E402, F401
+    F,
+    Model,
+    assert_same,
+    conv,
+    few_kernels,
+    image,
+    in_torch,
+    nn,
+    optimize,
+    steps_after_checking,
+)
 
 CALLS = 8
 
@@ -86,6 +97,11 @@ def is_whole(steps):
         "return self.a(x) / np.sqrt(np.prod(x.shape[2:])) * math.exp(1)",
         "with torch.no_grad(), torch.autocast('cpu', enabled=False):\n    return self.a(x)",
         "return self.a(x.to(next(self.parameters()).device)) * self.a.bias.max().item()",
+        "return F.dropout(self.a(x), 0.0)",
+        "with torch.inference_mode():\n    y = self.a(x)\nreturn y.clone()",
+        "top = x.max() + 3\nreturn self.a(x)[:, [2, 1, 0]] * top",
+        "return self.a(x).narrow(3, (x.max() > 1) * 2, 3) * 2 + self.b(x)[..., :3]",
+        "return (self.a(x).sigmoid() * 255).round() // 300",
         "self.size = x.shape[2:]\nreturn self.a(x)",
         "for name in 'ab':\n    x = getattr(self, name)(x)\nreturn x",
     ],
@@ -160,25 +176,28 @@ def test_a_change_in_what_it_reads_is_seen(expression, setup, change):
         ("self.n[0] += 1\nx = x * int(self.n[0])", "module.n = np.zeros(1)", "changes the attribute n"),
         ("self.n.data += 1\nx = x * (self.n > 5)", "module.n = torch.zeros(1)", "changes the attribute n"),
         ("log.append(x.shape)", "log = []", "changes log"),
-        ("x = x * next(self.count)", "module.count = itertools.count()", "uses the attribute count"),
-        ("x = x * self.rng.random()", "module.rng = np.random.default_rng(0)", "uses the attribute rng"),
-        ("x = x * getattr(self, 'r' + str(0)).random()", "module.r0 = random.Random(0)", "uses the attribute r0"),
-        ("x = x * (np.random.rand() < 2)", "", "uses np.random.rand"),
-        ("import random as r\nx = x * (r.random() < 2)", "", "uses random.random"),
-        ("x = x * getattr(random, 'ran' + str('dom'))()", "", "uses random."),
-        ("x = x * (time.time() > 0)", "", "uses time.time"),
+        ("x = x * next(self.count)", "module.count = itertools.count()", "may use the attribute count"),
+        ("x = x * self.rng.random()", "module.rng = np.random.default_rng(0)", "may use the attribute rng"),
+        ("x = x * getattr(self, 'r' + str(0)).random()", "module.r0 = random.Random(0)", "may use the attribute r0"),
+        ("x = x * (np.random.rand() < 2)", "", "may use np.random.rand"),
+        ("import random as r\nx = x * (r.random() < 2)", "", "may use random.random"),
+        ("x = x * getattr(random, 'ran' + str('dom'))()", "", "may use random."),
+        ("x = x * (time.time() > 0)", "", "may use time.time"),
         ("x = x + torch.randn_like(x)", "", "draws random numbers"),
         ("x = F.dropout(x)", "", "draws random numbers"),
-        ("torch.manual_seed(5)\nx = x + torch.randn(6)", "", "it uses"),
-        ("x = x + torch.randn(6, generator=torch.Generator().manual_seed(5))", "", "uses torch.Generator"),
+        ("torch.manual_seed(5)\nx = x + torch.randn(6)", "", "may use"),
+        ("x = x + torch.randn(6, generator=torch.Generator().manual_seed(5))", "", "may use torch.Generator"),
         ("try:\n    if x.max() > 1:\n        x = x / 255\nexcept Exception:\n    pass", "", "depends on the values"),
         ("try:\n    x = x * int(x.max() > 1)\nexcept:\n    log.append(1)", "log = []", "depends on the values"),
         ("x = x * torch.tensor([x.max() > 1])", "", "depends on the values"),
         ("x = x * len((x > 1).nonzero())", "", "depends on the values"),
-        ("x = x * (x.max() > 1).tolist()", "", "uses Tensor.tolist"),
-        ("x = x * float(x.numpy().max() > 1)", "", "uses Tensor.numpy"),
-        ("x = x * float(np.asarray(x).max() > 1)", "", "uses Tensor.numpy"),
+        ("x = x * (x.max() > 1).tolist()", "", "may use Tensor.tolist"),
+        ("x = x * float(x.numpy().max() > 1)", "", "may use Tensor.numpy"),
+        ("x = x * float(np.asarray(x).max() > 1)", "", "may use Tensor.numpy"),
         ("try:\n    x = x + x[0, 0, 0][(x.max() > 1) * 9]\nexcept IndexError:\n    pass", "", ""),
+        ("if len((x > 0.45).nonzero()):\n    log.append(1)", "log = []", ""),
+        ("x = x * (id(x) > 0)", "", "may use id"),
+        ("x = x * float(TABLE[0])", "TABLE = np.ones(10**7)", "so much data"),
         ("x.data = x * 2", "", "changes an argument"),
         ("x[0, 0].clamp_(max=1)", "", "an argument"),
         ("x = self.norm.train()(x)", "module.norm = nn.BatchNorm2d(16)", "changes the attribute norm"),
@@ -299,4 +318,35 @@ def test_what_counts_as_a_difference():
         "types, shapes or strides": (y.T.contiguous().T, y),
         "shared memory": ((y, y.clone()), (y, y[:])),
     }
-    assert [agreement.disagreement(*pair, []) for pair in pairs.values()] == list(pairs)
+    assert [agreement.disagreement(agreement.Comparison(*pair)) for pair in pairs.values()] == list(pairs)
+
+
+def test_a_reason_gives_the_users_line():
+    module = Model(lambda self, x: self.a(x) * random.random())
+    assert f"at test_optimize_python.py:{module.code.__code__.co_firstlineno} " in in_torch(steps_of(module))[0]
+
+
+def steps_of(module):
+    return perflab.explain(optimize(module), image()).steps
+
+
+def test_attention_and_a_function_with_its_own_backward_are_part_of_a_pass():
+    class Swish(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return x * x.sigmoid()
+
+    def forward(self, x):
+        tokens = Swish.apply(self.a(x)).flatten(2).mT
+        return self.attention(tokens, tokens, tokens)[0]
+
+    assert is_whole(
+        steps_after_checking(Model(forward, attention=nn.MultiheadAttention(16, 2, batch_first=True)), image())
+    )
+
+
+def test_a_norm_that_is_warmed_up_on_zeros_is_captured():
+    fast, x = optimize(nn.Sequential(conv(size=1), nn.InstanceNorm2d(16))), torch.zeros(1, 16, 7, 7)
+    fast(x)
+    assert in_torch(perflab.explain(fast, x).steps) == []
