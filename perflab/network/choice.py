@@ -23,7 +23,6 @@ from perflab.fusion.loop import Loop
 from perflab.network.nodes import Conv, Elementwise, Foreign, Network, Node, Unary
 from perflab.network.values import Value, stand_in
 from perflab.ops.conv.cpu.convolution import COLD_CALLS
-from perflab.ops.conv.cpu.winograd import Winograd
 from perflab.runtime.planner import plan_on
 
 # A fused loop gathers an operand that lies the other way. This is a round figure, as the loop's other costs are.
@@ -58,12 +57,12 @@ class Choice:
     def candidate(self, node: Node, is_piece: bool = False) -> Candidate:
         """The cheapest that can join a chain of jobs, which a kernel that a user has registered cannot.
 
-        A piece of a band runs on one thread, and cannot be redone alone, as Winograd may ask.
+        A piece of a band runs on one thread.
         """
         plan = plan_on(
             node.problem(self.specs(node), self.cold), replace(self.target, threads=1) if is_piece else self.target
         )
-        able = (_in_chain(each) for each in plan.candidates if not each.rejected and _can_join(each, is_piece))
+        able = (_in_chain(each) for each in plan.candidates if not each.rejected and _can_join(each))
         return min(able, key=attrgetter("seconds"))
 
     def seconds(self, node: Node) -> float:
@@ -108,9 +107,9 @@ def _in_chain(candidate: Candidate) -> Candidate:
     return replace(candidate, seconds=sum(terms.values()), terms=terms)
 
 
-def _can_join(candidate: Candidate, is_piece: bool) -> bool:
+def _can_join(candidate: Candidate) -> bool:
     code = candidate.subject and candidate.subject[0].code
-    return isinstance(code, type) and issubclass(code, Design | Loop) and not (is_piece and code is Winograd)
+    return isinstance(code, type) and issubclass(code, Design | Loop)
 
 
 def _fastest(spec: Spec) -> int | None:

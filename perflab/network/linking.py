@@ -34,11 +34,11 @@ class Link(NamedTuple):
     def job(self) -> Job:
         return self.executable.run.__self__  # type: ignore[attr-defined]
 
-    def packed(self, executable: Executable | None = None) -> list[np.ndarray]:
-        return self.weights.packed(executable or self.executable, 1, None) if self.weights else []
+    def packed(self) -> list[np.ndarray]:
+        return self.weights.packed(self.executable, 1, None) if self.weights else []
 
-    def given(self, arrays: Sequence[Any], executable: Executable | None = None) -> tuple[Any, ...]:
-        return arrays[0], *self.packed(executable), *arrays[1:]
+    def given(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
+        return arrays[0], *self.packed(), *arrays[1:]
 
 
 def linked(node: Node, choice: Choice, store: Store, is_piece: bool = False) -> Link:

@@ -146,21 +146,12 @@ class Workspace:
                 for at, value, root in holes:
                     filled[at] = value.within(arrays[root])
                 chain.give(number, tuple(filled))
-            first = numbers.start
-            while first < numbers.stop and (first := chain.run(first, numbers.stop)) < numbers.stop:
-                self._redo(first)
-                first += 1
+            chain.run(numbers.start, numbers.stop)
             # The caller's tensors must not be kept alive.
             for number, given, _ in exposed:
                 chain.give(number, given)
 
         return run
-
-    def _redo(self, number: int) -> None:
-        """A kernel that met an input that it cannot serve, as Winograd does with a NaN, names another."""
-        link, (x, _, _, *others) = self._links[number], self._chain.arrays_of(number)
-        fallback = link.executable.fallback()  # type: ignore[misc]
-        fallback.run(*link.given([x, *others], fallback))
 
 
 def _run_foreign(node: Foreign, objects: dict[Value, Any]) -> None:

@@ -214,7 +214,7 @@ def test_an_epilogue_reads_a_residual_and_a_value_for_each_channel(machine, kern
     executable = plan_for(replace(problem, epilogue=epilogue), kernel)[kernel].build([Spec.of(a).steps for a in arrays])
     for place, packing in executable.packings.items():
         arrays[place] = packing.pack(arrays[place])
-    assert not executable.run(*arrays)
+    executable.run(*arrays)
     assert_close(out, np.maximum(reference(problem, *inputs) + residual, 0) * scale)
 
 
@@ -236,7 +236,7 @@ def test_a_residual_and_a_clamp_need_no_loop_of_their_own(machine, kernel):
     executable = plan_for(planned, kernel)[kernel].build([Spec.of(array).steps for array in arrays])
     for place, packing in executable.packings.items():
         arrays[place] = packing.pack(arrays[place])
-    assert not executable.run(*arrays)
+    executable.run(*arrays)
     assert "fused" not in [routine.name for routine in executable.routines]
     np.testing.assert_allclose(out, function(reference(problem, *inputs), residual), atol=2e-5)
 
@@ -404,40 +404,6 @@ def test_the_error_is_bounded_by_the_size_of_the_terms(channels):
     expected, terms = reference(problem, x, weight, None), reference(problem, abs(x), abs(weight), None)
     for kernel, answer in on_every_kernel(perflab.conv2d, x, weight).items():
         assert (abs(answer - expected) <= 2e-6 * terms).all(), kernel
-
-
-def winograd_gives_up(x, weight, kernel="winograd_f4", **options):
-    """The direct sum rounds in its own way, so equal bits show that it has redone the output."""
-    verdicts = set()
-    for threads in (1, 3):
-        perflab.set_num_threads(threads)
-        answers = (perflab.conv2d(x, weight, kernel=k, **options) for k in (kernel, "gemm_im2col"))
-        verdicts.add(np.array_equal(*answers))
-    (verdict,) = verdicts
-    return verdict
-
-
-def test_an_outlier_is_weighed_as_the_filters_weigh_it():
-    scales = np.float32(10) ** np.arange(-9, 10, dtype=np.float32)[:, None, None]
-    x, weight = np.maximum(randn(1, 19, 17, 18), 0) * scales, randn(19, 19, 3, 3) / scales
-    assert not winograd_gives_up(x, weight)
-    x[0, 0, 8, 8] = 1e-3
-    assert winograd_gives_up(x, weight)
-
-
-def test_a_fill_value_among_zeros_is_an_outlier():
-    x = np.zeros((1, 19, 17, 18), np.float32)
-    x[0, 3, 8, 8] = -1e9
-    assert winograd_gives_up(x, randn(19, 19, 3, 3))
-
-
-@pytest.mark.parametrize(("kernel", "size", "options"), WINOGRAD_FORMS)
-def test_ordinary_input_stays_with_winograd(kernel, size, options):
-    for channels in (1, 19):
-        x, weight = randn(2, channels, 17, 18), randn(19, channels, *size)
-        inputs = [x, x * 1e-20, x * 1e20, x + 1000, x * (x > 2), x * (np.arange(18) > 8), np.maximum(x, 0)]
-        for number, image in enumerate(inputs):
-            assert not winograd_gives_up(image, weight, kernel, padding=2, **options), (channels, number)
 
 
 @pytest.mark.parametrize("kernel", ["gemm_im2col", "direct_channels"])

@@ -19,9 +19,9 @@ def few_kernels(monkeypatch):
     """These tests are of the graph. One kernel for every conv keeps them from compiling all the others."""
     can_join = choice._can_join
 
-    def only_one(candidate, is_piece):
+    def only_one(candidate):
         is_conv = candidate.subject[1].operation.startswith("conv")
-        return can_join(candidate, is_piece) and (not is_conv or candidate.name.startswith("gemm_im2col"))
+        return can_join(candidate) and (not is_conv or candidate.name.startswith("gemm_im2col"))
 
     monkeypatch.setattr(choice, "_can_join", only_one)
     torch.manual_seed(0)

@@ -334,18 +334,28 @@ def test_several_threads_and_thread_counts(middle):
 
 
 def test_a_nan_under_winograd_reaches_only_its_window(monkeypatch):
-    monkeypatch.setattr(choice, "_can_join", lambda candidate, _: candidate.name == "winograd_f2")
+    monkeypatch.setattr(choice, "_can_join", lambda candidate: candidate.name == "winograd_f2")
     x = image()
     x[0, 0, 0, 0] = math.nan
     steps = steps_after_checking(Model(lambda self, x: self.b((self.a(x) + x).relu())), x)
     assert [step.kernel for step in steps] == ["winograd_f2"] * 2
 
 
+def test_a_mask_under_winograd_is_counted_exactly(monkeypatch):
+    monkeypatch.setattr(choice, "_can_join", lambda candidate: candidate.name == "winograd_f4")
+    counter, x = nn.Conv2d(19, 19, 3, padding=1, bias=False), (torch.rand(1, 19, 17, 18) < 0.01).float()
+    counter.weight.fill_(1)
+    assert [step.kernel for step in steps_after_checking(counter, x)] == ["winograd_f4"]
+    fast = optimize(counter)
+    for _ in range(5):
+        assert torch.equal(fast(x), counter(x))
+
+
 @pytest.mark.parametrize(("stride", "projects"), [(1, True), (2, True), (2, False)])
 def test_bands_give_the_whole_layers_answer(machine, monkeypatch, stride, projects):
     machine()
     monkeypatch.setattr(runner, "current_target", lambda: replace(host_target(2), l2_bytes=32 << 10))
-    monkeypatch.setattr(choice, "_can_join", lambda each, _: each.name in ("gemm_im2col", "depthwise_3x3"))
+    monkeypatch.setattr(choice, "_can_join", lambda each: each.name in ("gemm_im2col", "depthwise_3x3"))
     monkeypatch.setattr(bands, "ROUND_TRIP", math.inf)
 
     def forward(self, x):

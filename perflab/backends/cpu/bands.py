@@ -45,7 +45,7 @@ def run_band(bands: Any, arrays: Pointer, scratch: int, index: int) -> int:
 
 
 def job_of_bands(bands: Sequence[Sequence[Piece]], buffer_bytes: int, threads: int, kept: Any) -> Job:
-    """The bands are equally long, and their tasks never fail. `kept` is whatever lies at the fixed addresses."""
+    """The bands are equally long. `kept` is whatever lies at the fixed addresses."""
     table: list[int] = []
     starts, pieces = [], [piece for band in bands for piece in band]
     for band in bands:

@@ -35,7 +35,7 @@ def join_team(orders_address: int) -> int:
     orders = integers_at(orders_address)
     me, board = call(orders[THREAD_NUMBER]) & 0xFFFFFFFF, integers_at(data_of(orders[BOARD]))
     if me == 0:
-        orders[FIRST] = call(orders[LAUNCH], orders[BOARD], orders[LINKS], orders[SCRATCH], orders[FIRST], orders[END])
+        call(orders[LAUNCH], orders[BOARD], orders[LINKS], orders[SCRATCH], orders[FIRST], orders[END])
         atomic_swap(board, scheduler.RETIRED, 1)
     while not atomic_read(board, scheduler.RETIRED):
         call(orders[SERVE], orders[BOARD], me)
@@ -67,17 +67,13 @@ class Chain:
     def give(self, number: int, arrays: tuple[Any, ...]) -> None:
         self._arrays[number], self._links[2 * number + 1] = arrays, id(arrays)
 
-    def arrays_of(self, number: int) -> tuple[Any, ...]:
-        return self._arrays[number]
-
-    def run(self, first: int, end: int) -> int:
-        """Stops after a job in which a task did not return 0, and gives its number. Otherwise gives `end`."""
+    def run(self, first: int, end: int) -> None:
         scratch, team = scratch_of(self._scratch_bytes), self._team
         if team and 1 < self._threads <= (threads := team.threads()):
             self._board[scheduler.RETIRED] = 0
             self._orders[SCRATCH:] = [id(scratch), first, end]
             team.parallel(self._join, self._orders, threads, 0)
-            return self._orders[FIRST]
+            return
         if self._threads > 1 and (POOL.sleepers or POOL.workers < self._threads - 1):
             POOL.wake(self._threads)
-        return self._launch(POOL.board, self._links, scratch, first, end)
+        self._launch(POOL.board, self._links, scratch, first, end)

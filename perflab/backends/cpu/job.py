@@ -1,7 +1,7 @@
 """A job: one compiled task, the record that it reads, and how many times to run it.
 
 A task is `task(record, *arrays, scratch, index) -> int`, with a pointer to each array and to scratch memory of its own
-thread. Tasks run in any order, on any thread, and must not write the same element.
+thread. Its result is ignored. Tasks run in any order, on any thread, and must not write the same element.
 """
 
 import threading
@@ -71,14 +71,13 @@ class Job:
         self.words = np.array([w.ctypes.data if isinstance(w, np.ndarray) else int(w) for w in self.kept], np.int64)
         self._launch = launcher()
 
-    def run(self, *arrays: Any) -> int:
-        """Returns 1 if any task did not return 0."""
+    def run(self, *arrays: Any) -> None:
         scratch = _arena.memory
         if len(scratch) < self.scratch_bytes:
             scratch = scratch_of(self.scratch_bytes)
         if self.threads > 1 and (POOL.sleepers or POOL.workers < self.threads - 1):
             POOL.wake(self.threads)
-        return self._launch(POOL.board, self.words, scratch, arrays)
+        self._launch(POOL.board, self.words, scratch, arrays)
 
 
 def _entry(task: Callable[..., int], record: Any, pointers: Sequence[Any]) -> Definition:

@@ -15,7 +15,7 @@ TASK, TASK_COUNT, THREADS, SCRATCH_BYTES, RECORD = range(5)
 
 # The board that threads share. Words written by different threads lie on different cache lines.
 ROUND, JOB, SCRATCH, ARRAYS = range(4)  # ROUND is odd while a job is open
-TAKEN, INSIDE, FLAGS, RETIRED = LINE, 2 * LINE, 2 * LINE + 1, LINE - 1
+TAKEN, INSIDE, RETIRED = LINE, 2 * LINE, LINE - 1
 CLAIMED = 3 * LINE  # then one counter per thread
 
 # About half a millisecond: longer than the gap between two layers, and short enough to leave the core idle.
@@ -33,52 +33,46 @@ def take_tasks(board: Pointer, me: int) -> None:
             index = first + atomic_add(board, CLAIMED + owner * LINE, 1)
             if index >= end:
                 break
-            if call(job[TASK], job + RECORD, board[ARRAYS], scratch, index):
-                atomic_swap(board, FLAGS, 1)
+            call(job[TASK], job + RECORD, board[ARRAYS], scratch, index)
 
 
-def run_job(board: Pointer, job_array: int, scratch: int, arrays: int, shared: bool) -> int:
-    """Returns 1 if any task returned other than 0. Only the thread that has taken the board may share a job."""
+def run_job(board: Pointer, job_array: int, scratch: int, arrays: int, shared: bool) -> None:
+    """Only the thread that has taken the board may share a job."""
     job = integers_at(data_of(job_array))
     if job[THREADS] == 1 or not shared:
-        flags = 0
         for index in range(job[TASK_COUNT]):
-            flags |= call(job[TASK], job + RECORD, arrays, scratch, index)
-        return flags != 0
+            call(job[TASK], job + RECORD, arrays, scratch, index)
+        return
 
     for thread in range(job[THREADS]):
         board[CLAIMED + thread * LINE] = 0
-    board[FLAGS], board[JOB], board[SCRATCH], board[ARRAYS] = 0, data_of(job_array), scratch, arrays
+    board[JOB], board[SCRATCH], board[ARRAYS] = data_of(job_array), scratch, arrays
     atomic_add(board, ROUND, 1)
     take_tasks(board, 0)
     atomic_add(board, ROUND, 1)
     while atomic_read(board, INSIDE):
         pause()
-    return board[FLAGS]
 
 
 def launch(board_array: int, job_array: int, scratch_array: int, arrays: int) -> int:
     """Run a job on a tuple of arrays."""
     board = integers_at(data_of(board_array))
     shared = integers_at(data_of(job_array))[THREADS] > 1 and not atomic_swap(board, TAKEN, 1)
-    flags = run_job(board, job_array, data_of(scratch_array), arrays, shared)
+    run_job(board, job_array, data_of(scratch_array), arrays, shared)
     if shared:
         atomic_swap(board, TAKEN, 0)
-    return flags
+    return 0
 
 
 def launch_chain(board_array: int, links_array: int, scratch_array: int, first: int, end: int) -> int:
-    """Run jobs in turn. `links` has the addresses of each one's words and of its tuple of arrays.
-
-    Returns the number of the first job in which a task returned other than 0, or else `end`.
-    """
+    """Run jobs in turn. `links` has the addresses of each one's words and of its tuple of arrays."""
     board, links, scratch = integers_at(data_of(board_array)), integers_at(data_of(links_array)), data_of(scratch_array)
     shared = not atomic_swap(board, TAKEN, 1)
-    while first < end and not run_job(board, links[2 * first], scratch, links[2 * first + 1], shared):
-        first += 1
+    for number in range(first, end):
+        run_job(board, links[2 * number], scratch, links[2 * number + 1], shared)
     if shared:
         atomic_swap(board, TAKEN, 0)
-    return first
+    return 0
 
 
 def serve(board_array: int, me: int) -> int:

@@ -104,6 +104,12 @@ def store_each(e: Emitter, pointer: ir.Value, step: ir.Value, values: ir.Value) 
         _write(e, pointer, e.builder.mul(step, I64(i)), e.builder.extract_value(values, i), None)
 
 
+@primitive(lambda values: values)
+def square_each(e: Emitter, values: ir.Value) -> ir.Value:
+    vectors = (e.builder.extract_value(values, i) for i in range(len(e.result)))
+    return e.context.make_tuple(e.builder, e.result, [e.builder.fmul(vector, vector) for vector in vectors])
+
+
 @primitive(_loaded)
 def broadcast(e: Emitter, pointer: ir.Value, offset: ir.Value) -> ir.Value:
     """One element in every lane."""
@@ -180,6 +186,27 @@ def first_lanes(e: Emitter, count: ir.Value, chosen: ir.Value, otherwise: ir.Val
 @primitive(lambda mask: types.boolean)
 def any_lane(e: Emitter, mask: ir.Value) -> ir.Value:
     return e.call(f"llvm.vector.reduce.or.{suffix(mask.type)}", ir.IntType(1), mask)
+
+
+@primitive(lambda value: value)
+def across_lanes(e: Emitter, value: ir.Value) -> ir.Value:
+    """The sum of the lanes, in every lane."""
+    lanes = e.result.lanes
+    for power in range(1, lanes.bit_length()):
+        value = e.builder.fadd(value, e.shuffle(value, value, [lane ^ lanes >> power for lane in range(lanes)]))
+    return value
+
+
+@primitive(lambda pointer: pointer.vector)
+def lane_sums(e: Emitter, pointer: ir.Value) -> ir.Value:
+    """Lane n is the sum of the lanes of the n-th vector from `pointer`. Each sum is added up in the same order."""
+    lanes = e.result.lanes
+    even, odd = list(range(0, 2 * lanes, 2)), list(range(1, 2 * lanes, 2))
+    vectors = [_read(e, pointer, I64(n * lanes), lanes, None) for n in range(lanes)]
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [e.builder.fadd(e.shuffle(a, b, even), e.shuffle(a, b, odd)) for a, b in pairs]
+    return vectors[0]
 
 
 @primitive(lambda even, odd: types.UniTuple(even, 2))

@@ -43,11 +43,11 @@ class Gemm(Record):
     """
 
     def __init__(
-        self, design: Design, m: int, n: int, k: int, packed_b: bool = True, accumulates: bool = False
+        self, design: Design, m: int, n: int, k: int, packed_b: bool = True, accumulates: bool = False, kc: int = KC
     ) -> None:
         """By default, MR x NR is what fits the registers and covers a block of `m` x `n` in the fewest slots.
 
-        A larger one may be asked for, and its accumulators then spill to the stack.
+        A larger one may be asked for, and its accumulators then spill to the stack. `kc` limits the default chunk.
         """
         self.lanes, self.dtype, self.k, self.packed_b = design.lanes, design.dtype, k, packed_b
         self.accumulates = accumulates
@@ -58,7 +58,7 @@ class Gemm(Record):
         mr, nr = min(shapes, key=lambda shape: self._slots(m, n, shape[0], shape[1], 0.15))
         self.mr = design.parameter("mr", mr, range(1, MAX_MR + 1), "rows of the microkernel's accumulators")
         self.nr = design.parameter("nr", nr, widths, "columns of the microkernel's accumulators")
-        fitting = KC if KC * self.nr * self.dtype.itemsize <= design.target.l1_bytes else KC // 2
+        fitting = min(kc, KC if KC * self.nr * self.dtype.itemsize <= design.target.l1_bytes else KC // 2)
         max_kc = design.parameter("kc", fitting, (64, 128, 256, 512), "most steps of the sum in a chunk")
         self.chunks = ceil_divide(k, max_kc)
         self.kc = ceil_divide(k, self.chunks)

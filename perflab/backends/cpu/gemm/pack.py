@@ -56,9 +56,12 @@ class Packer(Record):
         return self._job.routines
 
     def pack(self, b: np.ndarray) -> np.ndarray:
-        packed = aligned_empty((self.groups * self.group_size,), self._design.dtype, what="the packed weight")
+        packed = self._allocate()
         self._job.run(b, packed)
         return packed
+
+    def _allocate(self) -> np.ndarray:
+        return aligned_empty((self.groups * self.group_size,), self._design.dtype, what="the packed weight")
 
     def _threads(self) -> int:
         return threads_for(0, 2 * self.size * self._design.dtype.itemsize, self._design.target)

@@ -28,6 +28,8 @@ from perflab.ops.conv.cpu.epilogue import NO_SWEEP, Inline
 from perflab.ops.conv.cpu.stack import Stack
 from perflab.ops.conv.problem import ConvProblem
 
+# Each output is within this share of the sum of its own terms' sizes.
+TOLERANCE = 1e-4
 # A core multiplies a weight by about so many rows of A in the time that memory takes to deliver it.
 ROWS_TO_HIDE_MEMORY = 32
 MAX_ROWS_TO_PREFETCH = 256
@@ -87,6 +89,11 @@ class Convolution(Design):
     def needs_flat_filter(self) -> None:
         if not self.stack.is_flat:
             raise Rejected("needs a filter one plane deep, and no padding along the depth")
+
+    def needs_short_sum(self, additions: int) -> None:
+        """For a kernel that makes so many `additions` to one running sum, whose roundings may all fall one way."""
+        if additions > (most := int(TOLERANCE / np.finfo(self.dtype).epsneg)):
+            raise Rejected(f"one running sum of over {most:,} terms would round too much")
 
     def cut(self, blocking: Blocking, depthwise: bool = False) -> None:
         """In `depthwise` blocks the filters are the channels, and the groups are the channel multiplier."""

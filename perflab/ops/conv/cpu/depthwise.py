@@ -55,6 +55,7 @@ class Depthwise(Convolution):
             raise Rejected("needs stride 1 on both axes, or stride 2 and no dilation")
         if side and problem.filters > 1:
             raise Rejected("needs one filter per channel")
+        self.needs_short_sum(members * problem.depth)
 
         # Under a dilation, the outputs that share inputs lie `phases` apart, and a tile takes those.
         self.along_channels = run_axis = along == "channels"

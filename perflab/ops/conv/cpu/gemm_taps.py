@@ -38,6 +38,7 @@ class GemmTaps(Convolution):
         if sum(heights) * sum(widths) > MAX_SHARE_INSIDE * problem.taps * height * width or not max(widths):
             raise Rejected(f"needs {1 - MAX_SHARE_INSIDE:.0%} of its taps to fall in the padding, and some not to")
         self.gemm = gemm = Gemm(self, max(widths), problem.filters, problem.channels, accumulates=True)
+        self.needs_short_sum(gemm.kc + problem.taps * gemm.chunks)
         fitting = max(self.in_l2(1 / 2) // (problem.channels + problem.filters), 16 * gemm.mr, min(width, MAX_ROW))
         mc = self.parameter("mc", fitting, BLOCK_SIZES, "most pixels in a block")
         self.cut(block_output(self, mc, (1, gemm.mr, gemm.nr), filter_cost=16))

@@ -10,8 +10,10 @@ first brings two outputs down from six multiplications to five.
 
 from typing import Any
 
+import numpy as np
+
 from perflab.backends.cpu.records import Record, compiled
-from perflab.backends.cpu.types import Pointer, Vectors
+from perflab.backends.cpu.types import Pointer, Vector, Vectors
 from perflab.backends.cpu.vectors import fma, load_each
 from perflab.core.layout import ceil_divide
 
@@ -19,6 +21,8 @@ A, B = 0.625, 1.5
 A2, B2 = A * A, B * B
 # The Lagrange denominators, which the weights absorb.
 AT_0, AT_A, AT_B = 1 / (A2 * B2), 1 / (2 * A2 * (A2 - B2)), 1 / (2 * B2 * (B2 - A2))
+# F(4, 3)'s `input_weights`.
+WEIGHT_0, WEIGHT_A, WEIGHT_B = AT_0**2, AT_A**2 * (1 + A2 + A2**2), AT_B**2 * (1 + B2 + B2**2) * B2**3
 
 
 class Axis(Record):
@@ -28,9 +32,12 @@ class Axis(Record):
     A longer filter is cut into `pieces`, the last filled up with zeros. Each piece sees the input shifted, and counts
     as further channels. Under a dilation of d, outputs that are d apart form a plain conv of their own, so d squares
     interleave to cover a `run` of outputs.
+
+    For the bounds on rounding, two matrices state the transforms of the weights and of the outputs again.
     """
 
     side = taps = points = stride = 1
+    weight_matrix = output_matrix = np.eye(1)
 
     def __init__(self, length: int, dilation: int) -> None:
         self.length, self.pieces, self.dilation = length, ceil_divide(length, self.taps), dilation if length > 1 else 1
@@ -54,11 +61,39 @@ class Axis(Record):
     def inputs(self, d: Pointer, step: int) -> Vectors:
         return load_each(d, step, 1)
 
-    weights = outputs = inputs
+    load = weights = outputs = inputs
+
+    @compiled
+    def energies(self, squares: Vectors) -> Vectors:
+        """From the `squares` of the points: for each output, the sum of the squares of its terms."""
+        return squares
+
+    @compiled
+    def input_energy(self, squares: Vectors) -> Vector:
+        """The sum of the `squares` of the transformed inputs, each times its `input_weights`."""
+        return squares[0]
+
+    def sum_weights(self) -> np.ndarray:
+        """The square of the most that each point adds to an output."""
+        return (self.output_matrix**2).max(0)
+
+    def input_weights(self) -> np.ndarray:
+        """Each of the `sum_weights`, times the square of the most that taps of norm 1 can put at that point."""
+        return self.sum_weights() * (self.weight_matrix**2).sum(1)
+
+    def shares(self) -> np.ndarray:
+        """Each output's terms have a norm of at most this share of the root of the `input_energy`."""
+        return np.sqrt(self.output_matrix**2 / self.sum_weights()).max(1)
 
 
 class F2(Axis):
     side, taps, points = 2, 3, 4
+    weight_matrix = np.array([(1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)])
+    output_matrix = np.array([(1, 1, 1, 0), (0, 1, -1, 1)])
+
+    @compiled
+    def load(self, m: Pointer, step: int) -> Vectors:
+        return load_each(m, step, 4)
 
     @compiled
     def inputs(self, d: Pointer, step: int) -> Vectors:
@@ -75,9 +110,26 @@ class F2(Axis):
         m0, m1, m2, m3 = load_each(m, step, 4)
         return m0 + (m1 + m2), (m1 - m2) + m3
 
+    @compiled
+    def energies(self, squares: Vectors) -> Vectors:
+        s0, s1, s2, s3 = squares
+        return s0 + (s1 + s2), (s1 + s2) + s3
+
+    @compiled
+    def input_energy(self, squares: Vectors) -> Vector:
+        s0, s1, s2, s3 = squares
+        return fma(0.75, s1 + s2, s0 + s3)
+
 
 class F4(Axis):
     side, taps, points = 4, 3, 6
+    _powers = np.vander((0, A, -A, B, -B), 4, increasing=True)
+    weight_matrix = np.vstack([_powers[:, :3] * np.c_[[AT_0, AT_A, AT_A, AT_B, AT_B]], (0, 0, 1)])
+    output_matrix = np.vstack([_powers, (0, 0, 0, 1)]).T
+
+    @compiled
+    def load(self, m: Pointer, step: int) -> Vectors:
+        return load_each(m, step, 6)
 
     @compiled
     def inputs(self, d: Pointer, step: int) -> Vectors:
@@ -101,9 +153,27 @@ class F4(Axis):
         last = fma(A2 * A, odd_a, fma(B2 * B, odd_b, m5))
         return m0 + (even_a + even_b), fma(A, odd_a, odd_b * B), fma(A2, even_a, even_b * B2), last
 
+    @compiled
+    def energies(self, squares: Vectors) -> Vectors:
+        s0, s1, s2, s3, s4, s5 = squares
+        a, b = s1 + s2, s3 + s4
+        last = fma(A2 * A2 * A2, a, fma(B2 * B2 * B2, b, s5))
+        return s0 + (a + b), fma(A2, a, b * B2), fma(A2 * A2, a, b * (B2 * B2)), last
+
+    @compiled
+    def input_energy(self, squares: Vectors) -> Vector:
+        s0, s1, s2, s3, s4, s5 = squares
+        return fma(WEIGHT_0, s0, fma(WEIGHT_A, s1 + s2, fma(WEIGHT_B, s3 + s4, s5)))
+
 
 class Strided(Axis):
     side, taps, points, stride = 2, 3, 5, 2
+    weight_matrix = np.array([(1, 0, 0), (0, 1, 0), (1, 0, 1), (0, 1, 0), (0, 0, 1)])
+    output_matrix = np.array([(1, 1, 1, 0, 0), (0, 0, 1, 1, 1)])
+
+    @compiled
+    def load(self, m: Pointer, step: int) -> Vectors:
+        return load_each(m, step, 5)
 
     @compiled
     def inputs(self, d: Pointer, step: int) -> Vectors:
@@ -119,3 +189,13 @@ class Strided(Axis):
     def outputs(self, m: Pointer, step: int) -> Vectors:
         m0, m1, m2, m3, m4 = load_each(m, step, 5)
         return m0 + m2 + m1, m4 + m2 + m3
+
+    @compiled
+    def energies(self, squares: Vectors) -> Vectors:
+        s0, s1, s2, s3, s4 = squares
+        return s0 + s2 + s1, s4 + s2 + s3
+
+    @compiled
+    def input_energy(self, squares: Vectors) -> Vector:
+        s0, s1, s2, s3, s4 = squares
+        return fma(2, s2, (s0 + s1) + (s3 + s4))
