@@ -13,7 +13,7 @@ from perflab.fusion import fused_call
 from perflab.fusion.fused_call import FusedCall
 from perflab.fusion.tracing.trace import Library, Refusal
 from perflab.runtime.arrays import is_on_gpu, view_of
-from perflab.runtime.tensors import cuda_tensor, is_plain_tensor, is_tensor, is_watched
+from perflab.runtime.tensors import check_not_transformed, cuda_tensor, is_plain_tensor, is_tensor, is_watched
 
 # What viewing the tensors, and making one of the result, add to a fused call.
 VIEWING_SECONDS = 30e-6
@@ -109,15 +109,22 @@ def delivered(result: Any, out: Any) -> Any:
 
 
 def numpy_forbidden_while_recording() -> contextlib.AbstractContextManager[Any]:
-    """What NumPy made of a tensor would be a constant in the recorded graph."""
+    """What NumPy made of a tensor would be a constant, in a recorded graph or to forward mode."""
     torch: Any = sys.modules["torch"]
-    if not (torch.jit.is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)):
+    is_recording = torch.jit.is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    if not (
+        is_recording or torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    ):
         return contextlib.nullcontext()
 
     class Forbidding(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if function in (torch.Tensor.__array__, torch.Tensor.__dlpack__, torch.Tensor.numpy):
-                raise FusionError("torch cannot record a function that hands a tensor to NumPy; use torch's functions")
+                if is_recording:
+                    raise FusionError(
+                        "torch cannot record a function that hands a tensor to NumPy; use torch's functions"
+                    )
+                check_not_transformed("a tensor that the function hands to NumPy", args[0])
             return function(*args, **(kwargs or {}))
 
     return Forbidding()

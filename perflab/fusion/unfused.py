@@ -64,6 +64,7 @@ def covering(
     if any(map(is_tensor, values)):
         torch = sys.modules["torch"]._C
         tests.append(("not ({}() or {}())", torch._is_tracing, torch._len_torch_dispatch_stack))
+        tests.append(("{}._current_level < 0", sys.modules["torch"].autograd.forward_ad))
     return _all_of(tests)
 
 

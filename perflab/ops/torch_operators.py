@@ -8,6 +8,42 @@ import torch
 
 from perflab.core.errors import InputError
 from perflab.core.layout import layout_of
+from perflab.runtime.tensors import has_tangent
+
+_LIBRARY = torch.library.Library("perflab", "FRAGMENT")
+
+
+def define(
+    name: str,
+    schema: str,
+    run: Callable[..., torch.Tensor],
+    shape_rule: Callable[..., torch.Tensor],
+    in_torch: Callable[..., torch.Tensor],
+) -> None:
+    """An operator whose value comes from `run`, and whose derivatives are those of `in_torch`, its formula.
+
+    So they are torch's own, in either mode and to any order. The formula runs only while one is being taken.
+    """
+    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    operator = getattr(torch.ops.perflab, name).default
+
+    def with_derivatives(*arguments: Any) -> torch.Tensor:
+        if not any(map(is_differentiated, arguments)):
+            with torch._C._AutoDispatchBelowAutograd():
+                return operator(*arguments)
+        value = operator(*(each.detach() if isinstance(each, torch.Tensor) else each for each in arguments))
+        formula = in_torch(*arguments)
+        # The difference is zero, unless it is that of two infinities.
+        return value + (formula - formula.detach()).where(formula.isfinite(), 0)
+
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, with_derivatives, "Autograd")
+    torch.library.register_fake(operator, shape_rule, lib=_LIBRARY)
+    torch.library.register_vmap(operator, folded_batch(operator), lib=_LIBRARY)
+
+
+def is_differentiated(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and ((value.requires_grad and torch.is_grad_enabled()) or has_tangent(value))
 
 
 def empty_result(source: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
@@ -39,6 +75,8 @@ def as_tensor(array: Any) -> torch.Tensor:
 
 
 def delivered(result: torch.Tensor, source: Any, out: Any) -> Any:
+    if isinstance(source if out is None else out, np.ndarray) and is_differentiated(result):
+        raise InputError("the result has a derivative, which a NumPy array cannot hold: pass tensors for x and out")
     if out is None:
         return result.numpy() if isinstance(source, np.ndarray) else result
     target = as_tensor(out)

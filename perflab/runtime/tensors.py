@@ -25,6 +25,12 @@ def is_plain_tensor(value: Any) -> bool:
     return is_tensor(value) and type(value) in (sys.modules["torch"].Tensor, sys.modules["torch"].nn.Parameter)
 
 
+def has_tangent(tensor: Any) -> bool:
+    """Whether forward mode is taking a derivative with respect to it."""
+    forward_ad = sys.modules["torch"].autograd.forward_ad
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def is_watched(*values: Any) -> bool:
     """Whether torch is compiling, tracing or transforming an array here, and would not see work done on its memory."""
     torch, has_tensor = sys.modules.get("torch"), False
@@ -39,7 +45,14 @@ def is_watched(*values: Any) -> bool:
             has_tensor, is_plain = True, type(value) is torch.Tensor or type(value) is torch.nn.Parameter
             if not is_plain or value.is_meta or torch._C._functorch.is_functorch_wrapped_tensor(value):
                 return True
+            if has_tangent(value):
+                return True
     return not has_tensor and DYNAMO in sys.modules and torch.compiler.is_dynamo_compiling()
+
+
+def check_not_transformed(name: str, tensor: Any) -> None:
+    if sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor(tensor) or has_tangent(tensor):
+        raise InputError(f"{name} is under torch.func or forward mode, and NumPy would cut its derivative or its batch")
 
 
 def tensor_view(name: str, tensor: Any) -> Any:
@@ -56,6 +69,7 @@ def tensor_view(name: str, tensor: Any) -> Any:
             f"{name} requires gradients, which this call would cut. Pass it with .detach(), call under "
             "torch.no_grad(), or use perflab.torch.upsample_trilinear, which is differentiable"
         )
+    check_not_transformed(name, tensor)
     tensor = tensor.detach().resolve_neg().resolve_conj()
     if not tensor.is_cuda:
         return np.from_dlpack(tensor)

@@ -1,5 +1,6 @@
-"""The convs and their layers as operators that torch can compile, export and trace. They have no gradient."""
+"""The convs and their layers as operators that torch can differentiate, compile, export and trace."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,11 +8,12 @@ from torch import Tensor
 
 from perflab.core.arguments import frozen
 from perflab.core.errors import InputError
+from perflab.core.layout import Shape
 from perflab.core.operation import OPERATIONS
 from perflab.ops.conv.named_layers import LAYERS, NamedLayer
 from perflab.ops.conv.problem import ConvOptions, check_weight
 from perflab.ops.conv.transposed import TransposedOptions
-from perflab.ops.torch_operators import as_tensor, delivered, empty_result, folded_batch
+from perflab.ops.torch_operators import as_tensor, define, delivered, empty_result
 from perflab.runtime.call import call
 
 # Exported and traced graphs may outlive the module that they came from.
@@ -21,6 +23,9 @@ _RANKS = {"conv1d": 1, "conv2d": 2, "conv3d": 3, "conv_transpose2d": 2, "conv_tr
 # `padding` has both sides of each axis in turn.
 _PLAIN = "int[] stride, int[] padding, int[] dilation, int groups"
 _TRANSPOSED = "int[] stride, int[] padding, int[] output_padding, int groups, int[] dilation"
+_LAYER_SCHEMA = "(Tensor x, str name, str? kernel, str? device) -> Tensor"
+
+Padding = Sequence[tuple[int, int]]
 
 
 def _define(name: str) -> None:
@@ -37,21 +42,49 @@ def _define(name: str) -> None:
         options = TransposedOptions(weight.shape, *paired(*rest[:-2]))
         return empty_result(x, (x.shape[0], weight.shape[1] * options.groups, *options.output_size(x.shape[2:])))
 
+    def in_torch(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+        formula = _transposed_in_torch if "transpose" in name else _plain_in_torch
+        return formula(x, weight, bias, *paired(*rest[:-2]))
+
     options = _TRANSPOSED if "transpose" in name else _PLAIN
     schema = f"(Tensor x, Tensor weight, Tensor? bias, {options}, str? kernel, str? device) -> Tensor"
-    operator = torch.library.custom_op(f"perflab::{name}", run, mutates_args=(), schema=schema)
-    operator.register_fake(shape_rule)
-    operator.register_vmap(folded_batch(operator))
+    define(name, schema, run, shape_rule, in_torch)
 
 
-for _name in _RANKS:
-    _define(_name)
+def _plain_in_torch(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Shape, padding: Padding, dilation: Shape, groups: int
+) -> Tensor:
+    none = [0] * len(stride)
+    return torch.convolution(_padded(x, padding), weight, bias, stride, none, dilation, False, none, groups)
 
 
-@torch.library.custom_op("perflab::conv_layer", mutates_args=())
-def _layer(x: Tensor, name: str, kernel: str | None, device: str | None) -> Tensor:
+def _transposed_in_torch(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    """Torch's own padding is the same on both sides, so the edges are cut afterwards."""
+    stride, padding, output_padding, groups, dilation = options
+    none = [0] * len(stride)
+    whole = torch.convolution(x, weight, bias, stride, none, dilation, True, output_padding, groups)
+    return _padded(whole, [(-before, -after) for before, after in padding])
+
+
+def _padded(x: Tensor, padding: Padding) -> Tensor:
+    return torch.nn.functional.pad(x, [side for pair in reversed(padding) for side in pair])
+
+
+def _run_layer(x: Tensor, name: str, kernel: str | None, device: str | None) -> Tensor:
     """With its packed weights and its activation, neither of which a graph can hold."""
     return _named(name)._run(x.detach(), None, kernel, device)
+
+
+def _layer_result(x: Tensor, name: str, *_: Any) -> Tensor:
+    return _plain_result(x, _named(name)._constants.arrays[0], *_named(name)._options[:3])
+
+
+def _layer_in_torch(x: Tensor, name: str, *_: Any) -> Tensor:
+    layer = _named(name)
+    if layer._activation is not None:
+        raise InputError("a conv layer with an activation has no derivative: apply the activation to its result")
+    weight, bias = (torch.tensor(array, device=x.device) for array in layer._constants.arrays)
+    return _plain_in_torch(x, weight, bias, *layer._options)
 
 
 def _named(name: str) -> NamedLayer:
@@ -68,10 +101,9 @@ def _plain_result(x: Tensor, weight: Any, stride: Any, padding: Any, dilation: A
     return empty_result(x, (x.shape[0], weight.shape[0], *lengths))
 
 
-_layer.register_fake(
-    lambda x, name, *_: _plain_result(x, _named(name)._constants.arrays[0], *_named(name)._options[:3])
-)
-_layer.register_vmap(folded_batch(_layer))
+for _name in _RANKS:
+    _define(_name)
+define("conv_layer", _LAYER_SCHEMA, _run_layer, _layer_result, _layer_in_torch)
 
 
 def convolved(name: str, arrays: Any, options: Any, out: Any, kernel: Any, device: Any) -> Any:

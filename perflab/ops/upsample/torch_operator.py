@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from perflab.core.arguments import frozen, is_sequence
+from perflab.core.errors import InputError
 from perflab.core.operation import OPERATIONS
 from perflab.core.problem import Spec
 from perflab.ops.torch_operators import as_tensor, delivered, empty_result, folded_batch
@@ -21,6 +22,9 @@ _SCHEMA = (
 
 
 def _computed(name: str, x: Tensor, size: Tensor | None, *rest: Any) -> Tensor:
+    # `Linear` switches forward mode off around this. A graph calls the operator alone, which would drop a tangent.
+    if torch.autograd.forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
+        raise InputError(f"forward mode cannot pass through {name} in a compiled, exported or traced graph")
     *options, kernel, device = rest
     lengths = None if size is None else (*x.shape[: 2 * (name == BACKWARD)], *size.shape[1:])
     # The CPU kernels have no bfloat16, which autocast makes.
