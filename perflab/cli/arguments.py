@@ -34,9 +34,14 @@ def parser() -> argparse.ArgumentParser:
         "-p", dest="pairs", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="set a parameter"
     )
     run.add_argument(
-        "-g", "--grid", nargs="+", action="append", default=[], metavar=("NAME", "VALUE"),
+        "-g",
+        "--grid",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar=("NAME", "VALUE"),
         help="run once for each of these values, and for each combination if it is repeated",
-    )  # fmt: skip
+    )
     run.add_argument(
         "-f", dest="file", type=Path, metavar="PARAMS.yaml", help="read parameters from a file; -p overrides it"
     )

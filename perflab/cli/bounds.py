@@ -86,10 +86,18 @@ def print_bounds(records: Sequence[BoundRecord]) -> None:
 
 def _swept(options: Namespace) -> list[BoundRecord]:
     request = Request(
-        options.kernel, options.arch or None, options.bounds or None, options.min_blocks,
-        options.block_size, macros(options.defines), options.include, " ".join(options.options), options.compiler,
-        options.compile_commands, options.dynamic_shared_bytes,
-    )  # fmt: skip
+        options.kernel,
+        options.arch or None,
+        options.bounds or None,
+        options.min_blocks,
+        options.block_size,
+        macros(options.defines),
+        options.include,
+        " ".join(options.options),
+        options.compiler,
+        options.compile_commands,
+        options.dynamic_shared_bytes,
+    )
     sources = list(dict.fromkeys(options.sources))
     records, refusals = [], []
     for source in sources:

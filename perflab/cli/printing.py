@@ -83,11 +83,13 @@ def _gpu_state(own: Calibration | None) -> str:
         return f"not used: {reason}"
     gpu = device.current().gpu
     calibrated = own and own.gpu and own.gpu.covers(gpu)
-    return "; ".join([
-        f"{gpu.name}, {gpu.architecture}, {gpu.multiprocessors} multiprocessors, {gpu.memory_bytes >> 20:,} MiB",
-        "calibrated" if calibrated else "not calibrated, so host arrays stay on the CPU",
-        *["cuBLAS does not load"] * (not gpu.has_cublas),
-    ])  # fmt: skip
+    return "; ".join(
+        [
+            f"{gpu.name}, {gpu.architecture}, {gpu.multiprocessors} multiprocessors, {gpu.memory_bytes >> 20:,} MiB",
+            "calibrated" if calibrated else "not calibrated, so host arrays stay on the CPU",
+            *["cuBLAS does not load"] * (not gpu.has_cublas),
+        ]
+    )
 
 
 def _nvrtc_state() -> str:

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
@@ -23,12 +24,12 @@ from perflab.fusion.samples import FORMULAS
 from perflab.lab.base import parameters
 from perflab.lab.base.controls import explore
 from perflab.lab.base.notebook import Notebook
-from perflab.measure.checking import TOLERANCES, check_answer
 from perflab.measure.journal import Journal
 from perflab.measure.layers import Benchmark, measure_layers
 from perflab.measure.limits import FLOAT32
 from perflab.measure.records import Measurement, append_measurements
-from perflab.measure.timing import Call, Effort, best, time_calls
+from perflab.measure.timeit.call import timeit
+from perflab.measure.timing import Call, Effort, best
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
 from perflab.ops.upsample.problem import UpsampleProblem
 from perflab.runtime.planner import plan_for
@@ -44,9 +45,16 @@ _TRANSFER_TERMS, _LAUNCH_TERMS = ("copies", "upload bytes", "download bytes"), (
 
 class DeviceCrossover(Notebook):
     def __init__(
-        self, *, gpu: Any = None, megabytes: Any = 40, threads: Any = None, effort: Any = "standard",
-        results: Any = None, replay: Any = None, run: Any = None,
-    ) -> None:  # fmt: skip
+        self,
+        *,
+        gpu: Any = None,
+        megabytes: Any = 40,
+        threads: Any = None,
+        effort: Any = "standard",
+        results: Any = None,
+        replay: Any = None,
+        run: Any = None,
+    ) -> None:
         super().__init__(threads, effort, results, replay, run)
         self._named = None if parameters.is_unset(gpu) else published_gpu(str(gpu))
         self._cases = cases(1e6 * parameters.positive("megabytes", megabytes))
@@ -88,10 +96,17 @@ class DeviceCrossover(Notebook):
             )
             for name, seconds, colour, symbol, line in series:
                 figure.add_scatter(
-                    x=list(rows.megabytes), y=list(seconds * 1e6), text=list(rows["size"]), name=style.text(name),
-                    marker={"color": colour, "symbol": symbol, "size": 8}, line_dash=line, legendgroup=name,
-                    showlegend=column == 1, row=1, col=column,
-                )  # fmt: skip
+                    x=list(rows.megabytes),
+                    y=list(seconds * 1e6),
+                    text=list(rows["size"]),
+                    name=style.text(name),
+                    marker={"color": colour, "symbol": symbol, "size": 8},
+                    line_dash=line,
+                    legendgroup=name,
+                    showlegend=column == 1,
+                    row=1,
+                    col=column,
+                )
         figure.update_xaxes(style.log_axis("arrays (MB)") | {"dtick": 1}).update_yaxes(style.log_axis(""))
         figure.update_layout(yaxis_title="time for a call (µs)", legend={"orientation": "h", "y": -0.2})
         return style.finished(figure, "CPU against GPU", self._provenance, 560)
@@ -102,11 +117,16 @@ class DeviceCrossover(Notebook):
             total = rows[list(PARTS)].sum(axis=1)
             for part, colour in PARTS.items():
                 figure.add_bar(
-                    x=[f"{size:.2g}" for size in rows.megabytes], y=list(100 * rows[part] / total),
-                    hovertext=[f"{seconds * 1e6:,.1f} µs" for seconds in rows[part]], marker_color=colour,
-                    name=style.text(f"{part}, {self._sources[1]}"), legendgroup=part, showlegend=column == 1,
-                    row=1, col=column,
-                )  # fmt: skip
+                    x=[f"{size:.2g}" for size in rows.megabytes],
+                    y=list(100 * rows[part] / total),
+                    hovertext=[f"{seconds * 1e6:,.1f} µs" for seconds in rows[part]],
+                    marker_color=colour,
+                    name=style.text(f"{part}, {self._sources[1]}"),
+                    legendgroup=part,
+                    showlegend=column == 1,
+                    row=1,
+                    col=column,
+                )
         figure.update_xaxes(title="arrays (MB)", type="category")
         figure.update_layout(
             barmode="stack", yaxis_title="share of the call (%)", legend={"orientation": "h", "y": -0.25}
@@ -197,13 +217,31 @@ def cases(most_bytes: float) -> list[Layer]:
 def modelled(layers: Sequence[Layer], gpu: Gpu, effort: Effort) -> pd.DataFrame:
     """The CPU's times are still measured."""
     rows = []
-    for layer, samples in time_calls({layer: _checked_cpu_call(layer) for layer in layers}, effort).items():
+    for layer, cpu_seconds in zip(layers, _cpu_seconds(layers, effort), strict=True):
         problem, plan = layer.problem, plan_for(layer.problem, device="cuda", gpu=gpu)
         terms = dict(plan[plan.chosen].terms)
-        transfer, launch = (sum(terms.pop(term, 0) for term in group) for group in (_TRANSFER_TERMS, _LAUNCH_TERMS))
+        transfer = sum(terms.pop(term, 0) for term in _TRANSFER_TERMS)
+        launch = sum(terms.pop(term, 0) for term in _LAUNCH_TERMS)
         heading = problem.operation, layer.name.partition(": ")[2], problem.least_bytes / 1e6, plan.chosen
-        rows.append((*heading, best(samples), transfer, launch, sum(terms.values())))
+        rows.append((*heading, cpu_seconds, transfer, launch, sum(terms.values())))
     return _table(rows)
+
+
+def _cpu_seconds(layers: Sequence[Layer], effort: Effort) -> pd.Series:
+    def calls(place: int) -> tuple[Call, Call]:
+        problem = layers[place].problem
+        operation, inputs = OPERATIONS[problem.operation], problem.random_inputs()
+        ours = partial(operation.call(problem, inputs), device="cpu")
+        return ours, lambda: np.asarray(operation.reference(problem, *inputs), problem.dtype)
+
+    timing = timeit(
+        {"the CPU": lambda ours, reference: ours()},
+        inputs=calls,
+        sizes={"place": range(len(layers))},
+        reference=lambda ours, reference: reference(),
+        effort=effort,
+    )
+    return timing.results.seconds
 
 
 def measure(layers: Sequence[Layer], effort: Effort) -> Iterator[Measurement]:
@@ -233,10 +271,3 @@ def first_win(rows: pd.DataFrame, gpu_seconds: pd.Series) -> Any:
 
 def _table(rows: list[Any]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=COLUMNS)
-
-
-def _checked_cpu_call(layer: Layer) -> Call:
-    operation, inputs = OPERATIONS[layer.problem.operation], layer.problem.random_inputs()
-    call = partial(operation.call(layer.problem, inputs), device="cpu")
-    check_answer(layer.name, call(), operation.reference(layer.problem, *inputs), TOLERANCES["float32"])
-    return call

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from html import escape
 from typing import Any, NamedTuple
 
@@ -19,10 +19,10 @@ from perflab.figures import style
 from perflab.lab.base import parameters
 from perflab.lab.base.controls import explore
 from perflab.lab.base.notebook import Notebook, shows_progress
-from perflab.measure.checking import TOLERANCES, check_answer
 from perflab.measure.limits import FLOAT32, measure_limits
 from perflab.measure.progress import progress_bar
-from perflab.measure.timing import Call, Effort, best, time_calls
+from perflab.measure.timeit.call import check_function, timeit
+from perflab.measure.timing import Call, Effort, best
 from perflab.ops.conv.op import Conv2d
 from perflab.runtime.explain import explain
 
@@ -31,7 +31,8 @@ SHIPPED = f"shipped ({KERNEL})"
 MAP_ROWS = 1, 2, 4, 6, 8
 # A step that takes longer is not timed again beside the others. Drift cannot hide a gap that large.
 SLOW_SECONDS = 0.1
-SPOILT_BLOCKS = 8
+# One round gives a step its first figure.
+STEP_EFFORT = Effort(1, 0.05)
 _MULTIPLY = re.compile(r"\b(vfmadd\w+|v?mulps|fmla)\b")
 _VECTOR_ON_STACK = re.compile(r"%[xyz]mm.*\(%rsp\)|\(%rsp\).*%[xyz]mm|\bq\d+, \[sp")
 _LABEL = re.compile(r"^(\.?LBB\w+):.*$", re.MULTILINE)
@@ -66,10 +67,7 @@ class InsideAKernel(Notebook):
         self._table = None
         self._dropped.pop(name, None)
         try:
-            with self._on_threads():
-                rounds = time_calls({name: self._product.checked(name, call)}, Effort(1, 0.05))[name]
-            # A step may be right only once, as when it adds to the last call's result.
-            self._product.checked(name, call)
+            rounds = self._timed({name: self._product.as_matrix(call)}, STEP_EFFORT)[name]
         except BaseException:
             self._steps.pop(name, None)
             raise
@@ -80,8 +78,7 @@ class InsideAKernel(Notebook):
     def results(self) -> pd.DataFrame:
         """Each `step` so far and then the shipped kernel, with its `seconds` and its `share_of_peak`."""
         if self._table is None:
-            with self._on_threads():
-                samples = time_calls(self._rechecked_steps() | {SHIPPED: self._product.shipped()}, self._effort)
+            samples = self._timed(self._rechecked_steps() | {SHIPPED: self._product.shipped()}, self._effort)
             samples = {name: rounds for name, (_, rounds) in self._steps.items()} | samples
             rows = [(name, best(rounds), self._share(best(rounds)), rounds) for name, rounds in samples.items()]
             self._table = pd.DataFrame(rows, columns=["step", "seconds", "share_of_peak", "rounds"])
@@ -106,10 +103,12 @@ class InsideAKernel(Notebook):
     def steps(self) -> go.Figure:
         table = self.results
         bars = go.Bar(
-            x=list(table.share_of_peak * 100), y=list(table.step.map(style.text)), orientation="h",
+            x=list(table.share_of_peak * 100),
+            y=list(table.step.map(style.text)),
+            orientation="h",
             text=[f"{row.share_of_peak:.1%}, {row.seconds * 1e3:,.2f} ms" for row in table.itertuples()],
             marker_color=[style.colour(KERNEL) if name == SHIPPED else style.BLUE for name in table.step],
-        )  # fmt: skip
+        )
         figure = go.Figure(bars).add_vline(100, line={"color": style.GREY, "dash": "dash"})
         figure.update_layout(xaxis_title=f"share of one core's peak, {self._peak / 1e9:.0f} GFLOP/s (%)")
         figure.update_yaxes(autorange="reversed")
@@ -134,11 +133,19 @@ class InsideAKernel(Notebook):
         shares = self._tile_shares([(mr, nr) for mr in MAP_ROWS for nr in widths])
         needs = {(mr, nr): registers_needed(mr, nr // self.lanes) for mr, nr in shares}
         figure = go.Figure().add_heatmap(
-            x=list(map(str, widths)), y=list(map(str, MAP_ROWS)), zmin=0, zmax=100, xgap=3, ygap=3,
+            x=list(map(str, widths)),
+            y=list(map(str, MAP_ROWS)),
+            zmin=0,
+            zmax=100,
+            xgap=3,
+            ygap=3,
             z=[[100 * shares[mr, nr] for nr in widths] for mr in MAP_ROWS],
             text=[[f"{shares[mr, nr]:.0%}<br>{needs[mr, nr]} registers" for nr in widths] for mr in MAP_ROWS],
-            texttemplate="%{text}", colorscale="Blues", colorbar_title="share of<br>peak (%)", hoverinfo="skip",
-        )  # fmt: skip
+            texttemplate="%{text}",
+            colorscale="Blues",
+            colorbar_title="share of<br>peak (%)",
+            hoverinfo="skip",
+        )
         for mr, nr in (tile for tile, need in needs.items() if need > self.registers):
             x, y = widths.index(nr), MAP_ROWS.index(mr)
             figure.add_shape(x0=x - 0.47, x1=x + 0.47, y0=y - 0.44, y1=y + 0.44, line={"color": style.RED, "width": 3})
@@ -151,9 +158,8 @@ class InsideAKernel(Notebook):
         known = self._candidate().parameters
 
         def draw(**chosen: int) -> list[Any]:
-            with self._on_threads():
-                calls = {"yours": self._product.shipped(**chosen), "shipped": self._product.shipped()}
-                yours, shipped = map(best, time_calls(calls, self._effort).values())
+            calls = {"yours": self._product.shipped(**chosen), "shipped": self._product.shipped()}
+            yours, shipped = map(best, self._timed(calls, self._effort).values())
             need = registers_needed(chosen["mr"], chosen["nr"] // self.lanes)
             text = (
                 f"{self._candidate(**chosen).name} takes {self._speed(yours)}, and the shipped setting "
@@ -169,13 +175,21 @@ class InsideAKernel(Notebook):
 
         explore(draw, controls, **{name: each.value for name, each in known.items()})
 
+    def _timed(self, calls: Mapping[str, Call], effort: Effort) -> dict[str, list[list[float]]]:
+        """The rounds of each call, by its name."""
+        with self._on_threads():
+            results = timeit(calls, reference=self._product.expected, effort=effort).results
+        return dict(zip(calls, results.rounds, strict=True))
+
     def _rechecked_steps(self) -> dict[str, Call]:
         """Those to time again. A step runs whatever its names now mean, and a cell may have changed them since."""
         calls = {}
         for name, (call, rounds) in list(self._steps.items()):
             if best(rounds) < SLOW_SECONDS:
                 try:
-                    calls[name] = self._product.checked(name, call)
+                    with self._on_threads():
+                        check_function(name, self._product.as_matrix(call), reference=self._product.expected)
+                    calls[name] = self._product.as_matrix(call)
                 except Exception as error:
                     del self._steps[name]
                     self._dropped[name] = f"{str(error).rstrip('.')}."
@@ -191,9 +205,11 @@ class InsideAKernel(Notebook):
         calls = {}
         with self._on_threads(), progress_bar("Compiling tiles", len(tiles), shows_progress()) as advance:
             for mr, nr in tiles:
-                calls[mr, nr] = self._product.shipped(mr=mr, nr=nr)
+                calls[f"the tile of {mr} by {nr}"] = call = self._product.shipped(mr=mr, nr=nr)
+                call()
                 advance()
-            return {tile: self._share(best(rounds)) for tile, rounds in time_calls(calls, self._effort).items()}
+        samples = self._timed(calls, self._effort).values()
+        return {tile: self._share(best(rounds)) for tile, rounds in zip(tiles, samples, strict=True)}
 
     def _candidate(self, **chosen: int) -> Any:
         with self._on_threads():
@@ -220,26 +236,29 @@ class Product:
 
     def __init__(self, pixels: int, channels: int) -> None:
         rng = np.random.default_rng(0)
-        self.a, self.b = (rng.standard_normal((rows, channels), np.float32) for rows in (pixels, channels))
+        self.a = rng.standard_normal((pixels, channels), np.float32)
+        self.b = rng.standard_normal((channels, channels), np.float32)
         self.flops = 2 * pixels * channels**2
         # Not BLAS, whose threads would still be spinning when the timing starts.
-        self._expected = np.einsum("ik,kj->ij", self.a.astype(np.float64), self.b.astype(np.float64))
+        exact = np.einsum("ik,kj->ij", self.a.astype(np.float64), self.b.astype(np.float64))
+        self._expected = exact.astype(np.float32)
         self._layer, self._image = Conv2d(self.b.T[:, :, None, None]), self.a.T[None, :, None]
 
-    def checked(self, name: str, call: Callable[[], Any]) -> Call:
-        # A step that writes nothing must not find the last step's answer in the memory that it is given.
-        spoilt = [np.full_like(self.a, np.nan) for _ in range(SPOILT_BLOCKS)]
-        del spoilt
-        answer = np.asarray(call())
-        if answer.size == self._expected.size:
-            answer = answer.reshape(self._expected.shape)
-        check_answer(name, answer, self._expected, TOLERANCES["float32"])
-        return call
+    def expected(self) -> np.ndarray:
+        return self._expected
+
+    def as_matrix(self, step: Call) -> Call:
+        """A step may give the product in any shape, as one that works by panels does."""
+
+        def reshaped() -> np.ndarray:
+            answer = np.asarray(step())
+            return answer.reshape(self.a.shape) if answer.size == self.a.size else answer
+
+        return reshaped
 
     def shipped(self, **parameters: int) -> Call:
-        call = partial(self._layer, self._image, kernel=_name(parameters))
-        self.checked(_name(parameters), lambda: call()[0, :, 0].T)
-        return call
+        kernel = _name(parameters)
+        return lambda: self._layer(self._image, kernel=kernel)[0, :, 0].T
 
     def candidate(self, **parameters: int) -> Candidate:
         plan = explain(self._layer, self._image, kernel=_name(parameters))

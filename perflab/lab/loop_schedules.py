@@ -1,7 +1,7 @@
 """The loop_schedules notebook: uneven splits, before and after a reorder."""
 
-from collections.abc import Iterable
-from functools import cached_property, partial
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -17,8 +17,8 @@ from perflab.lab.base.controls import explore
 from perflab.lab.base.notebook import Notebook
 from perflab.loops.order import Uneven
 from perflab.loops.schedule import MAX_LANES
-from perflab.measure.checking import TOLERANCES, check_answer
-from perflab.measure.timing import Call, Effort, best, time_calls
+from perflab.measure.timeit.call import timeit
+from perflab.measure.timing import Effort
 from perflab.schedules import Buffer, CompiledSchedule, Nest, Schedule, axis, visits
 
 DRAWN_ROWS, NUMBERS_IN_A_ROW = 4, 10
@@ -41,7 +41,7 @@ class LoopSchedules(Notebook):
         """Time per row: for widths around `width` at `factor`, and for other factors at `width`."""
         nearby = range(self.width - self.factor, self.width + self.factor + 1, max(self.factor // 4, 1))
         cases = {(width, self.factor) for width in (*nearby, self.width) if width > 0}
-        table = time_splits(sorted(cases | {(self.width, factor) for factor in FACTORS}), self._effort)
+        table = time_splits(cases | {(self.width, factor) for factor in FACTORS}, self._effort)
         self._record("uneven_split", table, "uneven", ["width", "factor"], chosen="tail")
         return table
 
@@ -74,9 +74,12 @@ class LoopSchedules(Notebook):
         def draw(width: int, factor: int, uneven: Any) -> list[Any]:
             table = time_splits([(width, factor)], self._effort)
             bars = go.Bar(
-                x=list(table.row_nanoseconds), y=list(table.uneven), orientation="h", texttemplate="%{x:.1f}",
+                x=list(table.row_nanoseconds),
+                y=list(table.uneven),
+                orientation="h",
+                texttemplate="%{x:.1f}",
                 marker_color=[LOOKS[method][0] for method in table.uneven],
-            )  # fmt: skip
+            )
             figure = go.Figure(bars).update_layout(xaxis_title="time per row (ns)")
             times = style.finished(figure, f"Width {width} by {factor}", self._measured_on, height=260)
             return [times, _visiting_order(width, factor), vectorized(filter_nest(width, width), factor, uneven)]
@@ -86,7 +89,7 @@ class LoopSchedules(Notebook):
             return sliders | {"uneven": widgets.Dropdown(options=METHODS)}
 
         def without_effect(values: dict[str, Any]) -> list[str]:
-            return ["uneven"] * (values["width"] % values["factor"] == 0)
+            return [] if values["width"] % values["factor"] else ["uneven"]
 
         explore(draw, controls, without_effect, width=self.width, factor=self.factor, uneven="tail")
 
@@ -135,10 +138,14 @@ def _order_traces(schedule: Schedule, width: int, legend: bool) -> list[Any]:
         go.Heatmap(z=order.tolist(), coloraxis="coloraxis", ygap=3, hovertemplate="vector %{z}<extra></extra>"),
         go.Scatter(x=across, y=down, text=numbers, mode="text", showlegend=False, hoverinfo="skip"),
         go.Scatter(
-            x=[x for x, _ in idle], y=[y for _, y in idle], mode="markers", name="wasted lane", showlegend=legend,
+            x=[x for x, _ in idle],
+            y=[y for _, y in idle],
+            mode="markers",
+            name="wasted lane",
+            showlegend=legend,
             marker={"symbol": "x", "size": 5, "color": style.RED},
         ),
-    ]  # fmt: skip
+    ]
 
 
 def filter_nest(rows: int, width: int) -> Nest:
@@ -154,17 +161,25 @@ def vectorized(nest: Nest, factor: int, uneven: Uneven, reordered: bool = False)
 
 
 def time_splits(cases: Iterable[tuple[int, int]], effort: Effort) -> pd.DataFrame:
-    """Nanoseconds per row for each (width, factor), with a tail and with a mask. Answers are checked first."""
-    rng = np.random.default_rng(0)
-    calls: dict[tuple[int, int, Uneven], Call] = {}
-    for width, factor in cases:
+    """Nanoseconds per row for each (width, factor), with a tail and with a mask."""
+    wanted, rng = set(cases), np.random.default_rng(0)
+
+    def inputs(width: int, factor: int) -> tuple[Any, ...] | None:
+        if (width, factor) not in wanted:
+            return None
+        nest = filter_nest(TIMED_ROWS, width)
+        compiled = {uneven: CompiledSchedule(vectorized(nest, factor, uneven)) for uneven in METHODS}
         image, taps = rng.random((TIMED_ROWS + 2, width + 2), np.float32), rng.random((3, 3), np.float32)
-        windows = np.lib.stride_tricks.sliding_window_view(image.astype(np.float64), (3, 3))
-        expected, out = np.einsum("yxij,ij->yx", windows, taps), np.empty((TIMED_ROWS, width), np.float32)
-        for uneven in METHODS:
-            compiled = CompiledSchedule(vectorized(filter_nest(TIMED_ROWS, width), factor, uneven))
-            call = calls[width, factor, uneven] = partial(compiled, image=image, taps=taps, out=out)
-            out[...] = np.nan
-            check_answer(f"the {uneven} split of {width} by {factor}", call(), expected, TOLERANCES["float32"])
-    rows = [(*case, best(rounds) / TIMED_ROWS * 1e9, rounds) for case, rounds in time_calls(calls, effort).items()]
-    return pd.DataFrame(rows, columns=["width", "factor", "uneven", "row_nanoseconds", "rounds"])
+        return compiled, image, taps, np.full((TIMED_ROWS, width), np.nan, np.float32)
+
+    def split_with(uneven: Uneven) -> Callable[..., np.ndarray]:
+        return lambda compiled, image, taps, out: compiled[uneven](image=image, taps=taps, out=out)
+
+    def reference(compiled: object, image: np.ndarray, taps: np.ndarray, out: np.ndarray) -> np.ndarray:
+        return np.einsum("yxij,ij->yx", np.lib.stride_tricks.sliding_window_view(image, (3, 3)), taps, out=out)
+
+    sizes = {"width": sorted({width for width, _ in wanted}), "factor": sorted({factor for _, factor in wanted})}
+    contenders: dict[str, Callable[..., np.ndarray]] = {uneven: split_with(uneven) for uneven in METHODS}
+    table = timeit(contenders, inputs=inputs, sizes=sizes, reference=reference, effort=effort).results
+    table = table.assign(uneven=table.contender, row_nanoseconds=table.seconds / TIMED_ROWS * 1e9)
+    return table[["width", "factor", "uneven", "row_nanoseconds", "rounds"]]

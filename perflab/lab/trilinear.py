@@ -32,10 +32,18 @@ LADDER = 0.25, 0.35, 0.5, 0.7, 1.0
 
 class Trilinear(Notebook):
     def __init__(
-        self, *, shape: Any = "8,48,48,48", scale: Any = 2, align_corners: Any = False, threads: Any = None,
-        layout: Any = "channels_first", effort: Any = "standard", results: Any = None, replay: Any = None,
+        self,
+        *,
+        shape: Any = "8,48,48,48",
+        scale: Any = 2,
+        align_corners: Any = False,
+        threads: Any = None,
+        layout: Any = "channels_first",
+        effort: Any = "standard",
+        results: Any = None,
+        replay: Any = None,
         run: Any = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(threads, effort, results, replay, run, "upsample")
         self._shape = tuple(parameters.several("shape", shape, parameters.count, [4]))
         scales = parameters.several("scale", scale, parameters.positive, [1, 3])
@@ -138,7 +146,7 @@ class Trilinear(Notebook):
             }
 
         def without_effect(values: dict[str, Any]) -> list[str]:
-            return ["align_corners"] * (values["scale"] == 1)
+            return ["align_corners"] if values["scale"] == 1 else []
 
         sides = dict(zip(("channels", "depth", "height", "width"), self._shape, strict=True))
         explore(draw, controls, without_effect, **sides, scale=self._scale[2], align_corners=self._align_corners)
@@ -154,9 +162,13 @@ class Trilinear(Notebook):
         for column, operation in enumerate(DIRECTIONS.values(), start=1):
             rows = self.results[self.results.operation == operation]
             line = go.Scatter(
-                x=list(rows[rows.chosen].megabytes), y=list(limit[rows[rows.chosen].index]), name="the limit",
-                mode="lines", line={"color": style.GREY, "dash": "dash"}, legendgroup="the limit",
-            )  # fmt: skip
+                x=list(rows[rows.chosen].megabytes),
+                y=list(limit[rows[rows.chosen].index]),
+                name="the limit",
+                mode="lines",
+                line={"color": style.GREY, "dash": "dash"},
+                legendgroup="the limit",
+            )
             for trace in (*result_figures.by_contender(rows, rows.megabytes, values, "lines+markers"), line):
                 figure.add_trace(trace.update(showlegend=trace.name not in listed), 1, column)
                 listed.add(trace.name)

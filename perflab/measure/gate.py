@@ -131,12 +131,24 @@ class _Run:
         names = [name for name in self.names if self.rounds[side, name]]
         return [
             Measurement(
-                run=self.began, workload=workload, layers=len(names), layer=name, operation="gate", problem=name,
-                contenders=1, contender="call", chosen=True, rounds=self.rounds[side, name], side=side,
-                restarts=self.restarts[name], failures=self.failures, labels={"threshold": threshold}, **provenance(),
+                run=self.began,
+                workload=workload,
+                layers=len(names),
+                layer=name,
+                operation="gate",
+                problem=name,
+                contenders=1,
+                contender="call",
+                chosen=True,
+                rounds=self.rounds[side, name],
+                side=side,
+                restarts=self.restarts[name],
+                failures=self.failures,
+                labels={"threshold": threshold},
+                **provenance(),
             )
             for name in names
-        ]  # fmt: skip
+        ]
 
     def _undecided(self, threshold: float, restarts: int) -> list[str]:
         def is_clear(name: str) -> bool:

@@ -38,9 +38,17 @@ class Execution:
         try:
             with _own_kernel() as config, self._heartbeat():
                 papermill.execute_notebook(
-                    self._source, None, dict(values), "perflab", kernel_name="python3", progress_bar=False,
-                    execution_timeout=CELL_SECONDS, stderr_file=self, config=config, execution=self,
-                )  # fmt: skip
+                    self._source,
+                    None,
+                    dict(values),
+                    "perflab",
+                    kernel_name="python3",
+                    progress_bar=False,
+                    execution_timeout=CELL_SECONDS,
+                    stderr_file=self,
+                    config=config,
+                    execution=self,
+                )
         except papermill.PapermillExecutionError as error:
             self.failure = f"{error.ename}: {error.evalue}"
         except DeadKernelError:

@@ -257,6 +257,27 @@ def test_rounding_and_the_container_may_differ():
     timeit([lambda: np.array([math.nan, math.inf])] * 2)
 
 
+def test_a_formula_that_cancels_may_round_otherwise_but_not_be_wrong():
+    def cancels(y, exp=np.exp):
+        return 1 / (exp(y) - 1)
+
+    y = np.geomspace(1e-5, 1, 200, dtype=np.float32)
+    timeit([cancels, functools.partial(cancels, exp=lambda y: np.nextafter(np.exp(y), 9))], y)
+    for wrong in ([cancels, lambda y: cancels(y) * 1.001], [lambda y: np.random.random(y.shape)] * 2):
+        with pytest.raises(perflab.WrongAnswerError):
+            timeit(wrong, y)
+
+
+def test_a_fused_function_is_timed_once_it_has_compiled(tmp_path, monkeypatch):
+    def formula(x):
+        return np.sqrt(x * x + 1) * x - x * 0.25 * (x + 2) * (x - 3)
+
+    monkeypatch.setenv("PERFLAB_CACHE_DIR", str(tmp_path))
+    fused = perflab.fuse(formula)
+    assert timeit([formula, fused], randn(1 << 20)).notes == []
+    assert fused.stats.compiles
+
+
 def test_the_check_can_be_loosened_replaced_or_left_out():
     near = [np.sin, lambda x: np.sin(x) * 1.001]
     with pytest.raises(perflab.WrongAnswerError):

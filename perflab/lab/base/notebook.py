@@ -127,7 +127,8 @@ class Notebook:
                     progress=shows_progress(),
                     labels=self._labels,
                 )
-        self._caveats += ["; the host was busy, so its limits read too low"] * bool(table.busy.any())
+        if table.busy.any():
+            self._caveats.append("; the host was busy, so its limits read too low")
         return table
 
     def _record(self, operation: str, table: pd.DataFrame, contender: str, fields: Sequence[str], chosen: str) -> None:
@@ -140,12 +141,22 @@ class Notebook:
             name = ", ".join(f"{field}={value}" for field, value in case.items())
             measurements += [
                 Measurement(
-                    run=run, workload=operation, layers=len(cases), layer=name, operation=operation, problem=name,
-                    problem_fields=case, contenders=len(rows), contender=each, chosen=each == chosen, rounds=rounds,
-                    labels=self._labels, **where,
+                    run=run,
+                    workload=operation,
+                    layers=len(cases),
+                    layer=name,
+                    operation=operation,
+                    problem=name,
+                    problem_fields=case,
+                    contenders=len(rows),
+                    contender=each,
+                    chosen=each == chosen,
+                    rounds=rounds,
+                    labels=self._labels,
+                    **where,
                 )
                 for each, rounds in zip(rows[contender], rows.rounds, strict=True)
-            ]  # fmt: skip
+            ]
         if self._results_path:
             append_measurements(self._results_path, measurements)
 

@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from perflab.core.layout import Shape
-from perflab.measure.checking import check_answer
-from perflab.measure.timing import Call, Effort, best, time_calls, wait_for_idle
+from perflab.measure.timeit.call import check_function, timeit
+from perflab.measure.timing import Effort, wait_for_idle
 from perflab.runtime.peers import installed
 from perflab.runtime.state import get_num_threads
 from perflab.torch.optimized import Optimized, optimize
@@ -25,26 +25,27 @@ from perflab.torch.optimized import Optimized, optimize
 # Against torch in float32, whose own rounding grows from layer to layer.
 TOLERANCE = 1e-3
 OPERATORS = "conv", "norm", "upsample", "pool", "cat"
+# From an input tensor to the model's output.
+Engine = Callable[[Any], Any]
 
 
 def time_engines(module: Any, optimized: Optimized, x: Any, effort: Effort) -> pd.DataFrame:
-    """A row for each engine, with its `seconds` or else a `note` on why it has none. Answers are checked first."""
+    """A row for each engine, with its `seconds` or else a `note` on why it has none. torch gives the right answer."""
+    engines, notes = {"perflab": _giving_leaves(optimized)}, {}
     with _on_our_threads():
-        expected = _numbers(module(x.clone()))
-        calls: dict[str, Call] = {"perflab": partial(optimized.__call__, x)}
-        check_answer("perflab", _numbers(calls["perflab"]()), expected, TOLERANCE)
-        notes = {}
+        reference = _giving_leaves(module)
         for name, make in _peers(module, x).items():
             try:
-                check_answer(name, _numbers((call := make())()), expected, TOLERANCE)
-                calls[name] = call
+                engine = _giving_leaves(make())
+                check_function(name, engine, x, reference=reference, rtol=TOLERANCE)
             except Exception as error:
                 notes[name] = str(error).strip().partition("\n")[0][:200]
-        samples = time_calls(calls, effort, pool_of=lambda name: name)
-    rows = [(name, best(rounds), "") for name, rounds in samples.items()]
-    return pd.DataFrame(
-        [*rows, *((name, np.nan, note) for name, note in notes.items())], columns=["engine", "seconds", "note"]
-    )
+            else:
+                engines[name] = engine
+        results = timeit(engines, x, reference=reference, rtol=TOLERANCE, effort=effort).results
+    rows = [(row.contender, row.seconds, "") for row in results.itertuples()]
+    rows += [(name, np.nan, note) for name, note in notes.items()]
+    return pd.DataFrame(rows, columns=["engine", "seconds", "note"])
 
 
 def time_steps(optimized: Optimized, x: Any, effort: Effort) -> pd.DataFrame:
@@ -85,7 +86,7 @@ def time_by_operator(module: Any, shape: Shape, effort: Effort) -> pd.DataFrame:
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     with _on_our_threads():
-        check_answer("perflab", _numbers(optimized(x)), _numbers(module(x)), TOLERANCE)
+        check_function("perflab", _giving_leaves(optimized), x, reference=_giving_leaves(module), rtol=TOLERANCE)
         wait_for_idle()
         ours = time_steps(optimized, x, effort)
         wait_for_idle()
@@ -102,28 +103,31 @@ def _on_our_threads() -> Iterator[None]:
         yield
 
 
-def _numbers(result: Any) -> np.ndarray:
-    arrays = [leaf for leaf in tree_leaves(result) if hasattr(leaf, "shape")]
-    return np.concatenate([torch.as_tensor(array).double().numpy().ravel() for array in arrays])
+def _giving_leaves(engine: Engine) -> Engine:
+    """The engines put the same arrays in different containers."""
+    return lambda x: [leaf for leaf in tree_leaves(engine(x)) if hasattr(leaf, "shape")]
 
 
-def _peers(module: Any, x: Any) -> dict[str, Callable[[], Call]]:
-    def in_channels_last() -> Call:
+def _peers(module: Any, x: Any) -> dict[str, Callable[[], Engine]]:
+    """A function that makes each, and raises if it cannot."""
+
+    def in_channels_last() -> Engine:
         layout = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
-        return partial(copy.deepcopy(module).to(memory_format=layout), x.to(memory_format=layout))
+        converted, own_x = copy.deepcopy(module).to(memory_format=layout), x.clone(memory_format=layout)
+        return lambda _: converted(own_x)
 
     @cache
     def as_onnx() -> bytes:
         _library("onnx")
         with warnings.catch_warnings(action="ignore"):
-            torch.onnx.export(module, (x,), file := io.BytesIO(), input_names=["x"], dynamo=False)
+            torch.onnx.export(module, (x.clone(),), file := io.BytesIO(), input_names=["x"], dynamo=False)
         return file.getvalue()
 
     return {
-        "torch": lambda: partial(module, x),
+        "torch": lambda: module,
         **({"torch, channels-last": in_channels_last} if x.ndim in (4, 5) else {}),
-        "onnxruntime": lambda: _in_onnxruntime(_library("onnxruntime"), as_onnx(), x.numpy()),
-        "openvino": lambda: _in_openvino(_library("openvino"), as_onnx(), x.numpy()),
+        "onnxruntime": lambda: _in_onnxruntime(_library("onnxruntime"), as_onnx()),
+        "openvino": lambda: _in_openvino(_library("openvino"), as_onnx()),
     }
 
 
@@ -135,15 +139,16 @@ def _library(name: str) -> Any:
     return library
 
 
-def _in_onnxruntime(runtime: Any, graph: bytes, x: np.ndarray) -> Call:
+def _in_onnxruntime(runtime: Any, graph: bytes) -> Engine:
     options = runtime.SessionOptions()
     options.intra_op_num_threads = get_num_threads()
-    return partial(runtime.InferenceSession(graph, options, ["CPUExecutionProvider"]).run, None, {"x": x})
+    session = runtime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+    return lambda x: session.run(None, {"x": x.numpy()})
 
 
-def _in_openvino(openvino: Any, graph: bytes, x: np.ndarray) -> Call:
+def _in_openvino(openvino: Any, graph: bytes) -> Engine:
     """Left alone it would compute in bfloat16 where it can, and pin its threads."""
     core, settings = openvino.Core(), {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": get_num_threads()}
     settings |= {"ENABLE_CPU_PINNING": False, "ENABLE_HYPER_THREADING": True}
     request = core.compile_model(core.read_model(graph), "CPU", settings).create_infer_request()
-    return lambda: request.infer([x], share_inputs=True, share_outputs=True).to_tuple()
+    return lambda x: request.infer([x.numpy()], share_inputs=True, share_outputs=True).to_tuple()

@@ -19,6 +19,7 @@ from perflab.measure.spoiling import spoilt_memory
 from perflab.measure.timeit.arguments import Arguments
 from perflab.measure.timeit.contents import Contents, Path, at, contents_of, part_at, unequal_numbers
 from perflab.measure.timeit.memory import Array
+from perflab.measure.timeit.rounding import rounding_of
 from perflab.runtime.tensors import is_tensor
 
 Function = Callable[..., Any]
@@ -154,17 +155,27 @@ class Case:
             self.notes.append("There was no answer to check: the reference returns None and writes to no argument.")
 
     def _check_numbers(self, who: str, got: np.ndarray, expected: Answer, path: Path) -> None:
-        def reference_again() -> np.ndarray:
-            """The checker has moved the values in our arrays a little, to see how far rounding can reach."""
+        def reference(*values: object) -> np.ndarray:
+            """The same part of the reference's answer, for other arguments. They are not written."""
             assert self._reference
-            moved = Arguments(self.arguments.values)
-            return part_at(self._answer("the reference", self._reference(*moved.values), moved).parts, path)
+            own = Arguments(values)
+            return part_at(self._answer("the reference", self._reference(*own.values), own).parts, path)
 
-        wanted = part_at(expected.parts, path)
         self.arguments.restore()
+        wanted, values = part_at(expected.parts, path), self.arguments.values
+        got = _in_type_of(wanted, got)
+        # The checker may move the values in these arrays a little, to see how far the reference's answer moves.
         inputs = Inputs({f"array {place}": array for place, array in enumerate(self.arguments.arrays)})
-        right = Rounded(Outcome(wanted), reference_again, inputs, self._tolerance)
-        right.check(who, Outcome(_in_type_of(wanted, got)))
+        right = Rounded(Outcome(wanted), partial(reference, *values), inputs, self._tolerance)
+        try:
+            right.check(who, Outcome(got))
+            return
+        except WrongAnswerError:
+            if self._tolerance.rtol is not None or got.shape != wanted.shape or wanted.dtype.kind not in "fc":
+                raise
+        with np.errstate(all="ignore"):
+            is_rounding = np.abs(got - wanted) <= rounding_of(reference, values, wanted)
+        right.check(who, Outcome(np.where(is_rounding, wanted, got)))
 
 
 def _in_type_of(wanted: np.ndarray, got: np.ndarray) -> np.ndarray:

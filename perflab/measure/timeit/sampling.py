@@ -4,9 +4,13 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from itertools import repeat
+from typing import cast
 
+from perflab.fusion.fuse import FusedFunction
+from perflab.fusion.plan import FusionPlan
 from perflab.measure.timeit.case import Case, Function
 from perflab.measure.timing import MAX_SAMPLES, Effort, in_rounds, take_samples, wall_seconds
+from perflab.runtime.explain import explain
 
 # A shorter call is repeated within each sample, so that reading the clock does not count.
 MIN_SAMPLE_SECONDS = 50e-6
@@ -14,6 +18,8 @@ MIN_SAMPLE_SECONDS = 50e-6
 LONG_CALL_SECONDS = 0.1
 # A contender sits out the later rounds once it has had so many, and has used this long for each round of the effort.
 MIN_ROUNDS, ROUND_ALLOWANCE_SECONDS = 4, 0.2
+# A fused function is called for at most this long before it is timed, and asked this often whether it has compiled.
+FUSION_SECONDS, FUSION_STEP_SECONDS = 10.0, 0.05
 
 
 class Sampler:
@@ -29,6 +35,7 @@ class Sampler:
     def warm_up(self) -> None:
         """Finds how many calls make a sample. A function that compiles on its second call does so here."""
         with self.case.naming(self.name):
+            self._let_fusion_compile()
             while (seconds := wall_seconds(self._sample)) < self._sample_seconds:
                 self._repeats *= 2
         self._is_long = seconds > LONG_CALL_SECONDS
@@ -50,6 +57,26 @@ class Sampler:
         self._is_long = min(spent) > LONG_CALL_SECONDS
         # A stall may have ended the warm-up too soon.
         self._repeats *= math.ceil(self._sample_seconds / min(spent))
+
+    def _let_fusion_compile(self) -> None:
+        """A fused function runs as written until its calls have cost what compiling will, so it is called till then."""
+        if not isinstance(self._function, FusedFunction):
+            return
+        deadline = time.monotonic() + FUSION_SECONDS
+        while self._will_compile():
+            if time.monotonic() > deadline:
+                self.case.notes.append(
+                    f"{self.name} was timed before it compiled. Fuse it with strict=True."
+                )
+                return
+            next_look = time.monotonic() + FUSION_STEP_SECONDS
+            while time.monotonic() < next_look:
+                self._sample()
+
+    def _will_compile(self) -> bool:
+        self.case.arguments.restore()
+        plan = cast(FusionPlan, explain(self._function, *self.case.arguments.values))
+        return plan.status.startswith(("Profiling", "Compiles"))
 
     def _sample(self) -> float:
         """If any contender writes to an argument, all are timed call by call, so that all bear the same costs."""
