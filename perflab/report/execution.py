@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -91,12 +92,17 @@ class Execution:
             done.set()
 
     def _drop_progress(self) -> None:
+        """The kernel sends its output on a timer, which may cut a line in two. So the parts are joined first."""
         for cell in self.notebook.cells:
-            for output in list(cell.get("outputs", ())):
-                if output.get("name") == "stderr":
-                    output.text = _PROGRESS.sub("", output.text)
-                    if not output.text:
-                        cell.outputs.remove(output)
+            if "outputs" not in cell:
+                continue
+            kept = []
+            for is_stderr, outputs in groupby(cell.outputs, lambda output: output.get("name") == "stderr"):
+                if not is_stderr:
+                    kept += list(outputs)
+                elif text := _PROGRESS.sub("", "".join(output.text for output in outputs)):
+                    kept.append(nbformat.v4.new_output("stream", name="stderr", text=text))
+            cell.outputs = kept
 
 
 class _Engine(NBClientEngine):

@@ -66,7 +66,8 @@ def test_a_second_run_even_a_failed_one_keeps_the_first_and_its_data():
 
 def test_a_notebook_whose_process_dies_fails_and_the_rest_still_run(capfd, monkeypatch):
     monkeypatch.setattr(execution, "SILENT_SECONDS", 0.3)
-    progress = "import sys; print('Timing: 1 of 2', file=sys.stderr)"
+    # The kernel may send a line in parts, as it does when its timer runs out in the middle of a print.
+    progress = "import sys; print('Timing: 1 of 2', end='', file=sys.stderr, flush=True); print(file=sys.stderr)"
     dies = write_notebook("dies", "print('so', 'far')", progress, "import os, time; time.sleep(1); os._exit(9)")
     assert main(["run", dies, write_notebook("lives", "n")]) == 1
     printed = capfd.readouterr().err
