@@ -17,7 +17,7 @@ from typing import Any
 
 from perflab.core.arguments import positive
 from perflab.core.errors import InputError
-from perflab.core.files import write_atomically
+from perflab.core.files import locked, write_atomically
 from perflab.measure.comparison import (
     DEFAULT_THRESHOLD,
     Comparison,
@@ -33,6 +33,7 @@ from perflab.measure.worker import Worker, WorkerError
 from perflab.workloads.workload import load_workload
 
 SIDES = "old", "new"
+SUMMARY = "summary.md"
 ROUND_SECONDS = 0.002
 # Of one pair of processes. They get fewer rounds if the time runs short.
 MIN_ROUNDS, MAX_ROUNDS = 3, 30
@@ -52,10 +53,25 @@ def gate(
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> Comparison:
-    """Whether the tree `new` is slower than `old`, on a workload or on a Python file's `bench_*` functions.
+    """Time two trees of code side by side, and say whether the new one is slower.
 
-    It stops when the verdict is clear, or after about `seconds`. An import, a set-up or a call may take `timeout`.
-    The folder `out` gets old.jsonl, new.jsonl and summary.md.
+    Args:
+        target: A Python file whose `bench_*` functions each set up and return a call to time, or a workload.
+        old: The folder that the old side imports from.
+        new: The folder that the new side imports from.
+        threshold: The least slowdown that counts: 0.1 is 10%.
+        seconds: When to give up on a verdict that is not yet clear.
+        timeout: The most seconds that an import, a set-up or a call may take.
+        out: A folder for old.jsonl, new.jsonl and summary.md. It is refused while another gate is writing to it.
+        progress: Whether to show progress on standard error.
+
+    Returns:
+        A comparison, with `.verdict`, `.notes`, `.table` and `.markdown()`.
+
+    Example:
+        >>> comparison = perflab.gate("benchmarks/speed.py", old="../base", new=".")
+        >>> comparison.verdict
+        'no regression'
     """
     check_threshold(threshold)
     seconds, trees = positive("seconds", seconds), {"old": Path(old).resolve(), "new": Path(new).resolve()}
@@ -63,19 +79,23 @@ def gate(
         if not trees[side].is_dir():
             raise InputError(f"{side} must be a folder, and there is none named {os.fspath(given)!r}")
     run = _Run(_benchmarks_in(target), trees, positive("timeout", timeout))
-    if out is not None:
-        Path(out).mkdir(parents=True, exist_ok=True)
-    with progress_bar(f"Timing {Path(target).name}, in seconds", round(seconds), progress) as advance:
-        for elapsed in run.measure(threshold, seconds):
-            advance(elapsed)
-    runs = [run.measurements(side, Path(target).stem, threshold) for side in SIDES]
-    comparison = (
-        compare_measurements(*runs, threshold=threshold) if runs[0] else no_comparison(threshold, *run.failures)
-    )
-    if out is not None:
-        for side, measurements in zip(SIDES, runs, strict=True):
-            write_atomically(Path(out, f"{side}.jsonl"), as_lines(measurements))
-        write_atomically(Path(out, "summary.md"), comparison.markdown().encode())
+    with ExitStack() as cleanup:
+        if out is not None:
+            Path(out).mkdir(parents=True, exist_ok=True)
+            refusal = f"another gate is writing to {os.fspath(out)}. Wait for it, or give this one another folder"
+            cleanup.enter_context(locked(Path(out, SUMMARY), refusal))
+        with progress_bar(f"Timing {Path(target).name}, in seconds", round(seconds), progress) as advance:
+            for elapsed in run.measure(threshold, seconds):
+                advance(elapsed)
+        runs = [run.measurements(side, Path(target).stem, threshold) for side in SIDES]
+        if runs[0]:
+            comparison = compare_measurements(*runs, threshold=threshold)
+        else:
+            comparison = no_comparison(threshold, *run.failures)
+        if out is not None:
+            for side, measurements in zip(SIDES, runs, strict=True):
+                write_atomically(Path(out, f"{side}.jsonl"), as_lines(measurements))
+            write_atomically(Path(out, SUMMARY), comparison.markdown().encode())
     return comparison
 
 

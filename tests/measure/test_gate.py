@@ -57,6 +57,21 @@ def gated(tmp_path, new, *options, benchmarks=BENCHMARKS):
     return main(["gate", "new/speed.py", "--old", "old", "--new", "new", "--out", "out", *options])
 
 
+def test_a_second_gate_into_a_folder_in_use_is_refused(tmp_path, monkeypatch, capsys):
+    def with_a_rival(run, threshold, seconds):
+        monkeypatch.setattr(gate._Run, "measure", lambda *_: [])
+        statuses.append(gated(tmp_path, LIBRARY))
+        assert not (tmp_path / "out" / "summary.md").exists()
+        return []
+
+    statuses = []
+    monkeypatch.setattr(gate._Run, "measure", with_a_rival)
+    gated(tmp_path, LIBRARY)
+    assert statuses == [2] and "another gate is writing to out" in capsys.readouterr().err
+    gated(tmp_path, LIBRARY)
+    assert "another gate" not in capsys.readouterr().err
+
+
 def test_a_regression_is_named_recorded_and_drawn(tmp_path, capsys):
     assert gated(tmp_path, LIBRARY + "def b(): now[0] += 0.00115; print('noise')") == 1
     summary = (tmp_path / "out" / "summary.md").read_text()
