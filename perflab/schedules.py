@@ -36,20 +36,53 @@ _TYPES = np.dtype("float32"), np.dtype("float64")
 
 
 def interpret(schedule: Schedule, /, **arrays: np.ndarray) -> np.ndarray:
-    """Run in the interpreter, which checks every access. Name each input, and the output if you have one."""
+    """Run a schedule in the interpreter, which checks every access, and return the output.
+
+    Args:
+        schedule: The schedule to run.
+        **arrays: An array for each input buffer, by its name, and for the output if you have one. They are all
+            float32 or all float64.
+
+    Example:
+        >>> i = axis("i", 4)
+        >>> doubling = Schedule(Nest(Buffer("out", (4,))[i], Buffer("x", (4,))[i] * 2))
+        >>> interpret(doubling, x=np.arange(4.0))
+        array([0., 2., 4., 6.])
+    """
     bound = _checked(_buffers(schedule), arrays, None)
     run_program(lower(schedule), {name: array.reshape(-1) for name, array in bound.items()})
     return bound[schedule.nest.output.buffer.name]
 
 
 def visits(schedule: Schedule) -> list[Visit]:
-    """The points of the nest in the order that they are computed, one entry for each vector or scalar."""
+    """List the points of the nest in the order that they are computed, with a `Visit` for each vector or scalar.
+
+    Args:
+        schedule: The schedule to trace.
+
+    Example:
+        >>> i = axis("i", 4)
+        >>> doubling = Schedule(Nest(Buffer("out", (4,))[i], Buffer("x", (4,))[i] * 2))
+        >>> [len(visit.points) for visit in visits(doubling.split("i", 3).vectorize("i_inner"))]
+        [3, 1]
+    """
     arrays = {buffer.name: np.zeros(_shape(buffer), np.float32).reshape(-1) for buffer in _buffers(schedule)}
     return run_program(lower(schedule), arrays)
 
 
 class CompiledSchedule:
-    """A schedule as machine code. Call it with arrays as for `interpret`. `source` is what Numba compiled."""
+    """A schedule as machine code. Call it with arrays by name, as for `interpret`. `source` is what Numba compiled.
+
+    Args:
+        schedule: The schedule to compile.
+        dtype: float32 or float64, which is the type of every array.
+
+    Example:
+        >>> i = axis("i", 4)
+        >>> doubling = Schedule(Nest(Buffer("out", (4,))[i], Buffer("x", (4,))[i] * 2))
+        >>> CompiledSchedule(doubling.vectorize("i"), np.float64)(x=np.arange(4.0))
+        array([0., 2., 4., 6.])
+    """
 
     def __init__(self, schedule: Schedule, dtype: Any = np.float32) -> None:
         self._dtype = np.dtype(dtype)

@@ -51,10 +51,20 @@ class SweepComparison(Comparison):
 
 
 def compare(old: str | os.PathLike[str], new: str | os.PathLike[str], threshold: float | None = None) -> Comparison:
-    """Compare the last run in each of two results files, or two recorded launch-bounds sweeps.
+    """Say whether a recorded run, or a recorded launch-bounds sweep, is worse than an earlier one.
 
-    `threshold` is the least slowdown that counts: by default that of the gate which wrote the files, or else 0.1.
-    A sweep's figures have no noise, so any change in them counts.
+    Args:
+        old: A results file, whose last run is taken; a gate's old.jsonl; or a sweep from `launch_bounds`.
+        new: A later file of the same kind.
+        threshold: The least slowdown that counts: by default that of the gate which wrote the files, or else 0.1.
+            A sweep's figures have no noise, so any change in them counts.
+
+    Returns:
+        A comparison, with `.verdict`, `.notes`, `.table` and `.markdown()`.
+
+    Example:
+        >>> perflab.compare("before.jsonl", "after.jsonl", threshold=0.05).verdict
+        'no regression'
     """
     sweeps = [path for path in (old, new) if os.path.exists(path) and is_sweep(Path(path))]
     if len(sweeps) == 1 and os.path.exists(old) and os.path.exists(new):

@@ -63,15 +63,38 @@ def launch_bounds(
     run: Callable[[Any, int], Any] | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> pd.DataFrame:
-    """A row for each way to compile `kernel` in `source`. No GPU is needed, and no file is changed.
+    """Compile a CUDA kernel under several launch bounds, and give the registers, spills and occupancy of each.
 
-    `source` is a CUDA file, source text or a `cupy.RawKernel`; or PTX, a cubin, an object or a library, which are
-    reported as built. With no `kernel`, each one is reported. The default `bounds` also give a row for the kernel as
-    written and one for `block_size`. With no `architectures`, they are those of the build, or else sm_80.
-    `architectures`, `bounds`, `min_blocks` and each value in `defines` take one value or a list, and every
-    combination is compiled. `block_size` is the block that you launch: no bound below it is advised.
-    On a GPU, `run(kernel, threads)` launches a CuPy kernel and returns its output, and the variants are then checked
-    against each other and timed. `out` is a file to record the sweep in, for `load_bounds` and `compare`.
+    No GPU is needed, and the source is not changed. `architectures`, `bounds`, `min_blocks` and each value in `defines`
+    take one value or a list, and every combination is compiled.
+
+    Args:
+        source: A CUDA file, source text or a `cupy.RawKernel`; or PTX, a cubin, an object or a library, which are
+            reported as built.
+        kernel: A C++ or mangled name. By default each kernel is reported.
+        architectures: Such as "sm_80,sm_90". By default they are those of the build, or else sm_80.
+        bounds: The most threads in a block. The default also gives a row for the kernel as written, and one for
+            `block_size`.
+        min_blocks: The second argument of `__launch_bounds__`.
+        block_size: The block that you launch. Occupancy is taken at it, and no bound below it is advised.
+        defines: Macros, by name.
+        include: Folders of headers.
+        options: For the compiler, as text or a list.
+        compiler: "nvcc", "nvrtc" or the path of an nvcc.
+        compile_commands: A compile_commands.json, or its folder, that gives the file's options and architectures.
+        dynamic_shared_bytes: The shared memory that the launch asks for, which counts against occupancy.
+        run: On a GPU, `run(kernel, threads)` launches a CuPy kernel and returns its output. The variants are then
+            checked against each other and timed.
+        out: A file to record the sweep in, for `load_bounds` and `compare`.
+
+    Returns:
+        A DataFrame with a row for each way that each kernel was compiled.
+
+    Example:
+        >>> source = "__global__ void scale(float* x) { x[threadIdx.x] *= 2; }"
+        >>> table = perflab.launch_bounds(source, architectures="sm_80", bounds=[1024, 256])
+        >>> table.bound.tolist()
+        [1024, 256]
     """
     if out is not None:
         check_replaceable(Path(out))

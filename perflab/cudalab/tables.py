@@ -35,7 +35,18 @@ def bounds_table(records: Sequence[BoundRecord]) -> pd.DataFrame:
 
 
 def load_bounds(path: str | os.PathLike[str]) -> pd.DataFrame:
-    """A recorded sweep, as `launch_bounds` gave it. It needs no compiler and no GPU."""
+    """Read a recorded launch-bounds sweep. It needs no compiler and no GPU.
+
+    Args:
+        path: A file that `launch_bounds(..., out=path)` or `perflab bounds --out` wrote.
+
+    Returns:
+        The DataFrame that `launch_bounds` gave.
+
+    Example:
+        >>> table = perflab.load_bounds("sweep.jsonl")
+        >>> advised = table[table.recommended]
+    """
     return bounds_table(read_bound_records(Path(path)))
 
 

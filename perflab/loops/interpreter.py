@@ -13,7 +13,16 @@ from perflab.loops.index import Index
 
 
 class Visit(NamedTuple):
-    """One vector statement: the points that its active lanes computed, and its width in lanes."""
+    """One vector statement, as `visits` gives it.
+
+    Args:
+        points: For each active lane, the value of each axis.
+        width: The lanes in the vector, counting any that a mask leaves idle.
+
+    Example:
+        >>> Visit(points=[{"x": 48}, {"x": 49}], width=16).width
+        16
+    """
 
     points: list[dict[str, int]]
     width: int

@@ -25,7 +25,16 @@ def is_count(value: object) -> bool:
 
 
 def axis(name: str, extent: int | Index) -> Index:
-    """A loop from 0 up to `extent`. Add and scale axes to index a buffer."""
+    """Make a loop that counts from 0 up to `extent`. Add and scale axes to index a buffer.
+
+    Args:
+        name: What a schedule calls the loop.
+        extent: The number of iterations.
+
+    Example:
+        >>> x, k = axis("x", 56), axis("k", 3)
+        >>> element = Buffer("row", (113,))[2 * x + k]
+    """
     check_name(name, "axis")
     if not (isinstance(extent, Index) or is_count(extent)):
         raise ScheduleError(f"axis {name!r}: extent must be a positive integer, got {extent!r}")
@@ -140,11 +149,28 @@ def as_value(value: Value | float) -> Value:
 
 
 def exp(value: Value | float) -> Value:
+    """Raise e to a power, inside a nest.
+
+    Args:
+        value: An expression of buffers' elements, or a number.
+
+    Example:
+        >>> x = Buffer("x", (8,))[axis("i", 8)]
+        >>> sigmoid = 1 / (1 + exp(0 - x))
+    """
     return Operation("exp", (as_value(value),))
 
 
 def maximum(a: Value | float, b: Value | float) -> Value:
-    """NaN if either is."""
+    """Take the greater of two values, inside a nest. It is NaN if either is.
+
+    Args:
+        a: An expression of buffers' elements, or a number.
+        b: Another.
+
+    Example:
+        >>> relu = maximum(Buffer("x", (8,))[axis("i", 8)], 0)
+    """
     return Operation("maximum", (as_value(a), as_value(b)))
 
 
@@ -169,7 +195,17 @@ def at_point(value: Value, point: Mapping[str, Index]) -> Value:
 
 @dataclass(frozen=True, init=False)
 class Buffer:
-    """A named array: row-major of `shape`, or a bare pointer when given `strides` instead."""
+    """A named array. Index it with axes to get an element.
+
+    Args:
+        name: The keyword by which its array is passed.
+        shape: Its lengths, in row-major order. An index that could leave them is refused.
+        strides: In place of a shape, the steps in elements of a bare pointer. Only perflab's own kernels run those.
+
+    Example:
+        >>> y, x = axis("y", 8), axis("x", 56)
+        >>> element = Buffer("image", (8, 58))[y, x + 2]
+    """
 
     name: str
     shape: tuple[int, ...] | None
@@ -202,9 +238,19 @@ class Buffer:
 
 @dataclass(frozen=True, init=False)
 class Nest:
-    """`output = epilogue(sum of value over the axes in sum_over)`, at every point of the output.
+    """What to compute: `output = epilogue(sum of value over the axes in sum_over)`, at every point of the output.
 
-    With `max_over` in place of `sum_over`, it is the greatest value that is taken.
+    Args:
+        output: An element of a buffer, indexed by plain axes, each once.
+        value: An expression of buffers' elements and numbers.
+        sum_over: The axes to sum over.
+        epilogue: A function from the finished sum to what is stored.
+        max_over: In place of `sum_over`, the axes over which the greatest value is taken.
+
+    Example:
+        >>> i, j, k = axis("i", 4), axis("j", 8), axis("k", 16)
+        >>> a, b, c = Buffer("a", (4, 16)), Buffer("b", (16, 8)), Buffer("c", (4, 8))
+        >>> product = Nest(c[i, j], a[i, k] * b[k, j], sum_over=[k])
     """
 
     output: Element

@@ -19,7 +19,19 @@ MAX_STATEMENTS = 2048
 
 @dataclass(frozen=True, init=False, repr=False)
 class Schedule:
-    """A nest with its loops arranged. At first they are serial: the output's axes, then the summed ones."""
+    """A nest with its loops arranged. At first they are serial: the output's axes, then the summed ones.
+
+    Each method returns a new schedule, or raises `ScheduleError` with the reason. Printing one shows its loops.
+
+    Args:
+        nest: What to compute.
+
+    Example:
+        >>> y, x = axis("y", 4), axis("x", 56)
+        >>> copy = Schedule(Nest(Buffer("out", (4, 56))[y, x], Buffer("image", (4, 56))[y, x]))
+        >>> copy.loops
+        ('y', 'x')
+    """
 
     _order: LoopOrder
 
@@ -46,6 +58,17 @@ class Schedule:
             tail:  for x_outer in range(3): for x_inner in range(16): ...
                    for x_outer in range(1): for x_inner in range(8): ...
             mask:  for x_outer in range(4): for x_inner in range(16): if 16 * x_outer + x_inner < 56: ...
+
+        Args:
+            loop: The name of a loop that is not yet marked.
+            factor: The iterations of the inner loop.
+            uneven: "tail" or "mask".
+
+        Example:
+            >>> y, x = axis("y", 4), axis("x", 56)
+            >>> copy = Schedule(Nest(Buffer("out", (4, 56))[y, x], Buffer("image", (4, 56))[y, x]))
+            >>> copy.split("x", 16, "mask").loops
+            ('y', 'x_outer', 'x_inner')
         """
         parent = self._serial_loop(loop, "split")
         if not is_count(factor):
@@ -61,7 +84,17 @@ class Schedule:
         return self._with(loops, (*self._order.splits, split))._checked("split", loop)
 
     def reorder(self, *loops: str) -> Schedule:
-        """Put the named loops in this order, outermost first, in the places that they hold now."""
+        """Put the named loops in this order, in the places that they hold now. Any order is legal.
+
+        Args:
+            *loops: The names of some loops, outermost first.
+
+        Example:
+            >>> y, x = axis("y", 4), axis("x", 56)
+            >>> copy = Schedule(Nest(Buffer("out", (4, 56))[y, x], Buffer("image", (4, 56))[y, x]))
+            >>> copy.split("x", 16).reorder("x_outer", "y").loops
+            ('x_outer', 'y', 'x_inner')
+        """
         moved = [self._loop(name, "reorder") for name in loops]
         for name in loops:
             if loops.count(name) > 1:
@@ -71,7 +104,16 @@ class Schedule:
         return self._with(order, self._order.splits)._checked("reorder", ", ".join(loops))
 
     def vectorize(self, loop: str) -> Schedule:
-        """Run all iterations of `loop` at once, one in each lane of a vector."""
+        """Run all iterations of `loop` at once, one in each lane of a vector.
+
+        Args:
+            loop: The name of a loop that is not summed over, and has at most 64 iterations.
+
+        Example:
+            >>> y, x = axis("y", 4), axis("x", 56)
+            >>> copy = Schedule(Nest(Buffer("out", (4, 56))[y, x], Buffer("image", (4, 56))[y, x]))
+            >>> in_vectors = copy.split("x", 16).vectorize("x_inner")
+        """
         marked = self._mark_independent(loop, "vector", "vectorize")
         axis = next((split.parent for split in self._order.ancestry(loop)), loop)
         moved = {axis: Index.of(next(v for v in self.nest.axes if v.name == axis)) + 1}
@@ -82,12 +124,31 @@ class Schedule:
         return marked
 
     def unroll(self, loop: str) -> Schedule:
-        """Write out every iteration of `loop`. Sums stay in registers when each output loop inside the
-        first summed loop is unrolled or a vector."""
+        """Write out every iteration of `loop`.
+
+        Sums stay in registers when each output loop inside the first summed loop is unrolled or a vector.
+
+        Args:
+            loop: The name of a loop. A schedule may have up to 2,048 statements in all.
+
+        Example:
+            >>> y, x = axis("y", 4), axis("x", 56)
+            >>> copy = Schedule(Nest(Buffer("out", (4, 56))[y, x], Buffer("image", (4, 56))[y, x]))
+            >>> four_rows_at_once = copy.reorder("x", "y").unroll("y")
+        """
         return self._mark(loop, "unrolled", "unroll")
 
     def parallel(self, loop: str) -> Schedule:
-        """Share the iterations of `loop` among the threads."""
+        """Share the iterations of `loop` among the threads.
+
+        Args:
+            loop: The name of a loop that is not summed over.
+
+        Example:
+            >>> y, x = axis("y", 4), axis("x", 56)
+            >>> copy = Schedule(Nest(Buffer("out", (4, 56))[y, x], Buffer("image", (4, 56))[y, x]))
+            >>> by_rows = copy.parallel("y")
+        """
         return self._mark_independent(loop, "parallel", "parallelize")
 
     def __repr__(self) -> str:

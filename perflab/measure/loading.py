@@ -20,9 +20,19 @@ RUNS_FOLDER = "runs"
 
 
 def load_results(path: PathLike | Iterable[PathLike], *more: PathLike) -> pd.DataFrame:
-    """Results files as a table: a row for each measurement, with its best time in `seconds`.
+    """Read results files as one table.
 
-    A folder stands for the results files in it and below it. Unless one file is given, `file` says where a row is from.
+    Args:
+        path: A results file, a folder, which stands for the results files in it and below it, or a list of either.
+        *more: Further files and folders.
+
+    Returns:
+        A DataFrame with a row for each measurement, and its best time in `seconds`. Unless one file is given, the
+        column `file` says where a row is from.
+
+    Example:
+        >>> table = perflab.load_results("resnet18.jsonl")
+        >>> total_seconds = table[table.chosen].seconds.sum()
     """
     paths = [Path(each) for each in ([path] if isinstance(path, str | os.PathLike) else path)] + list(map(Path, more))
     if not paths:

@@ -65,9 +65,7 @@ class Sampler:
         deadline = time.monotonic() + FUSION_SECONDS
         while self._will_compile():
             if time.monotonic() > deadline:
-                self.case.notes.append(
-                    f"{self.name} was timed before it compiled. Fuse it with strict=True."
-                )
+                self.case.notes.append(f"{self.name} was timed before it compiled. Fuse it with strict=True.")
                 return
             next_look = time.monotonic() + FUSION_STEP_SECONDS
             while time.monotonic() < next_look:
