@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from perflab.backends.cpu.host import host_target
 from perflab.core.arguments import hashable
 from perflab.core.errors import InputError
-from perflab.core.files import read_named
+from perflab.core.files import locked, read_named
 from perflab.core.target import Target, fingerprint
 from perflab.core.version import VERSION
 from perflab.measure.timing import best
@@ -119,7 +119,9 @@ def library_versions(*peers: str) -> dict[str, str]:
 
 
 def append_measurements(path: Path, measurements: Iterable[Measurement]) -> None:
-    append_lines(path, as_lines(measurements))
+    """Runs that share a file take turns, so that none writes into the middle of another's line."""
+    with locked(path):
+        append_lines(path, as_lines(measurements))
 
 
 def as_lines(records: Iterable[Measurement | Mapping[str, Any]]) -> bytes:

@@ -182,8 +182,7 @@ def _sole_journal(path: Path, settings: str) -> Iterator[Journal]:
 
 def _add_results(path: Path, measurements: Sequence[Measurement]) -> None:
     try:
-        with locked(path):
-            append_measurements(path, measurements)
+        append_measurements(path, measurements)
     except OSError as error:
         message = f"The samples are only in the tuning's `results`, because {path} could not take them: {error}"
         warnings.warn(message, TuningWarning, stacklevel=3)

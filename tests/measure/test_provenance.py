@@ -16,9 +16,10 @@ import pytest
 import perflab
 from perflab.backends.cpu.host import host_target
 from perflab.core.errors import WrongAnswerError
+from perflab.core.files import locked
 from perflab.core.target import fingerprint
 from perflab.dispatch.rates import Calibration, calibration_path, code_key, shipped_calibration
-from perflab.measure import calibration, layers, limits
+from perflab.measure import calibration, layers, limits, records
 from perflab.measure.checking import check_answer
 from perflab.ops.conv.op import CONV2D
 from perflab.runtime import state
@@ -84,6 +85,16 @@ def test_a_sweep_does_not_resume_with_another_function_under_the_same_name(workl
     perflab.register(second, name="mine")
     table = bench(workload, out)
     assert list(table[table.contender == "mine"].seconds >= 0.005) == [True, True]
+
+
+def test_results_are_added_only_while_their_file_is_locked(tmp_path, monkeypatch):
+    def as_a_rival(path, lines):
+        with locked(path, "in use"):
+            pass
+
+    monkeypatch.setattr(records, "append_lines", as_a_rival)
+    with pytest.raises(perflab.InputError, match="in use"):
+        records.append_measurements(tmp_path / "new" / "results.jsonl", [])
 
 
 def test_a_file_cut_anywhere_could_not_be_compared(workload, tmp_path):
