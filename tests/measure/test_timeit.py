@@ -106,6 +106,11 @@ def step(particles):
     particles.steps += 1
 
 
+class PickledAsACopy(Particles):
+    def __getstate__(self):
+        return {"places": self.places.copy()}
+
+
 def reshape(x):
     x.resize((3, 2))
 
@@ -122,6 +127,7 @@ WRITES = {
     "bytearray": (lambda: bytearray(b"ab"), bytearray.reverse),
     "nested": (lambda: {"w": [np.ones(2)]}, lambda state: state["w"][0].fill(3)),
     "dataclass": (lambda: Particles(np.zeros(2)), step),
+    "own pickling": (lambda: PickledAsACopy(np.zeros(2)), lambda particles: particles.places.fill(1)),
     "frame": (lambda: pd.DataFrame({"a": [2, 1], "b": ["x", "y"]}), lambda f: f.loc.__setitem__((0, "a"), 5)),
     "sparse": (lambda: scipy.sparse.csr_array(np.eye(2)), lambda m: m.data.fill(2)),
 }
@@ -252,6 +258,7 @@ def test_rounding_and_the_container_may_differ():
     x -= x.mean()
     timeit([np.sum, lambda x: float(np.cumsum(x)[-1])], x)
     timeit([np.square, lambda x: x.astype(float) ** 2, lambda x: [v * v for v in x.tolist()]], x[:50])
+    timeit([lambda x: x / 3, lambda x: [v * (1 / 3) for v in x], lambda x: [0, *(x[1:] / 3)]], np.arange(50.0))
     timeit([lambda: np.eye(2), lambda: [[1, 0], [0, 1]], lambda: np.eye(2, dtype=bool)])
     timeit([lambda: np.arange(3), lambda: np.arange(3, dtype=np.int32), lambda: np.arange(3.0)])
     timeit([lambda: np.array([math.nan, math.inf])] * 2)

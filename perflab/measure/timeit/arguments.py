@@ -28,8 +28,7 @@ class Arguments:
 
     def __init__(self, given: Sequence[object]) -> None:
         self._originals: dict[int, Any] = {}
-        arrays_in = [self._find_arrays(place, argument) for place, argument in enumerate(given)]
-        self._pickled = _pickled(tuple(given), self._keep)
+        self._pickled, arrays_in = self._take_apart(given)
         self._blocks = copy_memory(filter(is_plain_array, self._originals.values()))
         self._blocks_of = [{self._blocks[id(array)] for array in found} for found in arrays_in]
         self.nbytes = sum(block.nbytes for block in set(self._blocks.values()))
@@ -55,31 +54,35 @@ class Arguments:
                 block.restore()
             self._rebuild()
 
-    def _keep(self, value: object) -> int:
-        self._originals[id(value)] = value
-        return id(value)
+    def _take_apart(self, given: Sequence[object]) -> tuple[bytes, list[list[Array]]]:
+        """The pickles of the arguments, one after another, and the arrays that were kept out of each."""
+        arrays_in: list[list[Array]] = []
 
-    def _find_arrays(self, place: int, argument: object) -> list[Array]:
-        found = []
-
-        def note(value: object) -> int:
+        def keep(value: object) -> int:
             if is_plain_array(value):
-                found.append(value)
-            return self._keep(value)
+                arrays_in[-1].append(value)
+            self._originals[id(value)] = value
+            return id(value)
 
-        try:
-            _pickled(argument, note)
-        except Exception as error:
-            raise InputError(
-                f"argument {place + 1}, of type {type(argument).__name__}, cannot be copied for each call: {error}. "
-                "If no contender changes it, bind it with functools.partial"
-            ) from error
-        return found
+        # One pickler takes them all, so that what two arguments share is shared in the copy.
+        file = io.BytesIO()
+        pickler = _Pickler(file, keep)
+        for number, argument in enumerate(given, start=1):
+            arrays_in.append([])
+            try:
+                pickler.dump(argument)
+            except Exception as error:
+                raise InputError(
+                    f"argument {number}, of type {type(argument).__name__}, cannot be copied for each call: {error}. "
+                    "If no contender changes it, bind it with functools.partial"
+                ) from error
+        return file.getvalue(), arrays_in
 
     def _rebuild(self) -> None:
         """The objects are new, so a shape that was changed or a list that was sorted is undone too."""
         self._views = {key: block.view_like(self._originals[key]) for key, block in self._blocks.items()}
-        self.values: tuple[Any, ...] = _Unpickler(self._pickled, self._originals | self._views).load()
+        unpickler = _Unpickler(self._pickled, self._originals | self._views)
+        self.values: tuple[Any, ...] = tuple(unpickler.load() for _ in self._blocks_of)
 
 
 def _is_shared(value: object) -> bool:
@@ -89,29 +92,26 @@ def _is_shared(value: object) -> bool:
 
 def _state(value: object) -> bytes:
     """Bytes that change when `value` does."""
+    file = io.BytesIO()
     try:
-        return _pickled(value, lambda part: _array_state(part) if is_plain_array(part) else id(part))
+        _Pickler(file, lambda part: _array_state(part) if is_plain_array(part) else id(part)).dump(value)
     except Exception:
         # It pickled when it was given, so it has changed.
         return b""
+    return file.getvalue()
 
 
 def _array_state(array: Array) -> Hashable:
     values = host_array(array)
-    state = values.shape, values.strides, values.dtype.str, zlib.crc32(values.ravel("K").view(np.uint8))
+    state = values.shape, values.strides, values.dtype.str, zlib.crc32(values.ravel("K").view(np.uint8).data)
     if is_tensor(array) and array.is_leaf and array.grad is not None:
         return state, _state(array.grad)
     return state
 
 
-def _pickled(value: object, stand_in: Callable[[Any], Hashable]) -> bytes:
-    """With what `stand_in` gives in place of each array and each shared object."""
-    file = io.BytesIO()
-    _Pickler(file, stand_in).dump(value)
-    return file.getvalue()
-
-
 class _Pickler(pickle.Pickler):
+    """Writes what `stand_in` gives in place of each array and each shared object."""
+
     def __init__(self, file: io.BytesIO, stand_in: Callable[[Any], Hashable]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._stand_in = stand_in

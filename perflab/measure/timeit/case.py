@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,7 +110,7 @@ class Case:
         for place, part in parts.items():
             try:
                 parts[place] = contents_of(part, self._note_array)
-            except (TypeError, RecursionError) as error:
+            except Exception as error:
                 if self._reference is not None:
                     raise InputError(
                         f"{name} gives a {type(part).__name__}, which cannot be compared: {error}. Pass check=False"
@@ -141,6 +141,7 @@ class Case:
             places = expected.written
         else:
             places = {RETURNED} | (expected.written & answer.written)
+        self.arguments.restore()
         for place in sorted(places):
             if place not in answer.parts:
                 raise WrongAnswerError(f"{name} leaves argument {place + 1} as it was, and the reference writes to it")
@@ -154,6 +155,11 @@ class Case:
         if returns_nothing and not expected.written:
             self.notes.append("There was no answer to check: the reference returns None and writes to no argument.")
 
+    @cached_property
+    def _inputs(self) -> Inputs:
+        """The checker may move the values in these arrays a little, to see how far the reference's answer moves."""
+        return Inputs({f"array {place}": array for place, array in enumerate(self.arguments.arrays)})
+
     def _check_numbers(self, who: str, got: np.ndarray, expected: Answer, path: Path) -> None:
         def reference(*values: object) -> np.ndarray:
             """The same part of the reference's answer, for other arguments. They are not written."""
@@ -161,12 +167,9 @@ class Case:
             own = Arguments(values)
             return part_at(self._answer("the reference", self._reference(*own.values), own).parts, path)
 
-        self.arguments.restore()
         wanted, values = part_at(expected.parts, path), self.arguments.values
         got = _in_type_of(wanted, got)
-        # The checker may move the values in these arrays a little, to see how far the reference's answer moves.
-        inputs = Inputs({f"array {place}": array for place, array in enumerate(self.arguments.arrays)})
-        right = Rounded(Outcome(wanted), partial(reference, *values), inputs, self._tolerance)
+        right = Rounded(Outcome(wanted), partial(reference, *values), self._inputs, self._tolerance)
         try:
             right.check(who, Outcome(got))
             return

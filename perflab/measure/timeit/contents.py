@@ -18,6 +18,7 @@ from perflab.runtime.tensors import is_tensor
 Contents = Any
 # The keys and indices that lead to one part of some contents.
 Path = tuple[Any, ...]
+_NUMBERS = int, float, complex, np.number, np.bool
 
 
 def contents_of(value: Any, note_array: Callable[[Array], None]) -> Contents:
@@ -28,7 +29,7 @@ def contents_of(value: Any, note_array: Callable[[Array], None]) -> Contents:
 
     if value is None or isinstance(value, str | bytes) or callable(value):
         return value
-    if isinstance(value, int | float | complex | np.number | np.bool):
+    if isinstance(value, _NUMBERS):
         number = np.asarray(value)
         return value if number.dtype.hasobject else number
     if (parts := _parts_of_container(value)) is not None:
@@ -40,7 +41,9 @@ def contents_of(value: Any, note_array: Callable[[Array], None]) -> Contents:
     if isinstance(value, Mapping):
         return {key: of(part) for key, part in value.items()}
     if isinstance(value, Sequence):
-        if set(map(type, value)) in ({int}, {float}, {bool}) and (row := np.array(value)).dtype == type(value[0]):
+        is_row = len(set(map(type, value))) == 1 and isinstance(value[0], _NUMBERS)
+        # NumPy would make objects or floats of Python's largest integers.
+        if is_row and (row := np.array(value)).dtype == np.asarray(value[0]).dtype != object:
             return row
         return list(map(of, value))
     if isinstance(value, Set):

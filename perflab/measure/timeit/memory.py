@@ -79,7 +79,7 @@ def _overlapping(spans: list[tuple[range, Array]]) -> Iterator[tuple[range, list
 class _HostBlock:
     def __init__(self, span: range) -> None:
         self.nbytes, self._start = len(span), span.start
-        self._original = np.frombuffer((ctypes.c_ubyte * self.nbytes).from_address(span.start), BYTE)
+        self._original = np.asarray((ctypes.c_ubyte * self.nbytes).from_address(span.start))
         # An array's place within a page decides which cache sets it uses, and so can decide its speed.
         alignment = PAGE_BYTES if self.nbytes >= PAGE_BYTES else CACHE_LINE_BYTES
         room = np.empty(self.nbytes + alignment, BYTE)
