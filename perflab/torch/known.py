@@ -1,5 +1,7 @@
 """The compiled parts of torch that a `forward` may use and still become a pass."""
 
+import dataclasses
+import sys
 from functools import cache
 from typing import Any
 
@@ -25,15 +27,16 @@ _TENSOR_MEMBERS = """shape size stride dim ndim ndimension numel nelement elemen
     is_cpu is_cuda is_meta is_mps is_xla is_xpu is_mkldnn is_nested is_quantized is_sparse
     item is_nonzero equal allclose data T H bfloat16 bool byte char cpu double float half int long short type new
     cuda xpu _python_dispatch is_leaf _backward_hooks new_tensor _make_subclass"""
+_IMMUTABLE_TYPES = "Size dtype device layout memory_format finfo iinfo"
 _SETTINGS = "get_default_dtype is_grad_enabled is_inference_mode_enabled is_autocast_cache_enabled get_num_threads"
 _INTERNAL_SETTINGS = "_get_deterministic_algorithms _get_mkldnn_enabled _get_default_device"
 
 
 class KnownInTorch(Known):
     def has(self, value: Any) -> bool:
-        # They would tell one argument from another of the same kind.
-        if value is id or value is hash:
-            return False
+        # Models return data classes, whose fields are fixed once the class is made.
+        if type(value) is dataclasses.Field:
+            return True
         if isinstance(value, torch._ops.OpOverloadPacket):
             return value._qualified_op_name.startswith("aten::")
         if isinstance(value, torch._ops.OpOverload):
@@ -46,7 +49,7 @@ class KnownInTorch(Known):
 
 @cache
 def known_in_torch() -> KnownInTorch:
-    namespaces = torch._C._VariableFunctions, torch._C._nn, torch._C._fft, torch._C._linalg, torch._C._special
+    namespaces = named(torch._C, "_VariableFunctions _nn _fft _linalg _special _sparse")
     operators = [getattr(each, name) for each in namespaces for name in dir(each) if gives_tensors(name)]
     # Types are only ever added to these.
     registries = [
@@ -57,6 +60,8 @@ def known_in_torch() -> KnownInTorch:
     # The norms read one of cuDNN's flags, which brings the others within reach.
     flags = [flag for flag in vars(type(torch.backends.cudnn)).values() if isinstance(flag, torch.backends.ContextProp)]
     others = [torch._C._nn._parse_to, torch._C._functorch.unwrap_if_dead, *(flag.setter for flag in flags)]
+    # `np.linspace` makes one.
+    others += named(sys.modules["numpy._core._multiarray_umath"], "_array_converter")
     return KnownInTorch(
         code=[
             *operators,
@@ -65,7 +70,7 @@ def known_in_torch() -> KnownInTorch:
             *others,
             *registries,
         ],
-        immutable_types=named(torch, "Size dtype device layout memory_format finfo iinfo"),
+        immutable_types=[*named(torch, _IMMUTABLE_TYPES), torch._C._TorchDispatchModeKey],
         record_types=[torch._C.TensorBase],
         settings=[*named(torch, _SETTINGS), *named(torch._C, _INTERNAL_SETTINGS), *(flag.getter for flag in flags)],
     )

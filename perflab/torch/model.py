@@ -12,7 +12,7 @@ from perflab.torch.admission import Budget
 from perflab.torch.calls import Call, Refused, mapped
 from perflab.torch.parts import Part
 from perflab.torch.passes import Ready
-from perflab.torch.snapshots import HOOKS, snapshot, tensors_of
+from perflab.torch.snapshots import HOOKS, snapshot, tensors_of, unshared
 from perflab.torch.tensors import copied, is_dense
 
 # Inside a module that torch must run, only children that hold one of these are worth a pass of their own.
@@ -43,9 +43,7 @@ class Model:
         self.is_lent, self.weights_are_lent, self.own_runs = False, False, 0
         self.visits: list[Visit] | None = None
         self.is_settled = True
-        tables = [name for name, value in vars(torch.nn.Module()).items() if isinstance(value, dict)]
-        owned = [*self.module.modules(), *tensors_of(self.module)]
-        owned += [vars(each)[name] for each in self.module.modules() for name in tables if name in vars(each)]
+        owned = [*unshared(self.module, module), *tensors_of(self.module)]
         # Held, so that no other object gets one of their ids.
         self._owned, self.private = owned, frozenset(map(id, owned))
         has_hooks = any(getattr(self.module, each) for each in HOOKS)

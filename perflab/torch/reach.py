@@ -1,6 +1,5 @@
 """What a running `forward` can get at: besides Python's objects, tensors and TorchScript's graphs."""
 
-import enum
 import os
 import sys
 import traceback
@@ -15,6 +14,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from perflab.core.files import PACKAGE
+from perflab.guards.bytecode import Line
 from perflab.guards.reach import OWN, Reach
 from perflab.torch import scripted
 from perflab.torch.known import known_in_torch
@@ -22,8 +22,6 @@ from perflab.torch.tensors import copied, is_dense
 
 # These only pass a name on, which is followed without them.
 _FORWARDING = torch.nn.Module.__getattr__, torch.nn.Module.__setattr__, type(torch._VF).__getattr__
-# These give a key for an object that its dict or set then holds.
-_HASHES = torch.Tensor.__hash__, enum.Enum.__hash__
 _TENSOR_FLAGS = attrgetter("dtype", "requires_grad")
 
 
@@ -47,10 +45,19 @@ class ModuleReach(Reach):
         self.frozen: set[int] = set()
         self.place = ""
         stand_ins = [kind.__call__ for kind in Transparent.__subclasses__()]
-        self._overlooked = {id(each.__code__) for each in (*_FORWARDING, *_HASHES, *stand_ins)}
+        self._overlooked = {id(each.__code__) for each in (*_FORWARDING, *stand_ins)}
         # Which object a name is used on is not known, so any name may be a tensor's.
         for name, member in vars(torch._C.TensorBase).items():
             self._when(name, partial(self._queue.append, (member, f"Tensor.{name}")))
+
+    def run(self, line: Line, namespace: dict[str, Any], builtins: dict[str, Any]) -> None:
+        """An identity would tell one argument from another of its kind. Python and torch take one only for a table."""
+        package = str(namespace.get("__name__")).partition(".")[0]
+        if package != "torch" and package not in sys.stdlib_module_names:
+            for name in ("id", "hash"):
+                if (name,) in line.paths and name not in namespace:
+                    self.unknown = name
+        super().run(line, namespace, builtins)
 
     def overlooks(self, code: CodeType) -> bool:
         return id(code) in self._overlooked

@@ -108,6 +108,27 @@ def test_closures_and_hooks_use_the_copy_and_still_report_outside():
     assert all(module.features[name] is features[name] for name in features)
 
 
+class Adapter:
+    def __init__(self, layer):
+        self.layer, self.calls = layer, 0
+
+    def __call__(self, module, inputs, y):
+        self.calls += 1
+        return y + self.layer(y)
+
+
+@pytest.mark.parametrize("as_hook", [lambda adapter: adapter, lambda adapter: adapter.__call__])
+def test_a_hook_object_uses_the_copys_layer_and_keeps_its_own_state(as_hook):
+    modules, x = [Stages(), Stages()], image()
+    adapters = [Adapter(module.stages[1]) for module in modules]
+    for module, adapter in zip(modules, adapters, strict=True):
+        module.stages[0].register_forward_hook(as_hook(adapter))
+    fast = optimize(modules[0])
+    fast.load_state_dict(modules[1].state_dict())
+    assert_same([fast(x), fast(x), pickle.loads(pickle.dumps(fast))(x)], [modules[1](x)] * 3)
+    assert adapters[0].calls == 2 and adapters[0].layer is modules[0].stages[1]
+
+
 def test_a_copy_keeps_the_hooks_of_the_optimized_module():
     module, x = Stages(), image()
     fast = optimize(module)
