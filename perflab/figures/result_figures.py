@@ -115,7 +115,7 @@ def kernels_table(names: Iterable[str]) -> Any:
 
 
 def choices_table(results: pd.DataFrame) -> Any:
-    """For each layer: the choice, the reason, and how it turned out."""
+    """For each layer: the choice, its runner-up, and how it turned out."""
     rows = []
     for layer, group in results.groupby("layer", sort=False):
         chosen = group[group.chosen].iloc[0]

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from perflab.core.errors import InputError
 
 MAX_ATTEMPTS = 3
-PATIENCE_SECONDS = 60.0
+TIMEOUT_SECONDS = 60.0
 POLL_SECONDS = 0.1
 # From glibc's malloc.h.
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -75,8 +75,8 @@ def on_cluster(client: Any, parts: Iterable[Any], job: Callable[..., Any], *argu
                     running[hosts[worker]] = _Running(part, worker, future)
             if running:
                 last_busy = time.monotonic()
-            elif time.monotonic() - last_busy > PATIENCE_SECONDS:
-                raise TimeoutError(f"the cluster has had no worker for {PATIENCE_SECONDS:.0f} s")
+            elif time.monotonic() - last_busy > TIMEOUT_SECONDS:
+                raise TimeoutError(f"the cluster has had no worker for {TIMEOUT_SECONDS:.0f} s")
             time.sleep(POLL_SECONDS)
     finally:
         for each in running.values():
@@ -104,7 +104,7 @@ def usual_malloc() -> Iterator[None]:
 def _result(future: Any) -> Any:
     """None if the worker died between finishing and handing the result over."""
     try:
-        return future.result(timeout=PATIENCE_SECONDS)
+        return future.result(timeout=TIMEOUT_SECONDS)
     except TimeoutError:
         future.cancel()
         return None

@@ -37,7 +37,7 @@ class CheckedBuild:
         self._failed: dict[Problem, str] = {}
 
     def kernel(self) -> Kernel:
-        return replace(self._unchecked, build=self, rejects=self.rejects, work=self.work)
+        return replace(self._unchecked, build=self, rejects=self.rejects, work=self.work, code=self._code)
 
     def rejects(self, problem: Problem, target: Target | Gpu) -> str | None:
         return self._failed.get(_plain(problem)) or self._unchecked.rejects(problem, target)
