@@ -75,7 +75,8 @@ class Expected:
             self._allowances.pop(0)()
         wrong = ~(errors <= self.bounds[where])
         measure = _largest if self._norm_tolerance is None else _norm
-        error = measure(errors) and measure(errors) / (measure(_magnitudes(expected)) or 1.0)
+        if error := measure(errors):
+            error /= measure(_magnitudes(expected)) or 1.0
         if self._norm_tolerance is not None and not error <= self._norm_tolerance:
             extent = f"by {error:.2g} in relative norm, and {self._norm_tolerance:g} is allowed"
         elif wrong.any():

@@ -4,7 +4,6 @@ import contextlib
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +40,14 @@ class Passed(NamedTuple):
     first_seconds: float
 
 
+class _Changed(NamedTuple):
+    """The inputs after a change, and the right answer for them, which may be the same as before."""
+
+    inputs: Inputs
+    expected: Expected
+    is_same: bool
+
+
 class Checker:
     """Checks kernels on one example: ours and a user's, for a benchmark, a tuning or a plan.
 
@@ -52,7 +59,7 @@ class Checker:
         self.inputs = Inputs(example.arrays, example.written)
         self.is_on_gpu = any(map(is_on_gpu, example.arrays.values()))
         self._on_call = on_call
-        self._changed: dict[Change, tuple[Inputs, Expected] | None] = {}
+        self._changed: dict[Change, _Changed | None] = {}
         self.expected, self.reference_seconds = self._expect(who, self.inputs)
         self.inputs.outputs = [name for name in example.written if self._is_ignored(name)]
         self._groups = fresh.changes(self.inputs, example.redrawn, example.usual_shapes)
@@ -90,15 +97,15 @@ class Checker:
         failures: list[Exception] = []
         for change in group:
             with self.inputs.holding(change()):
-                if not (changed := self._expected_after(change)):
-                    continue
-                inputs, expected = changed
-                if len(group) > 1 and self.expected.is_near(expected):
+                if change not in self._changed:
+                    self._changed[change] = self._as_changed()
+                changed = self._changed[change]
+                if not changed or (changed.is_same and len(group) > 1):
                     continue
                 try:
                     with self._spoilt(FILLS[0], uses_gpu):
-                        outcome, _ = self._run(who, self.example.call_afresh(kernel), inputs)
-                    expected.check(who, outcome)
+                        outcome, _ = self._run(who, self.example.call_afresh(kernel), changed.inputs)
+                    changed.expected.check(who, outcome)
                 except WrongAnswerError as error:
                     failures.append(error)
                 except Exception as error:
@@ -112,22 +119,19 @@ class Checker:
         """Whether the reference gives the same answer whatever this array holds."""
         # Rubbish comes second, since a reference that does read the array might never return from it.
         for other in (fresh.swapped, fresh.rubbish):
-            change: Change = partial(dict, {name: other(self.inputs.copies[name])})
-            with self.inputs.holding(change()):
-                changed = self._expected_after(change)
-            del self._changed[change]
-            if not (changed and self.expected.is_near(changed[1])):
+            with self.inputs.holding({name: other(self.inputs.copies[name])}):
+                changed = self._as_changed()
+            if not (changed and changed.is_same):
                 return False
         return True
 
-    def _expected_after(self, change: Change) -> tuple[Inputs, Expected] | None:
-        """With the change in place. None if the reference refuses the new values."""
-        if change not in self._changed:
-            self._changed[change] = None
-            inputs = Inputs(self.inputs.named, self.inputs.written, self.inputs.outputs)
-            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-                self._changed[change] = inputs, self._expect(REFERENCE, inputs)[0]
-        return self._changed[change]
+    def _as_changed(self) -> _Changed | None:
+        """For the values that are in the arrays now. None if the reference refuses them."""
+        inputs = Inputs(self.inputs.named, self.inputs.written, self.inputs.outputs)
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            expected, _ = self._expect(REFERENCE, inputs)
+            return _Changed(inputs, expected, self.expected.is_near(expected))
+        return None
 
     def _expect(self, who: str, inputs: Inputs) -> tuple[Expected, float]:
         """The right answer for the values in place, and the seconds of a reference that is also a candidate."""
