@@ -59,7 +59,7 @@ def plan_for(
         else:
             listed = [_unpriced(each, problem, place.target, device) for each in operation.kernels]
             source = "nothing: it has not been tuned as it now stands"
-        tuning = TunedPrices(operation, [each.subject[0] for each in listed if each.subject], problem, place.target)
+        tuning = TunedPrices(operation, listed, problem, place.target)
         if operation.has_rates:
             listed, kernel = _with_settings(operation, problem, place, listed, tuning.best_settings(), kernel)
         if tuning.tuned or not operation.has_rates:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from perflab.backends.cuda.work import HOST_TERMS
 from perflab.core.errors import TuningWarning
-from perflab.core.kernel import Kernel, plain_name
+from perflab.core.kernel import plain_name
 from perflab.core.operation import Operation
 from perflab.core.problem import Problem
 from perflab.core.target import Gpu, Target
@@ -20,7 +20,9 @@ from perflab.runtime.state import State, stored_tuning
 class TunedPrices:
     """`tuned` is the tuning that decides this problem, if one does, and `notes` say what it lacks."""
 
-    def __init__(self, operation: Operation, kernels: Sequence[Kernel], problem: Problem, target: Target | Gpu) -> None:
+    def __init__(
+        self, operation: Operation, listed: Sequence[Candidate], problem: Problem, target: Target | Gpu
+    ) -> None:
         self._operation = operation
         self._checked: list[str] = []
         self._lapsed: dict[str, str] = {}
@@ -30,23 +32,23 @@ class TunedPrices:
             return
         self._facts = problem.facts(target)
         beyond = tuned.beyond(self._facts)
-        if operation.has_rates and beyond:
+        checked = [] if beyond else tuned.checked_on(self._facts)
+        # The rates serve if nothing that was timed can run, as when it was registered in another process.
+        eligible = {candidate.name for candidate in listed if not candidate.rejected}
+        if operation.has_rates and eligible.isdisjoint(checked):
             return
+        kernels = [candidate.subject[0] for candidate in listed if candidate.subject]
         self._lapsed = tuned.lapsed(kernels, operation.libraries())
         if operation.has_rates and self._lapsed:
             # The kernel that changed may have been the fastest, so the others' times are no basis for a choice.
             self._set_aside()
             return
         self.tuned = tuned
-        if not tuned.checked:
-            return
-        if beyond:
-            self.notes.append(
-                f"This call of {operation.name} is outside what was checked, so the reference runs: {beyond}."
-            )
-        else:
-            self._checked = [name for name in tuned.checked_on(self._facts) if name not in self._lapsed]
-        self.notes += lapse_notes(operation.name, self._lapsed)
+        self._checked = [name for name in checked if name not in self._lapsed]
+        # A tuning that records no checks gave its one warning when it was read.
+        if tuned.checked:
+            outside = f"This call of {operation.name} is outside what was checked, so the reference runs: {beyond}."
+            self.notes = [*([outside] if beyond else []), *lapse_notes(operation.name, self._lapsed)]
 
     def best_settings(self) -> list[str]:
         """The fastest setting of each kernel's parameters, under a name such as "direct[mr=4]"."""

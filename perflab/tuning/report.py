@@ -229,5 +229,5 @@ def _notes(trials: Mapping[str, Trial], names: Sequence[str], findings: Findings
         elif dropped := sum(name not in trial.rounds and name in trial.estimates for trial in trials.values()):
             notes.append(f"{name} was too slow to be worth running at {dropped} size(s).")
     if missed := [size for size in map(spelled, findings.sizes.awkward()) if size not in {*trials, *findings.absent}]:
-        notes.append(f"There was no time for {len(missed)} of the sizes that `check` tries, such as {missed[-1]}.")
+        notes.append(f"There was no time for {len(missed)} of the sizes that it tries first, such as {missed[-1]}.")
     return notes

@@ -92,6 +92,19 @@ def test_the_rates_choose_again_when_a_kernel_is_added_or_edited(tuned, monkeypa
         assert "[" not in chosen(X, W)
 
 
+def test_the_rates_choose_where_the_only_kernel_that_was_timed_is_gone(tuned, monkeypatch):
+    monkeypatch.setattr(shipped, "MAX_TIMED", 0)
+    monkeypatch.setattr(subjects.Layers, "contenders", lambda self, problem: ["matmul"])
+    before = perflab.explain(perflab.conv2d, X, W)
+    perflab.conv2d.kernel(matmul, rejects=plain_1x1)
+    try:
+        tuned("small,8,6,6,4,1,1")
+        assert chosen(X, W) == "matmul"
+    finally:
+        perflab.conv2d.remove("matmul")
+    assert perflab.explain(perflab.conv2d, X, W).to_dict() == before.to_dict()
+
+
 def test_a_tile_that_is_wrong_is_never_stored(tuned, monkeypatch):
     call = CONV2D.call
     monkeypatch.setattr(CONV2D, "call", lambda *given: lambda kernel: call(*given)(kernel=kernel) + ("kc=" in kernel))
