@@ -1,7 +1,7 @@
 """What a graph costs in NumPy, fused, and to compile.
 
-These are round figures, not fitted ones. They decide only when to compile, and being off by a factor of two
-moves that moment by a factor of two.
+Those for NumPy and for a loop are round figures, which `explain` shows. They only tell a group that cannot gain from
+one that may. When to compile, and whether to go on fusing, come from timing the calls.
 """
 
 import math
@@ -16,8 +16,7 @@ from perflab.fusion.graph import REDUCTIONS, TRANSCENDENTAL, Graph
 SECONDS_PER_BYTE = 1 / 30e9
 NUMPY_STEP_SECONDS, FUSED_CALL_SECONDS = 0.5e-6, 1.5e-6
 NUMPY_TRANSCENDENTAL_SECONDS, FUSED_TRANSCENDENTAL_SECONDS = 1e-9, 0.25e-9
-NUMPY_REDUCTION_SECONDS, STAGE_SECONDS = 2e-6, 2e-6
-TRACE_SECONDS, TRACE_STEP_SECONDS = 70e-6, 20e-6
+NUMPY_REDUCTION_SECONDS = 2e-6
 COMPILE_SECONDS, COMPILE_STEP_SECONDS, COMPILE_TRANSCENDENTAL_SECONDS = 0.3, 0.01, 0.5
 
 
@@ -82,12 +81,3 @@ def costs_of(graph: Graph, operand_shapes: tuple[Shape, ...], shape: Shape, axes
 def compile_seconds(graph: Graph) -> float:
     kinds = {(step.function, step.dtype) for step in graph.steps if step.function in TRANSCENDENTAL}
     return COMPILE_SECONDS + len(graph.steps) * COMPILE_STEP_SECONDS + len(kinds) * COMPILE_TRANSCENDENTAL_SECONDS
-
-
-def copy_seconds(size: int) -> float:
-    """Each byte is read and written."""
-    return 2 * size * SECONDS_PER_BYTE
-
-
-def trace_seconds(graph: Graph) -> float:
-    return TRACE_SECONDS + len(graph.steps) * TRACE_STEP_SECONDS

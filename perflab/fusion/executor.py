@@ -1,21 +1,22 @@
-"""Decides, call by call, between NumPy and a compiled loop.
-
-A variant is compiled once the time that it would have saved so far equals the time to compile it. That never
-costs more than twice what knowing the future would.
-"""
+"""A fused function's compiled loops, and the choice for each group between its loop and NumPy."""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
 
+from perflab.fusion.binding import BoundPart
 from perflab.fusion.costs import compile_seconds
 from perflab.fusion.gpu_loop import GpuVariant
+from perflab.fusion.part import Part
+from perflab.fusion.replay import Source, Stage
+from perflab.fusion.tracing.run import Break, Run
 from perflab.fusion.variant import Variant
 
 MAX_VARIANTS = 32
-MAX_PROFILES = 256
 Variants = Sequence[Variant | GpuVariant]
 
 
@@ -24,7 +25,7 @@ class FusionStats:
     """`compiles` counts variants made ready, by the compiler or from the disk cache.
 
     A call is counted as fused, as profiled (run in NumPy while compiling would not yet pay), or in `fallbacks` under
-    the reason that it could not be fused. One that is in groups is also in `fallbacks`, under its first break.
+    the reason that it could not be fused. One that has breaks is also in `fallbacks`, under its first break.
     """
 
     compiles: int = 0
@@ -34,13 +35,20 @@ class FusionStats:
 
 
 class Executor:
-    trusts_cache = True
+    """Unless it `waits`, it compiles each loop when it is first met. It `trusts_cache` to load those on disk then.
+
+    Its loops take `one_thread` once the function has called a library, whose threads spin for a while after each call.
+    """
+
+    trusts_cache = waits = True
 
     def __init__(self, strict: bool) -> None:
-        self.strict, self.stats = strict, FusionStats()
+        self.strict, self.stats, self.one_thread = strict, FusionStats(), False
         self.ready: set[Variant | GpuVariant] = set()
         self.failures: dict[Variant | GpuVariant, str] = {}
-        self.forgone: dict[Variant | GpuVariant, float] = {}
+
+    def is_eager(self, on_gpu: bool) -> bool:
+        return self.strict or on_gpu or not self.waits
 
     def obstacle(self, variants: Variants) -> str | None:
         """Why these variants will never run."""
@@ -52,23 +60,10 @@ class Executor:
     def missing(self, variants: Variants) -> Variants:
         return [variant for variant in dict.fromkeys(variants) if variant not in self.ready]
 
-    def debt(self, variants: Variants) -> float:
-        """Predicted seconds of compiling that the savings have yet to cover."""
-        if self.strict:
-            return 0.0
-        owed = (
-            compile_seconds(v.graph) - self.forgone.get(v, 0.0)
-            for v in self.missing(variants)
-            if not (self.trusts_cache and v.is_compiled())
-        )
-        return sum(max(seconds, 0.0) for seconds in owed)
-
-    def profile(self, variants: Variants, saving: float) -> None:
-        if len(self.forgone) > MAX_PROFILES:
-            self.forgone.clear()
-        missing = self.missing(variants)
-        for variant in missing:
-            self.forgone[variant] = self.forgone.get(variant, 0.0) + saving / len(missing)
+    def compile_seconds(self, variants: Variants) -> float:
+        """Predicted, for those that are neither ready nor on disk."""
+        absent = (each for each in self.missing(variants) if not (self.trusts_cache and each.is_compiled()))
+        return sum(compile_seconds(variant.graph) for variant in absent)
 
     def compile(self, variants: Variants) -> None:
         """A failure is kept as an obstacle, so that it is met once."""
@@ -80,3 +75,46 @@ class Executor:
                 return
             self.ready.add(variant)
             self.stats.compiles += 1
+
+
+class Groups:
+    """Computes the groups of one run, and times them.
+
+    `unfused` has the seconds taken by each that NumPy ran for want of its loop, and `obstacle` is why one will never
+    have a loop. `fused` are those that ran compiled.
+    """
+
+    def __init__(self, executor: Executor, on_gpu: bool) -> None:
+        self._executor, self._on_gpu = executor, on_gpu
+        self.seconds, self.obstacle = 0.0, ""
+        self.fused: set[BoundPart] = set()
+        self.unfused: dict[BoundPart, float] = defaultdict(float)
+
+    def __call__(self, run: Run, part: Part, arrays: list[Any], sources: list[Source]) -> None:
+        executor = self._executor
+        executor.one_thread |= run.outcome.met_other_threads
+        bound = BoundPart.of(part, arrays, self._on_gpu, executor.one_thread)
+        is_fused = bound in self.fused or (bound not in self.unfused and self._make_ready(run, bound))
+        compute = bound.run if is_fused else part.interpret
+        started = perf_counter()
+        compute(*arrays)
+        seconds = perf_counter() - started
+        self.seconds += seconds
+        if is_fused:
+            self.fused.add(bound)
+        else:
+            self.unfused[bound] += seconds
+        run.tape.add(Stage(compute, sources))
+
+    def _make_ready(self, run: Run, bound: BoundPart) -> bool:
+        executor, variants = self._executor, bound.variants
+        if not executor.missing(variants):
+            return True
+        may_compile = executor.is_eager(self._on_gpu) or not executor.compile_seconds(variants)
+        if may_compile and not executor.obstacle(variants):
+            executor.compile(variants)
+        if obstacle := executor.obstacle(variants):
+            self.obstacle = self.obstacle or obstacle
+            if executor.strict:
+                run.stop(Break(obstacle))
+        return not executor.missing(variants)

@@ -60,7 +60,7 @@ class GpuVariant(NamedTuple):
         loaded(device.current(), self.file(), NAME)
 
     def is_compiled(self) -> bool:
-        """Waiting would save nothing: CuPy would compile a kernel for each step instead."""
+        """It counts as costing nothing, since CuPy would compile a kernel for each step instead."""
         return True
 
 

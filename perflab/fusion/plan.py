@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import html
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from perflab.backends.cpu.traffic import summed
 from perflab.core.kernel import Executable
 from perflab.dispatch.plan import Candidate, Plan
-from perflab.fusion.fused_call import FusedCall, loop_of
-from perflab.fusion.tensors import are_too_small, viewed
-from perflab.fusion.tracing.recorder import is_plain_array
-from perflab.fusion.tracing.stages import Break, Part
-from perflab.fusion.tracing.trace import ON_GPU, Refusal, stand_ins
+from perflab.fusion.binding import BoundPart
+from perflab.fusion.executor import Executor
+from perflab.fusion.part import Part
+from perflab.fusion.profile import Profile
+from perflab.fusion.replay import Source
+from perflab.fusion.tracing.run import Break, Run, Stopped
+from perflab.fusion.tracing.trace import Arguments, trace
 from perflab.fusion.variant import buffers_of
-from perflab.runtime.arrays import is_on_gpu
 from perflab.runtime.state import get_num_threads
-
-if TYPE_CHECKING:
-    from perflab.fusion.fuse import FusedFunction
 
 
 @dataclass(frozen=True)
@@ -78,76 +77,83 @@ class FusionPlan(Plan):
         return f"{super()._repr_html_()}<pre><code>{html.escape(self._details())}</code></pre>"
 
 
-def plan_fused(function: FusedFunction, /, *args: Any, **kwargs: Any) -> FusionPlan:
-    """Traces the function. That runs its side effects if it is strict, and otherwise any calls between its groups."""
-    out = None if function.takes_out else kwargs.pop("out", None)
-    given, keywords = [*args, *kwargs.values()], tuple(kwargs)
-    library, views = viewed(given, out, any(map(is_on_gpu, given)))
-    guards, on_gpu = function.current_guards(), library in ON_GPU
-    call: FusedCall | Refusal
-    if isinstance(views, Refusal):
-        call = views
-    else:
-        call = function.switch_refusal() or function.traced(views, keywords, library, waits=False)
-    values = given if isinstance(views, Refusal) else stand_ins(views)
-    described = [f"{v.dtype}{list(v.shape)}" if is_plain_array(v) else type(v).__name__ for v in values]
-    heading = f"{function.name}({', '.join(described)})", get_num_threads()
+def plan_fused(
+    function: Callable[..., Any], name: str, arguments: Arguments, executor: Executor, profile: Profile, is_kept: bool
+) -> FusionPlan:
+    """Rehearses the call on copies of its arrays, as far as its first effect. It `is_kept` if it has a replay."""
+    described = [f"{v.dtype}{list(v.shape)}" if getattr(v, "shape", ()) else type(v).__name__ for v in arguments.values]
+    heading, on_gpu = (f"{name}({', '.join(described)})", get_num_threads()), arguments.on_gpu
     device, falls_back = ("cuda", "Falls back to CuPy") if on_gpu else ("cpu", "Falls back")
-    if isinstance(call, Refusal):
-        candidates = _candidates({}, {}, call.reason, device)
-        return FusionPlan(*heading, "no rates", "numpy", candidates, f"{falls_back}: {call}.")
+    refusal = arguments.refusal(function)
+    run = None if refusal else _rehearsed(function, arguments, executor)
+    events = list(run.outcome.events) if run else []
+    parts = [event for event in events if isinstance(event, BoundPart)]
+    if run is None or not parts:
+        reason = refusal or (run and (run.outcome.first_break or run.outcome.stop)) or Break("nothing to fuse")
+        status = f"{falls_back}: {reason}."
+        if run and run.outcome.stop and not run.outcome.first_break:
+            status = f"Not shown: explain stops at {reason}, which may have effects. A call goes on, and fuses."
+        candidates = _candidates({}, {}, reason.reason, device)
+        return FusionPlan(*heading, "no rates", "numpy", candidates, status, groups=tuple(map(_group, events)))
 
-    executor, calls = function.executor, call.bound(views, out).calls
-    variants = [variant for bound in calls for variant in loop_of(bound).variants]
-    needed = [variant for bound in calls if not bound.is_empty for variant in loop_of(bound).variants]
-    obstacle, debt = executor.obstacle(needed), executor.debt(needed)
-    chosen, status = "fused", "Compiles on the next call." if executor.missing(needed) else "Compiled."
+    variants = [variant for part in parts for variant in part.variants]
+    obstacle = executor.obstacle(variants)
     if obstacle:
-        chosen, status = "numpy", f"{falls_back}: {obstacle}."
-    elif call.first_break and not (call.pays or on_gpu):
-        chosen, status = "numpy", f"Falls back: {call.first_break}. Fusing the rest would gain too little."
-    elif not (call.reusable or executor.strict or on_gpu) and call.saving <= 0:
-        chosen, status = "numpy", "Stays in NumPy: tracing each call would cost more than fusing saves."
-    elif not executor.strict and are_too_small(call, library):
-        chosen, status = "numpy", "Stays in torch: viewing the tensors would cost more than fusing saves."
-    elif debt > 0:
-        when = f"after about {debt / call.saving:,.0f} more calls" if call.saving > 0 else "only on larger arrays"
-        chosen, status = "numpy", f"Profiling: compiling will pay {when}."
+        is_fused, status = False, f"{falls_back}: {obstacle}."
+    elif is_kept:
+        is_fused, status = True, "Compiled."
+    elif executor.is_eager(on_gpu):
+        is_fused, status = True, "Compiles on the next call." if executor.missing(variants) else "Compiled."
+    else:
+        is_fused, status = profile.forecast(executor, parts)
+    if run.outcome.stop:
+        status += f" The groups are shown as far as {run.outcome.stop}, which may have effects."
 
-    parts = [(bound.plan[bound.plan.chosen], bound.strides) for bound in calls]
-    overheads = {"tracing": call.tracing * (not call.reusable), "calls": call.staging}
-    fused = summed(*(part.terms for part, _ in parts), {name: time for name, time in overheads.items() if time})
-    numpy = {} if on_gpu else summed(*(costs.numpy for costs in call.costs))
     conditions = [
         f"{name}: {dtype}, {motion or 'by value'}"
         for variant in variants
         for (name, dtype), motion in zip(buffers_of(variant.graph).items(), variant.motions, strict=True)
     ]
-    if call.reusable:
-        conditions += [f"unchanged: {guard.label}" for guard in guards.guards]
+    if cause := run.tape.obstacle or run.outcome.stop:
+        conditions.append(f"its Python runs on every call, because of {cause}")
     else:
-        conditions.append(f"traced on every call, because of {guards.volatile or 'a mutable argument or array'}")
+        conditions += [f"unchanged: {label}" for label in run.boundary.reads.guard.labels]
+    numpy = {} if on_gpu else summed(*(part.costs.numpy for part in parts))
+    fused = summed(*(part.candidate.terms for part in parts))
+    loops = [] if obstacle else [(part.candidate, part.strides) for part in parts]
     return FusionPlan(
         *heading,
-        calls[0].plan.rates if on_gpu and calls else "round figures",
-        chosen,
-        _candidates(numpy, fused, obstacle, device, () if obstacle else parts),
+        parts[0].plan.rates if on_gpu else "round figures",
+        "fused" if is_fused else "numpy",
+        _candidates(numpy, fused, obstacle, device, loops),
         status,
-        "\n".join(str(part.graph) for part in call.trace.parts),
-        "\n".join(variant.source() for variant in variants),
-        sum(costs.unfused_bytes for costs in call.costs),
-        sum(costs.fused_bytes for costs in call.costs),
+        "\n".join(str(part.part.graph) for part in parts),
+        "\n".join(variant.source() for variant in dict.fromkeys(variants)),
+        sum(part.costs.unfused_bytes for part in parts),
+        sum(part.costs.fused_bytes for part in parts),
         tuple(conditions),
-        tuple(_group(stage) for stage in call.trace.stages if isinstance(stage, Part | Break)),
+        tuple(map(_group, events)),
     )
 
 
-def _group(stage: Part | Break) -> Group:
-    if isinstance(stage, Break):
-        name = getattr(stage.function, "__name__", None) or getattr(stage.function, "name", "")
-        return Group((name,), next((spec.shape for spec in stage.results.values()), ()), stage.reason, stage.line)
-    names = (step.function.removeprefix("compensated_").removesuffix("_by_scalar") for step in stage.graph.steps)
-    return Group(tuple(name for name in names if name not in ("operand", "cast")) or ("copy",), stage.shape)
+def _rehearsed(function: Callable[..., Any], arguments: Arguments, executor: Executor) -> Run:
+    def compute(run: Run, part: Part, arrays: list[Any], sources: list[Source]) -> None:
+        bound = BoundPart.of(part, arrays, arguments.on_gpu, executor.one_thread or run.outcome.met_other_threads)
+        run.outcome.note(bound)
+        if not run.outcome.has_ended:
+            (bound.run if arguments.on_gpu else part.interpret)(*arrays)
+
+    run = Run(arguments.values, arguments.library, arguments.on_gpu, compute, rehearsal=True)
+    with contextlib.suppress(Stopped), arguments.on_their_device():
+        trace(run, function, arguments)
+    return run
+
+
+def _group(event: BoundPart | Break) -> Group:
+    if isinstance(event, Break):
+        return Group((event.name,), (), event.reason, event.line)
+    names = (step.function.removeprefix("compensated_").removesuffix("_by_scalar") for step in event.part.graph.steps)
+    return Group(tuple(name for name in names if name not in ("operand", "cast")) or ("copy",), event.part.shape)
 
 
 def _candidates(

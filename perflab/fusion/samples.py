@@ -16,7 +16,7 @@ from perflab.core.operation import Peer
 from perflab.core.problem import Spec
 from perflab.core.sampling import GPU_BYTES
 from perflab.fusion.problem import FusedProblem
-from perflab.fusion.tracing.trace import Part, Trace, trace
+from perflab.fusion.tracing.trace import SingleLoop, single_loop
 from perflab.runtime.peers import in_torch, installed
 from perflab.runtime.state import get_num_threads
 
@@ -40,10 +40,8 @@ class Formula(NamedTuple):
         check_fits("checking the formula: a workspace", (4 * count + 8, elements), np.dtype(np.float32))
         return list(np.random.default_rng(seed).standard_normal((count, elements), np.float32))
 
-    def part(self) -> Part:
-        traced = trace(self.function, self.inputs(2), ())
-        assert isinstance(traced, Trace)
-        return traced.parts[0]
+    def part(self) -> SingleLoop:
+        return single_loop(self.function, self.inputs(2))
 
     def problem(self, elements: int) -> FusedProblem:
         part = self.part()

@@ -16,9 +16,11 @@ from numba import int64
 from perflab.backends.cpu.internals import DTYPE, ITEMS, LENGTH, NDIM, SHAPE, STRIDES, TYPE
 from perflab.backends.cpu.machine import call, data_of, integers_at
 from perflab.backends.cpu.records import routine
-from perflab.fusion.walk import TASK_ELEMENTS, Walk
+from perflab.fusion.binding import BoundPart
+from perflab.fusion.replay import Replay, View
+from perflab.fusion.walk import TASK_ELEMENTS
 
-NOT_AN_ARRAY = -1
+NOT_AN_ARRAY, REPEATED = -1, -2
 
 
 def run_if_alike(record: int, arguments: int, result: int) -> int:
@@ -32,6 +34,9 @@ def run_if_alike(record: int, arguments: int, result: int) -> int:
         item, ndim = integers_at(items[i]), at[0]
         if ndim == NOT_AN_ARRAY:
             if items[i] != at[1]:
+                return 0
+        elif ndim == REPEATED:
+            if items[i] != items[at[1]]:
                 return 0
         elif item[TYPE] != array_type or item[DTYPE] != at[1] or item[NDIM] & 0xFFFFFFFF != ndim:
             return 0
@@ -60,19 +65,20 @@ def _runner() -> Callable[..., int]:
 class Shortcut:
     """`run(arguments, allocate())` fills its second argument and returns 1, or returns 0."""
 
-    def __init__(
-        self,
-        loop: int,
-        walk: Walk,
-        values: Sequence[Any],
-        operands: Sequence[int | np.ndarray],
-        allocate: Callable[[], np.ndarray],
-    ) -> None:
+    def __init__(self, replay: Replay, bound: BoundPart, values: Sequence[Any]) -> None:
+        walk, loop = bound.loop.walk, bound.variants[0].compile()
+        operands = [each.slot if isinstance(each, View) else each for each in replay.stages[0].arrays[:-1]]
         words = [loop, walk.lengths[1], walk.lengths[0], len(values), len(walk.steps), id(np.ndarray)]
         # The record holds addresses, so what they point to must live as long.
         self._kept = [*operands, *(value.dtype if type(value) is np.ndarray else value for value in values)]
-        for value, kept in zip(values, self._kept[len(operands) :], strict=True):
-            words += [NOT_AN_ARRAY, id(kept)] if kept is value else [value.ndim, id(kept), *value.shape, *value.strides]
+        for place, value in enumerate(values):
+            first = [*map(id, values)].index(id(value))
+            if type(value) is not np.ndarray:
+                words += [NOT_AN_ARRAY, id(value)]
+            elif first < place:
+                words += [REPEATED, first]
+            else:
+                words += [value.ndim, id(value.dtype), *value.shape, *value.strides]
         words += [source if isinstance(source, int) else NOT_AN_ARRAY for source in (*operands, None)]
         for source, steps, itemsize in zip((*operands, None), walk.steps, walk.itemsizes, strict=True):
             words += [
@@ -80,10 +86,18 @@ class Shortcut:
                 steps[1] // itemsize,
                 steps[0] // itemsize,
             ]
-        self.run, self.allocate = partial(_runner(), np.array(words, np.int64)), allocate
+        self.run = partial(_runner(), np.array(words, np.int64))
+        self.allocate, self.holds = replay.allocators[replay.result.slot], replay.holds
 
     @staticmethod
-    def suits(walk: Walk) -> bool:
-        small = len(walk.lengths) == 2 and walk.lengths[0] * walk.lengths[1] <= TASK_ELEMENTS
-        has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
-        return small and has_gil
+    def suits(replay: Replay, bound: BoundPart, values: Sequence[Any]) -> bool:
+        """For a replay whose only stage is `bound`, compiled."""
+        *operands, output = replay.stages[0].arrays
+        is_whole = type(replay.result) is View and len(bound.part.graph.outputs) == 1 and output == replay.result
+        if not (is_whole and replay.is_unconditional and bound.is_one_plain_loop) or replay.result.steps:
+            return False
+        for view in (each for each in operands if isinstance(each, View)):
+            if view.steps or view.slot >= len(values) or type(values[view.slot]) is not np.ndarray:
+                return False
+        lengths, has_gil = bound.loop.walk.lengths, getattr(sys, "_is_gil_enabled", lambda: True)()
+        return len(lengths) == 2 and lengths[0] * lengths[1] <= TASK_ELEMENTS and has_gil

@@ -1,4 +1,4 @@
-"""The names that each line of a function mentions, read from its bytecode."""
+"""What a function's bytecode shows: the names that each line mentions, and the kinds of statement that it has."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -90,3 +90,25 @@ def _name_given(arguments: Sequence[Instruction], place: int | None) -> Instruct
     name, after = arguments[starts[place] : starts[place] + 2]
     is_simple = name.opname != "LOAD_GLOBAL" and isinstance(name.argval, str) and after.opname != "LOAD_ATTR"
     return name if is_simple else None
+
+
+@lru_cache(4096)
+def opcodes_of(code: CodeType) -> frozenset[str]:
+    """By name, with those of the functions and comprehensions that it defines."""
+    inner = (opcodes_of(each) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(each.opname for each in get_instructions(code)).union(*inner)
+
+
+def has_loop(code: CodeType) -> bool:
+    return any("BACKWARD" in name for name in opcodes_of(code))
+
+
+def is_augmented(code: CodeType, offset: int) -> bool:
+    """Whether the instruction there is an operator such as `+=`."""
+    return offset in _augmented_offsets(code)
+
+
+@lru_cache(256)
+def _augmented_offsets(code: CodeType) -> frozenset[int]:
+    operators = (each for each in get_instructions(code) if each.opname == "BINARY_OP")
+    return frozenset(each.offset for each in operators if each.argrepr.endswith("="))

@@ -1,9 +1,11 @@
 """Tells whether the objects that a function has read are still as they were."""
 
 from collections.abc import Callable, Collection
+from functools import lru_cache
 from itertools import chain
 from operator import call, is_
-from typing import Any
+from types import CodeType
+from typing import Any, cast
 
 Read = Callable[[Any], Any]
 _NO_LABEL = "its own attributes"
@@ -62,6 +64,22 @@ class Guard:
             return label
         return self._replaced(list(chain.from_iterable(self._collections)), self._items, self._item_labels)
 
+    @property
+    def labels(self) -> list[str]:
+        return list(dict.fromkeys([*self._identical.labels, *self._equal.labels]))
+
+    def compiled(self) -> Callable[[], bool]:
+        """A test that nothing watched so far has changed. It is one expression, for calls of about a microsecond."""
+        identical, equal = self._identical, self._equal
+        scope = {"change": self.change, "is_": is_, "chain": chain, "held": self._collections, "items": self._items}
+        readings = zip(
+            identical.reads + equal.reads, identical.keys + equal.keys, identical.values + equal.values, strict=True
+        )
+        for number, (read, key, value) in enumerate(readings):
+            scope |= {f"read{number}": read, f"key{number}": key, f"value{number}": value}
+        exec(_test_of(len(identical.reads), len(equal.reads), bool(self._items)), scope)
+        return cast(Callable[[], bool], scope.pop("holds"))
+
     def _replaced(self, now: list[Any], before: list[Any], labels: list[str]) -> str | None:
         if all(map(is_, now, before)):
             return None
@@ -74,3 +92,20 @@ class Guard:
         if type(a) is tuple and type(b) is tuple:
             return len(a) == len(b) and all(map(self._is_alike, a, b))
         return type(a) is type(b) and type(a) in self._immutable_types and a == b and repr(a) == repr(b)
+
+
+_TEST = """
+def holds():
+    try:
+        return {} or change() is None
+    except AttributeError:  # what was read has been deleted
+        return False
+"""
+
+
+@lru_cache(256)
+def _test_of(identical: int, equal: int, has_items: bool) -> CodeType:
+    tests = [f"read{n}(key{n}) {'is' if n < identical else '=='} value{n}" for n in range(identical + equal)]
+    if has_items:
+        tests.append("all(map(is_, chain(*held), items))")
+    return compile(_TEST.format(" and ".join(tests) or "True"), "<guard>", "exec")

@@ -82,6 +82,38 @@ _CODE = [
 # Python's own helpers in classes and caches, whose types have no public name.
 _INERT_TYPE_NAMES = "_abc_data", "_lru_list_elem", "_tuplegetter", "TypeVar"
 
+# These learn of an argument only through its special methods, so a proxy may stand in for it.
+_BY_PROTOCOL = """abs all any bool complex dict divmod enumerate filter float format int iter len list map max min next
+    object pow range repr reversed round set slice sorted str sum tuple zip"""
+_TAKING_PROXIES = {
+    id(each): each
+    for each in (
+        *named(builtins, _BY_PROTOCOL),
+        *(each for each in _public(builtins) if isinstance(each, type) and issubclass(each, BaseException)),
+        *(each for module in (math, itertools) for each in _public(module)),
+        *_IMMUTABLE_TYPES,
+        functools.reduce,
+    )
+}
+# The functions of these modules compute from their arguments, and write to nothing else.
+_NUMPY_LIBRARY = """arraypad arraysetops function_base histograms index_tricks nanfunctions polynomial shape_base
+    stride_tricks twodim_base type_check ufunclike"""
+_COMPUTING_MODULES = (
+    *(f"numpy._core.{name}" for name in ("einsumfunc", "fromnumeric", "function_base", "numeric", "shape_base")),
+    *(f"numpy.lib._{name}_impl" for name in _NUMPY_LIBRARY.split()),
+    *(f"scipy.{name}." for name in ("fft", "linalg", "ndimage", "signal", "special")),
+    "numpy.fft.",
+    "numpy.linalg.",
+    "scipy.spatial.distance",
+)
+_NUMPY_COMPILED = """bincount copyto finfo iinfo inner lexsort may_share_memory packbits putmask ravel_multi_index
+    shares_memory unpackbits unravel_index vdot"""
+_COMPUTING = {id(each): each for each in named(np, _NUMPY_COMPILED)}
+_ARRAY_METHODS = """all any argmax argmin argpartition argsort astype choose clip compress conj conjugate copy cumprod
+    cumsum diagonal dot fill flatten item max mean min nonzero partition prod put ravel repeat reshape round
+    searchsorted sort squeeze std sum swapaxes take tobytes tolist trace transpose var view"""
+COMPUTING_METHODS = frozenset(_ARRAY_METHODS.split())
+
 
 class Known:
     """Python's and NumPy's, and those given.
@@ -115,3 +147,30 @@ def is_compiled(kind: type) -> bool:
     methods = (each for each in vars(kind).values() if isinstance(each, DESCRIPTOR_TYPES[:3]))
     is_heap_type = kind.__flags__ & 1 << 9
     return not is_heap_type or any(each.__objclass__ is kind for each in methods)
+
+
+PYTHON_AND_NUMPY = Known()
+
+
+def takes_proxies(function: Any) -> bool:
+    return id(function) in _TAKING_PROXIES
+
+
+def only_computes(function: Any) -> bool:
+    """Whether, given arrays and numbers, it reads and writes nothing but those."""
+    if type(function) is types.BuiltinMethodType and type(function.__self__) is np.ufunc:
+        function = function.__self__
+    if id(function) in _COMPUTING or PYTHON_AND_NUMPY.has(function):
+        return not isinstance(function, DESCRIPTOR_TYPES) and function is not warnings.warn
+    if type(function) is np.ufunc:
+        return getattr(sys.modules.get("scipy.special"), function.__name__, None) is function
+    if type(function) is type(np.sum):
+        function = vars(function)["__wrapped__"]
+    while type(function) is types.FunctionType:
+        if not hasattr(function, "__wrapped__"):
+            return str(function.__globals__.get("__name__")).startswith(_COMPUTING_MODULES)
+        # The library's own decorators are part of the function, and anyone else's may do anything.
+        if not str(function.__globals__.get("__name__")).startswith(("numpy.", "scipy.")):
+            break
+        function = function.__wrapped__
+    return False

@@ -21,7 +21,7 @@ from perflab.core.problem import Spec
 from perflab.fusion.gpu_loop import GpuLoop
 from perflab.fusion.problem import FusedProblem
 from perflab.fusion.samples import FORMULAS
-from perflab.fusion.tracing.trace import trace
+from perflab.fusion.tracing.trace import single_loop
 from perflab.ops.conv.activation import Activation
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
 from perflab.ops.upsample.problem import UpsampleProblem
@@ -41,7 +41,7 @@ def problems(dtype, layout):
 
 
 def generated(function, dtype):
-    (part,) = trace(function, [np.ones((9, 8), dtype)] * 2, (), strict=True).parts
+    part = single_loop(function, list(np.ones((2, 9, 8), dtype)))
     operands = part.arrays([np.ones((9, 8), dtype), np.ones((8, 9), dtype).T])
     problem = FusedProblem(part.graph, part.shape, tuple(map(Spec.of, operands)))
     return GpuLoop(problem, published_gpu("H100")).launch.source

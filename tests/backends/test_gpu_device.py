@@ -20,7 +20,7 @@ from perflab.core.errors import InputError
 from perflab.core.layout import LAYOUTS, arranged
 from perflab.core.operation import OPERATIONS
 from perflab.dispatch.rates import Calibration, calibration_path
-from perflab.fusion.tracing.trace import trace
+from perflab.fusion.tracing.trace import single_loop
 from perflab.measure import gpu as gpu_timing
 from perflab.measure import tiles
 from perflab.measure.devices import device_named
@@ -253,7 +253,7 @@ def test_a_slow_host_is_not_timed_as_the_gpu(emulator):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_activation_and_the_residual_are_part_of_the_kernel(emulator, layout):
     sample = ones(1, 1, 1, 1)
-    (part,) = trace(lambda sums, residual: np.tanh(sums + residual), [sample] * 2, (), shapeless=True).parts
+    part = single_loop(lambda sums, residual: np.tanh(sums + residual), [sample, sample.copy()])
     epilogue, passes = epilogue_of(part.graph, (SUMS, 3), 32), {}
     for side, groups in (3, 1), (1, 1), (3, 4), (5, 4):
         plain = conv((2, 4, 6, 7), (4, 4 // groups, side, side), layout, groups=groups, padding=side // 2)

@@ -9,7 +9,7 @@ import scipy.ndimage
 from scipy.special import ndtr
 
 import perflab
-from perflab.fusion import fused_call, loop
+from perflab.fusion import loop
 from perflab.fusion.executor import Executor
 from tests.fusion.test_numpy import assert_same, check, strictly
 from tests.helpers import VECTOR_UNITS, guarded, randn
@@ -86,8 +86,7 @@ ORDINARY = {
 @pytest.fixture
 def eager(monkeypatch):
     """Whatever can be fused is, as soon as it can be."""
-    monkeypatch.setattr(Executor, "debt", lambda self, loops: 0.0)
-    monkeypatch.setattr(fused_call, "STAGE_SECONDS", -1.0)
+    monkeypatch.setattr(Executor, "waits", False)
     return perflab.fuse
 
 
@@ -305,11 +304,11 @@ def test_a_call_between_groups_may_change_its_shape_or_raise(eager):
     fused, total = eager(distinct), np.zeros(3, np.float32)
     for values in *[[1, 2, 2]] * 3, [1, 2, 3], [1, 1, 1]:
         assert_same(fused(x := np.array(values, np.float32), total), np.unique(x * 2) + 1)
-    assert (total[0], fused.stats.fused_calls) == (5, 2)
+    assert (total[0], fused.stats.fused_calls) == (5, 5)
     fused = eager(solved)
     for a in *[np.eye(2)] * 3, np.zeros((2, 2)), np.eye(2):
         assert_same(fused(a), solved(a))
-    assert fused.stats.fused_calls == 3
+    assert fused.stats.fused_calls == 5
 
 
 def sorts_in_place(x):
@@ -335,9 +334,9 @@ def writes_a_diagonal(x):
 
 
 @pytest.mark.parametrize("function", [sorts_in_place, copies_into, adds_at, writes_a_diagonal])
-def test_a_call_that_writes_or_views_is_never_between_groups(eager, function):
+def test_a_call_that_writes_or_views_lies_between_groups(eager, function):
     compare(function, fused := eager(function), arrays((3, 3)), assert_same)
-    assert fused.stats.fused_calls == 0
+    assert fused.stats.fused_calls == 3
 
 
 def spreads_itself(x):
@@ -356,9 +355,36 @@ def test_what_numpy_does_by_layout_is_kept(eager, function):
     compare(function, eager(function), arrays((12,)), assert_same)
 
 
-def test_a_function_that_cannot_gain_is_soon_no_longer_traced(monkeypatch):
-    fused, a = perflab.fuse(lambda a, k: np.sort(a @ a) + k), randn(8, 8)
-    fused(a, 0.5), fused(a, 1.5)
-    monkeypatch.delattr(type(fused), "_decide")
-    assert_same(fused(a, 2.5), np.sort(a @ a) + 2.5)
-    assert fused.stats.fallbacks == {"the unsupported function matmul": 3}
+def jacobi(steps, a, b):
+    for _ in range(steps):
+        b[1:-1] = a[:-2] * 0.5 + a[2:]
+        a[1:-1] = b[:-2] * 0.5 + b[2:]
+        a[...] = np.minimum(a, 9)
+
+
+def iterated(steps, a, b):
+    for step in range(steps):
+        a = np.minimum(a * 0.5 + step, b)
+    return a
+
+
+def row_by_row(steps, a, b):
+    rows = np.empty((steps, len(a)), a.dtype)
+    for step in range(steps):
+        rows[step] = a * step + b
+    return rows
+
+
+def until_settled(steps, a, b):
+    while steps and (a < 1e30).all():
+        a, steps = a + b, steps - 1
+    return a
+
+
+@pytest.mark.parametrize("function", [jacobi, iterated, row_by_row, until_settled])
+def test_a_loop_of_time_steps_reuses_its_groups(eager, function):
+    fused = eager(function)
+    compare(function, fused, lambda: [400, *arrays((70,), (70,))()], assert_same)
+    assert fused.stats.fused_calls == 3
+    assert fused.stats.compiles <= 4
+    assert set(fused.stats.fallbacks) <= {"a branch on data"}

@@ -1,7 +1,8 @@
-"""When a fused function compiles, what makes it trace again, and how it falls back."""
+"""What makes a fused function compile or trace again, and how it falls back."""
 
 import os
 import pickle
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,6 +17,7 @@ K = 2
 CONFIG = SimpleNamespace(k=2)
 TABLE = np.array([2], np.float32)
 X = np.array([1, -2], np.float32)
+MASKED = np.ma.array(X, mask=[0, 1])
 
 
 def times_k(x):
@@ -53,7 +55,7 @@ def test_nothing_that_the_function_reads_goes_stale(monkeypatch):
 def test_a_name_defined_after_the_function_is_still_guarded():
     fused = perflab.fuse(lambda x: x * later, strict=True)
     later = 2
-    assert "closed-over later" in perflab.explain(fused, X).guards[-1]
+    assert "unchanged: closed-over later" in perflab.explain(fused, X).guards
     assert fused(X).tolist() == [2, -4]
 
 
@@ -82,27 +84,7 @@ def test_common_subexpressions_are_computed_once():
     assert (plan.graph.count("exp("), plan.graph.count("multiply("), plan.graph.count("sin(")) == (1, 1, 0)
     assert plan.fused_bytes == 3 * 4000 + 2 * 4
     assert plan.unfused_bytes == 12 * 4000 + 2 * 4
-    assert all(part in str(plan) for part in ("def fused(", "in0: float32, contiguous", "np.exp", "Bytes moved"))
-
-
-def test_it_profiles_until_compiling_pays(monkeypatch):
-    monkeypatch.setattr(Variant, "is_compiled", lambda self: False)
-    fused, x = perflab.fuse(lambda x: (x + 1) * (x - 1)), randn(500_000)
-    assert perflab.explain(fused, x).chosen == "numpy"
-    while not fused.stats.compiles:
-        np.testing.assert_array_equal(fused(x), (x + 1) * (x - 1))
-        assert fused.stats.profiled_calls < 5000
-    plan = perflab.explain(fused, x)
-    saving = plan.candidates[1].seconds - plan.candidates[0].seconds
-    assert plan.chosen == "fused"
-    assert fused.stats.profiled_calls == pytest.approx(
-        executor.compile_seconds(*{v.graph for v in fused.executor.ready}) / saving, abs=3
-    )
-
-    tiny = perflab.fuse(lambda x: x + 1)
-    for _ in range(3000):
-        tiny(X)
-    assert (tiny.stats.compiles, tiny.stats.profiled_calls) == (0, 3000)
+    assert all(part in str(plan) for part in ("def fused(", "in0: float32, contiguous", "numpy.exp", "Bytes moved"))
 
 
 def test_a_loop_on_disk_is_used_at_once():
@@ -143,7 +125,7 @@ def keeping(x):
     [
         (lambda x: x if x > 0 else -x, X[1:], "a branch on data"),
         (lambda x: x - x.prod(), X, "unsupported method prod"),
-        (lambda x: x - x.strides[0], X, "unsupported attribute strides"),
+        (lambda x: x - x.real, X, "unsupported attribute real"),
         (lambda x: np.cumsum(x), X, "unsupported function cumsum"),
         (lambda x: np.add.accumulate(x) * x, X, "add.accumulate"),
         (lambda x: x[[1, 0]] + 1, X, "indexing"),
@@ -151,7 +133,7 @@ def keeping(x):
         (lambda x: x + float(x[0]), X, "values"),
         (lambda x: x * 1j, X, "complex"),
         (lambda x: x * 2, np.ma.array(X, mask=[0, 1]), "subclass MaskedArray"),
-        (lambda x: x * np.ma.array(X, mask=[0, 1]), X, "MaskedArray"),
+        (lambda x: x * MASKED, X, "MaskedArray"),
         (lambda x: x * 2, 3.0, "no array"),
         (add_at_indices, X, "a write"),
         (forgiving, X, "unsupported function sort"),
@@ -164,7 +146,7 @@ def test_fallbacks_give_the_original_answer_and_a_reason(function, x, reason):
         answer = fused(x)
         assert repr(answer) == repr(expected)
     ((recorded, count),) = fused.stats.fallbacks.items()
-    assert (reason in recorded, count, fused.stats.compiles) == (True, 2, 0)
+    assert (reason in recorded, count) == (True, 2)
     assert reason in str(perflab.explain(fused, x))
     with pytest.raises(perflab.FusionError, match=reason):
         perflab.fuse(function, strict=True)(x)
@@ -204,6 +186,11 @@ def test_pickling(tmp_path):
     (tmp_path / "cell").write_bytes(pickle.dumps(scope["cell"]))
     code = "import numpy, pickle; f = pickle.load(open('cell', 'rb')); print(f(-numpy.ones(1, 'f4')), f.stats.compiles)"
     assert python(code, cwd=tmp_path) == "[2.] 1"
+
+
+def test_a_function_that_the_release_pickled_by_value_opens():
+    code = "import numpy, pickle; f = pickle.load(open('fused_0.1.0.pickle', 'rb')); print(f(-numpy.ones(1)))"
+    assert python(code, cwd=Path(__file__).parents[1] / "samples") == "[1.]"
 
 
 def test_methods_and_tensors():

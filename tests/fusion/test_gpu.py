@@ -7,7 +7,7 @@ import pytest
 
 import perflab
 from perflab.backends.cuda import arrays
-from perflab.fusion.tracing.stages import Break
+from perflab.fusion.tracing.scope import Scope
 from tests.fusion import test_maths as maths
 from tests.fusion.test_numpy import (
     BINARY,
@@ -129,8 +129,8 @@ def test_a_host_array_is_refused_as_an_argument_and_copied_from_a_closure(gpu):
         assert_same(fetched(fused(x)), ar(2, 3) + row)
 
 
-def test_fallback_runs_the_function_on_the_device_arrays(gpu):
-    fused, x = perflab.fuse(lambda x: x[:: -x.itemsize // 4]), arrays.upload(ar(5))
+def test_a_break_runs_on_the_device_arrays(gpu):
+    fused, x = perflab.fuse(lambda x: x[:: -1 if x.flags.c_contiguous else 1]), arrays.upload(ar(5))
     assert fused(x, out=x) is x
     assert_same(fetched(x), ar(5)[::-1])
     assert sum(fused.stats.fallbacks.values()) == 1
@@ -149,14 +149,13 @@ def test_groups_lie_around_cupys_own_reductions_and_calls(gpu, monkeypatch):
     def function(x):
         return np.sort(x * 2 - x.max(axis=1, keepdims=True)) + 1
 
-    def through_the_host(stage, slots, called=Break.called):
-        result = called(stage, [arrays.download(a) if arrays.is_device_array(a) else a for a in slots])
-        return arrays.upload(result) if any(map(arrays.is_device_array, slots)) else result
+    def through_the_host(scope, function, args, kwargs):
+        return arrays.upload(function(arrays.download(args[0]), *args[1:], **kwargs))
 
     if gpu.gpu.name == "emulator":  # which cannot run CuPy's kernels
-        monkeypatch.setattr(Break, "called", through_the_host)
+        monkeypatch.setattr(Scope, "call_from_users_line", through_the_host)
     fused, x = perflab.fuse(function), randn(5, 9)
-    assert [bool(group.reason) for group in perflab.explain(fused, arrays.upload(x)).groups] == [True, False] * 2
+    assert [bool(group.reason) for group in perflab.explain(fused, arrays.upload(x)).groups] == [0, 1, 0, 1, 0]
     assert_same(fetched(fused(arrays.upload(x))), function(x))
     assert fused.stats.fused_calls == 1
     check(lambda x: x - x.max(axis=1, keepdims=True), arrays.upload(x))
@@ -178,7 +177,29 @@ def test_an_argument_that_is_rewritten_by_another_name_is_read_where_it_was_used
         arrays.copy(other, x)
         return before + a
 
-    assert_same(fetched(strictly(function)(x)), ar(5) * 3 + 10)
+    assert_same(fetched(perflab.fuse(function)(x)), ar(5) * 3 + 10)
+
+
+def test_arguments_are_written_and_may_overlap(gpu):
+    def step(a, b):
+        a[1:] += b[:-1] * 2
+
+    fused, theirs = strictly(step), ar(20)
+    ours = arrays.upload(theirs)
+    for first, second in (0, 10), (0, 10), (0, 1), (0, 0):
+        step(theirs[first : first + 8], theirs[second : second + 8])
+        fused(ours[first : first + 8], ours[second : second + 8])
+        assert_same(fetched(ours), theirs)
+
+
+def test_a_device_array_from_outside_is_read_where_it_lies(gpu):
+    x, row = arrays.upload(ar(2, 3)), arrays.upload(ar(3))
+    fused = strictly(lambda x: x + row)
+    for shift in range(3):
+        arrays.copy(arrays.upload(ar(3) + shift), row)
+        assert_same(fetched(fused(x)), ar(2, 3) + ar(3) + shift)
+    row = arrays.upload(ar(3) * 7)
+    assert_same(fetched(fused(x)), ar(2, 3) + ar(3) * 7)
 
 
 def test_explain_shows_the_cuda_source(gpu):

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import pickle
 from collections import namedtuple
 from types import SimpleNamespace
 
@@ -9,7 +10,6 @@ import numpy as np
 import pytest
 
 import perflab
-from perflab.fusion import fused_call, tensors
 from perflab.fusion.executor import Executor
 from tests.fusion.test_numpy import assert_same, check, f32, strictly
 from tests.helpers import ar, assert_close, randn
@@ -21,9 +21,7 @@ Pair = namedtuple("Pair", "first second")
 @pytest.fixture(params=[False, True], ids=["lenient", "strict"])
 def fuse(request, monkeypatch):
     """Whatever can be fused is, from the first call."""
-    monkeypatch.setattr(Executor, "debt", lambda self, loops: 0.0)
-    monkeypatch.setattr(fused_call, "trace_seconds", lambda graph: -1.0)
-    monkeypatch.setattr(tensors, "VIEWING_SECONDS", -np.inf)
+    monkeypatch.setattr(Executor, "waits", False)
     return perflab.fuse(strict=request.param)
 
 
@@ -113,14 +111,23 @@ def raises_on_division(x):
         lambda x: x * 2 if np.shares_memory(x, X) else x - 1,
         lambda x: x * 2 if type(x) is np.ndarray else x - 1,
         lambda x: x * 2 if hasattr(x, "__array_interface__") else x - 1,
+        lambda x: x * 2 if type(x + 1) is np.ndarray and type(x.sum()) is np.float32 else x - 1,
+        lambda x: x * 2 if np.isscalar(x.sum()) and not callable(x) and not hasattr(x, "keys") else x - 1,
+        lambda x: x * 2 if x[1:].base is x else x - 1,
+        lambda x: x * memoryview(x + 1)[0],
+        lambda x: x * len(pickle.dumps(x + 1)),
+        lambda x: x * len(f"{x + 1} {x.sum():.3f} {x!r}"),
+        lambda x: eval("x * 2") + locals()["x"],
+        lambda x: np.float32(x).__imul__(1) + np.float64(2) * x,
         forgives_type_errors,
         raises_on_division,
     ],
 )
-def test_what_would_tell_a_tracer_from_an_array_is_not_fused(function):
-    fused = perflab.fuse(function)
-    assert_same(fused(X), function(X))
-    assert sum(fused.stats.fallbacks.values()) == 1
+@pytest.mark.parametrize("fuse", [False], indirect=True)
+def test_nothing_tells_a_lazy_array_from_a_real_one(fuse, function):
+    fused = fuse(function)
+    for x in X, X, X + 0, X + 0, X:
+        assert_same(fused(x), function(x))
 
 
 def test_a_functions_own_out_is_passed_to_it(fuse):

@@ -211,7 +211,7 @@ def test_the_shortcut_notices_every_kind_of_difference():
     for arguments in [*others, (x + 1, x - 1, 2), (x.astype(">f4"), x, 2)]:
         for _ in range(3):
             assert_same(fused(x, x, 2), x * 2 + x)
-        assert fused._shortcut
+        assert fused._repeats.shortcut
         assert_same(fused(*arguments), fused.__wrapped__(*arguments))
     fused(x, x, 2)
     with pytest.raises(perflab.FusionError, match="MaskedArray"):

@@ -1,7 +1,8 @@
-"""An array that is not traced is read as it stands at each use, however the function then writes to it."""
+"""An array is read as it stands at each use, however the function then writes to it."""
 
 import ctypes
 import operator
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -67,19 +68,21 @@ linalg.blas.daxpy(np.ones(4), c)
 np.random.default_rng(0).shuffle(c)
 """.strip().splitlines()
 X = np.array([1.0, 2, 3, 4])
+SCOPE = {"np": np, "ctypes": ctypes, "operator": operator, "linalg": linalg, "ndimage": ndimage, "special": special}
 
 
 def function_with(write, read):
-    scope = {"np": np, "ctypes": ctypes, "operator": operator, "linalg": linalg, "ndimage": ndimage, "special": special}
+    scope = dict(SCOPE)
     lines = ["c = np.array([3.0, 5, 2, 7])", f"before = {read}", write, f"return before, {read}"]
     exec("\n    ".join(["def function(x):", *lines]), scope)
     return scope["function"]
 
 
 @pytest.mark.parametrize("write", WRITES)
-def test_a_read_is_not_changed_by_a_later_write(fuse, write):  # noqa: F811
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_read_is_not_changed_by_a_later_write(interpreted, strict, write):
     function = function_with(write, "x * c")
-    fused, expected = fuse(function), function(X)
+    fused, expected = perflab.fuse(function, strict=strict), function(X)
     assert not np.array_equal(*expected)
     for _ in range(3):
         assert_same(fused(X), expected)
@@ -108,13 +111,28 @@ def test_a_write_of_traced_values_is_not_lost_on_the_copy(fuse, write):  # noqa:
         assert_same(fused(X), function(X))
 
 
-def test_a_call_stays_in_numpy_if_the_copy_would_cost_more_than_fusing_saves():
-    x, weight = np.ones((256, 1024), np.float32), np.ones((1024, 8192), np.float32)
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("made", ["G", "x", "x * 1", "G[::1]"])
+def test_any_array_may_be_written_by_any_route(interpreted, write, made):
+    """The argument is the global too, on every other call."""
 
-    def layer(x, weight):
-        return np.tanh(np.tanh(x * 2 - 1) * 3) @ weight
+    def history(decorate):
+        scope = SCOPE | {"G": np.array([3.0, 5, 2, 7])}
+        lines = [f"c = {made}", "before = x * c + G", "x += 1", write, "return before, x * c + G"]
+        exec("\n    ".join(["def function(x):", *lines]), scope)
+        function = decorate(scope["function"])
+        return [np.array([*function(x), x, scope["G"]]) for x in (X.copy(), X.copy(), scope["G"], X.copy())]
 
-    def saving(function, *arguments):
-        return perflab.fuse(function).traced(arguments, (), "numpy", waits=False).saving
+    np.testing.assert_allclose(history(perflab.fuse), history(lambda function: function), rtol=1e-12)
 
-    assert saving(layer, x, weight) > 0 > saving(lambda x: layer(x, weight), x)
+
+def test_a_large_array_from_outside_is_not_copied(fuse):  # noqa: F811
+    weight = np.ones(1_000_000)
+    fused = fuse(lambda x: (x * weight).max())
+    fused(weight[:1])
+    tracemalloc.start()
+    for weight[7] in 2, 3:
+        assert fused(X[:1]) == weight[7]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < weight.nbytes / 4

@@ -53,12 +53,11 @@ def assert_same(got, expected):
         (lambda v: v * 2, V.to_sparse()),
     ],
 )
-def test_torchs_answer(function, x):
+def test_torchs_answer(interpreted, function, x):
     fused = perflab.fuse(function)
-    for _ in range(2):
+    for _ in range(3):
         assert_same(fused(x), function(x))
-    assert sum(fused.stats.fallbacks.values()) == 2
-    assert "Falls back" in perflab.explain(fused, x).status
+    assert all(reason in str(perflab.explain(fused, x)) for reason in fused.stats.fallbacks)
     with perflab.fusion_disabled():
         assert_same(fused(x), function(x))
 
@@ -77,13 +76,6 @@ def test_torchs_spellings_are_fused(dtype):
         fused, x = strictly(function), NOISE.view(10, 20).to(dtype)
         torch.testing.assert_close(fused(x), function(x))
         assert (fused.stats.fused_calls, fused.stats.fallbacks) == (1, {})
-
-
-def test_numpys_reductions_follow_numpy():
-    def function(v):
-        return v - np.var(v, axis=1, keepdims=True)
-
-    assert_same(strictly(function)(V), torch.from_numpy(function(V.numpy())))
 
 
 def test_promotion_is_torchs_even_when_strict():
@@ -105,45 +97,82 @@ def test_float_arithmetic_is_fused(fuse):  # noqa: F811
     assert fused.stats.fused_calls == 3
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda v: np.where(v > 0, v * 0.5, 0),
-        lambda v: v.astype(np.float32) * 2,
-        lambda v: ~np.isnan(v),
-        lambda v: v.astype(np.float64).cumsum(),
-        lambda v: v[::-1].copy(),
-    ],
-)
-def test_what_works_only_by_numpys_rules_still_does(function):
-    fused, expected = perflab.fuse(function), torch.from_numpy(function(INTEGERS.numpy()))
+@pytest.mark.parametrize("function", [lambda v: np.where(v > 0, v * 0.5, 0), lambda v: ~np.isnan(v), np.asarray])
+def test_numpys_functions_do_as_they_would_undecorated(fuse, function):  # noqa: F811
+    fused = fuse(function)
     for _ in range(3):
-        assert_same(fused(INTEGERS), expected)
+        assert_same(fused(INTEGERS), function(INTEGERS))
 
 
-def test_a_subclass_keeps_its_type_or_else_numpys_rules():
+@pytest.mark.parametrize("step", ["v.astype(np.float64)", "v[::-1]", "np.var(v, axis=1, keepdims=True)", "1 - (v > 0)"])
+def test_a_function_that_fails_on_tensors_has_its_effects_once(fuse, step):  # noqa: F811
+    scope, v = {"np": np, "calls": []}, V.clone()
+    exec(f"def function(v):\n    calls.append(1)\n    v += 1\n    return {step}", scope)
+    with pytest.raises(Exception) as undecorated:
+        scope["function"](v)
+    with pytest.raises(undecorated.type):
+        fuse(scope["function"])(v)
+    assert_same(v, V + 2)
+    assert scope["calls"] == [1, 1]
+
+
+def test_a_subclass_keeps_its_type():
     class Tagged(torch.Tensor):
         pass
 
     assert type(perflab.fuse(lambda v: v * 2)(V.as_subclass(Tagged))) is Tagged
-    assert_same(perflab.fuse(lambda v: v.astype(np.float64))(V.as_subclass(Tagged)), V.double())
 
 
-def test_a_failed_try_on_tensors_leaves_the_arguments_as_they_were():
-    def function(v):
-        v += 1
-        return v.astype(np.float64)
-
-    v = V.clone()
-    assert_same(perflab.fuse(function)(v), V.double() + 1)
-    assert_same(v, V + 1)
+def reshapes_in_place(v):
+    y = v * 2
+    y.unsqueeze_(0)
+    return y + 1
 
 
-def test_a_function_left_to_torch_may_later_need_numpy():
-    fused = perflab.fuse(lambda v: v * 2 if v.sum() > 0 else v.astype(np.float64))
-    for v in V, V, V, -V, V:
-        assert_same(fused(v), v * 2 if v.sum() > 0 else v.double())
-    assert fused.stats.fallbacks == {"a branch on data": 5}
+def swaps_its_data(v):
+    y, before = v * 2, v + 1
+    y.data = before * 3
+    return y - before
+
+
+def writes_through_a_view(v):
+    y = v * 2
+    row, before = y[0], y + 1
+    row.mul_(10)
+    y[1] = 7
+    return y + before
+
+
+def turns_gradients_on(v):
+    y = (v * 2).requires_grad_()
+    (y * y).sum().backward()
+    return y.grad + v
+
+
+@pytest.mark.parametrize("function", [reshapes_in_place, swaps_its_data, writes_through_a_view, turns_gradients_on])
+def test_groups_lie_around_what_torch_does(interpreted, function):
+    fused = perflab.fuse(function)
+    for _ in range(3):
+        assert_same(fused(V), function(V))
+    assert fused.stats.fused_calls == 3
+
+
+def test_a_modules_parameters_are_fused_unless_they_need_gradients(interpreted):
+    class Scale(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(V.clone())
+
+        @perflab.fuse
+        def forward(self, x):
+            return x * self.weight + 1
+
+    module = Scale()
+    with torch.no_grad():
+        assert_same(module(V), V * V + 1)
+    assert not module.forward.stats.fallbacks
+    module(V).sum().backward()
+    assert_same(module.weight.grad, V)
 
 
 def test_a_repeated_write_to_a_tensor_is_made_once_with_no_copy(monkeypatch):
@@ -159,38 +188,6 @@ def test_a_repeated_write_to_a_tensor_is_made_once_with_no_copy(monkeypatch):
     with pytest.raises(TypeError):
         step(v, 1)
     assert v.tolist() == [5] * 4
-
-
-def test_a_writer_with_a_branch_may_later_need_numpy():
-    @perflab.fuse
-    def step(v):
-        v += 1
-        return v.astype(np.float64) if v[0] > 2 else v * 1
-
-    v = torch.zeros(4)
-    assert [step(v).dtype for _ in range(3)] == [torch.float32, torch.float32, torch.float64]
-    assert v.tolist() == [3] * 4
-
-
-def looped(v, times):
-    v += 1
-    for _ in range(times):
-        v = v.astype(np.float64)
-    return v * 1
-
-
-def handed_on(v, then):
-    v += 1
-    return then(v)
-
-
-@pytest.mark.parametrize(
-    ("function", "first", "later"), [(looped, 0, 1), (handed_on, lambda v: v * 1, lambda v: v.astype(np.float64))]
-)
-def test_a_writers_argument_may_later_lead_to_numpy(function, first, later):
-    step, v = perflab.fuse(function), torch.zeros(4)
-    assert [step(v, each).dtype for each in (first, first, later)] == [torch.float32, torch.float32, torch.float64]
-    assert v.tolist() == [3] * 4
 
 
 def test_gradients_flow(fuse):  # noqa: F811

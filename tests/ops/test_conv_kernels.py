@@ -21,7 +21,7 @@ from perflab.core.layout import LAYOUTS, arranged
 from perflab.core.operation import OPERATIONS
 from perflab.core.problem import Spec
 from perflab.dispatch.rates import shipped_calibration
-from perflab.fusion.tracing.trace import trace
+from perflab.fusion.tracing.trace import single_loop
 from perflab.measure.checking import TOLERANCES
 from perflab.ops.conv.activation import epilogue_of
 from perflab.ops.conv.cpu.epilogue import SUMS
@@ -206,7 +206,7 @@ def test_an_epilogue_reads_a_residual_and_a_value_for_each_channel(machine, kern
     problem = replace(awkward_problem(kernel), layout=layout)
     inputs, shape = problem.random_inputs(), problem.output_shape
     residual, scale = guarded(channels_last(randn(*shape))), guarded(randn(1, shape[1], 1, 1))
-    (part,) = trace(lambda sums, a, b: np.maximum(sums + a, 0) * b, [residual.copy(), residual, scale], ()).parts
+    part = single_loop(lambda sums, a, b: np.maximum(sums + a, 0) * b, [residual.copy(), residual, scale])
     operands = tuple((SUMS, 3, 4)[each] if isinstance(each, int) else each.tobytes() for each in part.operands)
     epilogue = epilogue_of(part.graph, operands, 64)
     out = guarded(arranged(np.full(shape, np.nan, np.float32), layout))
@@ -229,7 +229,7 @@ def test_a_residual_and_a_clamp_need_no_loop_of_their_own(machine, kernel):
     def function(sums, residual):
         return np.clip(sums + residual if adds else sums, -0.1, 0.4)
 
-    (part,) = trace(function, [residual.copy(), residual], ()).parts
+    part = single_loop(function, [residual.copy(), residual])
     operands = tuple((SUMS, 3)[each] if isinstance(each, int) else each.tobytes() for each in part.operands)
     arrays = [*inputs, residual, out := guarded(np.zeros_like(residual))]
     planned = replace(problem, epilogue=epilogue_of(part.graph, operands, 64))

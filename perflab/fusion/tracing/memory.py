@@ -1,349 +1,369 @@
-"""Turns views and writes into pure steps, and groups the steps into stages.
+"""Lazy arrays, the writes that wait to be made, and the groups that compute them.
 
-An array that the function makes stays a formula until something needs its memory. A write stays pending, and
-answers reads of the same view, until another view of its elements is used. So most functions become one group.
+An array that the function makes stays a formula until something needs its memory. A write stays pending, and answers
+reads of the same view, until another view of its elements is used. Views are real ones, so their addresses show what
+overlaps, whichever names they were reached by. Every step reads memory as it is before the pending writes.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable, Sequence
-from operator import methodcaller
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import numpy as np
 
+from perflab.backends.cpu.memory import output_allocator
+from perflab.backends.cuda import arrays
 from perflab.core.layout import Shape
-from perflab.core.problem import Spec
-from perflab.fusion.graph import Graph, needed
-from perflab.fusion.tracing.recorder import Node, Recorder, is_plain_array, trimmed
-from perflab.fusion.tracing.stages import Blank, Break, Part, Source, Stage, View, leaves, slot_of
-from perflab.fusion.walk import memory_order, spread, strides_in_order
+from perflab.fusion.graph import Graph, Step, needed
+from perflab.fusion.part import Part
+from perflab.fusion.replay import Source, Tape, View, leaves
+from perflab.fusion.tracing.proxy import users_frame
+from perflab.fusion.tracing.recorder import SCALAR_TYPES, Node, Recorder, Unsupported, checked, trimmed
+from perflab.runtime.arrays import is_addressable
 
-# Each may need compiling.
-MAX_STAGES = 200
+# Compiling takes about 10 ms a step. A loop in the function ends its group at the first of these, and any code at
+# the second.
+LOOP_STEPS, MAX_STEPS = 128, 1000
 # Steps of NumPy's exact search for an element that two views share.
 _OVERLAP_WORK = 1000
 
 
 class Storage:
-    """The memory that tracers view: a `node` until it gets a `slot`.
+    """What an array shares with its views. It `is_private` while only lazy arrays can reach its memory.
 
-    Its `shadow` has its layout, and shows what a view would cover. It is never read or written.
+    It `is_traced` if it is an argument, or is computed from one.
     """
 
-    __slots__ = "__weakref__", "dtype", "in_c_order", "node", "pending", "shadow", "shape", "slot"
+    __slots__ = "__weakref__", "is_private", "is_traced", "slot"
 
-    def __init__(self, shape: Shape, dtype: np.dtype, node: Any = None, slot: Any = None, shadow: Any = None) -> None:
-        self.shape, self.dtype, self.node, self.slot, self.shadow = shape, dtype, node, slot, shadow
-        self.pending: list[tuple[Window, Node]] = []
-        self.in_c_order = False
+    def __init__(self, slot: int, is_private: bool) -> None:
+        self.slot, self.is_private, self.is_traced = slot, is_private, False
 
 
-class Window(NamedTuple):
-    """Some view of a storage. With no `steps` it is the whole, and needs no `shadow` of its own."""
+class Array:
+    """A formula in `node`, until it has `memory`: a NumPy or CuPy array, which `steps` make of its storage's.
 
-    steps: tuple[Callable[[Any], Any], ...] = ()
-    shadow: Any = None
-
-
-# A value, and the slot for a new array of it or the view to write it to.
-Entry = tuple[Node, int | View]
-
-
-class Draft(NamedTuple):
-    """A group's values and where they go, before those that nothing reads are dropped."""
-
-    entries: list[Entry]
-
-
-class MemoryRecorder(Recorder):
-    """`arguments` are those of the call. Arrays on a GPU have stand-ins there, whose strides mean nothing.
-
-    `writes` says whether the function's code shows a write in place.
-    It is `entangled` once it has written an argument that shares memory with another.
+    `is_scalar` marks a NumPy scalar, which is what a ufunc makes of 0-d arrays, and which `+=` does not change.
     """
 
-    on_gpu = False
-    # Why writes cannot be followed, to any array and to the arguments.
-    against_writes: str | None = None
-    against_argument_writes: str | None = None
-    # If set, it records an argument as it stands at each use.
-    read_argument: Callable[[np.ndarray], Node] | None = None
+    __slots__ = "__weakref__", "is_scalar", "memory", "node", "steps", "storage", "tensor"
 
-    def __init__(self, arguments: Sequence[Any], writes: bool) -> None:
+    def __init__(self, storage: Storage, node: Any = None, memory: Any = None) -> None:
+        self.storage, self.node, self.memory, self.is_scalar = storage, node, memory, False
+        self.steps: tuple[Callable[[Any], Any], ...] = ()
+        self.tensor: Any = None
+
+    @property
+    def shape(self) -> Shape:
+        return (self.node or self.memory).shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return (self.node or self.memory).dtype
+
+    @property
+    def source(self) -> View:
+        return View(self.storage.slot, self.steps)
+
+
+class _Operand(NamedTuple):
+    memory: Any
+    source: Source
+
+
+class _Write(NamedTuple):
+    """It `is_first` if nothing has read its memory, so that it can be made at any time.
+
+    `storage` is weak, since a write to private memory is dropped with the last array that could read it.
+    """
+
+    node: Node
+    target: _Operand
+    is_first: bool
+    storage: Callable[[], Storage | None]
+    site: Hashable = None
+
+
+# Runs a part on its operands and outputs, which come from these sources.
+Compute = Callable[[Part, list[Any], list[Source]], None]
+
+
+class Memory(Recorder):
+    """`has_scalars` is false for libraries in which a single element is an array too.
+
+    An error that leaves it `is_computing` is not the fault of the operation that was being recorded.
+    """
+
+    def __init__(self, arguments: Sequence[Any], tape: Tape, compute: Compute, on_gpu: bool, has_scalars: bool) -> None:
         super().__init__(arguments)
-        self.writes = writes
-        self.arguments, self.slots = arguments, len(arguments)
-        self.stages: list[Draft | Blank | Break] = []
-        self.written: set[int] = set()
-        self.entangled = self.has_changed_arguments = False
-        self.commits = 0
-        self._formulas: WeakValueDictionary[int, Storage] = WeakValueDictionary()
-        self._dirty: list[Storage] = []
+        self.tape, self.compute, self.on_gpu, self.has_scalars = tape, compute, on_gpu, has_scalars
+        self._operands: list[_Operand] = []
+        self._formulas: WeakValueDictionary[int, Array] = WeakValueDictionary()
+        self._pending: list[_Write] = []
         self._read: dict[Hashable, Node] = {}
         self._stored: dict[tuple[int, Shape], Node] = {}
+        self._flushes, self.is_computing = 0, False
+        self._sites: set[Hashable] = set()
+        self._loop_site: Hashable = None
 
-    def made(self, node: Node) -> Storage:
-        storage = Storage(node.shape, node.dtype, node)
-        if self.writes:
-            self._formulas[id(storage)] = storage
-        return storage
+    def new(self, node: Node, scalar: bool = False) -> Array:
+        """`scalar` says that NumPy would give a scalar in place of a 0-d array."""
+        if node.strides:
+            node = node.shaped(node.shape, node.dense_strides)
+        array = Array(Storage(self.tape.new_slot(), is_private=True), node)
+        array.is_scalar = scalar and self.has_scalars and not node.shape
+        self._formulas[id(array)] = array
+        return array
 
-    def new_slot(self) -> int:
-        self.slots += 1
-        return self.slots - 1
+    def copy(self, array: Array, scalar: bool = False, in_c_order: bool = False) -> Array:
+        node = self.read(array)
+        return self.new(node.shaped(node.shape) if in_c_order else node, scalar)
 
-    def add_stage(self, stage: Draft | Blank | Break) -> None:
-        if len(self.stages) >= MAX_STAGES:
-            raise self.refuse(f"more than {MAX_STAGES} groups")
-        self.stages.append(stage)
+    def view(self, array: Array, step: Callable[[Any], Any]) -> Array:
+        if array.is_scalar:
+            array = self.copy(array)
+        view = Array(array.storage, memory=step(self.memory_of(array)))
+        view.steps = (*array.steps, step)
+        return view
 
-    def is_argument(self, storage: Storage) -> bool:
-        return storage.slot is not None and storage.slot < len(self.arguments)
+    def memory_of(self, array: Array, is_filled: bool = True) -> Any:
+        """A formula gets memory here, and its values when they are needed."""
+        if array.node:
+            array.memory = self._allocated(array.node, array.storage.slot)
+            node, array.node = array.node, None
+            del self._formulas[id(array)]
+            if is_filled:
+                self._pending.append(_Write(node, _Operand(array.memory, array.source), True, ref(array.storage)))
+        return array.memory
 
-    def shadow_of(self, storage: Storage, window: Window) -> np.ndarray:
-        if storage.shadow is None:
-            is_free = storage.node is not None and not storage.in_c_order
-            strides = self._natural_strides(storage.node) if is_free else None
-            storage.shadow = np.ndarray(storage.shape, storage.dtype, strides=strides)
-        return window.shadow if window.steps else storage.shadow
-
-    def read(self, storage: Storage, window: Window) -> Node:
-        if storage.node is not None:
-            if not window.steps:
-                return storage.node
-            if _covers_the_same(window.shadow, storage.shadow):
-                return storage.node._replace(shape=window.shadow.shape)
-            self.give_memory(storage)
-        if self.read_argument and self.is_argument(storage):
-            return self.read_argument(window.shadow if window.steps else self.arguments[storage.slot])
-        shape = window.shadow.shape if window.steps else storage.shape
-        if (place := self._clear(storage, window)) is not None:
-            return storage.pending[place][1]._replace(shape=shape)
-        key = storage.slot, window.steps and (window.shadow.ctypes.data, shape, window.shadow.strides)
-        if key not in self._read:
-            shadow = window.shadow if window.steps else storage.shadow
-            source = View(storage.slot, window.steps) if window.steps else storage.slot
-            self._read[key] = self.operand(source, shape, storage.dtype, () if shadow is None else shadow.strides)
-        return self._read[key]
-
-    def open_for_writing(self, storage: Storage, window: Window) -> None:
-        """Comes before the value is read, since it may end a group."""
-        if not self.writes:
-            raise self.refuse("a write that the function's code does not show")
-        if reason := self.against_writes or (self.against_argument_writes if self.is_argument(storage) else None):
-            raise self.refuse(reason)
-        if storage.node is not None and (not window.steps or _covers_the_same(window.shadow, storage.shadow)):
-            if window.steps and not window.shadow.flags.writeable:
-                raise ValueError("the array is read-only")
-            return
-        shadow = self.shadow_of(storage, window)
-        if not shadow.flags.writeable:
-            raise ValueError("the array is read-only")
-        if not _is_disjoint_from_itself(shadow):
-            raise self.refuse("a write to an array whose elements share memory")
-        self.give_memory(storage)
-        self._clear(storage, window)
-
-    def write(self, storage: Storage, window: Window, value: Any) -> None:
-        shape = window.shadow.shape if window.steps else storage.shape
-        node = self.broadcast(self.cast(value, storage.dtype), shape)
-        if storage.node is not None:
-            if self.has_other_orders:
-                self.shadow_of(storage, window)  # an update in place keeps the layout, whatever it reads
-            storage.node = node._replace(shape=storage.shape)
-            return
-        if (place := self._clear(storage, window)) is not None:
-            del storage.pending[place]
-        storage.pending.append((window, node))
-        self._dirty += [storage] * (storage not in self._dirty)
-        if self.is_argument(storage):
-            self.written.add(storage.slot)
-            self.entangled = self.entangled or are_entangled(self.arguments, [storage.slot])
-            if self.entangled:
-                self.commit()
-
-    def source_of(self, storage: Storage, window: Window) -> View:
-        """For a library to read."""
-        self.give_memory(storage)
-        if storage.pending:
-            self.commit()
-        return View(storage.slot, window.steps)
-
-    def give_memory(self, storage: Storage) -> None:
-        if storage.node is not None:
-            self.shadow_of(storage, Window())
-            self._emit([self._settled(storage)])
+    def constant(self, array: np.ndarray) -> Node:
+        return self._operand(_Operand(array, array))
 
     def stored(self, node: Node) -> Node:
         if (node.step, node.shape) not in self._stored:
-            self._emit([self._temporary(node)])
+            write = self._temporary(node)
+            self._run([write])
+            self._stored[node.step, node.shape] = self._operand(write.target)
         return self._stored[node.step, node.shape]
 
-    def commit(self) -> None:
-        """Makes the pending writes. A formula that reads what they change is worked out in the same group."""
-        changed = self._sharing({storage.slot for storage in self._dirty})
-        stale = [s for s in self._formulas.values() if s.node is not None and self._slots_read(s.node) & changed]
-        nodes = {(s.node.step, s.node.shape): s.node for s in stale}
-        self.has_changed_arguments |= any(map(self.is_argument, self._dirty))
-        self._emit([self._temporary(node) for key, node in nodes.items() if key not in self._stored], self._writes())
-        for storage in stale:
-            storage.node = self._stored[storage.node.step, storage.node.shape]
-        self._read.clear()
-        self.commits += 1
+    def read(self, value: Any) -> Any:
+        """A node, or a scalar as it is. This may flush, which outdates the nodes that were read before."""
+        if type(value) is not Array:
+            return value if value is None or type(value) in SCALAR_TYPES else self._copied(value)
+        if value.node:
+            return value.node
+        memory = value.memory
+        checked(memory.dtype)
+        if (place := self._make_way(memory)) is not None:
+            return self._pending[place].node.shaped(memory.shape, memory.strides)
+        key = value.storage.slot, _address(memory) if value.steps else 0, memory.shape, memory.strides
+        if key not in self._read:
+            self._read[key] = self._operand(_Operand(memory, value.source))
+        return self._read[key]
 
-    def finish(self, results: Sequence[Storage]) -> list[Stage]:
-        """The stages that the results, and the writes to the arguments, need."""
-        formulas = [storage for storage in dict.fromkeys(results) if storage.node is not None]
-        self._emit([*map(self._settled, formulas)], self._writes())
-        wanted, stages = {*range(len(self.arguments)), *(storage.slot for storage in results)}, list[Stage]()
-        for stage in reversed(self.stages):
-            if isinstance(stage, Draft):
-                if entries := [entry for entry in stage.entries if slot_of(entry[1]) in wanted]:
-                    stages.append(part := self.part_of(entries))
-                    wanted.update(map(slot_of, part.operands))
-            elif isinstance(stage, Break):
-                stages.append(stage)
-                wanted.update(leaf.slot for leaf in leaves(stage.arguments) if type(leaf) is View)
-            elif stage.slot in wanted:
-                stages.append(stage)
-        return stages[::-1]
+    def read_all(self, values: Sequence[Any]) -> list[Any]:
+        while True:
+            flushes, nodes = self._flushes, [self.read(value) for value in values]
+            if flushes == self._flushes:
+                return nodes
 
-    def part_of(self, entries: Sequence[Entry]) -> Part:
-        nodes = [node for node, _ in entries]
-        graph, numbers = Graph.reaching(self.steps, [node.step for node in nodes])
-        shapes, domain = tuple(self.layouts[number][0] for number in numbers), nodes[0].domain
-        shape = domain.shape if domain else trimmed(nodes[0].shape)
-        shape = _padded(shape, max(len(each) for each in (shape, *shapes, *(node.shape for node in nodes))))
-        outputs = [
-            output.then(methodcaller("reshape", _padded(node.shape, len(shape))))
-            if isinstance(output, View) and len(node.shape) != len(shape)
-            else output
-            for node, output in entries
-        ]
-        kept = frozenset(place for place, node in enumerate(nodes) if trimmed(node.shape) != trimmed(shape))
-        axes = tuple(len(shape) + axis for axis in domain.axes) if domain else ()
-        return Part(graph, tuple(self.operands[n] for n in numbers), shape, tuple(outputs), axes, kept, shapes)
+    def assign(self, target: Array, value: Any) -> None:
+        """As `target[...] = value` does, for a lazy array or a value of the target's type."""
+        if target.node:
+            node = self._fitted(self.read(value), target)
+            target.node = node.shaped(node.shape, target.node.strides)
+            return
+        memory, storage, site = target.memory, target.storage, _site()
+        self.check_writable(target)
+        spared = value if type(value) is Array else None
+        # A loop that writes to one part of an array after another takes a group for each, and so reuses it.
+        for write in self._pending:
+            if write.site == site and write.storage() is storage and not _is_the_same(write.target.memory, memory):
+                self.flush(spared)
+                break
+        self._make_way(memory, spared)
+        node, is_first = self._fitted(self.read(value), target), False
+        if (place := self._make_way(memory)) is not None:
+            is_first = self._pending.pop(place).is_first
+        holder = ref(storage) if storage.is_private else lambda: storage
+        self._pending.append(_Write(node, _Operand(memory, target.source), is_first, holder, site))
+        if storage.slot in self.tape.inputs:
+            self.tape.written.add(storage.slot)
 
-    def _clear(self, storage: Storage, window: Window) -> int | None:
-        """The place of a pending write to this very view. One that covers only part of it is made first."""
-        for place, (other, _) in enumerate(storage.pending):
-            if not (window.steps or other.steps):
+    @staticmethod
+    def check_writable(target: Array) -> None:
+        array = target.memory
+        checked(array.dtype)
+        if isinstance(array, np.ndarray) and not array.flags.writeable:
+            raise ValueError("the array is read-only")
+        if not is_addressable(array):
+            raise Unsupported("a write to an array that is unaligned, or in another byte order")
+        # Each axis must step past all that the shorter steps reach.
+        reach = array.itemsize
+        for step, length in sorted((abs(step), n) for step, n in zip(array.strides, array.shape, strict=True) if n > 1):
+            if step < reach and array.size:
+                raise Unsupported("a write to an array whose elements share memory")
+            reach += step * (length - 1)
+
+    def prepare(self, view: Array) -> None:
+        """Ends the group now if reading this view would, since formulas that are made in between would be stored."""
+        for write in self._pending:
+            target = write.target.memory
+            if not write.is_first and overlap(target, view.memory) and not _is_the_same(target, view.memory):
+                return self.flush()
+
+    def end_long_group(self) -> None:
+        """A loop is cut at the same place each time, so that its groups are all one graph."""
+        if len(self.steps) < LOOP_STEPS:
+            return
+        site = _site()
+        if site == self._loop_site or site in self._sites or len(self.steps) >= MAX_STEPS:
+            self._loop_site = site
+            self.flush()
+        else:
+            self._sites.add(site)
+
+    def flush(self, spared: Array | None = None) -> None:
+        """Computes every live array, and makes every write. The formula that is `spared` stays one if it can."""
+        if spared and not self._outlasts_writes(spared):
+            spared = None
+        for array in list(self._formulas.values()):
+            if array is not spared:
+                self.memory_of(array)
+        writes, self._pending = self._pending, []
+        self._emit([write for write in writes if write.storage()])
+        self._flushes += 1
+        self._read, self._stored = {}, {}
+        if not spared:
+            self.steps, self._operands, self._seen, self._sites = [], [], {}, set()
+
+    def drop_writes(self) -> None:
+        """Those to memory that the caller can see."""
+        self._pending = [write for write in self._pending if (storage := write.storage()) and storage.is_private]
+
+    def _outlasts_writes(self, array: Array) -> bool:
+        if not array.node or len(self.steps) >= LOOP_STEPS:
+            return False
+        operands = self._memory_read([array.node])
+        return not any(overlap(write.target.memory, each) for write in self._pending for each in operands)
+
+    def _make_way(self, memory: Any, spared: Array | None = None) -> int | None:
+        """The place of a pending write to this very view. Any that covers only part of it is made first."""
+        for place, write in enumerate(self._pending):
+            if write.target.memory is memory:
                 return place
-            a, b = self.shadow_of(storage, window), self.shadow_of(storage, other)
-            if _covers_the_same(a, b):
-                return place
-            if overlap(a, b):
-                self.commit()
+            if overlap(write.target.memory, memory):
+                if _is_the_same(write.target.memory, memory):
+                    return place
+                if write.is_first:
+                    self._emit([self._pending.pop(place)])
+                else:
+                    self.flush(spared)
                 break
         return None
 
-    def _writes(self) -> list[Entry]:
-        writes: list[Any] = [(node, View(s.slot, window.steps)) for s in self._dirty for window, node in s.pending]
-        while self._dirty:
-            self._dirty.pop().pending = []
-        return writes
+    def _fitted(self, value: Any, target: Array) -> Node:
+        node = self.cast(value, target.dtype)
+        if len(node.shape) > len(target.shape):
+            node = node.shaped(trimmed(node.shape))
+        return self.broadcast(node, target.shape)
 
-    def _settled(self, storage: Storage) -> Entry:
-        """Gives a formula its slot. The loop itself makes the array, unless its layout or rank must be another."""
-        node, storage.slot = storage.node, self.new_slot()
-        is_fixed = storage.shadow is not None or (storage.in_c_order and self.has_other_orders)
-        if is_blank := is_fixed or self._rank_of(node) > len(node.shape):
-            self.add_stage(Blank(storage.slot, Spec.of(self.shadow_of(storage, Window()))))
-        storage.node = None
-        return node, View(storage.slot) if is_blank else storage.slot
+    def _copied(self, value: Any) -> Node:
+        """A list, or an array that is not lazy, as it stands now."""
+        if type(value) is np.ndarray:
+            self.tape.spoil("an array that is copied when it is read")
+        elif type(value) not in (list, tuple) or not all(type(leaf) in SCALAR_TYPES for leaf in leaves(value)):
+            raise Unsupported(f"an operand of type {type(value).__name__}")
+        return self.constant(np.array(value, order="C"))
 
-    def _rank_of(self, node: Node) -> int:
-        """That of the loop which computes it."""
-        rank = max(len(node.shape), len(node.domain.shape) if node.domain else 0)
-        if all(len(shape) <= rank for shape, _ in self.layouts):
-            return rank
-        return max(rank, *(len(self.layouts[number][0]) for number in self._operands_read(node)))
+    def _operand(self, operand: _Operand) -> Node:
+        memory = operand.memory
+        dtype = checked(memory.dtype)
+        node = Node(self._append(Step("operand", (len(self._operands),), dtype)), memory.shape, dtype)
+        self._operands.append(operand)
+        return node.shaped(memory.shape, memory.strides) if memory.ndim > 1 else node
 
-    def _group_of(self, node: Node) -> Hashable:
-        return node.domain or trimmed(node.shape), self._rank_of(node)
+    def _allocated(self, node: Node, slot: int) -> Any:
+        allocate = _allocator(node.shape, node.dtype, node.strides, self.on_gpu)
+        if not self.tape.obstacle:
+            self.tape.allocators[slot] = allocate
+        return allocate()
 
-    def _temporary(self, node: Node) -> Entry:
-        storage = Storage(node.shape, node.dtype, node)
-        strides, entry = self._natural_strides(node), self._settled(storage)
-        self._stored[node.step, node.shape] = self.operand(storage.slot, node.shape, node.dtype, strides)
-        return entry
+    def _temporary(self, node: Node) -> _Write:
+        slot = self.tape.new_slot()
+        return _Write(node, _Operand(self._allocated(node, slot), View(slot)), True, lambda: None)
 
-    def _emit(self, entries: Sequence[Entry], writes: Sequence[Entry] = ()) -> None:
-        """All values are as they were before any of the `writes`. So a group may have to be worked out early."""
-        written = {slot_of(output) for _, output in writes}
-        groups: dict[object, list[Entry]] = {}
-        for entry in (*entries, *writes):
-            groups.setdefault(self._group_of(entry[0]), []).append(entry)
-        changed: set[int | None] = set()
-        drafts: list[Draft] = []
-        for group in groups.values():
-            if changed and any(self._slots_read(node) & changed for node, _ in group):
-                self.add_stage(Draft([self._temporary(n) if slot_of(o) in written else (n, o) for n, o in group]))
-                drafts += [Draft([(self.stored(node), output)]) for node, output in group if slot_of(output) in written]
-            else:
-                drafts.append(Draft(group))
-            changed |= self._sharing(written & {slot_of(output) for _, output in group})
-        for draft in drafts:
-            self.add_stage(draft)
+    def _emit(self, writes: Sequence[_Write]) -> None:
+        """Makes them as if at once. One that would spoil what is yet to be read goes through a temporary."""
+        self.is_computing = True
+        by_shape: dict[Hashable, list[_Write]] = {}
+        for write in writes:
+            by_shape.setdefault(write.node.domain or trimmed(write.node.shape), []).append(write)
+        groups = sorted(by_shape.values(), key=lambda group: not all(write.is_first for write in group))
+        delayed: list[_Write] = []
+        for number, group in enumerate(groups):
+            if not all(write.is_first for write in group):
+                own = self._memory_read([write.node for write in group])
+                later = self._memory_read([write.node for other in groups[number + 1 :] for write in other])
+                for place, write in enumerate(group):
+                    target = write.target.memory
+                    is_read_shifted = any(overlap(target, each) and not _is_the_same(target, each) for each in own)
+                    if is_read_shifted or any(overlap(target, each) for each in later):
+                        group[place] = self._temporary(write.node)
+                        delayed.append(write._replace(node=self._operand(group[place].target)))
+            self._run(group)
+        for write in delayed:
+            self._run([write])
+        self.is_computing = False
 
-    def _sharing(self, slots: set[int | None]) -> set[int | None]:
-        """All that a write to these may change."""
-        return slots | {*range(len(self.arguments))} if slots and self.entangled else slots
+    def _run(self, writes: Sequence[_Write]) -> None:
+        nodes, domain = [write.node for write in writes], writes[0].node.domain
+        if 0 in nodes[0].shape:
+            return
+        graph, numbers = Graph.reaching(self.steps, [node.step for node in nodes])
+        given = [*(self._operands[number] for number in numbers), *(write.target for write in writes)]
+        shape = domain.shape if domain else trimmed(nodes[0].shape)
+        kept = frozenset(place for place, node in enumerate(nodes) if trimmed(node.shape) != shape)
+        shape = (1,) * (max(each.memory.ndim for each in given) - len(shape)) + shape
+        part = Part(graph, shape, tuple(len(shape) + axis for axis in domain.axes) if domain else (), kept)
+        self.compute(part, [each.memory for each in given], [each.source for each in given])
 
-    def _operands_read(self, node: Node) -> list[int]:
-        steps = (self.steps[number] for number in needed(self.steps, [node.step]))
-        return [step.arguments[0] for step in steps if step.function == "operand"]
-
-    def _slots_read(self, node: Node) -> set[int | None]:
-        sources: list[Source] = [self.operands[number] for number in self._operands_read(node)]
-        return {*map(slot_of, sources)}
-
-    def _natural_strides(self, node: Node) -> Shape:
-        """Its axes lie in the order of those that it reads."""
-        shape, order = node.shape, list(range(len(node.shape)))
-        if self.has_other_orders:
-            layouts = [self.layouts[number] for number in self._operands_read(node)]
-            shape = _padded(shape, max(len(shape), *(len(own) for own, _ in layouts)))
-            order = memory_order(shape, [spread(shape, *layout) for layout in layouts if layout[1]])
-        return tuple(step * node.dtype.itemsize for step in strides_in_order(shape, order))[
-            len(shape) - len(node.shape) :
-        ]
-
-
-def are_entangled(values: Sequence[Any], written: Sequence[int] | set[int]) -> bool:
-    """Whether a write to one of these arguments could change another."""
-    for place in written:
-        for other, value in enumerate(values):
-            if other != place and is_plain_array(value) and np.may_share_memory(values[place], value):
-                return True
-    return False
+    def _memory_read(self, nodes: Sequence[Node]) -> list[Any]:
+        steps = (self.steps[number] for number in needed(self.steps, [node.step for node in nodes]))
+        operands = (self._operands[step.arguments[0]] for step in steps if step.function == "operand")
+        return [operand.memory for operand in operands if type(operand.source) is View]
 
 
-def _padded(shape: Shape, rank: int) -> Shape:
-    return (1,) * (rank - len(shape)) + shape
+@lru_cache(1024)
+def _allocator(shape: Shape, dtype: np.dtype, strides: Shape, on_gpu: bool) -> Callable[[], Any]:
+    steps = Node(0, shape, dtype, None, strides).dense_strides
+    return partial(arrays.empty, shape, dtype, steps) if on_gpu else output_allocator(shape, dtype, steps)
 
 
-def _covers_the_same(a: np.ndarray, b: np.ndarray) -> bool:
+def _site() -> Hashable:
+    frame = users_frame()
+    return id(frame.f_code), frame.f_lasti
+
+
+def _address(array: Any) -> int:
+    return array.__array_interface__["data"][0] if isinstance(array, np.ndarray) else array.data.ptr
+
+
+def _is_the_same(a: Any, b: Any) -> bool:
     """Element for element, once they are broadcast together."""
+    if a.dtype != b.dtype or a.size != b.size or _address(a) != _address(b) or trimmed(a.shape) != trimmed(b.shape):
+        return False
     moves = [[step for length, step in zip(each.shape, each.strides, strict=True) if length != 1] for each in (a, b)]
-    return trimmed(a.shape) == trimmed(b.shape) and moves[0] == moves[1] and a.ctypes.data == b.ctypes.data
+    return moves[0] == moves[1]
 
 
-def overlap(a: np.ndarray, b: np.ndarray) -> bool:
+def overlap(a: Any, b: Any) -> bool:
+    if not isinstance(a, np.ndarray):
+        return arrays.may_overlap(a, b)
     try:
         return np.shares_memory(a, b, _OVERLAP_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
-
-
-def _is_disjoint_from_itself(array: np.ndarray) -> bool:
-    """Each axis must step past all that the shorter steps reach."""
-    reach = array.itemsize
-    for step, length in sorted((abs(step), n) for step, n in zip(array.strides, array.shape, strict=True) if n > 1):
-        if step < reach:
-            return math.prod(array.shape) == 0
-        reach += step * (length - 1)
-    return True

@@ -1,9 +1,10 @@
-"""Records steps while a function is traced. NumPy is asked for every type, and every operand is cast to it."""
+"""Records what a function asks of its arrays as steps. NumPy is asked for every type, and operands are cast to it."""
 
 from __future__ import annotations
 
 import math
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -12,11 +13,9 @@ import numpy as np
 
 from perflab.core.layout import Shape
 from perflab.fusion.graph import TRANSCENDENTAL, Step
-from perflab.fusion.tracing.stages import Source
+from perflab.fusion.walk import memory_order, spread, strides_in_order
 
 BOOL = np.dtype(bool)
-# Compiling takes about 10 ms a step, and more for the longest graphs.
-MAX_STEPS = 1000
 SCALAR_TYPES = frozenset({bool, int, float, complex, *(np.dtype(code).type for code in "?bhilqBHILQefdgFDG")})
 
 COMPARISONS = frozenset(["less", "less_equal", "greater", "greater_equal", "equal", "not_equal"])
@@ -40,12 +39,12 @@ _ON_BOOLEANS = {"add": "bitwise_or", "multiply": "bitwise_and"}
 _PER_UNIT = {"deg2rad": math.pi / 180, "radians": math.pi / 180, "rad2deg": 180 / math.pi, "degrees": 180 / math.pi}
 
 
-class Untraceable(BaseException):
-    """Not an Exception, so that the traced function's own `except Exception` does not swallow it."""
+class Unsupported(Exception):
+    """An operation that is left to its library. One that is `excused` is no error, even with `strict=True`."""
 
-
-class Unsupported(BaseException):
-    """An operation that is not fused. The trace goes on if it can be left to its library."""
+    def __init__(self, reason: str, excused: bool = False) -> None:
+        super().__init__(reason)
+        self.excused = excused
 
 
 class Domain(NamedTuple):
@@ -60,32 +59,36 @@ class Domain(NamedTuple):
 
 
 class Node(NamedTuple):
-    """A step and the shape that it has in this call. It has a `domain` if a reduction leads to it."""
+    """A step and the shape that it has in this call. It has a `domain` if a reduction leads to it.
+
+    `strides` show the order of its axes in memory, and are empty for C's order. Whether a reshape copies turns on that.
+    """
 
     step: int
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: np.dtype
     domain: Domain | None = None
+    strides: Shape = ()
+
+    def shaped(self, shape: Shape, strides: Shape = ()) -> Node:
+        """The same elements, broadcast or with other axes of length one."""
+        if strides:
+            moves = [abs(stride) for stride, length in zip(strides, shape, strict=True) if length > 1]
+            if all(moves) and moves == sorted(moves, reverse=True):
+                strides = ()
+        return Node(self.step, shape, self.dtype, self.domain, strides)
+
+    @property
+    def dense_strides(self) -> Shape:
+        """In elements, for a new array like it."""
+        order = list(range(len(self.shape)))
+        if self.strides:
+            order.sort(key=lambda axis: -abs(self.strides[axis]))
+        return strides_in_order(self.shape, order)
 
 
 def trimmed(shape: Shape) -> Shape:
     return shape[next((axis for axis, length in enumerate(shape) if length != 1), len(shape)) :]
-
-
-def users_line() -> str:
-    """Where the innermost code that is not a library's has got to."""
-    frame: Any = sys._getframe()
-    while frame and str(frame.f_globals.get("__name__")).startswith(
-        ("perflab.ops.", "perflab.fusion.", "numpy.", "scipy.", "torch.")
-    ):
-        if frame.f_code.co_name == "_attempt":
-            return ""
-        frame = frame.f_back
-    return f"line {frame.f_lineno} of {frame.f_code.co_name}" if frame else ""
-
-
-def is_plain_array(value: object) -> bool:
-    return type(value) is np.ndarray or type(value) is np.memmap
 
 
 def scalar_key(value: Any) -> object:
@@ -106,92 +109,50 @@ def _kind(value: Any) -> Any:
     return value.dtype if isinstance(value, Node) else np.asarray(value).dtype
 
 
-class Recorder:
-    """An operand is in a slot, or is an array: a constant, or a copy of one that the function reached.
-
-    `layouts` has each operand's shape and strides. It `has_other_orders` once the axes of one do not lie as in C.
-    """
+class Recorder(ABC):
+    """`arguments` are those of the call."""
 
     def __init__(self, arguments: Sequence[object]) -> None:
-        self.copied_bytes = 0
-        self._copies: dict[Hashable, tuple[np.ndarray, Node]] = {}
         self.steps: list[Step] = []
-        self.operands: list[Source] = []
-        self.layouts: list[tuple[Shape, Shape]] = []
-        self.reaches_arrays = self.has_other_orders = self.is_excused = False
-        self.refusal: str | None = None
-        self.line = ""
         self._seen: dict[Hashable, int] = {}
         self._scalar_arguments = {id(value) for value in arguments if type(value) in SCALAR_TYPES}
 
-    def refuse(self, reason: str) -> Untraceable:
-        if not self.refusal:
-            self.refusal, self.line = reason, users_line()
-        return Untraceable(reason)
+    @abstractmethod
+    def constant(self, array: np.ndarray) -> Node:
+        """An operand that nothing else refers to."""
+
+    @abstractmethod
+    def stored(self, node: Node) -> Node:
+        """The same value, computed now and read from memory."""
 
     def is_given(self, number: object) -> bool:
         return id(number) in self._scalar_arguments
 
-    def operand(self, source: Source, shape: Shape, dtype: np.dtype, strides: Shape = ()) -> Node:
-        step = Step("operand", (len(self.operands),), self._checked(dtype))
-        self.operands.append(source)
-        self.layouts.append((shape, strides))
-        self.notice_order(shape, strides)
-        return self._append(step, shape)
-
-    def notice_order(self, shape: Shape, strides: Shape) -> None:
-        if strides[1:]:
-            moves = [abs(stride) for stride, length in zip(strides, shape, strict=True) if stride and length > 1]
-            self.has_other_orders |= moves != sorted(moves, reverse=True)
-
-    def stored(self, node: Node) -> Node:
-        """The same value, read from memory that an earlier group fills."""
-        raise NotImplementedError
-
     def broadcast(self, node: Node, shape: Shape) -> Node:
         if _broadcast([node.shape, shape]) != shape:
             raise ValueError(f"a value of shape {node.shape} does not broadcast to {shape}")
-        return (node if not node.domain or node.domain.holds(shape) else self.stored(node))._replace(shape=shape)
+        return (node if not node.domain or node.domain.holds(shape) else self.stored(node)).shaped(shape)
 
     def reduce(self, function: str, node: Node, axes: Shape) -> Node:
         """The reduced axes stay, with length one."""
         shape = tuple(1 if axis in axes else length for axis, length in enumerate(node.shape))
         if 0 in node.shape:
-            return self.cast(0, node.dtype)._replace(shape=shape)
+            return self.cast(0, node.dtype).shaped(shape)
         if shape == node.shape:
             return node
         domain = Domain(trimmed(node.shape), tuple(sorted(a - len(shape) for a in axes if node.shape[a] > 1)))
-        key = function, domain, (node := node if node.domain in (None, domain) else self.stored(node)).step
+        terms = node if node.domain in (None, domain) else self.stored(node)
+        key = function, domain, terms.step
         if key not in self._seen:
-            self._seen[key] = self._append(Step(function, (node.step,), node.dtype), shape).step
-        return Node(self._seen[key], shape, node.dtype, domain)
-
-    def plain(self, value: Any) -> Any:
-        """A node, or a scalar as it is."""
-        if type(value) is Node or type(value) in SCALAR_TYPES:
-            return value
-        if type(value) in (list, tuple):
-            value = np.asarray(value)
-        if not is_plain_array(value):
-            raise self.refuse(f"an operand of type {type(value).__name__}")
-        key, bits = (id(value), value.dtype), f"u{self._checked(value.dtype).itemsize}"
-        if key not in self._copies or not np.array_equal(self._copies[key][0].view(bits), value.view(bits)):
-            copy = self.snapshot(value)
-            self._copies[key] = copy, self.operand(copy, copy.shape, copy.dtype, copy.strides)
-        return self._copies[key][1]
-
-    def snapshot(self, array: np.ndarray) -> np.ndarray:
-        """An array that is not traced, as it stands now. The function may write to it before the loops run."""
-        self.reaches_arrays = True
-        self.copied_bytes += array.nbytes
-        return np.array(array)
+            self._seen[key] = self._append(Step(function, (terms.step,), node.dtype))
+        return Node(self._seen[key], shape, node.dtype, domain).shaped(shape, node.strides)
 
     def cast(self, value: Any, dtype: np.dtype) -> Node:
-        dtype = self._checked(dtype)
+        dtype = checked(dtype)
         if not isinstance(value, Node):
             with np.errstate(all="ignore"):
                 constant = np.asarray(value, dtype) if type(value) is int else np.asarray(value).astype(dtype)
-            return self.operand(constant, (), dtype)
+            return self.constant(constant)
         return value if value.dtype == dtype else self.apply("cast", [value], [value.dtype], dtype)
 
     def apply(self, function: str, values: Sequence[Any], types: Sequence[np.dtype], dtype: np.dtype) -> Node:
@@ -206,11 +167,11 @@ class Recorder:
         key = function, dtype, *types, *map(self._identity, values)
         if key not in self._seen:
             arguments = tuple(self.cast(value, kind).step for value, kind in zip(values, types, strict=True))
-            self._seen[key] = self._append(Step(function, arguments, self._checked(dtype)), shape).step
-        return Node(self._seen[key], shape, dtype, domain)
+            self._seen[key] = self._append(Step(function, arguments, checked(dtype)))
+        return Node(self._seen[key], shape, dtype, domain, _strides_of_result(shape, nodes))
 
-    def ufunc(self, ufunc: np.ufunc, inputs: Sequence[Any]) -> Node:
-        values, name = [self.plain(value) for value in inputs], _ALIASES.get(ufunc.__name__, ufunc.__name__)
+    def ufunc(self, ufunc: np.ufunc, values: list[Any]) -> Node:
+        name = _ALIASES.get(ufunc.__name__, ufunc.__name__)
         library = sys.modules.get("scipy.special") if name in _IN_SCIPY else np
         known = name in _SUPPORTED or name in _LOGICAL or name in _PER_UNIT
         if not known or getattr(library, ufunc.__name__, None) is not ufunc:
@@ -219,7 +180,7 @@ class Recorder:
             return self.apply(_LOGICAL[name], [_truth(value) for value in values], [BOOL] * len(values), BOOL)
         if name in COMPARISONS and (special := self._integer_comparison(ufunc, values)):
             return special
-        *types, dtype = map(self._checked, _loop_types(ufunc, tuple(map(_kind, values))))
+        *types, dtype = map(checked, _loop_types(ufunc, tuple(map(_kind, values))))
         if name in _PER_UNIT:
             return self.apply("multiply", [*values, _PER_UNIT[name]], [dtype] * 2, dtype)
         if name == "power":
@@ -247,7 +208,7 @@ class Recorder:
                 if np.iinfo(other_type).min <= value <= np.iinfo(other_type).max:
                     return self.apply(ufunc.__name__, values, [other_type] * 2, BOOL)
                 always = ufunc(*(v if v is value else np.zeros((), other_type) for v in values))
-                return self.cast(always, BOOL)._replace(shape=other.shape)
+                return self.cast(always, BOOL).shaped(other.shape, other.strides)
             if other_type == np.uint64 and isinstance(kinds[side], np.dtype) and kinds[side].kind == "i":
                 unsigned = self.apply(ufunc.__name__, values, [other_type] * 2, BOOL)
                 negative = self.apply("less", [value, 0], [kinds[side]] * 2, BOOL)
@@ -262,16 +223,23 @@ class Recorder:
             return object() if isinstance(value, int) else ("argument", id(value))
         return scalar_key(value)
 
-    def _append(self, step: Step, shape: tuple[int, ...]) -> Node:
-        if len(self.steps) >= MAX_STEPS:
-            raise self.refuse(f"more than {MAX_STEPS} steps")
+    def _append(self, step: Step) -> int:
         self.steps.append(step)
-        return Node(len(self.steps) - 1, shape, step.dtype)
+        return len(self.steps) - 1
 
-    def _checked(self, dtype: np.dtype) -> np.dtype:
-        if dtype.kind not in "biuf" or dtype.itemsize > 8:
-            raise Unsupported(f"the unsupported dtype {dtype}")
-        return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+def checked(dtype: np.dtype) -> np.dtype:
+    if dtype.kind not in "biuf" or dtype.itemsize > 8:
+        raise Unsupported(f"the unsupported dtype {dtype}")
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def _strides_of_result(shape: Shape, nodes: Sequence[Node]) -> Shape:
+    """As NumPy lays out the result of a ufunc."""
+    if not any(node.strides for node in nodes):
+        return ()
+    votes = [spread(shape, node.shape, node.strides or node.dense_strides) for node in nodes]
+    return strides_in_order(shape, memory_order(shape, votes))
 
 
 def _truth(value: Any) -> Any:

@@ -12,66 +12,71 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from perflab.core.layout import Shape
-from perflab.fusion.tracing.recorder import BOOL, SCALAR_TYPES, Node
-from perflab.fusion.tracing.tracer import Tracer, TracingRecorder
+from perflab.fusion.tracing.memory import Array, Memory
+from perflab.fusion.tracing.recorder import BOOL, SCALAR_TYPES, Node, Recorder, Unsupported
 
 DOUBLE, BYTE = np.dtype(np.float64), np.dtype(np.uint8)
 
 
-def _total(recorder: TracingRecorder, node: Node, axes: Shape, dtype: np.dtype) -> Node:
+def _total(recorder: Recorder, node: Node, axes: Shape, dtype: np.dtype) -> Node:
     """Of terms in `dtype`. A floating-point total is left in float64."""
     function = "max" if dtype == BOOL else "compensated_sum" if dtype == DOUBLE else "sum"
     wide = BYTE if dtype == BOOL else DOUBLE if dtype.kind == "f" else dtype
     return recorder.reduce(function, recorder.cast(recorder.cast(node, dtype), wide), axes)
 
 
-def _share(recorder: TracingRecorder, node: Node, axes: Shape, dtype: np.dtype, fewer: float = 0) -> Node:
+def _share(recorder: Recorder, node: Node, axes: Shape, dtype: np.dtype, fewer: float = 0) -> Node:
     if dtype.kind != "f":
         raise TypeError
     count = max(math.prod(node.shape[axis] for axis in axes) - fewer, 0)
     return recorder.apply("divide", [_total(recorder, node, axes, dtype), float(count)], [DOUBLE] * 2, DOUBLE)
 
 
-def _variance(recorder: TracingRecorder, node: Node, axes: Shape, dtype: np.dtype, ddof: float = 0) -> Node:
+def _variance(recorder: Recorder, node: Node, axes: Shape, dtype: np.dtype, ddof: float = 0) -> Node:
     mean = recorder.cast(_share(recorder, node, axes, dtype), dtype)
     working = np.result_type(node.dtype, dtype)
     deviation = recorder.apply("subtract", [node, mean], [working] * 2, working)
     return _share(recorder, recorder.apply("square", [deviation], [working], working), axes, dtype, ddof)
 
 
-def _deviation(recorder: TracingRecorder, node: Node, axes: Shape, dtype: np.dtype, ddof: float = 0) -> Node:
+def _deviation(recorder: Recorder, node: Node, axes: Shape, dtype: np.dtype, ddof: float = 0) -> Node:
     return recorder.apply("sqrt", [recorder.cast(_variance(recorder, node, axes, dtype, ddof), dtype)], [dtype], dtype)
 
 
-def _extreme(function: str, recorder: TracingRecorder, node: Node, axes: Shape, dtype: np.dtype) -> Node:
+def _extreme(function: str, recorder: Recorder, node: Node, axes: Shape, dtype: np.dtype) -> Node:
     if dtype != BOOL or 0 not in node.shape:
         held = BYTE if dtype == BOOL else np.dtype(np.float32) if dtype == np.float16 else dtype
         return recorder.reduce(function, recorder.cast(recorder.cast(node, dtype), held), axes)
-    return recorder.cast(function == "min", BOOL)._replace(shape=recorder.reduce("sum", node, axes).shape)
+    return recorder.cast(function == "min", BOOL).shaped(recorder.reduce("sum", node, axes).shape)
+
+
+def reduced(function: Any, memory: Memory, node: Node, axis: Any, **options: Any) -> tuple[Node, Shape]:
+    """As NumPy's `function` with `keepdims`, and the axes that it reduces."""
+    if options.keys() - {"dtype", "ddof"} or type(options.get("ddof", 0)) not in SCALAR_TYPES:
+        raise TypeError
+    if memory.on_gpu:
+        raise Unsupported("a reduction on the GPU", excused=True)
+    # NumPy checks the options on a sample, which is empty where the array is if that is an error.
+    is_extreme = function in (np.max, np.min, np.amax, np.amin)
+    sample = np.ones([min(length, 1) if is_extreme else 1 for length in node.shape], node.dtype)
+    dtype = function(sample, axis, **{name: value for name, value in options.items() if name == "dtype"}).dtype
+    rank = len(node.shape)
+    axes = tuple(range(rank)) if axis is None or not rank else normalize_axis_tuple(axis, rank)
+    fewer = [options["ddof"]] if "ddof" in options else []
+    return memory.cast(_RECORDERS[function](memory, node, axes, dtype, *fewer), dtype), axes
 
 
 def _reduction(
-    function: Callable[..., Any], record: Callable[..., Node], recorder: TracingRecorder, a: Any, axis: Any = None,
-    *, keepdims: bool = False, **options: Any,
-) -> Any:  # fmt: skip
-    if type(a) is not Tracer or options.keys() - {"dtype", "ddof"} or type(options.get("ddof", 0)) not in SCALAR_TYPES:
+    function: Any, memory: Memory, a: Array, axis: Any = None, *, keepdims: bool = False, **options: Any
+) -> Array:
+    if type(a) is not Array or type(keepdims) not in (bool, int):
         raise TypeError
-    recorder.need_shapes(f"the reduction {function.__name__}")
-    # NumPy checks the options on a sample, which is empty where the array is if that is an error.
-    is_extreme = function in (np.max, np.min, np.amax, np.amin)
-    sample = np.ones([min(length, 1) if is_extreme else 1 for length in a.lengths], a.storage.dtype)
-    dtype = function(sample, axis, **{name: value for name, value in options.items() if name == "dtype"}).dtype
-    if recorder.on_gpu:
-        keywords = {"keepdims": keepdims, **options}
-        return recorder.unfused("a reduction, which is CuPy's", function, (a, axis), keywords, is_excused=True)
-
-    rank = len(a.lengths)
-    axes = tuple(range(rank)) if axis is None or not rank else normalize_axis_tuple(axis, rank)
-    fewer = [options["ddof"]] if "ddof" in options else []
-    node = recorder.cast(record(recorder, recorder.unwrap(a), axes, dtype, *fewer), dtype)
-    if keepdims or sorted(axes) == [*range(len(axes))]:
-        return recorder.tracer(node._replace(shape=node.shape[0 if keepdims else len(axes) :]), scalar=True)
-    return recorder.tracer(node).viewed(methodcaller("squeeze", axes))
+    node, axes = reduced(function, memory, memory.read(a), axis, **options)
+    if keepdims:
+        return memory.new(node, scalar=True)
+    if sorted(axes) == [*range(len(axes))]:
+        return memory.new(node.shaped(node.shape[len(axes) :], node.strides[len(axes) :]), scalar=True)
+    return memory.view(memory.new(node), methodcaller("squeeze", axes))
 
 
 _RECORDERS: dict[Any, Callable[..., Node]] = {
@@ -82,4 +87,4 @@ _RECORDERS: dict[Any, Callable[..., Node]] = {
     **dict.fromkeys((np.max, np.amax, np.any), partial(_extreme, "max")),
     **dict.fromkeys((np.min, np.amin, np.all), partial(_extreme, "min")),
 }
-REDUCTIONS = {function: partial(_reduction, function, record) for function, record in _RECORDERS.items()}
+REDUCTIONS = {function: partial(_reduction, function) for function in _RECORDERS}

@@ -1,156 +1,203 @@
-"""A trace follows NumPy's rules. On tensors it stands only where torch's give the same."""
+"""What is fused on tensors: only what is known to give torch's answer and torch's type. The rest is left to torch."""
 
+from __future__ import annotations
+
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
+from perflab.fusion.replay import leaves, mapped
 from perflab.fusion.torch_formulas import FORMULAS
-from perflab.fusion.tracing.memory import Storage, Window
+from perflab.fusion.tracing import functions
+from perflab.fusion.tracing.functions import IN_PLACE, OPERATORS, Rule
+from perflab.fusion.tracing.indexing import get_item
+from perflab.fusion.tracing.memory import Array, Memory
+from perflab.fusion.tracing.proxy import Method
 from perflab.fusion.tracing.recorder import BOOL, COMPARISONS, Node
-from perflab.fusion.tracing.reductions import REDUCTIONS
-from perflab.fusion.tracing.tracer import Tracer, TracingRecorder
+from perflab.fusion.tracing.reductions import REDUCTIONS, reduced
+from perflab.runtime.tensors import cuda_tensor
 
-_ALIKE_FOR_INTEGERS = COMPARISONS | {
-    "add", "subtract", "multiply", "negative", "absolute", "bitwise_and", "bitwise_or", "bitwise_xor", "invert", "clip",
-}  # fmt: skip
+_ARITHMETIC = {"add", "subtract", "multiply", "negative", "absolute"}
+_ALIKE_FOR_INTEGERS = COMPARISONS | _ARITHMETIC | {"bitwise_and", "bitwise_or", "bitwise_xor", "invert"}
 _ALIKE_FOR_FLOATS = _ALIKE_FOR_INTEGERS | {"divide", "floor_divide", "remainder", "power"}
-# What a tensor computes by itself. `+x` is x, not a copy. Any other ufunc is NumPy's, on a tensor too.
-_OPERATORS = _ALIKE_FOR_FLOATS | {"positive", "left_shift", "right_shift", "dtype"}
-# A tensor lacks these, or does not get a tensor back from them. Nor does it get bools from a ufunc.
-_NUMPY_ONLY = {"where", "astype", "full_like"}
-_ON_TENSORS_TOO = "clip", "round", "around", "shape", "ndim"
-_MADE_BY_NUMPY = "where", "select", "nan_to_num", "astype", "copy", "full_like", "zeros_like", "ones_like"
 _TORCH_MODULES = "torch", "torch.nn.functional", "torch._C._nn", "torch._C._special"
 
 
-def _reduced(function: Any, x: Tracer, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
-    dim, keepdim = options.pop("axis", dim), options.pop("keepdims", keepdim)
-    if options or dim in ((), []) or type(dim) is bool or not x.size or not x.ndim:
+def tensor_of(memory: Memory, array: Array) -> Any:
+    """The tensor on a lazy array's memory, which may not have its values yet."""
+    if array.tensor is None:
+        whole = memory.memory_of(array)
+        array.tensor = cuda_tensor(whole) if memory.on_gpu else sys.modules["torch"].from_numpy(whole)
+    return array.tensor
+
+
+class _Term:
+    """A node with the arithmetic that `FORMULAS` are written in."""
+
+    def __init__(self, memory: Memory, node: Node) -> None:
+        self.memory, self.node = memory, node
+
+    def computed(self, function: str, *arguments: Any) -> _Term:
+        """A step in this term's type, under NumPy's name for it."""
+        values, dtype = [each.node if type(each) is _Term else each for each in arguments], self.node.dtype
+        if not all(type(value) in (Node, int, float) for value in values):
+            raise TypeError
+        types = [BOOL if function == "where" else dtype, *[dtype] * (len(values) - 1)]
+        return _Term(self.memory, self.memory.apply(function, values, types, BOOL if function == "greater" else dtype))
+
+    def __add__(self, other: Any) -> _Term:
+        return self.computed("add", self, other)
+
+    def __sub__(self, other: Any) -> _Term:
+        return self.computed("subtract", self, other)
+
+    def __mul__(self, other: Any) -> _Term:
+        return self.computed("multiply", self, other)
+
+    def __truediv__(self, other: Any) -> _Term:
+        return self.computed("divide", self, other)
+
+
+def _check_floats(values: Sequence[Any]) -> None:
+    """Every tensor must have one floating-point type, which is then the result's."""
+    if {each.dtype.name for each in values if type(each) is Array} not in ({"float32"}, {"float64"}):
         raise TypeError
-    return REDUCTIONS[function](x.recorder, x, tuple(dim) if type(dim) is list else dim, keepdims=keepdim)
 
 
-def _spread(
-    function: Any, x: Tracer, dim: Any = None, *, unbiased: bool = True, correction: Any = None, **rest: Any
-) -> Any:
-    """Unlike NumPy's, it is unbiased unless told otherwise."""
-    dim, keepdims = rest.pop("axis", dim), rest.pop("keepdim", rest.pop("keepdims", False))
-    if rest or dim in ((), []) or type(dim) is bool or not x.size or not x.ndim:
+def _formula(formula: Callable[..., Any], memory: Memory, *args: Any, inplace: bool = False, **kwargs: Any) -> Array:
+    tensors = [leaf for leaf in leaves((args, kwargs)) if type(leaf) is Array]
+    _check_floats(tensors[1:] if formula is _where else tensors)
+    terms = {id(each): _Term(memory, node) for each, node in zip(tensors, memory.read_all(tensors), strict=True)}
+    args, kwargs = mapped(lambda leaf: terms.get(id(leaf), leaf), (args, kwargs))
+    result = formula(*args, **kwargs)
+    if inplace or type(result) is not _Term or result in terms.values():
         raise TypeError
-    ddof = int(unbiased) if correction is None else correction
-    return REDUCTIONS[function](x.recorder, x, tuple(dim) if type(dim) is list else dim, keepdims=keepdims, ddof=ddof)
+    return memory.new(result.node)
 
 
-def _softmax(x: Tracer, dim: int) -> Any:
-    powers = FORMULAS["exp"](x - _reduced(np.max, x, dim + 0, True))
-    return powers / _reduced(np.sum, powers, dim, True)  # type: ignore[arg-type]
-
-
-def _where(condition: Tracer, chosen: Any, otherwise: Any) -> Tracer:
-    if condition.storage.dtype != BOOL:
+def _where(condition: _Term, chosen: Any, otherwise: Any) -> _Term:
+    if condition.node.dtype != BOOL:
         raise TypeError
-    return next(x for x in (chosen, otherwise) if type(x) is Tracer).computed("where", condition, chosen, otherwise)
+    return (chosen if type(chosen) is _Term else otherwise).computed("where", condition, chosen, otherwise)
 
 
-_SPELLINGS: dict[str, Callable[..., Any]] = {
-    **{name: rule for name, rule in FORMULAS.items() if name not in ("clone", "contiguous", "dropout", "rsub")},
-    **{f"special_{name}": FORMULAS[name] for name in ("erf", "erfc", "expm1", "log1p")},
-    **{name: partial(_reduced, getattr(np, name)) for name in ("sum", "mean", "amax", "amin")},
-    "var": partial(_spread, np.var),
-    "std": partial(_spread, np.std),
-    "softmax": lambda x, dim, _stacklevel=3, dtype=None: None if dtype else _softmax(x, dim),
-    "special_expit": FORMULAS["sigmoid"],
-    "special_ndtr": lambda x: x.computed("ndtr", x),
-    "pow": lambda x, exponent: x**exponent,
-    "where": _where,
-}
+def _softmax(x: _Term, dim: int, _stacklevel: int = 3, dtype: None = None) -> _Term:
+    def over_dim(function: Any, term: _Term) -> _Term:
+        return _Term(x.memory, reduced(function, x.memory, term.node, dim)[0])
+
+    if dtype or type(dim) is not int or not x.node.shape:
+        raise TypeError
+    powers = x.computed("exp", x - over_dim(np.max, x))
+    return powers / over_dim(np.sum, powers)
 
 
-def spelling_of(function: Any) -> Callable[..., Any] | None:
-    is_torchs = getattr(function, "__module__", None) in _TORCH_MODULES
-    return _SPELLINGS.get(getattr(function, "__name__", "")) if is_torchs else None
+def _reduction(function: Any, memory: Memory, x: Array, dim: Any = None, keepdim: bool = False, **rest: Any) -> Array:
+    dim, keepdim = rest.pop("axis", dim), rest.pop("keepdims", keepdim)
+    _check_floats([x])
+    if dim in ((), []) or type(dim) is bool or 0 in x.shape or not x.shape:
+        raise TypeError
+    options = {}
+    if function in (np.var, np.std):
+        # Unlike NumPy's, these are unbiased unless told otherwise.
+        options["ddof"] = rest.pop("correction") if "correction" in rest else int(rest.pop("unbiased", True))
+    if rest:
+        raise TypeError
+    return REDUCTIONS[function](memory, x, tuple(dim) if type(dim) is list else dim, keepdims=keepdim, **options)
 
 
-class TorchRecorder(TracingRecorder):
-    """`difference` names a step that torch computes in another type, or another way."""
-
-    needs_numpy = calls_numpy = False
-    difference: str | None = None
-
-    def note(self, function: str, values: Sequence[Any] = (), dtype: np.dtype | None = None) -> None:
-        if function in ("fill", "flatten"):
-            self._leave_to_torch(function)
-        if function not in _OPERATORS:
-            self.calls_numpy = True
-            self.needs_numpy |= function in _NUMPY_ONLY or dtype == BOOL
-        elif dtype is None or not _alike(function, values, dtype):
-            self.difference = self.difference or function
-
-    def note_function(self, name: str, method: str) -> None:
-        if method and method not in _ON_TENSORS_TOO:
-            self._leave_to_torch(method)
-        # NumPy would call the tensor's method of that name, with keywords that it lacks.
-        self.needs_numpy |= not method and getattr(np, name, None) in REDUCTIONS
-        if not (method or self.needs_numpy or name in (*_ON_TENSORS_TOO, *_MADE_BY_NUMPY)):
-            self.stop(f"the unsupported function {name}")
-
-    def note_index(self, items: Sequence[Any]) -> None:
-        if any(type(item) not in (int, slice, type(None), type(...)) for item in items):
-            self._leave_to_torch("indexing")
-        if any(type(item) is slice and item.step is not None and item.step < 0 for item in items):
-            self.needs_numpy = True
-
-    def open_for_writing(self, storage: Storage, window: Window) -> None:
-        """torch has no rule for operands that overlap the output."""
-        if window.steps or storage.node is None:
-            self.stop("a write to an argument, or to a tensor with views")
-        super().open_for_writing(storage, window)
-
-    def own_method(self, name: str) -> Callable[..., Any] | None:
-        is_method = hasattr(sys.modules["torch"].Tensor, name) and name not in ("clip", "where")
-        return partial(self._spelled, name) if is_method and name in _SPELLINGS else None
-
-    def torch_function(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not spelling_of(function):
-            self._leave_to_torch(function.__name__)
-        return self._spelled(function.__name__, *args, **kwargs)
-
-    def unfused(self, reason: str, *_: Any, is_excused: bool = False) -> NoReturn:
-        self.is_excused |= is_excused and not self.refusal
-        self.stop(reason)
-
-    def _spelled(self, name: str, /, *args: Any, inplace: bool = False, **kwargs: Any) -> Any:
-        """Only where every tensor has one floating-point type, which is then the result's."""
-        given = (*args[name == "where" :], *kwargs.values())
-        types = {each.storage.dtype.name for each in given if type(each) is Tracer}
-        is_plain = all(type(each) in (Tracer, int, float, bool, str, tuple, list, type(None)) for each in given)
-        if inplace or not is_plain or types not in ({"float32"}, {"float64"}):
-            self._leave_to_torch(name)
-        try:
-            result = _SPELLINGS[name](*args, **kwargs)
-        except (TypeError, AttributeError, StopIteration):
-            result = None
-        return self._leave_to_torch(name) if result is None or any(result is each for each in given) else result
-
-    def _leave_to_torch(self, name: str) -> NoReturn:
-        self.unfused(f"torch's rules for {name}", is_excused=True)
-
-    def divide_by(self, number: Any, array: Tracer) -> Tracer:
-        """torch multiplies by the reciprocal, which rounds twice."""
-        return np.divide(1, array) * number
+def _spread(function: Any, memory: Memory, x: Array, dim: Any = None, **options: Any) -> Array:
+    """Its third argument is not `keepdim`."""
+    return _reduction(function, memory, x, dim, **options)
 
 
-def _alike(function: str, values: Sequence[Any], dtype: np.dtype) -> bool:
-    """torch computes in the type of the arrays that have axes, but keeps scalars wider than float16."""
-    nodes = [value for value in values if isinstance(value, Node)]
+def _operate(function: Any, memory: Memory, *inputs: Any) -> Array:
+    if not all(type(each) in (Array, int, float, bool) for each in inputs):
+        raise TypeError
+    if function is operator.truediv and type(inputs[0]) is not Array and inputs[0] != 1:
+        # torch multiplies by the reciprocal, which rounds twice.
+        return _operate(operator.mul, memory, _operate(function, memory, 1, inputs[1]), inputs[0])
+    result = functions.operate(function, memory, *inputs)
+    if not _is_alike(OPERATORS[function].__name__, inputs, result.dtype):
+        raise TypeError
+    return result
+
+
+def _operate_in_place(function: Any, memory: Memory, target: Array, other: Any) -> Array:
+    """Only on a tensor that torch has not seen, and that has no views: torch counts writes, and refuses overlaps."""
+    if not target.node:
+        raise TypeError
+    return functions.write_result(memory, _operate(function, memory, target, other), target)
+
+
+def _is_alike(function: str, values: Sequence[Any], dtype: np.dtype) -> bool:
+    """torch computes in the type of the tensors that have axes, but keeps scalars wider than float16."""
+    tensors = [value for value in values if type(value) is Array]
     if function in COMPARISONS:
-        dtype = np.result_type(*(value.dtype if isinstance(value, Node) else value for value in values))
-    if dtype not in [node.dtype for node in [node for node in nodes if node.shape] or nodes]:
+        dtype = np.result_type(*(value.dtype if type(value) is Array else value for value in values))
+    if dtype not in [each.dtype for each in [each for each in tensors if each.shape] or tensors]:
+        return False
+    if function == "subtract" and any(type(each) is bool or getattr(each, "dtype", None) == BOOL for each in values):
         return False
     if dtype.kind == "f":
         return dtype.itemsize > 2 and function in _ALIKE_FOR_FLOATS
     fits = all(np.iinfo(dtype).min <= value <= np.iinfo(dtype).max for value in values if type(value) is int)
     return fits and function in _ALIKE_FOR_INTEGERS
+
+
+def _ufunc(ufunc: np.ufunc, memory: Memory, *inputs: Any) -> Array:
+    """NumPy computes on the tensor's memory, and torch wraps the result, unless it is of bools."""
+    if memory.on_gpu or len(inputs) != ufunc.nin or ufunc.nout > 1:
+        raise TypeError
+    result = functions.apply_ufunc(ufunc, memory, *inputs)
+    if result.dtype == BOOL:
+        raise TypeError
+    return result
+
+
+def _get_item(memory: Memory, x: Array, index: Any) -> Any:
+    if any(type(item) not in (int, type(None), type(...)) for item in leaves(index)):
+        raise TypeError
+    tensor = tensor_of(memory, x)[index]
+    view: Any = get_item(memory, x, index)
+    view.tensor = tensor
+    return view
+
+
+_FORMULAS: dict[str, Callable[..., Any]] = {
+    **{name: formula for name, formula in FORMULAS.items() if name not in ("clone", "contiguous", "dropout", "rsub")},
+    **{f"special_{name}": FORMULAS[name] for name in ("erf", "erfc", "expm1", "log1p")},
+    "special_expit": FORMULAS["sigmoid"],
+    "special_ndtr": lambda x: x.computed("ndtr", x),
+    "where": _where,
+}
+_ELEMENTWISE: dict[str, Rule] = {
+    **{name: partial(_formula, formula) for name, formula in _FORMULAS.items()},
+    "pow": lambda memory, input, exponent: _operate(operator.pow, memory, input, exponent),
+}
+_OTHERS: dict[str, Rule] = {
+    **{name: partial(_reduction, getattr(np, name)) for name in ("sum", "mean", "amax", "amin")},
+    **{name: partial(_spread, getattr(np, name)) for name in ("var", "std")},
+    "softmax": partial(_formula, _softmax),
+}
+
+
+def rule_for(function: Any) -> tuple[Rule | None, bool]:
+    """The rule for a hashable function, and whether it is elementwise."""
+    if function in OPERATORS:
+        return partial(_operate, function), True
+    if function in IN_PLACE:
+        return partial(_operate_in_place, IN_PLACE[function]), True
+    if function is operator.getitem:
+        return _get_item, False
+    if type(function) is np.ufunc:
+        return partial(_ufunc, function), True
+    name = ""
+    if type(function) is Method and function.name != "where":
+        name = function.name
+    elif function is np.clip or getattr(function, "__module__", None) in _TORCH_MODULES:
+        name = getattr(function, "__name__", "")
+    return (_ELEMENTWISE[name], True) if name in _ELEMENTWISE else (_OTHERS.get(name), False)

@@ -1,228 +1,232 @@
-"""Runs a function on tracers, and hands back its stages or the reason that there are none."""
+"""One call of a function on lazy arrays, from its arguments to its result and its replay."""
 
 from __future__ import annotations
 
+import operator
+import os
 from collections.abc import Callable, Sequence
-from operator import itemgetter
-from typing import Any, Literal, NamedTuple
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from perflab.backends.cuda import arrays
-from perflab.fusion.tracing.breaks import Breaks, container_of
-from perflab.fusion.tracing.guards import is_immutable
-from perflab.fusion.tracing.masks import Selection
-from perflab.fusion.tracing.memory import Storage
-from perflab.fusion.tracing.reader import Reader
-from perflab.fusion.tracing.rebinding import rebound
-from perflab.fusion.tracing.recorder import Unsupported, Untraceable, is_plain_array
-from perflab.fusion.tracing.stages import Break, Part, Stage, View, fetch
-from perflab.fusion.tracing.torch_rules import TorchRecorder
-from perflab.fusion.tracing.tracer import USE_OF_VALUES, WHOLE, Tracer, TracingRecorder
+from perflab.backends.cuda.device import why_unavailable
+from perflab.core.arguments import items_of
+from perflab.core.errors import FusionError
+from perflab.core.layout import Shape
+from perflab.core.problem import Spec
+from perflab.fusion import tensors
+from perflab.fusion.errstate import raises_on_errors
+from perflab.fusion.graph import Graph
+from perflab.fusion.part import Part
+from perflab.fusion.replay import Replay, Source, View, leaves, mapped
+from perflab.fusion.tracing.boundary import is_immutable
+from perflab.fusion.tracing.indexing import Selection
+from perflab.fusion.tracing.memory import Array
+from perflab.fusion.tracing.proxy import Proxy, held_by
+from perflab.fusion.tracing.recorder import Unsupported
+from perflab.fusion.tracing.run import Break, Run, Stopped
+from perflab.fusion.tracing.scope import obstacle_in
+from perflab.runtime.arrays import beside, is_on_gpu, view_of, views_of_out
+from perflab.runtime.tensors import is_tensor, mark_written
 
-# Whose arrays the function was given. The trace sees NumPy's in their place.
-Library = Literal["numpy", "cupy", "torch", "torch.cuda"]
-ON_GPU = "cupy", "torch.cuda"
-_FOREIGN_WRITE = "a write to an array that is neither"
+SWITCHED_OFF = ContextVar("fusion is off", default=os.environ.get("PERFLAB_FUSION", "").strip() == "0")
+_OFF = Break("fusion is switched off", excused=True)
+_RAISING = Break("an errstate that raises", excused=True)
+WATCHED = Break("a tensor that torch is watching", excused=True)
 
 
-class Constant(NamedTuple):
-    value: Any
+def passing_refusal() -> Break | None:
+    """Why nothing is fused on this thread just now."""
+    return _OFF if SWITCHED_OFF.get() else _RAISING if raises_on_errors() else None
 
 
-class Trace(NamedTuple):
-    """`container` makes the result from `items`, or is None for a single one.
+class Arguments:
+    """`values` are the positional arguments, those passed by keyword, and then the arrays of our own `out=`.
 
-    `picks` has, for each item, the first that is the same object. The trace `is_particular` if it holds for this call
-    alone. `written` are the arguments that it changes. `needs_numpy` says that tensors alone would not do.
-    `copied_bytes` is the size of its copies of arrays that are not traced.
+    `arrays` are those among the arguments or their items.
     """
 
-    stages: Sequence[Stage]
-    slots: int
-    container: Callable[[Sequence[Any]], Any] | None
-    items: Sequence[int | View | Constant]
-    picks: Sequence[int]
-    written: Sequence[int]
-    is_particular: bool
-    copied_bytes: int
-    needs_numpy: bool = False
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], out: Any = None) -> None:
+        self.args, self.kwargs, self.out = args, kwargs, out
+        self.values = [*args, *kwargs.values()]
+        self.arrays = tensors.arrays_among(self.values)
+        self.library = tensors.library_of(self.arrays)
+        self.on_gpu = any(map(is_on_gpu, self.arrays))
+        if out is not None:
+            self.values += items_of(out)
 
-    @property
-    def parts(self) -> list[Part]:
-        return [stage for stage in self.stages if isinstance(stage, Part)]
+    def refusal(self, function: Any) -> Break | None:
+        """Why the whole call must run as it is written."""
+        if refusal := passing_refusal():
+            return refusal
+        if tensors.are_watched(*self.arrays, *items_of(self.out)):
+            return WATCHED
+        if not self.arrays:
+            return Break("no array among the arguments")
+        for array in self.arrays:
+            if isinstance(array, np.ndarray) and type(array) not in (np.ndarray, np.memmap):
+                return Break(f"an argument of the array subclass {type(array).__name__}")
+            if is_tensor(array) and array.is_cuda and (reason := why_unavailable(array.get_device())):
+                return Break(reason)
+        with self.on_their_device():
+            for array in self.arrays:
+                if is_tensor(array) and tensors.view_if_plain(array, array.is_cuda) is None:
+                    return Break("a tensor that needs gradients, or that NumPy cannot view", excused=True)
+                # A host array is refused, as CuPy refuses it, so that no copy goes unseen.
+                if self.on_gpu and (array.ndim or is_on_gpu(array)):
+                    view_of("an argument", array, True)
+        reason = obstacle_in(function.__code__) if type(function) is FunctionType else None
+        return Break(reason) if reason else None
 
-    @property
-    def breaks(self) -> list[Break]:
-        return [stage for stage in self.stages if isinstance(stage, Break)]
+    def on_their_device(self) -> AbstractContextManager[None]:
+        return beside(next(filter(is_on_gpu, self.arrays), None))
 
-    def result(self, slots: Sequence[Any]) -> Any:
-        items = [item.value if isinstance(item, Constant) else fetch(item, slots) for item in self.items]
-        return self.container([items[pick] for pick in self.picks]) if self.container else items[0]
-
-
-class Refusal(NamedTuple):
-    """`raised` says that the function raised an error, which may be its own fault and not the tracer's.
-
-    One that is `excused` is no error, even with `strict=True`. One that is `provisional` may not be met again.
-    """
-
-    reason: str
-    raised: bool = False
-    excused: bool = False
-    provisional: bool = False
-    line: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.reason}, at {self.line}" if self.line else self.reason
-
-
-def split(values: Sequence[Any], keywords: Sequence[str]) -> tuple[Sequence[Any], dict[str, Any]]:
-    """The last of `values` are passed by `keywords`."""
-    count = len(values) - len(keywords)
-    return values[:count], dict(zip(keywords, values[count:], strict=True))
+    def as_written(self, function: Callable[..., Any]) -> Any:
+        return tensors.delivered(function(*self.args, **self.kwargs), self.out, self.on_gpu)
 
 
-def stand_ins(values: Sequence[Any]) -> list[Any]:
-    """For arrays on a GPU. A trace reads only shapes and types, so these have no memory behind them."""
-    made = {id(v): np.broadcast_to(np.zeros((), v.dtype), v.shape) for v in values if arrays.is_device_array(v)}
-    return [made.get(id(value), value) for value in values]
-
-
-class _Call(NamedTuple):
-    values: Sequence[Any]
-    keywords: Sequence[str]
-    library: Library
-    strict: bool
-    shapeless: bool
-    waits: bool
-    reader: Reader
-
-
-def trace(
-    function: Callable[..., Any],
-    values: Sequence[Any],
-    keywords: Sequence[str],
-    library: Library = "numpy",
-    strict: bool = False,
-    shapeless: bool = False,
-    waits: bool = False,
-) -> Trace | Refusal:
-    """Only arrays are traced: other arguments keep their values. For `waits`, see `Breaks`.
-
-    A function with side effects is traced only if `strict`, where a refusal does not lead to a second run. It
-    may write to its arguments by another name, so they are copied.
-    """
-    seen = stand_ins(values) if library in ON_GPU else values
-    for value in seen:
-        if isinstance(value, np.ndarray) and not is_plain_array(value):
-            return Refusal(f"an argument of the array subclass {type(value).__name__}")
-    if not any(map(is_plain_array, seen)):
-        return Refusal("no array among the arguments")
-    reader, foreign = Reader(function, *split(seen, keywords)), library != "numpy"
-    if reason := reader.obstacle or (reader.effect if library.startswith("torch") or not strict else None):
-        return Refusal(reason, excused=foreign)
-    if foreign and "isinstance" in reader.words:
-        return Refusal("a use of isinstance", excused=True)
-
-    call = _Call(values, keywords, library, strict, shapeless, waits, reader)
-    traced = _attempt(function, call)
-    lost_sight = isinstance(traced, Refusal) and traced.reason.startswith((USE_OF_VALUES, _FOREIGN_WRITE))
-    return _attempt(function, call, rebinds=True) if lost_sight and not (foreign or reader.effect) else traced
-
-
-def _attempt(
-    function: Callable[..., Any], call: _Call, rebinds: bool = False, on_views: bool = False
-) -> Trace | Refusal:
-    """`on_views` traces tensors by NumPy's rules."""
-    reader, on_gpu, on_tensors = call.reader, call.library in ON_GPU, call.library.startswith("torch")
-    seen, tests_identity = stand_ins(call.values) if on_gpu else call.values, "is" in reader.words
-    # A new object for each float, so that the recorder can tell it from an equal literal.
-    given = [value * 1.0 if type(value) is float and not tests_identity else value for value in seen]
-    kind = TorchRecorder if on_tensors and not on_views else TracingRecorder
-    recorder = kind(given, reader.writes or bool(reader.effect))
-    recorder.shapeless, recorder.on_gpu = call.shapeless, on_gpu
-    recorder.is_numpy = not on_gpu and kind is TracingRecorder
-    if call.library != "numpy" or call.shapeless or reader.effect:
-        recorder.against_argument_writes = "a write to an argument" + f", beside {reader.effect}" * bool(reader.effect)
-    if reader.effect and on_gpu:
-        behind, recorder.shapeless = dict(zip(map(id, seen), call.values, strict=True)), False
-
-        def duplicated(array: np.ndarray) -> Any:
-            if id(array) not in behind:
-                recorder.stop(f"a view, beside {reader.effect}")
-            return recorder.operand(arrays.duplicate(behind[id(array)]), array.shape, array.dtype)
-
-        recorder.read_argument = duplicated
-    elif reader.effect and not call.shapeless:
-        recorder.read_argument = recorder.plain
-
-    def on_host() -> list[Any]:
-        return [arrays.download(value) if arrays.is_device_array(value) else value for value in call.values]
-
-    breaks = Breaks(recorder, call.strict, call.waits and not call.strict, on_host)
-    recorder.selection = Selection.of
-    if kind is TracingRecorder:
-        recorder.unfused = breaks.leave
+def trace(run: Run, function: Callable[..., Any], arguments: Arguments) -> tuple[Any, Replay | None]:
+    """The call's result, and its replay if it can be repeated without its Python. Raises `Stopped` if the run does."""
+    boundary, tape = run.boundary, run.tape
     try:
-        traced = _run(rebound(function, recorder) if rebinds else function, call.keywords, recorder, tests_identity)
-    except (Untraceable, Unsupported) as refusal:
-        reason, excused = recorder.refusal or str(refusal), recorder.is_excused
-        return Refusal(reason, excused=excused, provisional=breaks.may_succeed_later, line=recorder.line)
-    except Exception as error:
-        return Refusal(recorder.refusal or f"{type(error).__name__} while tracing", raised=True)
+        try:
+            result, is_delivered = _called(run, function, arguments)
+        except BaseException as error:
+            if not run.outcome.stop:
+                # The caller sees the writes that were made before the error.
+                boundary.leave()
+                boundary.outward(error)
+                raise
+        run.outcome.has_ended = True
+        if run.outcome.stop:
+            run.memory.drop_writes()
+        elif boundary.scope.has_assignments():
+            tape.spoil("an assignment to an outer variable")
+        run.memory.flush()
+        if run.outcome.stop:
+            raise Stopped(run.outcome.stop)
+        replay = _replay_of(run, result, arguments, is_delivered)
+        boundary.leave()
+        result = boundary.outward(result)
+        if is_delivered:
+            mark_written(arguments.out)
+            return arguments.out, replay
+        return (result if run.is_rehearsal else tensors.delivered(result, arguments.out, arguments.on_gpu)), replay
     finally:
-        # They refer back to it, and would keep the arguments until the collector came by.
-        vars(recorder).pop("unfused", None)
-        recorder.read_argument = None
-    if recorder.refusal or recorder.live_tracers:
-        reason = recorder.refusal or "an array that the function keeps after it returns"
-        return Refusal(reason, provisional=breaks.may_succeed_later, line=recorder.line)
-    if isinstance(recorder, TorchRecorder):
-        if recorder.needs_numpy or (on_gpu and recorder.calls_numpy):
-            again = _attempt(function, call, on_views=True)
-            return again._replace(needs_numpy=True) if isinstance(again, Trace) else again
-        if recorder.difference:
-            return Refusal(f"torch's rules for {recorder.difference}", excused=True)
-    if on_tensors and any(isinstance(item, View) and item.slot < len(given) for item in traced.items):
-        return Refusal("a view of a tensor among the results", excused=True)
-    return traced
+        boundary.close()
+        tape.inputs = {}
 
 
-def _run(function: Callable[..., Any], keywords: Sequence[str], recorder: TracingRecorder, shares: bool) -> Trace:
-    """No tracer outlives this call, unless the function stored one.
+def _called(run: Run, function: Callable[..., Any], arguments: Arguments) -> tuple[Any, bool]:
+    """The result as the function gives it, and whether it has been written to `out`."""
+    inside = [run.boundary.inward(value, slot) for slot, value in enumerate(arguments.values)]
+    for value in inside:
+        if _lazy(value) is None and not all(map(is_immutable, leaves(value))):
+            run.tape.spoil("an argument that is neither an array nor a constant")
+    given = inside + ([run.boundary.inward(each) for each in arguments.arrays] if run.tape.obstacle else [])
+    for array in filter(None, map(_lazy, given)):
+        array.storage.is_traced = True
+        if array.dtype.kind in "biuf" and array.dtype.itemsize <= 8:
+            run.memory.read(array)  # so that operands are numbered as the arguments are
+    count, end = len(arguments.args), len(arguments.args) + len(arguments.kwargs)
+    result = run.start(function, tuple(inside[:count]), dict(zip(arguments.kwargs, inside[count:end], strict=True)))
+    for leaf in leaves(result):
+        if type(leaf) is Proxy and type(held_by(leaf)) is Selection:
+            len(leaf)  # which takes the selection, as a break
+    if arguments.out is None or not _wrote_out(run, result, inside[end:], arguments):
+        return result, False
+    return None, True
 
-    Unless it `shares`, an array that is passed twice gets two tracers, so that the trace serves two arrays too.
+
+def _wrote_out(run: Run, result: Any, outs: Sequence[Any], arguments: Arguments) -> bool:
+    """Has the loops write to `out` themselves, if both sides are lazy."""
+    results = [_lazy(each) for each in (result if issubclass(type(result), tuple | list) else [result])]
+    sources, targets = list(filter(None, results)), list(filter(None, map(_lazy, outs)))
+    if len(sources) < len(results) or len(targets) < len(outs):
+        return False
+    views_of_out(arguments.out, [Spec.dense(each.shape, each.dtype) for each in sources], arguments.on_gpu, casts=True)
+    try:
+        for target in targets:
+            run.memory.check_writable(target)
+        # A result may be an argument handed back, and that argument one of the outputs.
+        copies = [run.memory.copy(each) for each in sources]
+    except Unsupported:
+        return False
+    for target, copy in zip(targets, copies, strict=True):
+        run.memory.assign(target, copy)
+    return True
+
+
+def _replay_of(run: Run, result: Any, arguments: Arguments, is_delivered: bool) -> Replay | None:
+    tape, sources = run.tape, dict[int, View]()
+
+    def source_of(leaf: Any) -> Any:
+        if (array := _lazy(leaf)) is None:
+            if not is_immutable(leaf):
+                tape.spoil("a result that is neither an array nor a constant")
+            return leaf
+        if arguments.library == "torch" and array.storage.slot in tape.inputs:
+            tape.spoil("a result that is a tensor from outside, or a view of one")
+        scalar = (operator.itemgetter(()),) if array.is_scalar else ()
+        return sources.setdefault(id(array), View(array.storage.slot, (*array.steps, *scalar)))
+
+    template = mapped(source_of, result)
+    if arguments.out is not None and not is_delivered:
+        tape.spoil("an out that is not fused")
+    if tape.tests_identity and max(tape.inputs, default=0) >= len(arguments.values):
+        tape.spoil("a test of identity, beside an array that is not an argument")
+    return None if tape.obstacle else Replay(tape, arguments.values, template, run.boundary.reads.guard.compiled())
+
+
+def _lazy(value: Any) -> Array | None:
+    return held_by(value) if type(value) is Proxy and type(held_by(value)) is Array else None
+
+
+class SingleLoop(NamedTuple):
+    """An operand is the place of an argument, or a constant."""
+
+    graph: Graph
+    shape: Shape
+    operands: tuple[int | np.ndarray, ...]
+    uses_shapes: bool
+
+    def arrays(self, values: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [values[each] if isinstance(each, int) else each for each in self.operands]
+
+
+def rehearse_loop(
+    function: Callable[..., Any], values: Sequence[np.ndarray], out: np.ndarray | None = None
+) -> tuple[Callable[[], bool], SingleLoop | Break]:
+    """For a loop that other code will run: the function's guard, and the loop or the reason that it is not one.
+
+    Nothing is computed, and the function has no effect.
     """
-    arguments, values = list[Any](), recorder.arguments
-    for place, value in enumerate(values):
-        if shares and (first := [*map(id, values)].index(id(value))) < place:
-            value = arguments[first]
-        elif is_plain_array(value):
-            value = Tracer(recorder, Storage(value.shape, value.dtype, None, place, None if recorder.on_gpu else value))
-            if value.storage.dtype.kind in "biuf" and value.storage.dtype.itemsize <= 8 and not recorder.read_argument:
-                recorder.read(value.storage, WHOLE)  # so that operands are numbered as the arguments are
-        arguments.append(value)
-    args, kwargs = split(arguments, keywords)
-    result = function(*args, **kwargs)
-    container = container_of(result)
-    outputs = list(result) if container else [result]
-    tracers = [output for output in outputs if type(output) is Tracer]
-    for output in outputs:
-        if type(output) is Selection:
-            len(output)
-    if not (tracers or recorder.written) or not all(type(o) is Tracer or is_immutable(o) for o in outputs):
-        raise recorder.refuse("a result that is not computed from the array arguments")
-    if any(tracer.recorder is not recorder for tracer in tracers):
-        raise recorder.refuse("an array kept from another call")
-    stages = recorder.finish([tracer.storage for tracer in tracers])
-    picks = [[*map(id, outputs)].index(id(output)) for output in outputs]
-    items = [_source(output) if type(output) is Tracer else Constant(output) for output in outputs]
-    is_particular = recorder.reaches_arrays or recorder.entangled
-    written = sorted(recorder.written)
-    return Trace(stages, recorder.slots, container, items, picks, written, is_particular, recorder.copied_bytes)
+    arguments, loops = Arguments(values, {}, out), list[tuple[Part, list[Source]]]()
+    run = Run(arguments.values, "numpy", False, lambda _, part, __, sources: loops.append((part, sources)), True, True)
+    try:
+        trace(run, function, arguments)
+    except Stopped:
+        pass
+    except Exception as error:
+        run.stop(Break(f"{type(error).__name__} while tracing"))
+    holds = run.boundary.reads.guard.compiled()
+    if reason := run.outcome.stop or (run.tape.obstacle and Break(run.tape.obstacle)):
+        return holds, reason
+    if len(loops) != 1 or any(slot < len(values) for slot in run.tape.written):
+        return holds, Break("a function that is not one loop, or that writes to its argument")
+    ((part, sources),) = loops
+    operands = sources[: len(part.graph.operand_types)]
+    if any(isinstance(each, View) and (each.steps or each.slot >= len(values)) for each in operands):
+        return holds, Break("a function that reads a view, or an array other than its argument")
+    places = tuple(each.slot if isinstance(each, View) else each for each in operands)
+    return holds, SingleLoop(part.graph, part.shape, places, run.outcome.uses_shapes)
 
 
-def _source(tracer: Tracer) -> int | View:
-    steps: tuple[Any, ...] = (*tracer.window.steps, *[itemgetter(())] * tracer.is_scalar)
-    return View(tracer.storage.slot, steps) if steps else tracer.storage.slot
+def single_loop(function: Callable[..., Any], values: Sequence[np.ndarray]) -> SingleLoop:
+    loop = rehearse_loop(function, values)[1]
+    if isinstance(loop, Break):
+        raise FusionError(f"cannot make one loop of {function!r} because of {loop}")
+    return loop

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from perflab.backends.cpu.pool import current_target
 from perflab.fusion.fuse import FusedFunction, fuse
-from perflab.fusion.fused_call import delivered
 from perflab.fusion.graph import Graph, Step
-from perflab.fusion.tracing.trace import Refusal, trace
+from perflab.fusion.tensors import delivered
+from perflab.fusion.tracing.run import Break
+from perflab.fusion.tracing.trace import passing_refusal, rehearse_loop
 from perflab.fusion.variant import Variant, span_of
 from perflab.ops.conv.cpu.epilogue import CONSTANT, SUMS, Epilogue, Inline
 from perflab.ops.conv.cuda.finish import finish_in_place
@@ -24,18 +25,17 @@ class Activation:
             raise TypeError(f"activation must be a function, got {function!r}")
         self.function: FusedFunction = function if isinstance(function, FusedFunction) else fuse(function)
         self._sample = np.zeros((1, 1, 1, 1), dtype)
-        self._known: tuple[object, Epilogue | Refusal] | None = None
+        # What the last trace found, and the test that it still holds.
+        self._known: tuple[Callable[[], bool], Epilogue | Break] | None = None
 
     def epilogue(self) -> Epilogue | None:
         """None if the function must take a pass of its own, the reason being in its `stats`."""
-        guards = self.function.current_guards()
-        if self._known and self._known[0] is guards and (not guards.volatile or isinstance(self._known[1], Refusal)):
+        found: Epilogue | Break | None = passing_refusal()
+        if not found:
+            if not (self._known and self._known[0]()):
+                self._known = self._traced()
             found = self._known[1]
-        else:
-            found = self._traced()
-            self._known = guards, found
-        found = self.function.switch_refusal() or found
-        if isinstance(found, Refusal):
+        if isinstance(found, Break):
             self.function.fall_back(found)
             return None
         self.function.stats.fused_calls += 1
@@ -44,34 +44,30 @@ class Activation:
     def apply(self, result: Any) -> None:
         """In a pass of its own."""
         if not is_on_gpu(result):
-            # A function that reaches more than its argument may keep that, and must not see it overwritten.
+            # The function may keep its argument, and must not see it overwritten.
             array = on_host("the result", result)
-            array[...] = self.function.__wrapped__(
-                array.copy("K") if self.function.current_guards().volatile else array
-            )
-        elif self.function.takes_out:
-            with beside(result):
-                delivered(self.function(view_of("the result", result, True)), result, on_gpu=True)
-        else:
-            self.function(result, out=result)
+            array[...] = self.function.__wrapped__(array.copy("K"))
+            return
+        with beside(result):
+            array = view_of("the result", result, True)
+            if self.function.takes_out:
+                delivered(self.function(array), result, on_gpu=True)
+            else:
+                self.function(array, out=array)
 
-    def _traced(self) -> Epilogue | Refusal:
-        function = self.function.__wrapped__
-
-        def in_own_type(x: np.ndarray) -> np.ndarray:
-            return function(x).astype(x.dtype)
-
-        traced = trace(in_own_type, [self._sample], (), strict=self.function.executor.strict, shapeless=True)
-        if isinstance(traced, Refusal):
-            return traced
-        (part,) = traced.parts
-        constants = tuple(None if isinstance(s, int) else cast(np.ndarray, s).tobytes() for s in part.operands)
-        if traced.is_particular or None not in constants:
-            return Refusal("an activation that reads an array other than its argument")
+    def _traced(self) -> tuple[Callable[[], bool], Epilogue | Break]:
+        holds, loop = rehearse_loop(self.function.__wrapped__, [self._sample], np.empty_like(self._sample))
+        if isinstance(loop, Break):
+            return holds, loop
+        if loop.uses_shapes:
+            return holds, Break("an activation that is not elementwise, or reads the shape")
+        constants = tuple(None if isinstance(each, int) else each.tobytes() for each in loop.operands)
+        if None not in constants or any(np.ndim(each) for each in loop.operands):
+            return holds, Break("an activation that reads an array other than its argument")
         try:
-            return _compiled(part.graph, constants, span_of(current_target()))
+            return holds, _compiled(loop.graph, constants, span_of(current_target()))
         except Exception as error:
-            return Refusal(f"a compiler failure ({type(error).__name__})")
+            return holds, Break(f"a compiler failure ({type(error).__name__})")
 
 
 @lru_cache(256)
