@@ -69,7 +69,8 @@ class Fusion(Notebook):
         pays = f"It beats NumPy from {even:,} elements up." if even else "It does not beat NumPy at that size."
         self._finding(
             f"On {self._elements:,} float32 elements, {self._formula.name} fused takes "
-            f"{tables.duration(ours.seconds)}; {others}. That is {tables.ratio(ours.speedup)} times as fast as NumPy "
+            f"{tables.duration(ours.seconds)}; {others}. Compared round by round, it is "
+            f"{tables.ratio(ours.speedup)} times as fast as NumPy "
             f"({tables.ratio(ours.speedup_low)} to {tables.ratio(ours.speedup_high)}). {pays}"
         )
 
