@@ -24,12 +24,19 @@ def by_contender(results: pd.DataFrame, x: Any, y: Any, mode: str = "markers", l
     ]
     return [
         go.Scatter(
-            x=list(rows.x), y=list(rows.y), name=name, mode="markers" if name == "chosen" else mode, marker=marker,
-            line={"color": marker["color"], "width": 1.5}, hovertext=list(rows.note),
-            legendgroup=name, showlegend=legend, legendrank=1 if name == "chosen" else None,
+            x=list(rows.x),
+            y=list(rows.y),
+            name=name,
+            mode="markers" if name == "chosen" else mode,
+            marker=marker,
+            line={"color": marker["color"], "width": 1.5},
+            hovertext=list(rows.note),
+            legendgroup=name,
+            showlegend=legend,
+            legendrank=1 if name == "chosen" else None,
         )
         for name, rows, marker in [*groups, ("chosen", table[table.chosen], style.RING)]
-    ]  # fmt: skip
+    ]
 
 
 def per_layer(results: pd.DataFrame, values: Any, axis: dict[str, Any]) -> go.Figure:
@@ -53,9 +60,12 @@ def regret_per_layer(regrets: pd.DataFrame) -> go.Figure:
     for (policy, rows), (colour, pattern) in zip(regrets.groupby("policy", sort=False), looks, strict=False):
         label = f"{policy} ({rows.kernel.iloc[0]})" if policy == "best single kernel" else policy
         figure.add_bar(
-            x=list(rows.layer.map(style.text)), y=list(rows.regret), hovertext=list(rows.kernel),
-            name=f"{label}: mean {geometric_mean(rows.regret):.2f}", marker={"color": colour, "pattern_shape": pattern},
-        )  # fmt: skip
+            x=list(rows.layer.map(style.text)),
+            y=list(rows.regret),
+            hovertext=list(rows.kernel),
+            name=f"{label}: mean {geometric_mean(rows.regret):.2f}",
+            marker={"color": colour, "pattern_shape": pattern},
+        )
     figure.add_hline(1, line={"color": style.GREY, "dash": "dot"})
     return figure.update_layout(
         xaxis=style.layer_axis(regrets.layer), yaxis_title="regret (time ÷ fastest kernel's time)"
@@ -74,9 +84,12 @@ def roofline(results: pd.DataFrame) -> go.Figure:
         ridge = limits["flops"] / bandwidth
         x = np.array([min(intensity.min(), ridge) / 2, ridge, max(intensity.max(), ridge) * 2])
         figure.add_scatter(
-            x=list(x), y=list(np.minimum(x * bandwidth, limits["flops"]) / 1e9), mode="lines",
-            name=f"limit from {level} ({bandwidth / 1e9:.0f} GB/s)", line={"color": style.GREY, "dash": dash},
-        )  # fmt: skip
+            x=list(x),
+            y=list(np.minimum(x * bandwidth, limits["flops"]) / 1e9),
+            mode="lines",
+            name=f"limit from {level} ({bandwidth / 1e9:.0f} GB/s)",
+            line={"color": style.GREY, "dash": dash},
+        )
     return figure.update_layout(
         xaxis=style.log_axis("arithmetic intensity (FLOP per byte)"),
         yaxis=style.log_axis(f"speed (GFLOP/s; peak {limits['flops'] / 1e9:.0f})"),
@@ -88,7 +101,7 @@ def plan_bars(plan: Plan, problem: str = "") -> go.Figure:
     bars = go.Bar(
         x=[candidate.seconds * 1e6 for candidate in eligible],
         y=[candidate.name for candidate in eligible],
-        text=[f"{c.seconds * 1e6:,.1f}" + " (chosen)" * (c.name == plan.chosen) for c in eligible],
+        text=[f"{c.seconds * 1e6:,.1f}" + (" (chosen)" if c.name == plan.chosen else "") for c in eligible],
         hovertext=[candidate.reason() for candidate in eligible],
         marker_color=[style.colour(candidate.name) for candidate in eligible],
         orientation="h",
@@ -121,14 +134,16 @@ def choices_table(results: pd.DataFrame) -> Any:
         chosen = group[group.chosen].iloc[0]
         rivals = group[~group.chosen & ~group.peer].nsmallest(1, "predicted_seconds").itertuples()
         runner_up = "".join(f"{r.contender} +{r.predicted_seconds / chosen.predicted_seconds - 1:.0%}" for r in rivals)
-        rows.append({
-            "layer": layer,
-            "problem": in_words(chosen),
-            "count": chosen["count"],
-            "chosen": chosen.contender,
-            "runner-up, predicted": runner_up,
-            "predicted µs": f"{chosen.predicted_seconds * 1e6:,.1f}",
-            "measured µs": f"{chosen.seconds * 1e6:,.1f}",
-            "share of limit": f"{chosen.share_of_limit:.0%}",
-        })  # fmt: skip
+        rows.append(
+            {
+                "layer": layer,
+                "problem": in_words(chosen),
+                "count": chosen["count"],
+                "chosen": chosen.contender,
+                "runner-up, predicted": runner_up,
+                "predicted µs": f"{chosen.predicted_seconds * 1e6:,.1f}",
+                "measured µs": f"{chosen.seconds * 1e6:,.1f}",
+                "share of limit": f"{chosen.share_of_limit:.0%}",
+            }
+        )
     return HTML(pd.DataFrame(rows).to_html(index=False, escape=True, border=0))

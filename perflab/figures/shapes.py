@@ -10,13 +10,17 @@ def in_words(row: Any) -> str:
     if "input_shape" not in fields or not (row.operation.startswith("upsample") or "weight_shape" in fields):
         return str(row.problem.removeprefix(f"{row.operation} of ").rsplit(", float", 1)[0])
     batch, channels, *size = fields["input_shape"]
-    unit, images = {1: "samples", 2: "px", 3: "voxels"}[len(size)], [f"batch {batch}"] * (batch > 1)
+    unit = {1: "samples", 2: "px", 3: "voxels"}[len(size)]
+    images = [f"batch {batch}"] if batch > 1 else []
     if "weight_shape" not in fields:
         return ", ".join([f"{channels} channels", f"{_sides(size)} to {_sides(fields['size'])} {unit}", *images])
     (first, second, *taps), groups = fields["weight_shape"], fields["groups"]
     is_transposed = "transpose" in row.operation
     parts = [f"{channels} to {second * groups if is_transposed else first}", "x".join(map(str, taps))]
-    parts += ["transposed"] * is_transposed + ["depthwise" if groups == channels else f"{groups} groups"] * (groups > 1)
+    if is_transposed:
+        parts.append("transposed")
+    if groups > 1:
+        parts.append("depthwise" if groups == channels else f"{groups} groups")
     parts += [f"{name} {_sides(fields[name])}" for name in ("stride", "dilation") if max(fields[name]) > 1]
     return ", ".join([*parts, f"{_sides(size)} {unit}", *images])
 

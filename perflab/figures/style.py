@@ -105,7 +105,8 @@ def finished(figure: go.Figure, title: str, source: str, height: int = 480) -> g
     lines = textwrap.wrap(source, LONGEST_SUBTITLE, break_on_hyphens=False)
     heading, extra = {"text": text(title), "subtitle": {"text": "<br>".join(map(text, lines))}}, 18 * len(lines[1:])
     # The legend lists each series, and must not scroll.
-    entries = sum(trace.showlegend is not False for trace in figure.data) * (figure.layout.legend.orientation != "h")
+    is_beside = figure.layout.legend.orientation != "h"
+    entries = sum(trace.showlegend is not False for trace in figure.data) if is_beside else 0
     height = max(height, min(190 + 21 * entries, 900)) + extra
     figure.update_layout(legend_tracegroupgap=0)
     return figure.update_layout(template="plotly_white", title=heading, height=height, margin={"t": 110 + extra})

@@ -29,9 +29,17 @@ VERDICTS = {
 
 class CompareRuns(Notebook):
     def __init__(
-        self, *, old: Any = None, new: Any = None, threshold: Any = None, workload: Any = "resnet18",
-        threads: Any = None, effort: Any = "standard", old_run: Any = None, new_run: Any = None,
-    ) -> None:  # fmt: skip
+        self,
+        *,
+        old: Any = None,
+        new: Any = None,
+        threshold: Any = None,
+        workload: Any = "resnet18",
+        threads: Any = None,
+        effort: Any = "standard",
+        old_run: Any = None,
+        new_run: Any = None,
+    ) -> None:
         super().__init__(threads, effort)
         self._threshold = None if parameters.is_unset(threshold) else parameters.positive("threshold", threshold)
         sides = {"old": (old, old_run), "new": (new, new_run)}
@@ -131,9 +139,13 @@ class CompareRuns(Notebook):
                 "arrayminus": list((rows.change - rows.low) * 100),
             }
             figure.add_scatter(
-                x=list(rows.layer.map(style.text)), y=list(rows.change * 100), error_y=interval, name=verdict,
-                mode="markers", marker={"color": colour, "symbol": symbol, "size": 10},
-            )  # fmt: skip
+                x=list(rows.layer.map(style.text)),
+                y=list(rows.change * 100),
+                error_y=interval,
+                name=verdict,
+                mode="markers",
+                marker={"color": colour, "symbol": symbol, "size": 10},
+            )
         figure.add_hline(
             self.comparison.threshold * 100,
             line={"color": style.GREY, "dash": "dot"},
@@ -158,13 +170,17 @@ class CompareRuns(Notebook):
             for kernel in style.in_legend_order(layers[f"{run}_kernel"]):
                 rows = layers[layers[f"{run}_kernel"] == kernel]
                 figure.add_scatter(
-                    x=list(rows.layer.map(style.text)), y=list(rows[f"{run}_seconds"] * 1e6), mode="markers",
+                    x=list(rows.layer.map(style.text)),
+                    y=list(rows[f"{run}_seconds"] * 1e6),
+                    mode="markers",
                     name=run if self.comparison.paired else f"{style.text(kernel)}, {run}",
                     marker={"color": style.colour(kernel), "symbol": symbol, "size": 14 if run == "old" else 8},
-                )  # fmt: skip
+                )
         figure.update_layout(xaxis=self._layer_axis(), yaxis=style.log_axis("time (µs)"))
         return style.finished(
-            figure, "Before and after" + ", by chosen kernel" * (not self.comparison.paired), self._measured_on
+            figure,
+            "Before and after" if self.comparison.paired else "Before and after, by chosen kernel",
+            self._measured_on,
         )
 
     def changed_choices(self) -> Any:

@@ -30,10 +30,17 @@ MAP_PANELS = {"3x3": (3, False), "1x1": (1, False), "depthwise 3x3": (3, True)}
 
 class ConvDispatch(Notebook):
     def __init__(
-        self, *, workload: Any = "resnet18", batch: Any = None, threads: Any = None,
-        layout: Any = "channels_last", effort: Any = "standard", results: Any = None, replay: Any = None,
+        self,
+        *,
+        workload: Any = "resnet18",
+        batch: Any = None,
+        threads: Any = None,
+        layout: Any = "channels_last",
+        effort: Any = "standard",
+        results: Any = None,
+        replay: Any = None,
         run: Any = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(threads, effort, results, replay, run, "conv")
         if self._recording:
             recorded = self._recording.settings()
@@ -87,9 +94,16 @@ class ConvDispatch(Notebook):
                     *(map(str, cell) for cell, plan in plans.items() if plan.chosen == name), strict=True
                 )
                 figure.add_scatter(
-                    x=sizes, y=channels, name=name, mode="markers", marker=style.marker(name) | {"size": 20},
-                    legendgroup=name, showlegend=name not in listed, row=1, col=column,
-                )  # fmt: skip
+                    x=sizes,
+                    y=channels,
+                    name=name,
+                    mode="markers",
+                    marker=style.marker(name) | {"size": 20},
+                    legendgroup=name,
+                    showlegend=name not in listed,
+                    row=1,
+                    col=column,
+                )
                 listed.add(name)
         figure.update_xaxes(title="image side (pixels)", type="category", categoryarray=list(map(str, MAP_SIZES)))
         figure.update_yaxes(type="category", categoryarray=list(map(str, MAP_CHANNELS)))

@@ -23,10 +23,17 @@ GENERIC = "depthwise_generic"
 
 class Depthwise(Notebook):
     def __init__(
-        self, *, networks: Any = "mobilenet_v2,efficientnet_b0", batch: Any = None, threads: Any = None,
-        layout: Any = "channels_last", effort: Any = "standard", results: Any = None, replay: Any = None,
+        self,
+        *,
+        networks: Any = "mobilenet_v2,efficientnet_b0",
+        batch: Any = None,
+        threads: Any = None,
+        layout: Any = "channels_last",
+        effort: Any = "standard",
+        results: Any = None,
+        replay: Any = None,
         run: Any = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(threads, effort, results, replay, run, "conv2d")
         images = None if parameters.is_unset(batch) else parameters.count("batch", batch)
         order = parameters.choice("layout", layout, LAYOUTS)

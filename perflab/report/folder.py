@@ -40,7 +40,8 @@ class Report:
                 taken += [f"{name}.ipynb", f"{name}.html"]
             data = self._folder / f"{name}.jsonl"
             with contextlib.suppress(FileNotFoundError), data.open("rb") as file:
-                taken += [data.name] * (not b'{"format": '.startswith(file.read(11)))
+                if not b'{"format": '.startswith(file.read(11)):
+                    taken.append(data.name)
         for path in (self._folder / name for name in taken):
             if path.exists():
                 raise InputError(f"--out {self._folder} would overwrite {path}, which is not part of a report")
@@ -86,7 +87,7 @@ class Report:
     def _store(self, run: Run, notebook: Any, data: bytes) -> str:
         """Gives the page. The record goes last, so that the index never links to what is not there."""
         first = f"{run.started[:19].replace(':', '-')}-{run.name}"
-        stems = (first + f"-{number}" * (number > 1) for number in count(1))
+        stems = (f"{first}-{number}" if number > 1 else first for number in count(1))
         stem = next(stem for stem in stems if not (self._archive / f"{stem}.ipynb").exists())
         self._runs.append(run := replace(run, stem=stem, has_data=bool(data)))
         page = pages.page(notebook, run)

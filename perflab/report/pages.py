@@ -139,7 +139,7 @@ def _section(runs: Sequence[Run], folder: Path) -> str:
 
 
 def _summary(run: Run) -> str:
-    failure = f'<p class="failed">Failed: {escape(run.failure)}</p>' * bool(run.failure)
+    failure = f'<p class="failed">Failed: {escape(run.failure)}</p>' if run.failure else ""
     return failure + "".join(f"<p><strong>Finding.</strong> {escape(text)}</p>" for text in run.findings)
 
 

@@ -343,7 +343,8 @@ def test_gpu_arrays_are_restored_checked_and_waited_for(gpu, clock, monkeypatch)
     monkeypatch.setattr(gpu, "synchronize", synchronize)
     assert list(timeit([clears, clears], x[1:, ::2]).results.seconds) == pytest.approx([1e-3, 1e-3])
     assert seen == {host[1:, ::2].tobytes()} and np.array_equal(arrays.download(x), host)
-    assert timeit(lambda: queued.append(2e-3) or x).results.seconds[0] == pytest.approx(2e-3)
+    outcome = timeit(lambda: queued.append(2e-3) or x)
+    assert outcome.results.seconds[0] == pytest.approx(2e-3) and "on a GPU" in repr(outcome)
     with pytest.raises(perflab.WrongAnswerError):
         timeit([arrays.duplicate, lambda x: arrays.duplicate(x[::-1])], x)
 

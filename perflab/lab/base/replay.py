@@ -33,7 +33,7 @@ class Recorded:
             listed = "".join(f"\n  {number}: {name}" for number, name in list(enumerate(self._runs, 1))[-20:])
             raise InputError(
                 f"parameter {parameter} must name one run of {self.path} by its number or its time, got {run!r}. "
-                f"The file has {len(self._runs)}{':' * bool(listed)}{listed}"
+                f"The file has {len(self._runs)}{':' if listed else ''}{listed}"
             )
         return found[0]
 

@@ -46,11 +46,22 @@ class LaunchBounds(Notebook):
     """`before` is a bound, or "written" for each kernel as it is written. `after` is one or two, or "advised"."""
 
     def __init__(
-        self, *, source: Any = None, kernel: Any = None, architectures: Any = USUAL_ARCHITECTURES,
-        dtype: Any = "float32", before: Any = WRITTEN, after: Any = "advised", sweep: Any = None,
-        defines: Any = None, include: Any = None, options: Any = None, compiler: Any = None,
-        compile_commands: Any = None, block_size: Any = None,
-    ) -> None:  # fmt: skip
+        self,
+        *,
+        source: Any = None,
+        kernel: Any = None,
+        architectures: Any = USUAL_ARCHITECTURES,
+        dtype: Any = "float32",
+        before: Any = WRITTEN,
+        after: Any = "advised",
+        sweep: Any = None,
+        defines: Any = None,
+        include: Any = None,
+        options: Any = None,
+        compiler: Any = None,
+        compile_commands: Any = None,
+        block_size: Any = None,
+    ) -> None:
         super().__init__(None, "standard")
         self._source = None if parameters.is_unset(source) else source
         is_path = isinstance(source, Path) or (isinstance(self._source, str) and not is_source_text(source))
@@ -105,7 +116,8 @@ class LaunchBounds(Notebook):
         ]
         sentences = [f"On {lead[0].arch}, {'; '.join(bounds_text.change(self._short_names[k], p) for k, p in pairs)}."]
         sentences += [f"In {self._short_names[first]}: {text[0].lower()}{text[1:]}" for text in lead[1].findings[:1]]
-        sentences += [f"Of its {count} kernels, no other changes more."] * (count > len(pairs))
+        if count > len(pairs):
+            sentences.append(f"Of its {count} kernels, no other changes more.")
         self._finding(" ".join(sentences))
 
     def kernel_source(self) -> Any:
@@ -189,12 +201,13 @@ class LaunchBounds(Notebook):
             return [bounds_figures.at_one_bound(shown, title, self._compiled_by(records, dtype))]
 
         def controls(widgets: Any) -> dict[str, Any]:
-            fixed = self._recorded or self._records * self._is_built
+            fixed = self._recorded or (self._records if self._is_built else [])
             bounds = {r.bound for r in fixed if r.bound and not r.as_written}
             bounds |= set() if fixed else {*range(64, MAX_THREADS + 1, 64), *self._imposed}
+            has_written = not fixed or any(r.as_written for r in fixed)
             choices = {
                 "architecture": list(dict.fromkeys([start.arch, *([r.arch for r in fixed] or self._compilable())])),
-                "bound": [WRITTEN] * (not fixed or any(r.as_written for r in fixed)) + sorted(bounds),
+                "bound": [WRITTEN, *sorted(bounds)] if has_written else sorted(bounds),
             }
             choices |= {"dtype": list(FLOAT_TYPES)} if self._is_ours else {}
             return {name: widgets.Dropdown(options=options) for name, options in choices.items()}
@@ -205,7 +218,7 @@ class LaunchBounds(Notebook):
 
     @cached_property
     def _records(self) -> list[BoundRecord]:
-        bounds: list[int | str] = [*[WRITTEN] * (self._before == WRITTEN), *self._imposed]
+        bounds: list[int | str] = [WRITTEN, *self._imposed] if self._before == WRITTEN else [*self._imposed]
         if self._recorded or not (self._input and self._has_usual_architectures):
             return self._swept(ORIGINAL, self._architectures, self._dtype, bounds)
         if self._is_built or self._settings["compile_commands"] or given_flags(self._settings["options"]).targets:
@@ -245,7 +258,8 @@ class LaunchBounds(Notebook):
         found: dict[str, dict[str, list[BoundRecord]]] = {}
         for record in self._records:
             rivals = found.setdefault(record.kernel, {}).setdefault(record.arch, [])
-            rivals += [record] * (not rivals or rivals[0].group == record.group)
+            if not rivals or rivals[0].group == record.group:
+                rivals.append(record)
         return {kernel: list(own.values()) for kernel, own in found.items()}
 
     @cached_property
@@ -282,7 +296,7 @@ class LaunchBounds(Notebook):
     def _compiled_by(self, records: Sequence[BoundRecord], dtype: str) -> str:
         how = "replayed from a recorded compile" if self._recorded else "built" if self._is_built else "compiled here"
         versions = " and ".join(dict.fromkeys(record.compiler for record in records))
-        return f"{how} by {versions}" + f", in {dtype}" * self._is_ours
+        return f"{how} by {versions}, in {dtype}" if self._is_ours else f"{how} by {versions}"
 
     @property
     def _subtitle(self) -> str:
@@ -318,7 +332,7 @@ def _text_or_none(value: Any) -> str | None:
 
 
 def _architecture(name: str, value: Any) -> str:
-    suffix = "a" * str(value).strip().endswith("a")
+    suffix = "a" if str(value).strip().endswith("a") else ""
     return parameters.choice(name, str(value).strip().removesuffix("a"), ARCHITECTURES) + suffix
 
 

@@ -52,10 +52,20 @@ def before_and_after(pairs: Mapping[str, Sequence[Pair]], source: str) -> go.Fig
             for side, (name, colour) in enumerate((("before", style.ORANGE), ("after", style.BLUE))):
                 values = [measure(pair[side]) for pair in own]
                 figure.add_bar(
-                    x=[old.arch for old, _ in own], y=values, name=name, marker_color=colour, text=values,
-                    textposition="outside", cliponaxis=False, constraintext="none", textfont_size=11,
-                    legendgroup=name, showlegend=row == column == 1, row=row, col=column,
-                )  # fmt: skip
+                    x=[old.arch for old, _ in own],
+                    y=values,
+                    name=name,
+                    marker_color=colour,
+                    text=values,
+                    textposition="outside",
+                    cliponaxis=False,
+                    constraintext="none",
+                    textfont_size=11,
+                    legendgroup=name,
+                    showlegend=row == column == 1,
+                    row=row,
+                    col=column,
+                )
             for place, pair in enumerate(own):
                 if None in map(measure, pair):
                     _mark_missing(figure, row, column, x=place, y=0, yanchor="bottom")
@@ -78,16 +88,26 @@ def against_bound(sweeps: Mapping[str, Sequence[Sequence[BoundRecord]]], source:
                 imposed = sorted((r for r in known if not r.as_written), key=lambda record: record.bound or 0)
                 common = {"legendgroup": rivals[0].arch, "row": row, "col": column}
                 figure.add_scatter(
-                    x=[record.bound for record in imposed], y=[*map(measure, imposed)], name=rivals[0].arch,
-                    marker={"color": colour, "symbol": symbol, "size": size}, mode="lines+markers",
-                    cliponaxis=False, showlegend=row == column == 1, **common,
-                )  # fmt: skip
+                    x=[record.bound for record in imposed],
+                    y=[*map(measure, imposed)],
+                    name=rivals[0].arch,
+                    marker={"color": colour, "symbol": symbol, "size": size},
+                    mode="lines+markers",
+                    cliponaxis=False,
+                    showlegend=row == column == 1,
+                    **common,
+                )
                 for record in (record for record in known if record.as_written):
                     figure.add_scatter(
-                        x=[record.bound or record.threads], y=[measure(record)], name=f"{record.arch} as written",
-                        marker=style.RING | {"color": colour, "size": size + 8}, mode="markers", cliponaxis=False,
-                        showlegend=row == column == 1, **common,
-                    )  # fmt: skip
+                        x=[record.bound or record.threads],
+                        y=[measure(record)],
+                        name=f"{record.arch} as written",
+                        marker=style.RING | {"color": colour, "size": size + 8},
+                        mode="markers",
+                        cliponaxis=False,
+                        showlegend=row == column == 1,
+                        **common,
+                    )
             if missing := [rivals[0].arch for rivals in own if None in map(measure, rivals)]:
                 _mark_missing(figure, row, column, f"{', '.join(missing)}: n/a", x=512, y=0, yshift=_ROW_PIXELS - 10)
     _scale(figure, [record for own in sweeps.values() for rivals in own for record in rivals], figure.update_yaxes)
@@ -104,9 +124,17 @@ def at_one_bound(records: Mapping[str, BoundRecord], title: str, source: str) ->
     for column, measure in enumerate(MEASURES.values(), start=1):
         values = [*map(measure, records.values())]
         figure.add_bar(
-            x=values, y=labels, text=values, orientation="h", textposition="outside", cliponaxis=False,
-            marker_color=style.BLUE, showlegend=False, row=1, col=column,
-        )  # fmt: skip
+            x=values,
+            y=labels,
+            text=values,
+            orientation="h",
+            textposition="outside",
+            cliponaxis=False,
+            marker_color=style.BLUE,
+            showlegend=False,
+            row=1,
+            col=column,
+        )
         for place in (place for place, value in enumerate(values) if value is None):
             _mark_missing(figure, 1, column, x=0, y=place, xanchor="left")
     _scale(figure, list(records.values()), figure.update_xaxes)
@@ -137,7 +165,7 @@ def _bounds_changed(pairs: Sequence[Pair]) -> str:
     for old, new in pairs:
         text = f"{old.label}, kept" if old is new else f"{old.label} → {spelled_bound(new.bound, new.min_blocks)}"
         changes.setdefault(text, []).append(old.arch)
-    return "; ".join(text + f" on {', '.join(own)}" * (len(changes) > 1) for text, own in changes.items())
+    return "; ".join(f"{text} on {', '.join(own)}" if len(changes) > 1 else text for text, own in changes.items())
 
 
 def _panels(headings: Sequence[str]) -> go.Figure:
@@ -151,10 +179,18 @@ def _panels(headings: Sequence[str]) -> go.Figure:
     for row, heading in enumerate(headings, start=1):
         name, _, rest = style.text(heading).rpartition(": ") if ": " in heading else (style.text(heading), "", "")
         figure.add_annotation(
-            text=f"<b>{name}</b><br>{rest}" if rest else f"<b>{name}</b>", x=0, xref="paper", xanchor="left",
-            y=figure.get_subplot(row, 1).yaxis.domain[1], yref="paper", yanchor="bottom", yshift=28, showarrow=False,
-            align="left", font_size=13,
-        )  # fmt: skip
+            text=f"<b>{name}</b><br>{rest}" if rest else f"<b>{name}</b>",
+            x=0,
+            xref="paper",
+            xanchor="left",
+            y=figure.get_subplot(row, 1).yaxis.domain[1],
+            yref="paper",
+            yanchor="bottom",
+            yshift=28,
+            showarrow=False,
+            align="left",
+            font_size=13,
+        )
     return figure
 
 

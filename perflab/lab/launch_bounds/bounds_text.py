@@ -125,7 +125,9 @@ def inner_loops(label: str, pair: Pair) -> str:
         loop = record.code.inner_loop if record.code else []
         loads, stores = local_traffic(loop)
         counts = f"{len(loop)} instructions, {loads} local loads, {stores} local stores"
-        lines = [_listed(each) for each in loop[:MAX_INSTRUCTIONS]] + ["…"] * (len(loop) > MAX_INSTRUCTIONS)
+        lines = [_listed(each) for each in loop[:MAX_INSTRUCTIONS]]
+        if len(loop) > MAX_INSTRUCTIONS:
+            lines.append("…")
         listing = "\n".join(lines)
         heading = f"<p>{side.capitalize()}, {_under(record)}:<br>{counts}</p>"
         columns.append(f'<div style="flex: 1; min-width: 0">{heading}<pre style="{_BOX}">{listing}</pre></div>')

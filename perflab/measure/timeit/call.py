@@ -84,6 +84,8 @@ def timeit(
             case.check(name, function, FILLS[1], is_repeat=True)
         timed += [Timed(each.name, each.case.sizes, each.rounds) for each in samplers]
         notes += [note for case in batch for note in case.notes]
+        if any(case.uses_gpu for case in batch):
+            notes.append("The work was on a GPU, and the times include waiting for it.")
     if not timed:
         raise InputError("inputs gave None for every size, so there is nothing to time")
     return Timing(run, timed, list(dict.fromkeys(notes)))
