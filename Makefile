@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 
 OUT ?= data/gpu
 
-.PHONY: report test lint gpu-check default-rates recorded-bounds
+.PHONY: report test test-quick lint gpu-check default-rates recorded-bounds
 
 # For example: make report ARGS="conv_dispatch -p workload resnet50"
 report: $(VENV)/.installed
@@ -15,6 +15,10 @@ test: export OPENBLAS_THREAD_TIMEOUT = 4
 test: export OMP_WAIT_POLICY = passive
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+# For the loop of edit and test. It leaves out the tests that compile much, start processes or emulate a GPU.
+test-quick:
+	$(MAKE) test ARGS="-m 'not slow and not shipped_rates' $(ARGS)"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Says whether a call lies among those that a candidate was checked on. It needs only the standard library."""
 
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -16,6 +17,8 @@ def details(arguments: Mapping[str, Any], writes: Collection[str] = ()) -> dict[
     """What a call's kind and numbers leave out: how its arrays lie in memory, and the value of other scalars."""
     found = hazards(arguments, writes)
     for name, value in flattened(arguments):
+        if needs_derivative(value):
+            found[f"the derivative of {name}"] = "needed"
         if getattr(value, "shape", ()):
             if order := _memory_order(value):
                 found[f"the memory order of {name}"] = order
@@ -26,6 +29,16 @@ def details(arguments: Mapping[str, Any], writes: Collection[str] = ()) -> dict[
         is_named = "<" not in getattr(value, "__qualname__", "<") and not hasattr(value, "__self__")
         found[name] = f"{getattr(value, '__module__', '')}.{value.__qualname__}" if is_named else repr(value)
     return found
+
+
+def needs_derivative(value: Any) -> bool:
+    """Whether torch is differentiating it. A check of values does not show that a candidate keeps that."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return False
+    if (value.requires_grad and torch.is_grad_enabled()) or torch._C._functorch.is_functorch_wrapped_tensor(value):
+        return True
+    return bool(torch.autograd.forward_ad._current_level >= 0)
 
 
 def hazards(arguments: Mapping[str, Any], writes: Collection[str]) -> dict[str, str]:

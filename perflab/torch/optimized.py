@@ -142,9 +142,9 @@ class Optimized(torch.nn.Module):
 
     def __perflab_plan__(self, *args: Any, **kwargs: Any) -> ModelPlan:
         steps, passes = list[Step](), set[Pass]()
-        for part, found, _ in self._perflab_model.visits_of(args, kwargs):
+        for title, found, _ in self._perflab_model.visits_of(args, kwargs):
             if isinstance(found, str):
-                steps.append(Step(part.title, None, found, fused=("forward",)))
+                steps.append(Step(title, None, found, fused=("forward",)))
             else:
                 steps += found.planned.steps
                 passes.add(found.planned)

@@ -4,14 +4,12 @@ Its own code calls its children, which have parts too. So a module that cannot b
 children run by perflab.
 """
 
-from __future__ import annotations
-
 import copy
 import threading
 import time
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -21,9 +19,7 @@ from perflab.torch.calls import Call, Refused
 from perflab.torch.capture import Capture, capture, observe, verify
 from perflab.torch.passes import Ready
 from perflab.torch.reach import Transparent
-
-if TYPE_CHECKING:
-    from perflab.torch.model import Model
+from perflab.torch.state import ModelState
 
 # Each holds its buffers. The one that was planned first goes first.
 MAX_PASSES, MAX_REFUSALS = 32, 1024
@@ -55,7 +51,7 @@ _thread = _Thread()
 class Part(Transparent):
     """A part that is `nested` runs among other code, which may change its module between calls."""
 
-    def __init__(self, model: Model, module: Any, path: str, nested: bool) -> None:
+    def __init__(self, model: ModelState, module: Any, path: str, nested: bool) -> None:
         self.model, self.module, self.path, self.nested = model, module, path, nested
         self.__wrapped__ = module.forward
         self.title = f"{path} ({type(module).__name__})" if path else type(module).__name__
@@ -129,7 +125,7 @@ class Part(Transparent):
         except Exception as error:
             reason = _reason_for(error)
         else:
-            self.model.note_visit(self, ready, call)
+            self.model.note_visit(self.title, ready, call)
             return result
         # A pass has no effects, so the module can start afresh. If it fails too, the call was at fault.
         result = self._run_own_code(call.args, call.kwargs, reason)
@@ -137,7 +133,7 @@ class Part(Transparent):
         return result
 
     def _run_own_code(self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
-        self.model.note_visit(self, reason)
+        self.model.note_visit(self.title, reason)
         try:
             return self.__wrapped__(*args, **kwargs)
         finally:
@@ -176,7 +172,7 @@ class Part(Transparent):
         except Exception as error:
             self._refuse(call, _reason_for(error), FIRST_WAIT)
         else:
-            self.model.note_visit(self, self._keep(call, ready), call)
+            self.model.note_visit(self.title, self._keep(call, ready), call)
         return result
 
     def _prepare(self, captured: Capture) -> Ready:

@@ -26,7 +26,7 @@ from perflab.core.kernel import Kernel, plain_name
 from perflab.core.operation import Libraries, Operation
 from perflab.core.problem import Problem
 from perflab.dispatch.choice import describe
-from perflab.dispatch.coverage import details, hazards
+from perflab.dispatch.coverage import details, hazards, needs_derivative
 from perflab.dispatch.plan import Plan
 from perflab.dispatch.tunings import Tuned, lapse_notes
 from perflab.measure.journal import Journal
@@ -299,10 +299,10 @@ class UserOperation(Operation, Tunable):
         if isinstance(value, tuple):
             return tuple(self._key_of(item, is_named) for item in value)
         if is_tensor(value) and value.dim():
-            return value.shape, value.stride(), value.dtype, value.device
+            return value.shape, value.stride(), value.dtype, value.device, needs_derivative(value)
         is_scalar = isinstance(value, generic) or (is_array(value) and not value.shape)
         if is_scalar and type(number := value.item()) in (float, int, bool):
-            return kind, value.dtype, self._key_of(number, is_named)
+            return kind, value.dtype, needs_derivative(value), self._key_of(number, is_named)
         return repr((describe({"": value}), details({"": value})))
 
 

@@ -61,6 +61,18 @@ def test_a_total_that_overflows_beyond_the_tuned_sizes_is_not_run_there(tmp_path
     assert choose(np.ones(100_000, "u1")) == "reference"
 
 
+def test_a_call_that_needs_a_derivative_gets_the_reference(tmp_path):
+    torch = pytest.importorskip("torch")
+    twice = tuned_fast(lambda x: x * 2, lambda x: x.detach() * 2, lambda n: (torch.ones(n),), n=(1, 99))
+    x, choose = torch.ones(9), exported(twice, tmp_path)
+    twice(x)
+    assert choose(x) == "fast"
+    with pytest.warns(perflab.TuningWarning, match="the derivative of x"):
+        assert torch.func.jvp(twice, (x,), (x,))[1].tolist() == [2] * 9
+        assert torch.autograd.grad(twice(x.requires_grad_()).sum(), x)[0].tolist() == [2] * 9
+    assert choose(x) == "reference"
+
+
 X = np.ones(9)
 
 
