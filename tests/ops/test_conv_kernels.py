@@ -194,7 +194,7 @@ def test_a_kernel_shows_its_task_and_microkernel(kernel, monkeypatch):
     assert compiler.CompileLog.routines == compiled, "the code comes from the disk"
     task, microkernel = routines[0], next(each for each in routines if each.name.startswith("microkernel"))
     assert candidate.parameters
-    assert "self.locate(index, 0)" in task.source()
+    assert "self.grid.locate(index, 0)" in task.source()
     assert "_fma(" in microkernel.source()
     assert re.search("fmadd|fmla|mulps", microkernel.machine_code())
 
@@ -428,6 +428,6 @@ def test_a_short_sum_writes_its_rows_in_place(machine, weight, x, stride, is_ban
     kernel, _, target = candidate.subject
     design = kernel.code(problem, target, [spec.steps for spec in (*problem.inputs, *problem.outputs)], {})
     design.plan()
-    assert design.by_rows
-    assert not design.results.copier
+    assert design.runs.by_rows
+    assert not design.results.box.copier
     check("direct_pixels", problem, at_end)

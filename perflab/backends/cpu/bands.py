@@ -12,7 +12,6 @@ from perflab.backends.cpu.internals import DATA, ITEMS, LENGTH
 from perflab.backends.cpu.job import Job
 from perflab.backends.cpu.machine import call, data_of, integers_at
 from perflab.backends.cpu.memory import CACHE_LINE
-from perflab.backends.cpu.records import Record
 from perflab.backends.cpu.scheduler import RECORD, TASK, TASK_COUNT
 from perflab.backends.cpu.types import Pointer
 from perflab.core.layout import round_up
@@ -28,7 +27,17 @@ class Piece(NamedTuple):
     arrays: Sequence[tuple[int, int]]
 
 
-def run_band(bands: Any, arrays: Pointer, scratch: int, index: int) -> int:
+class Bands(NamedTuple):
+    """Each band is `length` pieces in the `table`, from its entry in `starts`. Offsets count bytes of scratch."""
+
+    table: Pointer
+    starts: Pointer
+    length: int
+    buffer_at: int
+    scratch_at: int
+
+
+def run_band(bands: Bands, arrays: Pointer, scratch: int, index: int) -> int:
     """Tasks take a tuple of NumPy arrays. Scratch starts with as much of one as they read."""
     items, piece = integers_at(scratch), bands.table + bands.starts[index]
     for _ in range(bands.length):
@@ -54,10 +63,7 @@ def job_of_bands(bands: Sequence[Sequence[Piece]], buffer_bytes: int, threads: i
             table += job.words.ctypes.data, len(arrays), *(word for array in arrays for word in array)
     buffer_at = round_up(8 * (ITEMS + 2 * max(len(piece.arrays) for piece in pieces)), CACHE_LINE)
     scratch_at = buffer_at + round_up(buffer_bytes, CACHE_LINE)
-    record = Record(
-        table=np.array(table, np.int64), starts=np.array(starts, np.int64), length=len(bands[0]),
-        buffer_at=buffer_at, scratch_at=scratch_at,
-    )  # fmt: skip
+    record = Bands(np.array(table, np.int64), np.array(starts, np.int64), len(bands[0]), buffer_at, scratch_at)
     scratch_bytes = scratch_at + max(piece.job.scratch_bytes for piece in pieces)
     job = Job(run_band, [..., int64], record, len(bands), threads, scratch_bytes)
     job.kept += pieces, kept

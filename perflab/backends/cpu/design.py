@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from perflab.backends.cpu.job import Job
 from perflab.backends.cpu.records import Record
 from perflab.backends.cpu.types import PointerType
@@ -20,11 +22,25 @@ class Rejected(Exception):
 
 class Design(Record):
     """A kernel is a subclass. `plan` chooses its blocks and lays out its scratch, or raises `Rejected`. `work` counts
-    what that costs, and `build` compiles it. The task is a `@compiled` method, which reads what `plan` has set.
+    what that costs, and `build` compiles it. The task is a `@compiled` method.
+
+    The subclass declares the fields that its task is given, and its own `plan` and `build` assign them. A step that
+    kernels share returns a record, and sets no field. It may only name a `parameter`, and `reserve` scratch.
 
     `dtype` is that of the arithmetic, the scratch and any packed form. `stored` and `computed` are the types of
     pointers into the caller's arrays and into those. `scratch` counts elements for one thread.
     """
+
+    problem: Any
+    target: Target
+    strides: Sequence[Any]
+    chosen: Mapping[str, int]
+    parameters: dict[str, Parameter]
+    dtype: np.dtype
+    lanes: int
+    stored: PointerType
+    computed: PointerType
+    scratch: int
 
     max_scratch_bytes = math.inf
     plan: Callable[..., None]
@@ -37,7 +53,7 @@ class Design(Record):
         self.dtype = compute_type(problem.dtype)
         self.lanes, self.scratch = target.lanes(self.dtype), 0
         self.stored, self.computed = PointerType(problem.dtype, self.lanes), PointerType(self.dtype, self.lanes)
-        self.parameters: dict[str, Parameter] = {}
+        self.parameters = {}
 
     def parameter(self, name: str, default: int, values: Iterable[int], meaning: str) -> int:
         """Name a decision that the caller may take in the kernel's place, and get the value in force."""

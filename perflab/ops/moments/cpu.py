@@ -16,7 +16,7 @@ from perflab.backends.cpu.traffic import threads_for, traffic
 from perflab.backends.cpu.types import Pointer, Vector
 from perflab.backends.cpu.vectors import fma, gather, lanes_of, load, load_each, splat, store
 from perflab.core.kernel import Executable, Work
-from perflab.core.layout import ceil_divide
+from perflab.core.layout import Shape, ceil_divide
 from perflab.ops.moments.problem import BlockMoments, GroupMoments
 
 
@@ -37,10 +37,21 @@ def sum_of(first: Pointer, step: int, vectors: int, centre: Vector, squares: boo
 
 
 class OfBlocks(Design):
+    """The input has `shape` and the strides `x`. A task takes a `block` of a plane. A volume has `counts` of them."""
+
     problem: BlockMoments
+    # From `plan`.
+    x: Shape
+    shape: Shape
+    block: Shape
+    counts: Shape
+    along_pixels: bool
+    tasks: int
+    threads: int
 
     def plan(self) -> None:
-        problem, self.x = self.problem, tuple(self.strides[0])
+        problem = self.problem
+        self.x = tuple(self.strides[0])
         self.shape, self.block, self.counts = problem.input_shape, problem.block, problem.counts
         self.along_pixels = self.x[4] == 1 and (self.x[1] != 1 or self.shape[1] == 1)
         self.tasks = self.shape[0] * math.prod(self.counts)
@@ -48,11 +59,12 @@ class OfBlocks(Design):
         self.reserve(self.lanes)
 
     def work(self) -> Work:
-        turns, (rows, columns), channels = ceil_divide(self.tasks, self.threads), self.block, self.shape[1]
+        turns, channels = ceil_divide(self.tasks, self.threads), self.shape[1]
+        rows, columns = self.block
         sums = turns * (channels if self.along_pixels else ceil_divide(channels, self.lanes))
         return traffic(self.problem.least_bytes, self.threads, self.target) | {
             "vectors loaded": sums * rows * columns / (self.lanes if self.along_pixels else 1),
-            "sums across lanes": sums * self.along_pixels,
+            "sums across lanes": sums if self.along_pixels else 0,
         }
 
     def build(self) -> Executable:
@@ -61,7 +73,9 @@ class OfBlocks(Design):
 
     @compiled
     def task(self, x: Pointer, out: Pointer, scratch: Pointer, index: int) -> int:
-        (_, channels, _, height, width), (deep, down, across), (rows, columns) = self.shape, self.counts, self.block
+        _, channels, _, height, width = self.shape
+        deep, down, across = self.counts
+        rows, columns = self.block
         rest, left = index // across, index % across * columns
         rest, top = rest // down, rest % down * rows
         x += rest // deep * self.x[0] + rest % deep * self.x[2] + top * self.x[3] + left * self.x[4]
@@ -115,11 +129,22 @@ class OfGroups(Design):
     """A task pools one group of one sample, in float64."""
 
     problem: GroupMoments
+    # From `plan`.
+    blocks: int
+    channels: int
+    groups: int
+    eps: np.ndarray
+    tasks: int
+    threads: int
 
     def plan(self) -> None:
-        problem, (batch, numbers, self.channels) = self.problem, self.problem.input_shape
-        self.blocks, self.groups, self.eps = numbers // 3, problem.groups, np.array([problem.eps])
-        self.tasks, self.threads = batch * self.groups, threads_for(problem.flops, problem.least_bytes, self.target)
+        problem = self.problem
+        batch, numbers, self.channels = problem.input_shape
+        self.blocks = numbers // 3
+        self.groups = problem.groups
+        self.eps = np.array([problem.eps])
+        self.tasks = batch * problem.groups
+        self.threads = threads_for(problem.flops, problem.least_bytes, self.target)
 
     def work(self) -> Work:
         turns = ceil_divide(self.tasks, self.threads)

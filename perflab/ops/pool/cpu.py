@@ -5,6 +5,7 @@ memory, a vector is gathered lane by lane. An image is a volume of one plane.
 """
 
 import math
+from typing import NamedTuple
 
 from perflab.backends.cpu.design import Design
 from perflab.backends.cpu.internals import starts
@@ -26,47 +27,77 @@ def larger(so_far: Vector, value: Vector) -> Vector:
     return where(value != value, value, max(value, so_far))
 
 
+class Rows(NamedTuple):
+    """The output, whose volumes have `size`, as so many `tasks`. Its `channels` make so many `runs` of `run`."""
+
+    size: Shape
+    channels: int
+    run: int
+    runs: int
+    tasks: int
+    threads: int
+
+
 class Pooling(Design):
-    """`taps` are a window's numbers of planes, rows and columns."""
+    """`x` and `out` are strides along (batch, channels, planes, rows, columns). `taps` are a window's numbers of
+    planes, rows and columns, which lie `tap_steps` apart. A load prefetches what lies so far `ahead`."""
 
     problem: PoolProblem
+    # From `plan`.
+    x: Shape
+    out: Shape
+    averages: bool
+    tap_steps: Shape
+    ahead: int
+    rows: Rows
+    # From `build`: the table of each axis's windows.
+    deep: Pointer
+    down: Pointer
+    across: Pointer
 
     def plan(self) -> None:
-        problem, (batch, self.channels, *size) = self.problem, self.problem.output_shape
+        problem = self.problem
         self.x, self.out = ((*steps[:2], *(0, *steps[2:])[-3:]) for steps in self.strides)
-        self.size, self.averages = (1, *size)[-3:], problem.averages
+        self.averages = problem.averages
         dilations = (1, *(each.dilation for each in problem.windows))[-3:]
         self.tap_steps = tuple(step * dilation for step, dilation in zip(self.x[2:], dilations, strict=True))
         self.ahead = WINDOWS_AHEAD * problem.windows[-1].stride * self.x[4]
-        self.threads = threads_for(2 * problem.flops / self.lanes, problem.least_bytes, self.target)
+        self.rows = self.cut()
+
+    def cut(self) -> Rows:
+        batch, channels, *size = self.problem.output_shape
+        threads = threads_for(2 * self.problem.flops / self.lanes, self.problem.least_bytes, self.target)
         # Only with too few rows to go round are the channels shared out too.
         rows = batch * math.prod(size[:-1])
-        self.run = round_up(ceil_divide(self.channels, self.threads if rows < 4 * self.threads else 1), self.lanes)
-        self.runs = ceil_divide(self.channels, self.run)
-        self.tasks = rows * self.runs
+        run = round_up(ceil_divide(channels, threads if rows < 4 * threads else 1), self.lanes)
+        runs = ceil_divide(channels, run)
+        return Rows((1, *size)[-3:], channels, run, runs, rows * runs, threads)
 
     def work(self) -> Work:
-        problem, share = self.problem, 1 / min(self.threads, self.tasks or 1)
+        problem, rows = self.problem, self.rows
+        share = 1 / min(rows.threads, rows.tasks or 1)
         loads, stores = problem.flops * share, math.prod(problem.output_shape) * share
-        vectors = ceil_divide(self.channels, self.lanes) / self.channels
-        return traffic(problem.least_bytes, self.threads, self.target) | {
+        vectors = ceil_divide(rows.channels, self.lanes) / rows.channels
+        return traffic(problem.least_bytes, rows.threads, self.target) | {
             "vectors loaded": loads * vectors,
             "vectors stored": stores * vectors,
-            "elements gathered": loads * (self.x[1] != 1),
-            "elements scattered": stores * (self.out[1] != 1),
+            "elements gathered": loads if self.x[1] != 1 else 0.0,
+            "elements scattered": stores if self.out[1] != 1 else 0.0,
         }
 
     def build(self) -> Executable:
         self.deep, self.down, self.across = [Windows(1).table(1), *self.problem.tables][-3:]
-        job = self.job((self.stored, self.stored, self.computed), self.tasks, self.threads)
+        job = self.job((self.stored, self.stored, self.computed), self.rows.tasks, self.rows.threads)
         return Executable(job.run, job.routines)
 
     @compiled
     def task(self, x: Pointer, out: Pointer, scratch: Pointer, index: int) -> int:
-        (depth, height, width), lanes = self.size, lanes_of(x)
-        rest, first = index // self.runs, index % self.runs * self.run
+        rows, lanes = self.rows, lanes_of(x)
+        depth, height, width = rows.size
+        rest, first = index // rows.runs, index % rows.runs * rows.run
         rest, row = rest // height, rest % height
-        image, plane, channels = rest // depth, rest % depth, min(self.run, self.channels - first)
+        image, plane = rest // depth, rest % depth
+        channels = min(rows.run, rows.channels - first)
         deep, down = self.deep + 3 * plane, self.down + 3 * row
         x += image * self.x[0] + first * self.x[1] + deep[0] * self.x[2] + down[0] * self.x[3]
         out += image * self.out[0] + first * self.out[1] + plane * self.out[2] + row * self.out[3]

@@ -2,21 +2,26 @@
 
 A chunk of a panel of B is KC x NR: 16 KiB at 256 x 16 in float32. It stays in the nearest cache while microkernels
 sweep down A, which comes from the next one. C is loaded and stored once for each chunk.
+
+A kernel calls `choose_tile`, and cuts its blocks to suit. It lists their shapes in a `Gemm`, which counts their work,
+and whose `link` gives the `Macrokernel` that a task calls.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from perflab.backends.cpu.compiler import Routine
 from perflab.backends.cpu.design import Design
 from perflab.backends.cpu.gemm.microkernel import ARGUMENTS, Microkernel, microkernel_schedule
 from perflab.backends.cpu.internals import starts
 from perflab.backends.cpu.machine import call, retyped
 from perflab.backends.cpu.memory import CACHE_LINE
 from perflab.backends.cpu.printer import Signature, generated
-from perflab.backends.cpu.records import Record, compiled, type_of
+from perflab.backends.cpu.records import compiled, type_of
 from perflab.backends.cpu.types import Pointer
 from perflab.backends.cpu.vectors import lanes_of
 from perflab.core.kernel import Work
@@ -36,112 +41,197 @@ UNBOUNDED = -np.inf, np.inf
 BLOCK_SIZES = 16, 32, 64, 128, 256, 512, 1024, 2048
 
 
-class Gemm(Record):
-    """B is packed if `packed_b`, and the bias then runs along n. If not, A lies row after row and the bias along m.
+class Tile(NamedTuple):
+    """The microkernel's MR x NR, and a sum of `k` terms as so many `chunks` of at most `kc`.
 
-    One that `accumulates` starts from C, and has no bias.
+    B is packed if `packed_b`, and the bias then runs along n. If not, A lies row after row and the bias along m.
     """
 
-    def __init__(
-        self, design: Design, m: int, n: int, k: int, packed_b: bool = True, accumulates: bool = False, kc: int = KC
-    ) -> None:
-        """By default, MR x NR is what fits the registers and covers a block of `m` x `n` in the fewest slots.
+    mr: int
+    nr: int
+    k: int
+    kc: int
+    chunks: int
+    packed_b: bool
+    lanes: int
+    dtype: np.dtype
 
-        A larger one may be asked for, and its accumulators then spill to the stack. `kc` limits the default chunk.
-        """
-        self.lanes, self.dtype, self.k, self.packed_b = design.lanes, design.dtype, k, packed_b
-        self.accumulates = accumulates
-        registers, widths = design.target.registers, range(self.lanes, (MAX_VECTORS + 1) * self.lanes, self.lanes)
-        # Besides the accumulators: one register for each vector of B, and one for the broadcast.
-        tallest = {nr: min((registers - 1) // (nr // self.lanes) - 1, MAX_MR) for nr in widths}
-        shapes = [(tallest[nr] - less, nr) for nr in reversed(widths[: registers // 8]) for less in range(3)]
-        mr, nr = min(shapes, key=lambda shape: self._slots(m, n, shape[0], shape[1], 0.15))
-        self.mr = design.parameter("mr", mr, range(1, MAX_MR + 1), "rows of the microkernel's accumulators")
-        self.nr = design.parameter("nr", nr, widths, "columns of the microkernel's accumulators")
-        fitting = min(kc, KC if KC * self.nr * self.dtype.itemsize <= design.target.l1_bytes else KC // 2)
-        max_kc = design.parameter("kc", fitting, (64, 128, 256, 512), "most steps of the sum in a chunk")
-        self.chunks = ceil_divide(k, max_kc)
-        self.kc = ceil_divide(k, self.chunks)
-        self.line, self.zeros = CACHE_LINE // self.dtype.itemsize, np.zeros(self.nr, self.dtype)
-        self.finish_with(None, None)
+
+def choose_tile(design: Design, m: int, n: int, k: int, packed_b: bool = True, kc: int = KC) -> Tile:
+    """By default, MR x NR is what fits the registers and covers a block of `m` x `n` in the fewest slots.
+
+    A larger one may be asked for, and its accumulators then spill to the stack. `kc` limits the default chunk.
+    """
+    lanes, registers = design.lanes, design.target.registers
+    widths = range(lanes, (MAX_VECTORS + 1) * lanes, lanes)
+    # Besides the accumulators: one register for each vector of B, and one for the broadcast.
+    tallest = {nr: min((registers - 1) // (nr // lanes) - 1, MAX_MR) for nr in widths}
+    shapes = [(tallest[nr] - less, nr) for nr in reversed(widths[: registers // 8]) for less in range(3)]
+    mr, nr = min(shapes, key=lambda shape: _slots(m, n, shape[0], shape[1], lanes, load_cost=0.15))
+    mr = design.parameter("mr", mr, range(1, MAX_MR + 1), "rows of the microkernel's accumulators")
+    nr = design.parameter("nr", nr, widths, "columns of the microkernel's accumulators")
+    fitting = min(kc, KC if KC * nr * design.dtype.itemsize <= design.target.l1_bytes else KC // 2)
+    max_kc = design.parameter("kc", fitting, (64, 128, 256, 512), "most steps of the sum in a chunk")
+    chunks = ceil_divide(k, max_kc)
+    return Tile(mr, nr, k, ceil_divide(k, chunks), chunks, packed_b, lanes, design.dtype)
+
+
+class Product(NamedTuple):
+    """A shape that `multiply` will be given, and how often the busiest thread meets it."""
+
+    m: int
+    n: int
+    times: float
+
+
+class MicrokernelStrides(NamedTuple):
+    """The record that a microkernel takes: the offset of each step of the sum, and the strides of rows."""
+
+    offsets: np.ndarray
+    a_row: int
+    c_row: int
+
+
+class Macrokernel(NamedTuple):
+    """A `Gemm` as compiled code calls it. `bounds` has a pair for the earlier chunks, and then one for the last."""
+
+    tile: Tile
+    accumulates: bool
+    microkernels: list[Routine | int]
+    strides: MicrokernelStrides
+    a_line: int
+    c_line: int
+    addend_line: int
+    addend_row: int
+    bounds: Pointer
+    zeros: Pointer
+    cache_line: int
 
     @compiled
     def multiply(
         self, a: Pointer, b: Pointer, bias: Pointer, c: Pointer, addend: Pointer, m: int, n: int, lines: int
     ) -> None:
-        """`lines` products of m x n, which share their B. The `addend` is read only if `finish_with` asked for it."""
-        lanes, strides, whole_tiles = lanes_of(c), self.strides, m // self.mr
-        for jr in starts(n, self.nr):
-            nr = min(self.nr, n - jr)
+        """`lines` products of m x n, which share their B. The `addend` is read only if `link` was given its strides."""
+        tile, strides, lanes = self.tile, self.strides, lanes_of(c)
+        whole_tiles = m // tile.mr
+        for jr in starts(n, tile.nr):
+            nr = min(tile.nr, n - jr)
             width = round_up(nr, lanes)
-            for pc in starts(self.k, self.kc):
-                kc = min(self.kc, self.k - pc)
-                panel = b + (jr * self.k + pc * width if self.packed_b else jr)
+            for pc in starts(tile.k, tile.kc):
+                kc = min(tile.kc, tile.k - pc)
+                panel = b + (jr * tile.k + pc * width if tile.packed_b else jr)
                 # The first chunk starts every row from the same bias, and later ones from C.
                 start_row = strides.c_row if pc or self.accumulates else 0
                 # The addend goes in with the first chunk, so C may lie exactly over it. The last chunk is clamped.
-                addend_row, bounds = 0 if pc else self.addend_row, self.bounds + 2 * (pc + kc == self.k)
+                addend_row = 0 if pc else self.addend_row
+                bounds = self.bounds + (2 if pc + kc == tile.k else 0)
                 # The chunk after this one arrives bit by bit, while all the tiles work on this one.
-                ahead, step = panel + kc * width, min(ceil_divide(width, max(lines * whole_tiles, 1)), self.line)
+                ahead = panel + kc * width
+                step = min(ceil_divide(width, max(lines * whole_tiles, 1)), self.cache_line)
                 for line in range(lines):
                     ir = 0
                     while ir < m:
                         # One call for all the whole tiles, and one for the rows that are left.
-                        mr, tiles = (self.mr, whole_tiles) if ir + self.mr <= m else (m - ir, 1)
+                        mr, tiles = (tile.mr, whole_tiles) if ir + tile.mr <= m else (m - ir, 1)
                         rows = a + (line * self.a_line + ir * strides.a_row)
-                        tile = c + (line * self.c_line + ir * strides.c_row + jr)
-                        start = (tile if pc or self.accumulates else bias + jr) if self.packed_b else bias + ir
+                        sums = c + (line * self.c_line + ir * strides.c_row + jr)
+                        start = (sums if pc or self.accumulates else bias + jr) if tile.packed_b else bias + ir
                         added = addend + (line * self.addend_line + ir * addend_row + jr)
                         call(
-                            self.microkernels[_slot(mr, nr, lanes)], strides, rows, panel, start, tile, tiles, pc, kc,
-                            nr % lanes, start_row, retyped(self.zeros, added) if pc else added, addend_row,
-                            bounds, ahead, step,
-                        )  # fmt: skip
-                        ir, ahead = ir + mr * tiles, ahead + tiles * kc * step
+                            self.microkernels[_slot(mr, nr, lanes)],
+                            strides,
+                            rows,
+                            panel,
+                            start,
+                            sums,
+                            tiles,
+                            pc,
+                            kc,
+                            nr % lanes,
+                            start_row,
+                            retyped(self.zeros, added) if pc else added,
+                            addend_row,
+                            bounds,
+                            ahead,
+                            step,
+                        )
+                        ir += mr * tiles
+                        ahead += tiles * kc * step
 
-    def finish_with(self, bounds: tuple[float, float] | None, addend_strides: Shape | None) -> None:
-        """Before `link`: each sum gets an addend, whose lines and rows have these strides, and is then clamped."""
-        self._adds, self._clamps = addend_strides is not None, bool(bounds or addend_strides)
-        self.addend_line, self.addend_row = addend_strides or (0, 0)
-        self.bounds = np.array([*UNBOUNDED, *(bounds or UNBOUNDED)], self.dtype)
 
-    def cover(self, blocks: Sequence[tuple[int, int, float]], a_strides: Shape, c_strides: Shape) -> None:
-        """Each (m, n) that `multiply` will be given, with how often, and the strides of lines and rows in A and C."""
-        self._blocks, (self.a_line, self.a_row), (self.c_line, self.c_row) = blocks, a_strides, c_strides
+@dataclass(frozen=True)
+class Gemm:
+    """The products of a kernel's tasks, with the strides of lines and of rows in A and in C.
+
+    One that `accumulates` starts from C, and has no bias.
+    """
+
+    tile: Tile
+    products: Sequence[Product]
+    a_strides: Shape
+    c_strides: Shape
+    accumulates: bool = False
 
     def work(self) -> Iterator[Work]:
-        for m, n, times in self._blocks:
-            vectors, panels = ceil_divide(n, self.lanes), ceil_divide(n, self.nr)
+        tile = self.tile
+        for m, n, times in self.products:
+            vectors, panels = ceil_divide(n, tile.lanes), ceil_divide(n, tile.nr)
             yield {
-                "multiply-adds": times * self.k * self._slots(m, n, self.mr, self.nr, 0),
-                "tile loads": times * self.k * (ceil_divide(m, self.mr) * vectors + panels * m),
-                "tile stores": times * self.chunks * m * vectors,
-                "tile calls": times * self.chunks * panels * len(pieces(m, self.mr)),
+                "multiply-adds": times * tile.k * _slots(m, n, tile.mr, tile.nr, tile.lanes, load_cost=0),
+                "tile loads": times * tile.k * (ceil_divide(m, tile.mr) * vectors + panels * m),
+                "tile stores": times * tile.chunks * m * vectors,
+                "tile calls": times * tile.chunks * panels * len(pieces(m, tile.mr)),
             }
 
-    def link(self, offsets: np.ndarray, cold: bool = False) -> None:
-        """Takes just the microkernels that the blocks need. A packed B that is `cold` is prefetched."""
-        consecutive = np.array_equal(offsets.ravel(), np.arange(self.k))
-        self.strides: Any = Record(offsets=np.array(offsets.ravel(), np.int64), a_row=self.a_row, c_row=self.c_row)
-        self.microkernels: list[Any] = [0] * (MAX_MR * 2 * MAX_VECTORS)
-        for m, n, _ in self._blocks:
-            for (mr, _), (nr, _) in product(pieces(m, self.mr), pieces(n, self.nr)):
-                shape = mr, ceil_divide(nr, self.lanes), nr % self.lanes > 0, self.lanes
-                prefetches = cold and bool(self.packed_b) and (mr == self.mr or m < self.mr)
-                kernel = Microkernel(self.packed_b, *shape, consecutive, self._adds, self._clamps, prefetches)
-                name = f"microkernel_{mr}x{kernel.vectors * self.lanes}{'_ragged' * kernel.ragged}"
-                signature = Signature(
-                    name, ARGUMENTS, self.dtype, record=type_of(self.strides), pinned=["a"], unroll=UNROLL
-                )
-                self.microkernels[_slot(mr, nr, self.lanes)] = generated(microkernel_schedule, kernel, signature)
+    def link(
+        self,
+        offsets: np.ndarray,
+        cold: bool = False,
+        bounds: Sequence[float] | None = None,
+        addend_strides: Shape | None = None,
+    ) -> Macrokernel:
+        """Takes just the microkernels that the products need. A packed B that is `cold` is prefetched.
 
-    def _slots(self, m: int, n: int, mr: int, nr: int, load_cost: float) -> float:
-        """Multiply-add slots for one step of the sum, those that narrow microkernels leave empty included."""
-        return sum(
-            down * across * (max(rows * vectors, rows + vectors, MIN_ACCUMULATORS) + load_cost * (rows + 2 * vectors))
-            for rows, down in pieces(m, mr)
-            for vectors, across in pieces(ceil_divide(n, self.lanes), nr // self.lanes)
+        Each sum may get an addend, whose lines and rows have `addend_strides`, and be clamped to `bounds`.
+        """
+        tile, lanes = self.tile, self.tile.lanes
+        (a_line, a_row), (c_line, c_row) = self.a_strides, self.c_strides
+        strides = MicrokernelStrides(np.array(offsets.ravel(), np.int64), a_row, c_row)
+        consecutive = np.array_equal(strides.offsets, np.arange(tile.k))
+        adds = addend_strides is not None
+        clamps = adds or bounds is not None
+        microkernels: list[Routine | int] = [0] * (MAX_MR * 2 * MAX_VECTORS)
+        for m, n, _ in self.products:
+            for (mr, _), (nr, _) in product(pieces(m, tile.mr), pieces(n, tile.nr)):
+                vectors, ragged = ceil_divide(nr, lanes), nr % lanes > 0
+                prefetches = cold and tile.packed_b and (mr == tile.mr or m < tile.mr)
+                kernel = Microkernel(tile.packed_b, mr, vectors, ragged, lanes, consecutive, adds, clamps, prefetches)
+                name = f"microkernel_{mr}x{vectors * lanes}{'_ragged' if ragged else ''}"
+                signature = Signature(name, ARGUMENTS, tile.dtype, record=type_of(strides), pinned=["a"], unroll=UNROLL)
+                microkernels[_slot(mr, nr, lanes)] = generated(microkernel_schedule, kernel, signature)
+        addend_line, addend_row = addend_strides or (0, 0)
+        return Macrokernel(
+            tile=tile,
+            accumulates=self.accumulates,
+            microkernels=microkernels,
+            strides=strides,
+            a_line=a_line,
+            c_line=c_line,
+            addend_line=addend_line,
+            addend_row=addend_row,
+            bounds=np.array([*UNBOUNDED, *(bounds or UNBOUNDED)], tile.dtype),
+            zeros=np.zeros(tile.nr, tile.dtype),
+            cache_line=CACHE_LINE // tile.dtype.itemsize,
         )
+
+
+def _slots(m: int, n: int, mr: int, nr: int, lanes: int, load_cost: float) -> float:
+    """Multiply-add slots for one step of the sum, those that narrow microkernels leave empty included."""
+    return sum(
+        down * across * (max(rows * vectors, rows + vectors, MIN_ACCUMULATORS) + load_cost * (rows + 2 * vectors))
+        for rows, down in pieces(m, mr)
+        for vectors, across in pieces(ceil_divide(n, lanes), nr // lanes)
+    )
 
 
 def _slot(mr: int, nr: int, lanes: int) -> int:

@@ -28,13 +28,25 @@ from perflab.loops.nest import Buffer, Choice, Element, Nest, Operation, Value, 
 from perflab.loops.schedule import Schedule
 
 ARGUMENTS = (
-    "a", "b", "start", "c", "tiles", "pc", "kc", "last_lanes", "start_row",
-    "addend", "addend_row", "bounds", "ahead", "ahead_step",
-)  # fmt: skip
+    "a",
+    "b",
+    "start",
+    "c",
+    "tiles",
+    "pc",
+    "kc",
+    "last_lanes",
+    "start_row",
+    "addend",
+    "addend_row",
+    "bounds",
+    "ahead",
+    "ahead_step",
+)
 
 
 class Microkernel(NamedTuple):
-    packed_b: int
+    packed_b: bool
     mr: int
     vectors: int
     ragged: bool

@@ -1,39 +1,15 @@
-"""Cuts the output into blocks, one per task: a rectangle of pixels by a run of filters."""
+"""Chooses the size of a block, for a kernel whose filters share their input."""
 
-import math
-from collections.abc import Iterator
 from itertools import product
-from typing import Any
 
 from perflab.backends.cpu.gemm.macrokernel import BLOCK_SIZES
-from perflab.backends.cpu.records import Record
-from perflab.backends.cpu.traffic import threads_for
-from perflab.core.layout import Shape, ceil_divide, pieces, round_up
-
-
-class Blocking(Record):
-    """`whole` and `block` are (rows, columns, filters). There are `repeats` wholes: the groups, times the planes in
-    bundles of `images`. The busiest thread runs `turns` tasks."""
-
-    def __init__(self, whole: Shape, block: Shape, repeats: int, threads: int, images: int = 1) -> None:
-        self.whole, self.block, self.repeats, self.threads, self.images = whole, block, repeats, threads, images
-        self.counts = tuple(map(ceil_divide, whole, block))
-        self.tasks = repeats * math.prod(self.counts)
-        self.turns = ceil_divide(self.tasks, threads)
-
-    def shapes(self) -> Iterator[tuple[int, int, int, float]]:
-        """Each shape of block, smaller at the edges, with how many of them fall to the busiest thread."""
-        share = self.repeats * self.turns / max(self.tasks, 1)
-        for (rows, a), (columns, b), (filters, c) in product(*map(pieces, self.whole, self.block)):
-            yield rows, columns, filters, a * b * c * share
-
-
-def threads_of(design: Any) -> int:
-    return threads_for(design.given.flops / 2 / design.lanes, design.given.least_bytes, design.target)
+from perflab.core.layout import Shape, ceil_divide, round_up
+from perflab.ops.conv.cpu.convolution import Convolution
+from perflab.ops.conv.cpu.grid import Blocking
 
 
 def block_output(
-    design: Any,
+    design: Convolution,
     max_pixels: int,
     unit: Shape,
     pixel_cost: float = 8,
@@ -46,7 +22,8 @@ def block_output(
     Smaller blocks repeat work. Each block pays again for its pixels, at the price of `pixel_cost` more
     filters, and for its filters, at the price of `filter_cost` more pixels. `side` names the limit on the filters.
     """
-    problem, threads, (unit_rows, unit_columns, unit_filters) = design.problem, threads_of(design), unit
+    problem, threads = design.problem, design.threads()
+    unit_rows, unit_columns, unit_filters = unit
     batch, _, height, width = problem.output_shape
     max_filters = design.parameter(side, problem.filters, BLOCK_SIZES, "most filters in a block, to a whole tile")
     whole_rows = min(height, unit_rows) * width <= max_pixels and height > 1

@@ -1,11 +1,11 @@
 """Cuts a depthwise output into blocks. Its filters are the channels, so every cut divides the input too."""
 
 import math
-from typing import Any
 
 from perflab.core.layout import ceil_divide
-from perflab.ops.conv.cpu.blocks import Blocking, threads_of
+from perflab.ops.conv.cpu.convolution import Convolution
 from perflab.ops.conv.cpu.depthwise_tiles import DepthwiseTile
+from perflab.ops.conv.cpu.grid import Blocking
 
 # With lanes along channels, whole pixels stream best from memory, until their weights crowd the image out of
 # the nearest cache. A tile walks down the rows, and prefetchers follow only so many of them.
@@ -16,7 +16,7 @@ TASK_VECTORS = 64
 SIZES = 1, 2, 4, 8, 16, 32, 64
 
 
-def block_depthwise(design: Any, tile: DepthwiseTile, packs: bool, phases: int) -> Blocking:
+def block_depthwise(design: Convolution, tile: DepthwiseTile, packs: bool, phases: int) -> Blocking:
     problem, lanes = design.problem, design.lanes
     length = tile.length * phases if tile.length > 1 else 1
     planes, _, height, width = problem.output_shape
@@ -45,7 +45,7 @@ def block_depthwise(design: Any, tile: DepthwiseTile, packs: bool, phases: int) 
         channels = max(room(heights[0], columns), channels)
 
     # A slightly smaller block may share more evenly among the threads.
-    threads = threads_of(design)
+    threads = design.threads()
     options = [
         Blocking((height, width, problem.groups), (rows, columns, run), batch * problem.filters, threads)
         for rows in heights[:threads]

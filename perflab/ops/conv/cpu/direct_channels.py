@@ -8,52 +8,77 @@ Each pixel of a block brings `channels * stride_y * stride_x` inputs and `filter
 and 64 in float32. A block takes a quarter of L2, and leaves the rest to the weights, which every block reads.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from perflab.backends.cpu.gemm.macrokernel import BLOCK_SIZES, Gemm
+from perflab.backends.cpu.gemm.macrokernel import BLOCK_SIZES, Gemm, Macrokernel, Product, choose_tile
 from perflab.backends.cpu.gemm.pack import Packer
 from perflab.backends.cpu.records import compiled
 from perflab.backends.cpu.types import Pointer
-from perflab.core.kernel import Executable
+from perflab.core.kernel import Executable, Work
 from perflab.ops.conv.cpu.blocks import block_output
-from perflab.ops.conv.cpu.convolution import Convolution, offset
+from perflab.ops.conv.cpu.convolution import Convolution
+from perflab.ops.conv.cpu.grid import Grid
+from perflab.ops.conv.cpu.operands import BlockEpilogue, Results, Weights, Window
 
 
 class DirectChannels(Convolution):
-    def plan(self) -> None:
-        problem, channels, (stride_y, stride_x) = self.problem, self.problem.channels, self.problem.stride
-        self.gemm = gemm = Gemm(self, problem.output_shape[3], problem.filters, problem.depth)
-        fitting = self.in_l2(1 / 4) // (channels * stride_y * stride_x + problem.filters)
-        mc = self.parameter("mc", fitting or 1, BLOCK_SIZES, "most pixels in a block")
-        self.cut(block_output(self, mc, (1, gemm.mr, gemm.nr), pixel_cost=2))
-        self.pack_weights(Packer(self, problem.groups, problem.filters, gemm.k, gemm.nr), gemm.k)
+    # From `plan`.
+    grid: Grid
+    weights: Weights
+    window: Window
+    results: Results
+    gemm: Gemm
+    # From `build`.
+    epilogue: BlockEpilogue
+    macrokernel: Macrokernel
 
-        rows, columns = problem.window_of(self.blocking.block)
-        row = columns * (pixel := self.tap_pitch())
-        self.place_window((rows, columns, self.channels), (row, pixel, 1), rows * row)
-        self.place_results_by_pixel()
-        blocks = [(columns, filters, rows * count) for rows, columns, filters, count in self.blocking.shapes()]
-        gemm.cover(blocks, (stride_y * row, stride_x * pixel), self.results.reads[:2])
+    def plan(self) -> None:
+        problem = self.problem
+        stride_y, stride_x = problem.stride
+        tile = choose_tile(self, problem.output_shape[3], problem.filters, problem.depth)
+        fitting = self.in_l2(1 / 4) // (problem.channels * stride_y * stride_x + problem.filters)
+        mc = self.parameter("mc", fitting or 1, BLOCK_SIZES, "most pixels in a block")
+        blocking = block_output(self, mc, (1, tile.mr, tile.nr), pixel_cost=2)
+        self.grid = self.cut(blocking)
+        packer = Packer(self, problem.groups, problem.filters, tile.k, tile.nr)
+        self.weights = self.packed_weights(self.grid, packer, tile.k)
+
+        rows, columns = problem.window_of(blocking.block)
+        pixel = self.tap_pitch()
+        row = columns * pixel
+        self.window = self.place_window(self.grid, (rows, columns, self.channels), (row, pixel, 1), rows * row)
+        self.results = self.place_results_by_pixel(self.grid)
+        products = [Product(shape.columns, shape.filters, shape.rows * shape.times) for shape in blocking.shapes()]
+        self.gemm = Gemm(tile, products, (stride_y * row, stride_x * pixel), self.results.strides[:2])
+
+    def arithmetic(self) -> Iterator[Work]:
+        return self.gemm.work()
 
     def build(self) -> Executable:
-        (tap_rows, tap_columns), (row, column, _) = self.problem.tap_positions, self.window.writes
-        self.link_gemm(np.arange(self.channels), tap_rows * row, tap_columns * column, lambda steps: steps[2] == 1)
-        return super().build()
+        tap_rows, tap_columns = self.problem.tap_positions
+        row, column, _ = self.window.strides
+        offsets = np.arange(self.channels), tap_rows * row, tap_columns * column
+        self.epilogue = self.place_epilogue(can_add=lambda steps: steps.filter == 1)
+        self.macrokernel = self.link_gemm(self.gemm, self.epilogue, *offsets)
+        return self.executable()
 
     @compiled
     def task(
         self, x: Pointer, weights: Pointer, bias: Pointer, arrays: Pointer, out: Pointer, scratch: Pointer, index: int
     ) -> int:
-        block = self.locate(index, 0)
-        rows, columns = self.window_of(block)
-        self.clear_padding(block, scratch)
-        self.pack_window(block, x, scratch, (0, 0), (rows, columns, self.channels))
+        block = self.grid.locate(index, 0)
+        rows, columns = self.window.input.seen_by(block)
+        self.window.clear_padding(block, scratch)
+        self.window.pack(block, x, scratch, (0, 0), (rows, columns, self.channels))
 
-        results = self.results_of(block, out, scratch)
-        weights, bias = weights + offset(block, self.weight_steps), bias + offset(block, self.bias_steps)
-        addend = self.addend_of(block, arrays, scratch)
-        self.gemm.multiply(scratch, weights, bias, results, addend, block.columns, block.filters, block.rows)
-        self.finish(block, results, arrays, out, scratch)
+        results = self.results.of(block, out, scratch)
+        weights, bias = self.weights.of(block, weights, bias)
+        addend = self.epilogue.addend_of(block, arrays, scratch)
+        self.macrokernel.multiply(scratch, weights, bias, results, addend, block.columns, block.filters, block.rows)
+        self.epilogue.apply(block, results, arrays, scratch)
+        self.results.copy_out(block, results, out)
         return 0
 
 

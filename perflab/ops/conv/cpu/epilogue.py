@@ -16,6 +16,7 @@ from perflab.backends.cpu.machine import call, data_of
 from perflab.backends.cpu.records import routine
 from perflab.backends.cpu.types import INTEGERS, Pointer
 from perflab.core.layout import Shape
+from perflab.ops.conv.cpu.grid import Coordinates
 
 SUMS, CONSTANT = 0, -1
 
@@ -54,16 +55,16 @@ class Epilogue:
         ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(int(loop))(1, result.size, table.ctypes.data)
         return result
 
-    def sweep(self, results: Box, steps: Sequence[Shape]) -> "Sweep":
+    def sweep(self, results: Box, steps: Sequence[Coordinates]) -> "Sweep":
         """`steps` are those of the job's further arrays."""
         axes = tuple(sorted(range(3), key=lambda axis: (results.extents[axis] > 1, -abs(results.reads[axis]))))
         table, motions = [], []
         for i, (place, size) in enumerate(zip(self.places, self.itemsizes, strict=True)):
-            own = steps[place - 3] if place > 0 else (0,) * 6
-            plane, row, step = in_order(results.reads if place == SUMS else own[3:], axes)
+            own = steps[place - 3] if place > 0 else Coordinates()
+            plane, row, step = in_order(results.reads if place == SUMS else own.within_block, axes)
             table.append((place, self._constant(i), plane * size, row, step, *(each * size for each in own)))
             motions.append("contiguous" if step == 1 else "strided" if step or place == SUMS else "broadcast")
-        apply = routine(apply_epilogue, NO_SWEEP, (0,) * 6, axes, 0, INTEGERS, INTEGERS)
+        apply = routine(apply_epilogue, NO_SWEEP, tuple(Coordinates()), axes, 0, INTEGERS, INTEGERS)
         return Sweep(apply, self.loop(tuple(motions)), np.array(table, np.int64), len(table), axes, self.constants)
 
     def _constant(self, operand: int) -> int:
@@ -79,7 +80,7 @@ class Sweep(NamedTuple):
 
     apply: Any
     loop: Any
-    arrays: np.ndarray
+    arrays: Pointer
     length: int
     axes: Shape
     constants: np.ndarray
@@ -88,7 +89,7 @@ class Sweep(NamedTuple):
 NO_SWEEP = Sweep(0, 0, np.zeros(0, np.int64), 0, (0, 1, 2), np.zeros(0, np.int64))
 
 
-def apply_epilogue(sweep: Any, at: Shape, extents: Shape, sums: int, arrays: Pointer, table: Pointer) -> int:
+def apply_epilogue(sweep: Sweep, at: Shape, extents: Shape, sums: int, arrays: Pointer, table: Pointer) -> int:
     """`table` is scratch for what the loop takes: each array's address, row stride and step."""
     (planes, rows, length), one_row = in_order(extents, sweep.axes), True
     for i in range(sweep.length):

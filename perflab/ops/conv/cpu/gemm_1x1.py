@@ -7,39 +7,44 @@ that no microkernel stops at the end of a row. The blocks and loops are those of
 from dataclasses import replace
 
 from perflab.backends.cpu.design import Rejected
-from perflab.ops.conv.cpu.convolution import Convolution
+from perflab.ops.conv.cpu.convolution import Arrays, Convolution
 from perflab.ops.conv.cpu.direct_pixels import DirectPixels
 from perflab.ops.conv.cpu.gemm_im2col import Im2col
+from perflab.ops.conv.problem import ConvProblem
 
 
-def flatten(design: Convolution) -> None:
-    problem, (x, weight, bias, *others) = design.problem, design.strides
+def flattened(design: Convolution) -> tuple[ConvProblem, Arrays]:
+    problem, x = design.problem, design.arrays.x
     if design.given.taps > 1:
         raise Rejected("needs a 1x1 filter")
     if design.given.is_padded:
         raise Rejected("needs no padding")
-    arrays = [[x[0], x[1], x[2] * problem.stride[0], x[3] * problem.stride[1]], *map(list, others)]
-    shape = [*problem.input_shape[:2], *problem.output_shape[2:]]
-    for axis in (2, 0):
-        for strides in arrays if shape[3] == 1 else ():
-            strides[3] = strides[axis]
-        if shape[axis] and all(strides[axis] == shape[3] * strides[3] for strides in arrays):
-            shape[axis], shape[3] = 1, shape[3] * shape[axis]
-        elif shape[axis] > 1:
+    x = x._replace(row=x.row * problem.stride[0], column=x.column * problem.stride[1])
+    arrays = [x, *design.arrays.operands, design.arrays.out]
+    planes, _, rows, columns = problem.output_shape
+    lengths = {"row": rows, "plane": planes}
+    for axis, length in lengths.items():
+        if columns == 1:
+            arrays = [array._replace(column=getattr(array, axis)) for array in arrays]
+        if length and all(getattr(array, axis) == columns * array.column for array in arrays):
+            lengths[axis] = 1
+            columns *= length
+        elif length > 1:
             break
-    design.problem = replace(problem, input_shape=tuple(shape), stride=(1, 1))
-    design.strides = [arrays[0], weight, bias, *arrays[1:]]
+    shape = lengths["plane"], problem.input_shape[1], lengths["row"], columns
+    x, *operands, out = arrays
+    return replace(problem, input_shape=shape, stride=(1, 1)), replace(design.arrays, x=x, operands=operands, out=out)
 
 
 class AlongChannels(Im2col):
     def plan(self) -> None:
-        flatten(self)
+        self.problem, self.arrays = flattened(self)
         super().plan()
 
 
 class AlongPixels(DirectPixels):
     def plan(self) -> None:
-        flatten(self)
+        self.problem, self.arrays = flattened(self)
         super().plan()
 
 

@@ -23,13 +23,11 @@ Each verdict comes from one square and one vector of filters, so it does not dep
 Every comparison is written so that a NaN or an overflow fails it.
 """
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from perflab.backends.cpu.gemm.macrokernel import Tile
 from perflab.backends.cpu.internals import starts
 from perflab.backends.cpu.machine import retyped
 from perflab.backends.cpu.maths.primitives import rint, sqrt, where
@@ -48,12 +46,11 @@ from perflab.backends.cpu.vectors import (
     store,
 )
 from perflab.core.layout import round_up
-from perflab.ops.conv.cpu.convolution import TOLERANCE
+from perflab.ops.conv.cpu.convolution import TOLERANCE, Convolution
+from perflab.ops.conv.cpu.operands import Window
 from perflab.ops.conv.cpu.winograd_sizes import ENERGIES, FRACTIONS, TOTALS, Sizes, sum_of
+from perflab.ops.conv.cpu.winograd_transforms import Transform
 from perflab.ops.conv.cpu.winograd_weights import LEVELS, PEAKS, SHORTFALLS, WHOLE
-
-if TYPE_CHECKING:
-    from perflab.ops.conv.cpu.winograd import Winograd
 
 # This is float32's u. Float64 is held to the same multiple of its own.
 ROUNDOFF = 2.0**-24
@@ -76,20 +73,29 @@ class Errors(Record):
     """A task calls `summarise` once, and `bound` for each output plane. It then asks `is_clear` of each square and
     vector of filters, and calls `screen` if the answer is no."""
 
-    def __init__(self, design: Winograd) -> None:
-        down, across, stack = design.down, design.across, design.stack
-        dtype, images = design.dtype, design.blocking.images
-        self.sizes = sizes = Sizes(design)
+    def __init__(
+        self,
+        design: Convolution,
+        transform: Transform,
+        window: Window,
+        tile: Tile,
+        images: int,
+        tops: np.ndarray,
+        lefts: np.ndarray,
+    ) -> None:
+        """For blocks of so many `images`, whose squares start at `tops` and `lefts`."""
+        down, across, stack, dtype = transform.down, transform.across, design.stack, design.dtype
+        self.sizes = sizes = Sizes(design, transform, window, images)
         self.filters, self.stride = round_up(design.problem.filters, design.lanes), down.stride
-        self.tops, self.lefts = design.tops, design.lefts
+        self.tops, self.lefts = tops, lefts
         rows, columns = np.arange(down.side) * sizes.down[1], np.arange(across.side) * across.dilation
         self.places, self.outputs = np.add.outer(rows, columns).ravel() * self.stride, down.side * across.side
 
         self.input_weights = down.input_weights().astype(dtype)
         self.shares = np.outer(down.shares(), across.shares()).ravel().astype(dtype)
 
-        additions, per_rounding = design.gemm.kc + design.gemm.chunks, ROUNDOFF / TOLERANCE
-        underflow = np.finfo(dtype).tiny * design.points * design.gemm.k
+        additions, per_rounding = tile.kc + tile.chunks, ROUNDOFF / TOLERANCE
+        underflow = np.finfo(dtype).tiny * transform.points * tile.k
         noise = ROUNDING_SPREAD * math.sqrt(additions + TRANSFORM_ROUNDINGS) * per_rounding
         drift = (DRIFT_SPREAD * additions + TRANSFORM_ROUNDINGS) * per_rounding
         roundable = 0.5 * per_rounding / np.finfo(dtype).epsneg

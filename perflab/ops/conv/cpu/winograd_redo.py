@@ -6,10 +6,6 @@ stops, and Winograd's value stands. On a trained network that is after a few ter
 Most calls need none of this, so the weights are not packed for it. A task packs those that it reaches.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from perflab.backends.cpu.boxes import Box, clear
@@ -18,9 +14,9 @@ from perflab.backends.cpu.machine import address_of, integers_at
 from perflab.backends.cpu.records import Record, compiled, routine
 from perflab.backends.cpu.types import Pointer, Vector
 from perflab.backends.cpu.vectors import any_lane, broadcast, lanes_of, load, splat, store
-
-if TYPE_CHECKING:
-    from perflab.ops.conv.cpu.winograd import Winograd
+from perflab.ops.conv.cpu.convolution import Convolution
+from perflab.ops.conv.cpu.operands import Window
+from perflab.ops.conv.cpu.winograd_transforms import Transform
 
 
 class Redo(Record):
@@ -30,13 +26,11 @@ class Redo(Record):
     goes on with a run of `lanes` channels for each tap in turn.
     """
 
-    def __init__(self, design: Winograd) -> None:
-        down, across, stack, lanes = design.down, design.across, design.stack, design.lanes
-        row, column, _ = design.window.writes
+    def __init__(self, design: Convolution, transform: Transform, window: Window, nr: int) -> None:
+        down, across, stack, lanes = transform.down, transform.across, design.stack, design.lanes
+        row, column, _ = window.strides
         rows, columns = row * down.dilation, column * across.dilation
-        self.taps = _offsets(
-            (stack.taps, stack.dilation * design.window_size), (down.length, rows), (across.length, columns)
-        )
+        self.taps = _offsets((stack.taps, stack.dilation * window.size), (down.length, rows), (across.length, columns))
         self.windows = _offsets((down.side, rows * down.stride), (across.side, columns * across.stride))
         self.tap_count, self.outputs, self.channels = len(self.taps), len(self.windows), design.channels
 
@@ -45,8 +39,8 @@ class Redo(Record):
         extents, pointers = (self.tap_count, lanes, lanes), (design.stored, design.computed)
         self.read = Box(extents, (tap, self.filter_size, channel), (lanes * lanes, 1, lanes), pointers)
         self.itemsize = design.problem.dtype.itemsize
-        self.strip = (1 + self.tap_count * design.pixel) * lanes
-        self.strips_at = design.reserve(design.gemm.nr // lanes * self.strip)
+        self.strip = (1 + self.tap_count * transform.pixel) * lanes
+        self.strips_at = design.reserve(nr // lanes * self.strip)
         self.redoing = routine(type(self).redo, self, *[design.computed] * 5, 0, 0)
 
     @compiled

@@ -5,10 +5,6 @@ window: the total of the sizes, the sum of their squares, and a number that is 0
 the entries under the filter moves an output's figures to the first pixel of its window.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from perflab.backends.cpu.internals import starts
@@ -18,9 +14,9 @@ from perflab.backends.cpu.records import Record, compiled, routine
 from perflab.backends.cpu.types import Pointer, Vector
 from perflab.backends.cpu.vectors import broadcast, fma, lane_sums, lanes_of, load, load_each, splat, store, store_each
 from perflab.core.layout import round_up
-
-if TYPE_CHECKING:
-    from perflab.ops.conv.cpu.winograd import Winograd
+from perflab.ops.conv.cpu.convolution import Convolution
+from perflab.ops.conv.cpu.operands import Window
+from perflab.ops.conv.cpu.winograd_transforms import Transform
 
 # The most lanes that a vector has. The last such run of pixels reads past the window's end.
 PIXELS_AT_ONCE = 16
@@ -30,15 +26,16 @@ TOTALS, ENERGIES, FRACTIONS, ROWS = range(4)
 class Sizes(Record):
     """Each input plane has a table, whose rows are `pixels` long."""
 
-    def __init__(self, design: Winograd) -> None:
-        down, across, (rows, self.columns, _) = design.down, design.across, design.window.extents
-        self.pixel, self.pixels = design.pixel, round_up(rows * self.columns + design.lanes, PIXELS_AT_ONCE)
+    def __init__(self, design: Convolution, transform: Transform, window: Window, images: int) -> None:
+        down, across = transform.down, transform.across
+        rows, self.columns, _ = window.box.extents
+        self.pixel, self.pixels = transform.pixel, round_up(rows * self.columns + design.lanes, PIXELS_AT_ONCE)
         self.down = down.length, down.dilation * self.columns
         self.across = across.length, across.dilation
         self.underflow = np.array([np.finfo(design.dtype).tiny * self.pixel], design.dtype)
         self.partial_sums_at = design.reserve(2 * PIXELS_AT_ONCE * design.lanes)
         self.table = ROWS * self.pixels
-        self.tables_at = design.reserve(design.stack.window(design.blocking.images) * self.table)
+        self.tables_at = design.reserve(design.stack.window(images) * self.table)
         self.measuring = routine(type(self).measure, self, design.computed, design.computed, 0, 0, 0)
 
     @compiled

@@ -8,7 +8,7 @@ At stride 2 the outer taps see only even inputs, as a two-tap filter, and the mi
 first brings two outputs down from six multiplications to five.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from perflab.backends.cpu.records import Record, compiled
 from perflab.backends.cpu.types import Pointer, Vector, Vectors
 from perflab.backends.cpu.vectors import fma, load_each
 from perflab.core.layout import ceil_divide
+from perflab.ops.conv.problem import ConvProblem
 
 A, B = 0.625, 1.5
 A2, B2 = A * A, B * B
@@ -199,3 +200,27 @@ class Strided(Axis):
     def input_energy(self, squares: Vectors) -> Vector:
         s0, s1, s2, s3, s4 = squares
         return fma(2, s2, (s0 + s1) + (s3 + s4))
+
+
+class Transform(NamedTuple):
+    """The transforms along both axes, which give a square so many `points`.
+
+    A pixel's channels take `pixel` elements, which is whole vectors. At one point, a square has `square` elements: a
+    pixel for each piece of the filter.
+    """
+
+    down: Axis
+    across: Axis
+    points: int
+    pixel: int
+    square: int
+
+    @staticmethod
+    def of(form: type[Axis], problem: ConvProblem, pixel: int) -> "Transform":
+        axes = zip(problem.filter_size, problem.dilation, strict=True)
+        down, across = (form(taps, dilation) if taps > 1 else Axis(taps, dilation) for taps, dilation in axes)
+        return Transform(down, across, down.points * across.points, pixel, down.pieces * across.pieces * pixel)
+
+    @compiled
+    def squares(self, rows: int, columns: int) -> int:
+        return self.down.squares(rows) * self.across.squares(columns)

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from perflab.backends.cpu.boxes import Box, clear
+from perflab.backends.cpu.gemm.macrokernel import Tile
 from perflab.backends.cpu.gemm.pack import Packer
 from perflab.backends.cpu.internals import starts
 from perflab.backends.cpu.job import Job
@@ -36,6 +37,8 @@ from perflab.backends.cpu.vectors import (
     store_each,
 )
 from perflab.core.layout import round_up
+from perflab.ops.conv.cpu.convolution import Convolution
+from perflab.ops.conv.cpu.winograd_transforms import Transform
 
 CHANNELS_AT_ONCE = 16
 # Of the mean size. A higher level suits dense inputs, and a lower one sparse inputs.
@@ -56,13 +59,14 @@ class PackedWeights(np.ndarray):
 
 
 class WinogradPacker(Packer):
-    def __init__(self, design: Any) -> None:
+    def __init__(self, design: Convolution, transform: Transform, tile: Tile) -> None:
         """`read` copies (taps, filters, channels) into scratch, where the filters are contiguous."""
-        problem, self.down, self.across, nr = design.problem, design.down, design.across, design.gemm.nr
-        self.channels, taps = design.gemm.k, self.down.taps * self.across.taps
+        problem, nr = design.problem, tile.nr
+        self.down, self.across = transform.down, transform.across
+        self.channels, taps = tile.k, self.down.taps * self.across.taps
         # All the points are written at once. A power of two apart, they would compete for one set of the cache.
         self.rows = self.channels | 1
-        super().__init__(design, problem.groups, problem.filters, self.rows * design.points, nr)
+        super().__init__(design, problem.groups, problem.filters, self.rows * transform.points, nr)
         self.key = self.key, self.down.points, self.across.points
         self._filter_shape = design.channels, design.stack.taps, *problem.filter_size
         self.is_cut = self._filter_shape[1:] != (1, self.down.taps, self.across.taps)
@@ -73,7 +77,7 @@ class WinogradPacker(Packer):
         extents = taps, min(nr, self.n), min(CHANNELS_AT_ONCE, self.channels)
         self.read = Box(extents, reads, writes, (design.stored, design.computed))
         self.halfway_at = taps * CHANNELS_AT_ONCE * nr
-        self.tallies_at = self.halfway_at + design.points * design.lanes
+        self.tallies_at = self.halfway_at + transform.points * design.lanes
         self.scratch = self.tallies_at + 2 * nr
 
         self.given_channels, self.given_size = design.channels, problem.depth
@@ -82,7 +86,7 @@ class WinogradPacker(Packer):
         self.given_steps = (self.given_taps, 1) if is_channels_first else (1, self.given_channels)
         self.filter_row, self.header_at = round_up(self.n, design.lanes), self.group_size
         self.gains_at = self.header_at + CACHE_LINE
-        self.filters_at = self.gains_at + design.pixel
+        self.filters_at = self.gains_at + transform.pixel
         self.group_size = round_up(self.filters_at + FILTER_ROWS * self.filter_row, CACHE_LINE)
         self.smallest = np.array([np.finfo(design.dtype).tiny], design.dtype)
 

@@ -43,19 +43,21 @@ def collect(lines: Pointer, step: int, table: Any, i: int, out: Pointer, length:
         store(out, at, total, length - at)
 
 
-# The passes along the width, as methods of a separable kernel `p`. Their lines are `p.step` apart.
+# The passes along the width, as methods of a separable `kernel`. Its `WidthPass` says how the lines lie.
 
 
 @compiled
-def blend_across(p: Any, source: Pointer, out: Pointer, length: int) -> None:
-    for i in range(p.widths[1]):
-        blend(source + p.width.low[i] * p.step, source + p.width.high[i] * p.step, p.width, i, out + i * p.step, length)
+def blend_across(kernel: Any, source: Pointer, out: Pointer, length: int) -> None:
+    table, step = kernel.tables.width, kernel.across.step
+    for i in range(kernel.across.outputs):
+        blend(source + table.low[i] * step, source + table.high[i] * step, table, i, out + i * step, length)
 
 
 @compiled
-def collect_across(p: Any, source: Pointer, out: Pointer, length: int) -> None:
-    for i in range(p.widths[1]):
-        collect(source + p.width.first[i] * p.step, p.step, p.width, i, out + i * p.step, length)
+def collect_across(kernel: Any, source: Pointer, out: Pointer, length: int) -> None:
+    table, step = kernel.tables.width, kernel.across.step
+    for i in range(kernel.across.outputs):
+        collect(source + table.first[i] * step, step, table, i, out + i * step, length)
 
 
 # With exact doubling the weights are 1/4 and 3/4 throughout, so a row needs shuffles and no table. These two
@@ -63,8 +65,8 @@ def collect_across(p: Any, source: Pointer, out: Pointer, length: int) -> None:
 
 
 @compiled
-def double_across(p: Any, source: Pointer, out: Pointer, length: int) -> None:
-    lanes, inputs = lanes_of(source), p.widths[0]
+def double_across(kernel: Any, source: Pointer, out: Pointer, length: int) -> None:
+    lanes, inputs = lanes_of(source), kernel.across.inputs
     source[-1], source[inputs] = source[0], source[inputs - 1]
     for at in range(0, inputs, lanes):
         count = inputs - at
@@ -77,8 +79,8 @@ def double_across(p: Any, source: Pointer, out: Pointer, length: int) -> None:
 
 
 @compiled
-def halve_across(p: Any, source: Pointer, out: Pointer, length: int) -> None:
-    inputs, outputs = p.widths
+def halve_across(kernel: Any, source: Pointer, out: Pointer, length: int) -> None:
+    inputs, outputs = kernel.across.inputs, kernel.across.outputs
     source[-1], source[inputs] = source[0], source[inputs - 1]
     for at in range(0, outputs, lanes_of(source)):
         pair, count = source + 2 * at, outputs - at

@@ -1,11 +1,13 @@
 """What every resampling kernel shares. A task makes a strip: some rows of a run of planes of the result."""
 
+import math
 from typing import Any, NamedTuple
 
 from perflab.backends.cpu.design import Design
 from perflab.backends.cpu.records import compiled
 from perflab.core.kernel import Executable
-from perflab.core.layout import ceil_divide
+from perflab.core.layout import Shape, ceil_divide
+from perflab.ops.upsample.coordinates import Axis
 from perflab.ops.upsample.problem import UpsampleProblem
 
 # The counts of rows and of planes that are worth trying.
@@ -22,22 +24,20 @@ class Strip(NamedTuple):
     rows: int
 
 
-class Resampling(Design):
-    """A `plan` sets the `threads`, and calls `cut`. The `task` finds a table for each axis in `depth`, `height` and
-    `width`, and the arrays' strides in `source` and `out`."""
+class Strips(NamedTuple):
+    """The result, of `shape`, as so many `tasks`. `source` and `out` are the strides of the two arrays.
 
-    problem: UpsampleProblem
+    A strip has at most so many `planes` and `rows`. An image has `counts` volumes, runs of planes, and runs of rows.
+    """
+
+    shape: Shape
+    source: Shape
+    out: Shape
+    planes: int
+    rows: int
+    counts: Shape
+    tasks: int
     threads: int
-    depth: Any
-    height: Any
-    width: Any
-
-    def cut(self, channels: int, planes: int, rows: int) -> None:
-        """A task takes one channel, or all of them."""
-        self.shape, (self.source, self.out) = self.problem.output_shape, self.strides
-        self.channels, self.planes, self.rows = channels, planes, rows
-        self.counts = self.shape[1] // channels, ceil_divide(self.shape[2], planes), ceil_divide(self.shape[3], rows)
-        self.tasks = self.shape[0] * self.counts[0] * self.counts[1] * self.counts[2]
 
     @compiled
     def locate(self, index: int) -> Strip:
@@ -50,11 +50,34 @@ class Resampling(Design):
         planes = range(plane, min(plane + self.planes, self.shape[2]))
         return Strip(source, out, planes, top, min(self.rows, self.shape[3] - top))
 
+
+class Tables(NamedTuple):
+    """For each axis, its `Neighbours` going forward and its `Contributors` going backward."""
+
+    depth: Any
+    height: Any
+    width: Any
+
+
+class Resampling(Design):
+    """A kernel's `plan` assigns the `strips`, from `cut`."""
+
+    problem: UpsampleProblem
+    strips: Strips
+    # From `build`.
+    tables: Tables
+
+    def cut(self, channels: int, planes: int, rows: int, threads: int) -> Strips:
+        """A task takes one channel, or all of them."""
+        shape = self.problem.output_shape
+        source, out = self.strides
+        counts = shape[1] // channels, ceil_divide(shape[2], planes), ceil_divide(shape[3], rows)
+        return Strips(shape, source, out, planes, rows, counts, shape[0] * math.prod(counts), threads)
+
     def build(self) -> Executable:
-        problem, pointers = self.problem, (self.stored, self.stored, self.computed)
+        problem = self.problem
         problem.check_tables_fit()
-        self.depth, self.height, self.width = (
-            axis.contributors(self.dtype) if problem.backward else axis.neighbours(self.dtype) for axis in problem.axes
-        )
-        job = self.job(pointers, self.tasks, self.threads)
+        table_of = Axis.contributors if problem.backward else Axis.neighbours
+        self.tables = Tables(*(table_of(axis, self.dtype) for axis in problem.axes))
+        job = self.job((self.stored, self.stored, self.computed), self.strips.tasks, self.strips.threads)
         return Executable(job.run, job.routines)
