@@ -1,14 +1,17 @@
-"""Finds the conv and trilinear layers of an ONNX file."""
+"""Finds the layers of an ONNX file that some operation can read."""
 
 import contextlib
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from perflab.core.errors import WorkloadError
-from perflab.core.layout import Shape, ceil_divide
-from perflab.workloads.shapes import Conv, Found, Resize, found_conv
+from perflab.core.layout import Shape
+from perflab.ops.reading import OnnxOperator, Shapes
+from perflab.workloads.entries import Found
+from perflab.workloads.operations import all_readers
 
 MAX_BYTES = 2 << 30  # protobuf's own limit
 # A longer constant is a weight: no shape depends on its values.
@@ -57,7 +60,7 @@ def layers_of_onnx(path: Path) -> tuple[list[Shape], list[Found]]:
             layer = obstacle or _layer(node, attributes, shapes) or f"its sizes are not fixed in the file: {cause}"
         except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
             layer = f"it is malformed: {error}"
-        found.append((node.name or "".join(node.output[:1]), layer))
+        found.append(Found(node.name or "".join(node.output[:1]), layer))
     return [shapes[name] for name in inputs], found
 
 
@@ -103,15 +106,15 @@ def _folded_shapes(model: Any, names: list[str]) -> dict[str, Shape]:
 
 
 def _layer_nodes(nodes: Any, functions: dict[tuple[str, str], Any], obstacle: str = "") -> Iterator[tuple[Any, str]]:
-    """Each conv or resize, with the reason, if there is one, that no shapes could make it a layer."""
+    """Each node of or like an operation's, with the reason, if there is one, that no shapes could make it a layer."""
     for node in nodes:
         if function := functions.get((node.domain, node.op_type)):
             others = {key: other for key, other in functions.items() if other is not function}
             inside = f"it is inside the function {function.name}, whose opset could not be converted to the model's"
             yield from _layer_nodes(function.node, others, obstacle or inside)
-        elif node.op_type in ("Conv", "ConvTranspose", "Resize") and node.domain in ("", "ai.onnx"):
+        elif node.op_type in _operators() and node.domain in ("", "ai.onnx"):
             yield node, obstacle
-        elif any(word in node.op_type.replace("Convert", "") for word in ("Conv", "Resize", "Upsample")):
+        elif any(re.search(readers.onnx.related, node.op_type) for readers in all_readers()):
             yield node, "the operator " + f"{node.domain}.{node.op_type}".lstrip(".")
         for attribute in node.attribute:
             for graph in (attribute.g, *attribute.graphs):
@@ -126,40 +129,20 @@ def _is_fixed(shape: Shape) -> bool:
     return min(shape, default=0) > 0
 
 
+def _operators() -> dict[str, OnnxOperator]:
+    return {name: operator for readers in all_readers() for name, operator in readers.onnx.operators.items()}
+
+
 def _sized_by(node: Any) -> list[str]:
-    return node.input[:2] if node.op_type != "Resize" else node.input[:1] + node.output[:1]
+    operator = _operators()[node.op_type]
+    return node.input[: operator.inputs] + node.output[: operator.outputs]
 
 
-def _layer(node: Any, attributes: dict[str, Any], shapes: dict[str, Shape]) -> Conv | Resize | str | None:
+def _layer(node: Any, attributes: dict[str, Any], shapes: dict[str, Shape]) -> Shapes | str | None:
     """None if its shapes are not known."""
-    x, other = (shapes.get(name, ()) for name in _sized_by(node))
-    if node.op_type == "Resize":
-        mode, corners = (
-            attributes.get("mode", b"nearest"),
-            attributes.get("coordinate_transformation_mode", b"half_pixel"),
-        )
-        if mode != b"linear" or corners not in (b"half_pixel", b"pytorch_half_pixel", b"align_corners"):
-            return f"a {mode.decode()} {corners.decode()} resize"
-        if attributes.get("antialias"):
-            return "an antialiased resize"
-    if not (_is_fixed(x) and _is_fixed(other)):
-        return None
-    if node.op_type == "Resize":
-        trilinear = len(x) == 5 and x[:2] == other[:2]
-        return Resize(x, other[2:], corners == b"align_corners") if trilinear else f"a linear resize of {x} to {other}"
-
-    axes = len(x) - 2
-    stride, dilation = (attributes.get(name, [1] * axes) for name in ("strides", "dilations"))
-    flat, automatic = attributes.get("pads", [0] * 2 * axes), attributes.get("auto_pad", b"NOTSET")
-    pads = list(zip(flat[:axes], flat[axes:], strict=True))
-    geometry = [(n, s, d * (k - 1) + 1) for n, k, s, d in zip(x[2:], other[2:], stride, dilation, strict=True)]
-    extra = attributes.get("output_padding", [0] * axes) if node.op_type == "ConvTranspose" else None
-    if automatic.startswith(b"SAME") or "output_shape" in attributes:
-        totals = [max((ceil_divide(n, s) - 1) * s + span - n, 0) for n, s, span in geometry]
-        if extra is not None:
-            size = attributes.get("output_shape", [n * s for n, s, _ in geometry])[-axes:]
-            surplus = [(n - 1) * s + span - wanted for (n, s, span), wanted in zip(geometry, size, strict=True)]
-            extra = [max(given, -each) for given, each in zip(extra, surplus, strict=True)]
-            totals = [given + each for given, each in zip(extra, surplus, strict=True)]
-        pads = [(t // 2, t - t // 2) if automatic == b"SAME_UPPER" else (t - t // 2, t // 2) for t in totals]
-    return found_conv(x, other, stride, pads, dilation, attributes.get("group", 1), extra)
+    operator, own = _operators()[node.op_type], [shapes.get(name, ()) for name in _sized_by(node)]
+    if len(own) < operator.inputs + operator.outputs:
+        raise ValueError("it lacks an input or an output")
+    if obstacle := operator.obstacle(attributes):
+        return obstacle
+    return operator.layer_of(attributes, *own) if all(map(_is_fixed, own)) else None

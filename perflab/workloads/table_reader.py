@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from perflab.core.errors import WorkloadError
-from perflab.workloads.columns import CONV_NEEDS, RESIZE_NEEDS, column_of, plain
-from perflab.workloads.shapes import MAX_LAYERS
+from perflab.workloads.columns import column_of, plain
+from perflab.workloads.entries import MAX_LAYERS
+from perflab.workloads.operations import all_readers
 
 MAX_BYTES, MAX_TITLE_CHARACTERS = 16 << 20, 64 << 10
 # No layer is described in fewer cells.
@@ -30,9 +31,9 @@ def read_table(path: Path) -> tuple[str, Record, list[Record]]:
         starts, key=lambda start: (min(known(start[1][1]), _MIN_CELLS), -start[1][0]), default=("", (0, []))
     )
     if (width := known(header)) < 3:
+        needs = " ".join(f"{each.table.plural} need {', '.join(each.table.needs)}." for each in all_readers())
         raise WorkloadError(
-            f"{path}: no header line, with commas, semicolons, tabs or bars between its columns. "
-            f"Convs need {', '.join(CONV_NEEDS)}. Resizes need {', '.join(RESIZE_NEEDS)}."
+            f"{path}: no header line, with commas, semicolons, tabs or bars between its columns. {needs}"
         )
     names = list(map(plain, header))
     rows: list[Record] = []

@@ -1,12 +1,14 @@
-"""Finds the conv and trilinear layers of a live torch module."""
+"""Finds the layers of a live torch module that some operation can read."""
 
 import contextlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from perflab.core.errors import WorkloadError
 from perflab.core.layout import Shape
-from perflab.workloads.shapes import Found, Resize, found_conv
+from perflab.workloads.entries import Found
+from perflab.workloads.operations import all_readers
 
 
 def layers_of_module(module: Any, example: Any) -> tuple[list[Shape], list[Found]]:
@@ -24,27 +26,26 @@ def layers_of_module(module: Any, example: Any) -> tuple[list[Shape], list[Found
     arguments = example if isinstance(example, tuple) else () if isinstance(example, Mapping) else (example,)
     found: list[Found] = []
     names = [type(module).__name__]
+    readers = [each.torch for each in all_readers()]
+    operators = {name: layer_of for reader in readers for name, layer_of in reader.operators.items()}
 
     class Watcher(TorchDispatchMode):
         def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             kind, kwargs = operator.overloadpacket.__name__, kwargs or {}
-            is_conv = "conv" in kind.replace("convert", "")
-            if is_conv and kind != "_convolution":
+            if any(reader.is_composite(kind) for reader in readers):
                 # Inference tensors bypass autograd, which is where conv2d becomes a convolution.
                 with self:
                     if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
                         return result
             result = operator(*args, **kwargs)
-            if kind in ("convolution", "_convolution"):
-                x, weight, _, stride, padding, dilation, transposed, extra, groups = args[:9]
-                options = stride, padding, dilation, groups, extra if transposed else None
-                found.append((names[-1], found_conv(tuple(x.shape), tuple(weight.shape), *options)))
-            elif kind == "upsample_trilinear3d":
-                found.append((names[-1], Resize(tuple(args[0].shape), tuple(result.shape[2:]), args[2])))
+            if kind in operators:
+                found.append(Found(names[-1], operators[kind](args, result)))
             elif kind == "to_mkldnn":
-                found.append((names[-1], "what runs on MKL-DNN tensors cannot be seen; give the module unoptimised"))
-            elif is_conv or "upsample" in kind:
-                found.append((names[-1], f"the operator {operator.name()}"))
+                found.append(
+                    Found(names[-1], "what runs on MKL-DNN tensors cannot be seen; give the module unoptimised")
+                )
+            elif any(re.search(reader.related, kind) for reader in readers):
+                found.append(Found(names[-1], f"the operator {operator.name()}"))
             return result
 
     def leave(*_: Any) -> None:

@@ -8,10 +8,9 @@ import reprlib
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,18 +19,19 @@ from perflab.core.errors import InputError, SkippedLayerWarning, WorkloadError
 from perflab.core.files import bundled, where_sought
 from perflab.core.layout import FLOAT_TYPES, LAYOUTS, Layout, Shape
 from perflab.core.problem import Problem
-from perflab.ops.conv.problem import ConvProblem
-from perflab.ops.conv.transposed import TransposedOptions, TransposedProblem
-from perflab.ops.upsample.problem import UpsampleProblem
+from perflab.workloads.entries import MAX_LAYERS, Entry, Found
 from perflab.workloads.layer_table import read_layers, write_layers
 from perflab.workloads.onnx_layers import layers_of_onnx
-from perflab.workloads.shapes import MAX_LAYERS, Conv, Entry, Found, Resize
 from perflab.workloads.torch_layers import layers_of_module
 
-# Beyond these, a size is far more likely a slip than a layer.
-MAX_ELEMENTS, MAX_FILTER_SIDE = 1 << 36, 4096
-# A source's name, its layers, the layers that are skipped, and what to warn of.
-_Reading = tuple[str, list[Entry], list[str], list[str]]
+
+class _Reading(NamedTuple):
+    """A source's name and layers, the layers that are `skipped`, and the `notes` to warn of."""
+
+    name: str
+    entries: list[Entry]
+    skipped: list[str]
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -71,10 +71,26 @@ def load_workload(
     layout: Layout = "channels_last",
     dtype: str = "float32",
 ) -> Workload:
-    """From a bundled name, a table, an ONNX file, another workload, or a torch module and an `example` input.
+    """Read a network's conv and resize layers, for `benchmark`, the commands and the notebooks.
 
-    `example` is a tensor, a tuple of arguments or a mapping of keywords. `batch` replaces the source's own.
-    A source that cannot be read raises `WorkloadError`, and what is left out is named in a `SkippedLayerWarning`.
+    Args:
+        source: The name of a bundled workload, the path of a table or an ONNX file, a torch module, or a workload.
+        example: The input for a torch module: a tensor, a tuple of arguments or a mapping of keywords.
+        batch: A batch size to use in place of the source's own.
+        layout: "channels_last" or "channels_first", for every layer.
+        dtype: "float16", "float32" or "float64", for every layer.
+
+    Returns:
+        A `Workload`, which has `.layers`, `.skipped` and `.save(path)`. What is left out is also named in a
+        `SkippedLayerWarning`.
+
+    Raises:
+        WorkloadError: The source cannot be read, or has no layer that perflab can run.
+
+    Example:
+        >>> workload = perflab.load_workload("resnet18", batch=4)
+        >>> workload.layers[0].problem.input_shape
+        (4, 3, 224, 224)
     """
     if layout not in LAYOUTS or not any(np.dtype(name) == dtype for name in FLOAT_TYPES):
         raise InputError(f"layout must be in {LAYOUTS} and dtype in {FLOAT_TYPES}, got {layout!r} and {dtype!r}")
@@ -88,15 +104,12 @@ def load_workload(
     if notes:
         warnings.warn("\n  ".join([f"{name} has parts that are left out:", *notes]), SkippedLayerWarning, stacklevel=2)
     if items:
-        entries = [
-            e._replace(shapes=e.shapes._replace(input_shape=(items * e.frames, *e.shapes.input_shape[1:])))
-            for e in entries
-        ]
+        entries = [entry._replace(shapes=entry.shapes.with_batch(items * entry.frames)) for entry in entries]
 
     layers: dict[str, Layer] = {}
     for number, (place, stem, count, shapes, _) in enumerate(entries, start=1):
         try:
-            problems = dict(_problems(shapes, layout, np.dtype(dtype)))
+            problems = dict(shapes.problems(layout, np.dtype(dtype)))
         except ValueError as error:
             raise WorkloadError(f"{place}: {error}") from None
         for suffix, problem in problems.items():
@@ -109,7 +122,7 @@ def load_workload(
 
 def _read(source: Any, example: Any) -> _Reading:
     if isinstance(source, Workload):
-        return source.name, list(source._entries), list(source.skipped), []
+        return _Reading(source.name, list(source._entries), list(source.skipped), [])
     if (torch := sys.modules.get("torch")) and isinstance(source, torch.nn.Module | torch.export.ExportedProgram):
         return _merged(type(source).__name__, *layers_of_module(source, example))
     if not isinstance(source, str | os.PathLike):
@@ -125,7 +138,7 @@ def _read(source: Any, example: Any) -> _Reading:
     if path.suffix.lower() == ".onnx":
         return _merged(path.stem, *layers_of_onnx(path))
     entries, notes = read_layers(path)
-    return path.stem, entries, [], notes
+    return _Reading(path.stem, entries, [], notes)
 
 
 def _merged(model: str, inputs: list[Shape], found: list[Found]) -> _Reading:
@@ -139,29 +152,4 @@ def _merged(model: str, inputs: list[Shape], found: list[Found]) -> _Reading:
         frames = images // math.gcd(images, *batch)
         entries.append(Entry(f"{model}, layer {firsts[layer]!r}", firsts[layer], count, layer, frames))
     skipped = [f"{name!r}: {layer}" for name, layer in found if isinstance(layer, str)]
-    return model, entries, skipped, skipped
-
-
-def _problems(shapes: Conv | Resize, layout: Layout, dtype: np.dtype) -> Iterator[tuple[str, Problem]]:
-    if isinstance(shapes, Conv):
-        if isinstance(shapes.options, TransposedOptions):
-            conv: Any = TransposedProblem.of(shapes.options, shapes.input_shape, dtype, layout)
-        else:
-            conv = ConvProblem.of(shapes.options, shapes.input_shape, dtype, layout, prepared=True)
-        if max(size := conv.weight_shape[2:]) > MAX_FILTER_SIDE:
-            raise ValueError(f"a filter of {size} is beyond the limit of {MAX_FILTER_SIDE} a side")
-        _check_sizes(conv.input_shape, conv.weight_shape, conv.output_shape)
-        yield "", conv
-        return
-    _check_sizes(shapes.input_shape, (*shapes.input_shape[:2], *shapes.size))
-    for suffix, backward in ((" forward", False), (" backward", True)):
-        yield (
-            suffix,
-            UpsampleProblem(backward, shapes.input_shape, shapes.size, None, shapes.align_corners, dtype, layout),
-        )
-
-
-def _check_sizes(*shapes: tuple[int, ...]) -> None:
-    for shape in shapes:
-        if math.prod(shape) > MAX_ELEMENTS:
-            raise ValueError(f"an array of shape {shape} is beyond the limit of 2**36 elements")
+    return _Reading(model, entries, skipped, skipped)

@@ -1,27 +1,30 @@
 """The whole numbers in one row of a layer table."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from decimal import Decimal
 
 from perflab.core.errors import WorkloadError
 
 # 64.0, 64,00 and 6.4E+01 are whole. 1.000 and 1,024 could be either one or a thousand, so they are not.
 _WHOLE = re.compile(r"[+-]?\d{1,18}([.,](0{1,2}|0{4,})|([.,]\d{1,18})?[eE][+-]?[0-9]{1,2})?")
-# The columns whose cells may hold so many numbers for each axis. `pads` has ONNX's order: the starts, then the ends.
-_SIZES = {"kernel": 1, "stride": 1, "dilation": 1, "padding": 1, "output_padding": 1, "pads": 2}
 _BETWEEN = re.compile(r"\s*[,;xX\xd7\s]\s*")
 
 
 @dataclass(frozen=True)
 class Row:
-    """`read` gathers the columns that were asked for, so that the others can be reported."""
+    """`read` gathers the columns that were asked for, so that the others can be reported.
+
+    A cell holds one number, unless its column may have so many `per_axis`, for each of the layer's `axes`.
+    """
 
     place: str
     cells: dict[str, str]
     delimiter: str
     read: set[str]
     axes: int = 2
+    per_axis: Mapping[str, int] = field(default_factory=dict)
 
     def fault(self, column: str, problem: str) -> WorkloadError:
         return WorkloadError(f"{self.place}, column {column}: {problem}")
@@ -37,14 +40,6 @@ class Row:
             raise self.fault(column, f"must be 0 or 1, got {number}")
         return bool(number)
 
-    @property
-    def is_volume(self) -> bool:
-        """For a conv. Beside a filter that is plainly flat, a depth may be any other number, such as the network's."""
-        given = {name for name, text in self.cells.items() if text}
-        taps = len(_parts(self.cells.get("kernel", "")))
-        is_cube = {"depth", "kernel"} <= given and not given & {"kernel_h", "kernel_w"} and _whole(self.cells["kernel"])
-        return bool("kernel_d" in given or taps == 3 or is_cube)
-
     def integer(self, column: str, default: int | None = None, least: int = 1) -> int:
         return self.first_given([column], 0, default, least)
 
@@ -57,7 +52,8 @@ class Row:
                 raise self.fault(column or columns[0], "the cell is empty" if column else "this row needs the column")
             return default
         # A no-break space can only group thousands.
-        text, size = re.sub(r"[\xa0\u202f](?=\d{3})", "", self.cells[column]), _SIZES.get(column, 0) * self.axes or 1
+        text = re.sub(r"[\xa0\u202f](?=\d{3})", "", self.cells[column])
+        size = self.per_axis.get(column, 0) * self.axes or 1
         # Only a padding of 3,0 can be a pair as well as a decimal. A height of 56,0 shows that it is a decimal.
         is_padding = size > 1 and least == 0 and self.axes == 2
         pair = is_padding and re.fullmatch("[1-9][0-9]*,0", text) and "," not in self.cells["height"]
@@ -65,21 +61,21 @@ class Row:
             raise self.fault(column, f"{text!r} could be one number or two; write {text[:-2]} or ({text})")
         parts = [text]
         if size > 1 and (pair or not _WHOLE.fullmatch(text)) and not re.fullmatch("[0-9]+,[0-9]{3}", text):
-            parts = _parts(text)
-        value = _whole(parts[axis % len(parts)])
+            parts = parts_of(text)
+        value = whole_number(parts[axis % len(parts)])
         if value is None or len(parts) not in (1, min(self.axes, size), size):
-            also = f", or up to {size} of them" * (size > 1)
+            also = f", or up to {size} of them" if size > 1 else ""
             raise self.fault(column, f"{text!r} is not a plain whole number, such as 1024{also}")
         if not least <= value < 1 << 31:
             raise self.fault(column, f"must be at least {least} and below 2**31, got {value}")
         return value
 
 
-def _parts(text: str) -> list[str]:
+def parts_of(text: str) -> list[str]:
     return _BETWEEN.split(text.strip("()[], "))
 
 
-def _whole(text: str) -> int | None:
+def whole_number(text: str) -> int | None:
     if not _WHOLE.fullmatch(text):
         return None
     value = Decimal(text.replace(",", "."))
