@@ -16,6 +16,10 @@ from perflab.backends.cuda.rtc import has_nvrtc
 SAMPLES = Path(__file__).parent / "samples"
 CALLS = [
     *(perflab.compare, perflab.gate, perflab.launch_bounds, perflab.load_bounds, perflab.load_results, perflab.timeit),
+    *(perflab.conv1d, perflab.conv2d, perflab.conv3d, perflab.Conv1d, perflab.Conv2d, perflab.Conv3d),
+    *(perflab.conv_transpose2d, perflab.conv_transpose3d),
+    *(perflab.upsample_trilinear, perflab.upsample_trilinear_backward),
+    *(perflab.load_workload, perflab.set_num_threads, perflab.get_num_threads),
     *(getattr(schedules, name) for name in schedules.__all__ if name != "ScheduleError"),
     *(method for name, method in vars(schedules.Schedule).items() if inspect.isfunction(method) and name[0] != "_"),
 ]

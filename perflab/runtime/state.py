@@ -50,10 +50,15 @@ device.ON_START.append(forget_plans)
 
 
 def set_num_threads(n: int) -> None:
-    """Use at most `n` threads in each call, the calling thread among them.
+    """Limit the threads of every later call.
+
+    Args:
+        n: The most threads that a call may use, the calling thread among them.
 
     Example:
-        perflab.set_num_threads(4)
+        >>> before = perflab.get_num_threads()
+        >>> perflab.set_num_threads(1)
+        >>> perflab.set_num_threads(before)
     """
     pool.POOL.resize(pool.checked_thread_count(n, "n"))
     forget_plans()
@@ -63,7 +68,8 @@ def get_num_threads() -> int:
     """The most threads that a call uses: at first `PERFLAB_NUM_THREADS`, or else the usable cores.
 
     Example:
-        perflab.set_num_threads(perflab.get_num_threads() // 2 or 1)
+        >>> perflab.get_num_threads() >= 1
+        True
     """
     return pool.thread_count()
 

@@ -43,28 +43,113 @@ def conv2d(
     kernel: str | None = None,
     device: str | None = None,
 ) -> Any:
-    """Cross-correlate `x` (N, C, H, W) or (C, H, W) with `weight` (O, C / groups, KH, KW), as PyTorch does.
+    """Cross-correlate images with filters, as PyTorch does.
 
-    `padding` is an int, a pair, "same", "valid" or ((top, bottom), (left, right)). The result has the type
-    and memory order of `x`. `kernel` forces a candidate; see `explain`. Weights are read afresh on every
-    call: use `Conv2d` to pack them once.
+    The weights are read afresh on every call: use `Conv2d` to pack them once.
+
+    Args:
+        x: The images, (N, C, H, W) or (C, H, W), in any memory order.
+        weight: The filters, (O, C / groups, KH, KW).
+        bias: One number for each filter, or None.
+        stride: The step between outputs: one number, or one for each axis.
+        padding: The zeros at each edge: a number, a pair, "same", "valid" or ((top, bottom), (left, right)).
+        dilation: The step between taps: one number, or one for each axis.
+        groups: The number of runs of channels, each of which has its own filters.
+        out: An array of the result's shape and type to write it to.
+        kernel: The name of a kernel to run in place of the cheapest. `explain` lists them.
+        device: "cpu" or "cuda", to force a device.
+
+    Returns:
+        An array or a tensor like `x`, with its type and memory order.
+
+    Example:
+        >>> x = np.ones((1, 3, 8, 8), np.float32)
+        >>> weight = np.ones((16, 3, 3, 3), np.float32)
+        >>> perflab.conv2d(x, weight, stride=2, padding=1).shape
+        (1, 16, 4, 4)
     """
     return convolve(CONV2D, (x, weight, bias), (stride, padding, dilation, groups), out, kernel, device)
 
 
 def conv1d(
-    x: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1,
-    *, out: Any = None, kernel: str | None = None, device: str | None = None,
-) -> Any:  # fmt: skip
-    """As `conv2d`, for `x` (N, C, L) or (C, L) and `weight` (O, C / groups, K)."""
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    *,
+    out: Any = None,
+    kernel: str | None = None,
+    device: str | None = None,
+) -> Any:
+    """Cross-correlate signals with filters, as PyTorch does.
+
+    The weights are read afresh on every call: use `Conv1d` to pack them once.
+
+    Args:
+        x: The signals, (N, C, L) or (C, L), in any memory order.
+        weight: The filters, (O, C / groups, K).
+        bias: One number for each filter, or None.
+        stride: The step between outputs.
+        padding: The zeros at each end: a number, "same", "valid" or ((left, right),).
+        dilation: The step between taps.
+        groups: The number of runs of channels, each of which has its own filters.
+        out: An array of the result's shape and type to write it to.
+        kernel: The name of a kernel to run in place of the cheapest. `explain` lists them.
+        device: "cpu" or "cuda", to force a device.
+
+    Returns:
+        An array or a tensor like `x`, with its type and memory order.
+
+    Example:
+        >>> x = np.ones((1, 3, 8), np.float32)
+        >>> weight = np.ones((16, 3, 3), np.float32)
+        >>> perflab.conv1d(x, weight, stride=2, padding=1).shape
+        (1, 16, 4)
+    """
     return convolve(CONV1D, (x, weight, bias), (stride, padding, dilation, groups), out, kernel, device)
 
 
 def conv3d(
-    x: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1,
-    *, out: Any = None, kernel: str | None = None, device: str | None = None,
-) -> Any:  # fmt: skip
-    """As `conv2d`, for `x` (N, C, D, H, W) or (C, D, H, W) and `weight` (O, C / groups, KD, KH, KW)."""
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    *,
+    out: Any = None,
+    kernel: str | None = None,
+    device: str | None = None,
+) -> Any:
+    """Cross-correlate volumes with filters, as PyTorch does.
+
+    The weights are read afresh on every call: use `Conv3d` to pack them once.
+
+    Args:
+        x: The volumes, (N, C, D, H, W) or (C, D, H, W), in any memory order.
+        weight: The filters, (O, C / groups, KD, KH, KW).
+        bias: One number for each filter, or None.
+        stride: The step between outputs: one number, or one for each axis.
+        padding: The zeros at each face: a number, three numbers, "same", "valid" or a pair for each axis.
+        dilation: The step between taps: one number, or one for each axis.
+        groups: The number of runs of channels, each of which has its own filters.
+        out: An array of the result's shape and type to write it to.
+        kernel: The name of a kernel to run in place of the cheapest. `explain` lists them.
+        device: "cpu" or "cuda", to force a device.
+
+    Returns:
+        An array or a tensor like `x`, with its type and memory order.
+
+    Example:
+        >>> x = np.ones((1, 3, 8, 8, 8), np.float32)
+        >>> weight = np.ones((16, 3, 3, 3, 3), np.float32)
+        >>> perflab.conv3d(x, weight, stride=2, padding=1).shape
+        (1, 16, 4, 4, 4)
+    """
     return convolve(CONV3D, (x, weight, bias), (stride, padding, dilation, groups), out, kernel, device)
 
 
@@ -78,11 +163,7 @@ def convolve(operation: Operation, arrays: Any, options: Any, out: Any, kernel: 
 
 
 class ConvLayer:
-    """A convolution with fixed weights. It copies them, and keeps their packed forms between calls.
-
-    The arguments are those of `conv2d`. `activation` is an elementwise NumPy function, traced as by `fuse` and
-    applied to each block of the output before it leaves the cache.
-    """
+    """What `Conv1d`, `Conv2d` and `Conv3d` share."""
 
     _rank: ClassVar[int]
     _constants: Constants
@@ -154,15 +235,75 @@ class ConvLayer:
 
 
 class Conv1d(ConvLayer):
-    __doc__, _rank = ConvLayer.__doc__, 1
+    """`conv1d` with fixed weights. It copies them, and keeps their packed forms between calls.
+
+    Call it with `x`, and any of `out`, `kernel` and `device`.
+
+    Args:
+        weight: The filters, (O, C / groups, K).
+        bias: One number for each filter, or None.
+        stride: The step between outputs.
+        padding: The zeros at each end: a number, "same", "valid" or ((left, right),).
+        dilation: The step between taps.
+        groups: The number of runs of channels, each of which has its own filters.
+        activation: An elementwise NumPy function. It is traced as by `fuse`, and applied to each block of the output
+            before that leaves the cache.
+
+    Example:
+        >>> layer = perflab.Conv1d(np.ones((16, 3, 3), np.float32), activation=lambda y: np.maximum(y, 0))
+        >>> layer(np.ones((1, 3, 8), np.float32)).shape
+        (1, 16, 6)
+    """
+
+    _rank = 1
 
 
 class Conv2d(ConvLayer):
-    __doc__, _rank = ConvLayer.__doc__, 2
+    """`conv2d` with fixed weights. It copies them, and keeps their packed forms between calls.
+
+    Call it with `x`, and any of `out`, `kernel` and `device`.
+
+    Args:
+        weight: The filters, (O, C / groups, KH, KW).
+        bias: One number for each filter, or None.
+        stride: The step between outputs: one number, or one for each axis.
+        padding: The zeros at each edge: a number, a pair, "same", "valid" or ((top, bottom), (left, right)).
+        dilation: The step between taps: one number, or one for each axis.
+        groups: The number of runs of channels, each of which has its own filters.
+        activation: An elementwise NumPy function. It is traced as by `fuse`, and applied to each block of the output
+            before that leaves the cache.
+
+    Example:
+        >>> layer = perflab.Conv2d(np.ones((16, 3, 3, 3), np.float32), activation=lambda y: np.maximum(y, 0))
+        >>> layer(np.ones((1, 3, 8, 8), np.float32)).shape
+        (1, 16, 6, 6)
+    """
+
+    _rank = 2
 
 
 class Conv3d(ConvLayer):
-    __doc__, _rank = ConvLayer.__doc__, 3
+    """`conv3d` with fixed weights. It copies them, and keeps their packed forms between calls.
+
+    Call it with `x`, and any of `out`, `kernel` and `device`.
+
+    Args:
+        weight: The filters, (O, C / groups, KD, KH, KW).
+        bias: One number for each filter, or None.
+        stride: The step between outputs: one number, or one for each axis.
+        padding: The zeros at each face: a number, three numbers, "same", "valid" or a pair for each axis.
+        dilation: The step between taps: one number, or one for each axis.
+        groups: The number of runs of channels, each of which has its own filters.
+        activation: An elementwise NumPy function. It is traced as by `fuse`, and applied to each block of the output
+            before that leaves the cache.
+
+    Example:
+        >>> layer = perflab.Conv3d(np.ones((16, 3, 3, 3, 3), np.float32), activation=lambda y: np.maximum(y, 0))
+        >>> layer(np.ones((1, 3, 8, 8, 8), np.float32)).shape
+        (1, 16, 6, 6, 6)
+    """
+
+    _rank = 3
 
 
 def _operation(function: Callable[..., Any], layer: type[ConvLayer], kernels: Sequence[Kernel]) -> Operation:

@@ -30,9 +30,25 @@ def upsample_trilinear(
     kernel: str | None = None,
     device: str | None = None,
 ) -> Any:
-    """Resample `x` (N, C, D, H, W) to `size`, or by `scale_factor`, with PyTorch's coordinates.
+    """Resample volumes to a `size` or by a `scale_factor`, with PyTorch's coordinates. They may grow or shrink.
 
-    Each takes one number or three, and may grow or shrink. The result has the type and memory order of `x`.
+    Args:
+        x: The volumes, (N, C, D, H, W), in any memory order.
+        size: The result's depth, height and width: one number or three.
+        scale_factor: In place of `size`, what to multiply the lengths by: one number or three.
+        align_corners: Whether the first and last outputs of an axis fall on its first and last inputs.
+        recompute_scale_factor: Whether coordinates come from the ratio of the lengths, and not from `scale_factor`.
+        out: An array of the result's shape and type to write it to.
+        kernel: The name of a kernel to run in place of the cheapest. `explain` lists them.
+        device: "cpu" or "cuda", to force a device.
+
+    Returns:
+        An array or a tensor like `x`, with its type and memory order.
+
+    Example:
+        >>> x = np.array([0, 4], np.float32).reshape(1, 1, 1, 1, 2)
+        >>> perflab.upsample_trilinear(x, size=(1, 1, 4)).ravel().tolist()
+        [0.0, 1.0, 3.0, 4.0]
     """
     options = size, scale_factor, align_corners, recompute_scale_factor
     return _resampled(UPSAMPLE, x, options, out, kernel, device)
@@ -49,9 +65,25 @@ def upsample_trilinear_backward(
     kernel: str | None = None,
     device: str | None = None,
 ) -> Any:
-    """The gradient with respect to the input of `upsample_trilinear`, given `grad` for its output.
+    """The gradient with respect to the input of `upsample_trilinear`. It has the same bits at every thread count.
 
-    Pass the options that the forward call had. The result has the same bits at every thread count.
+    Args:
+        grad: The gradient with respect to the forward call's result.
+        input_shape: The shape of the forward call's `x`, which the result has too.
+        scale_factor: That of the forward call, if it had one.
+        align_corners: That of the forward call.
+        recompute_scale_factor: That of the forward call.
+        out: An array of the result's shape and type to write it to.
+        kernel: The name of a kernel to run in place of the cheapest. `explain` lists them.
+        device: "cpu" or "cuda", to force a device.
+
+    Returns:
+        An array or a tensor like `grad`, with its type and memory order.
+
+    Example:
+        >>> grad = np.ones((1, 1, 1, 1, 4), np.float32)
+        >>> perflab.upsample_trilinear_backward(grad, (1, 1, 1, 1, 2)).ravel().tolist()
+        [2.0, 2.0]
     """
     options = input_shape, scale_factor, align_corners, recompute_scale_factor
     return _resampled(UPSAMPLE_BACKWARD, grad, options, out, kernel, device)
