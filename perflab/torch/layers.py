@@ -68,9 +68,15 @@ def _each(given: Any, spatial_axes: int, rows: int = 0) -> tuple[Any, ...]:
 
 
 def conv(
-    site: Site, x: Value, weight: Value, bias: Value | None = None,
-    stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1,
-) -> list[Node]:  # fmt: skip
+    site: Site,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> list[Node]:
     filters, axes = _constant(weight, "weight"), len(weight.shape) - 2
     filters = filters[:, :, None] if axes == 1 else filters
     padding = padding if isinstance(padding, str) else _each(padding, axes)
@@ -85,9 +91,16 @@ def conv(
 
 
 def conv_transpose(
-    site: Site, x: Value, weight: Value, bias: Value | None = None,
-    stride: Any = 1, padding: Any = 0, output_padding: Any = 0, groups: int = 1, dilation: Any = 1,
-) -> list[Node]:  # fmt: skip
+    site: Site,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> list[Node]:
     """A conv for each phase, which writes its share of the result."""
     filters, axes = _constant(weight, "weight"), len(weight.shape) - 2
     filters, lift = filters[:, :, None] if axes == 1 else filters, _as_image(x, axes)
@@ -151,9 +164,17 @@ def _by_channel(x: Value, array: np.ndarray) -> Value:
 
 
 def batch_norm(
-    site: Site, x: Value, weight: Value | None, bias: Value | None, mean: Value | None, variance: Value | None,
-    training: bool, momentum: float, eps: float, cudnn_enabled: bool = False,
-) -> list[Node]:  # fmt: skip
+    site: Site,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    mean: Value | None,
+    variance: Value | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool = False,
+) -> list[Node]:
     if training or mean is None or variance is None:
         raise Unsupported("it takes its statistics from the batch")
     with np.errstate(all="ignore"):
@@ -165,9 +186,14 @@ def batch_norm(
 
 
 def group_norm(
-    site: Site, x: Value, groups: int, weight: Value | None = None, bias: Value | None = None,
-    eps: float = 1e-5, cudnn_enabled: bool = False,
-) -> list[Node]:  # fmt: skip
+    site: Site,
+    x: Value,
+    groups: int,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = False,
+) -> list[Node]:
     """Two steps take the statistics. What is left is a formula, which the activation after it joins."""
     if not 3 <= len(x.shape) <= 5:
         raise Unsupported("it does not have one to three spatial axes")
@@ -188,9 +214,17 @@ def group_norm(
 
 
 def instance_norm(
-    site: Site, x: Value, weight: Value | None, bias: Value | None, mean: Value | None, variance: Value | None,
-    from_input: bool, momentum: float, eps: float, cudnn_enabled: bool = False,
-) -> list[Node]:  # fmt: skip
+    site: Site,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    mean: Value | None,
+    variance: Value | None,
+    from_input: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool = False,
+) -> list[Node]:
     if not from_input:
         return batch_norm(site, x, weight, bias, mean, variance, False, momentum, eps)
     if mean or variance:
@@ -227,9 +261,15 @@ def max_pool(
 
 
 def avg_pool(
-    site: Site, x: Value, size: Any, stride: Any = (), padding: Any = 0,
-    ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None,
-) -> list[Node]:  # fmt: skip
+    site: Site,
+    x: Value,
+    size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> list[Node]:
     if divisor_override:
         raise Unsupported("it has a divisor of its own")
     return _pooling(site, x, True, _windows(site, size, stride, padding, 1, count_include_pad), site.output)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import perflab
+from benchmarks.conv_contrast import case, exact_and_sizes, share_of_bound
 from perflab.backends.cpu import traffic
 from perflab.ops.conv.cpu.winograd_transforms import F2, F4, Strided
-from tests.conv_contrast import case, exact_and_sizes, share_of_bound
 from tests.helpers import TINY_CACHES, channels_last, on_every_kernel, ones, randn
 
 # A kernel, the filter's size, and the options.

@@ -17,7 +17,7 @@ The sum at each point is rounded n times, each time by at most u of the running 
             each as one of the terms' whole norm. The filter's peak and the transformed inputs bound that norm.
 
 The points' errors are taken to add in quadrature, since a worst case over all of them at once would reject any input.
-`tests/conv_contrast.py` measures how near to TOLERANCE the outputs that are kept then come.
+`benchmarks/conv_contrast.py` measures how near to TOLERANCE the outputs that are kept then come.
 
 Each verdict comes from one square and one vector of filters, so it does not depend on the blocks or the thread count.
 Every comparison is written so that a NaN or an overflow fails it.

@@ -1,6 +1,6 @@
 """Seeded convs whose windows differ widely in size, and how near each comes to the promised error.
 
-python -m tests.conv_contrast 3000    # the worst share of the bound over so many seeds, by kernel
+python -m benchmarks.conv_contrast 3000    # the worst share of the bound over so many seeds, by kernel
 """
 
 import sys
