@@ -16,7 +16,7 @@ from perflab.core.arguments import items_of
 
 RNG = np.random.default_rng(0)
 # Compiling has had its turn by then.
-SETTLING_SECONDS, ROUNDS = 12.0, 7
+SETTLING_SECONDS, ROUNDS = 5.0, 7
 Array = np.ndarray
 
 

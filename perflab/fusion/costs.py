@@ -17,7 +17,8 @@ SECONDS_PER_BYTE = 1 / 30e9
 NUMPY_STEP_SECONDS, FUSED_CALL_SECONDS = 0.5e-6, 1.5e-6
 NUMPY_TRANSCENDENTAL_SECONDS, FUSED_TRANSCENDENTAL_SECONDS = 1e-9, 0.25e-9
 NUMPY_REDUCTION_SECONDS = 2e-6
-COMPILE_SECONDS, COMPILE_STEP_SECONDS, COMPILE_TRANSCENDENTAL_SECONDS = 0.3, 0.01, 0.5
+# For a loop, each of its steps, and each reduction or kind of transcendental. A process's first also starts Numba.
+COMPILE_SECONDS, COMPILE_STEP_SECONDS, COMPILE_HEAVY_SECONDS, FIRST_COMPILE_SECONDS = 0.05, 0.004, 0.06, 0.3
 
 
 class Costs(NamedTuple):
@@ -80,4 +81,5 @@ def costs_of(graph: Graph, operand_shapes: tuple[Shape, ...], shape: Shape, axes
 
 def compile_seconds(graph: Graph) -> float:
     kinds = {(step.function, step.dtype) for step in graph.steps if step.function in TRANSCENDENTAL}
-    return COMPILE_SECONDS + len(graph.steps) * COMPILE_STEP_SECONDS + len(kinds) * COMPILE_TRANSCENDENTAL_SECONDS
+    heavy = len(kinds) + len(graph.reductions)
+    return COMPILE_SECONDS + len(graph.steps) * COMPILE_STEP_SECONDS + heavy * COMPILE_HEAVY_SECONDS

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
+from perflab.backends.cpu.compiler import CompileLog
 from perflab.fusion.binding import BoundPart
-from perflab.fusion.costs import compile_seconds
+from perflab.fusion.costs import FIRST_COMPILE_SECONDS, compile_seconds
 from perflab.fusion.gpu_loop import GpuVariant
 from perflab.fusion.part import Part
 from perflab.fusion.replay import Source, Stage
@@ -35,12 +36,12 @@ class FusionStats:
 
 
 class Executor:
-    """Unless it `waits`, it compiles each loop when it is first met. It `trusts_cache` to load those on disk then.
+    """Unless it `waits`, it compiles each loop when it is first met. One that is on disk is loaded then anyway.
 
     Its loops take `one_thread` once the function has called a library, whose threads spin for a while after each call.
     """
 
-    trusts_cache = waits = True
+    waits = True
 
     def __init__(self, strict: bool) -> None:
         self.strict, self.stats, self.one_thread = strict, FusionStats(), False
@@ -62,8 +63,8 @@ class Executor:
 
     def compile_seconds(self, variants: Variants) -> float:
         """Predicted, for those that are neither ready nor on disk."""
-        absent = (each for each in self.missing(variants) if not (self.trusts_cache and each.is_compiled()))
-        return sum(compile_seconds(variant.graph) for variant in absent)
+        seconds = sum(compile_seconds(each.graph) for each in self.missing(variants) if not each.is_compiled())
+        return seconds + FIRST_COMPILE_SECONDS if seconds and not CompileLog.routines else seconds
 
     def compile(self, variants: Variants) -> None:
         """A failure is kept as an obstacle, so that it is met once."""

@@ -23,10 +23,11 @@ from perflab.fusion.executor import Executor, FusionStats, Groups
 from perflab.fusion.plan import FusionPlan, plan_fused
 from perflab.fusion.profile import Profile
 from perflab.fusion.repeats import VIEWING_SECONDS, Repeats, kind_of
-from perflab.fusion.tracing.run import Break, Run, Stopped, Wrapper
+from perflab.fusion.tracing.run import Break, Run, Stopped
 from perflab.fusion.tracing.trace import SWITCHED_OFF, WATCHED, Arguments, passing_refusal, trace
 from perflab.guards import known
 from perflab.guards.bytecode import has_loop
+from perflab.guards.proxies.follower import Wrapper
 from perflab.runtime.tensors import DYNAMO
 
 MAX_PROFILES = 256
@@ -158,7 +159,7 @@ class FusedFunction(Wrapper):
             raise FusionError(f"cannot fuse {self.name} because of {run.outcome.stop}") from None
         outcome = run.outcome
         if profile:
-            profile.note_lazy(perf_counter() - started, outcome, groups, can_replay=replay is not None)
+            profile.note_lazy(perf_counter() - started, run, groups, can_replay=replay is not None)
             overhead = VIEWING_SECONDS if arguments.library == "torch" else 0.0
             if replay and not profile.replay_pays(groups, len(replay.stages), overhead):
                 replay = None
@@ -192,6 +193,10 @@ class FusedFunction(Wrapper):
         if self.executor.strict and not refusal.excused:
             raise FusionError(f"cannot fuse {self.name} because of {refusal}")
         self.stats.fallbacks[refusal.reason] += 1
+
+    def only_passes_on(self, kwargs: dict[str, Any]) -> bool:
+        """Called from another fused function, it then joins that one's groups."""
+        return self.takes_out or "out" not in kwargs
 
     def _new_profile(self) -> Profile:
         code = getattr(self.__wrapped__, "__code__", None)

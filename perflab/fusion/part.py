@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,30 +26,35 @@ class Part(NamedTuple):
 
     def interpret(self, *arrays: Any) -> None:
         """Fills the outputs, which follow the operands, as the compiled loop would."""
-        graph, values = self.graph, dict[int, Any]()
+        graph, values, outputs = self.graph, dict[int, Any](), arrays[len(self.graph.operand_types) :]
         last_use = {each: number for number, step in enumerate(graph.steps) for each in _steps_read(step)}
         with np.errstate(all="ignore"):
             for number, step in enumerate(graph.steps):
                 if step.function == "operand":
                     # An operand that is also a result may be overwritten by another result.
-                    is_exposed = number in graph.outputs and len(graph.outputs) > 1
+                    is_exposed = number in graph.outputs and len(outputs) > 1
                     values[number] = arrays[step.arguments[0]].astype(step.dtype, copy=is_exposed)
                     continue
-                values[number] = self._computed(step.function, [values[each] for each in step.arguments], step.dtype)
+                function, given = self._function_of(step), [values[each] for each in step.arguments]
+                if graph.outputs == (number,) and isinstance(function, np.ufunc) and outputs[0].ndim == len(self.shape):
+                    function(*given, out=outputs[0])
+                    return
+                values[number] = function(*given)
                 for each in {*step.arguments} - {*graph.outputs}:
                     if last_use[each] == number:
                         del values[each]
-            for output, number in zip(arrays[len(graph.operand_types) :], graph.outputs, strict=True):
+            for output, number in zip(outputs, graph.outputs, strict=True):
                 output[...] = values[number]
 
-    def _computed(self, function: str, given: list[Any], dtype: np.dtype) -> Any:
-        if function == "cast":
-            return given[0].astype(dtype)
-        if function in REDUCTIONS:
-            reduce = getattr(np.broadcast_to(given[0], self.shape), function.removeprefix("compensated_"))
-            return reduce(self.axes, keepdims=True).astype(dtype, copy=False)
-        name = function.removesuffix("_by_scalar")
-        return (getattr(np, name, None) or getattr(sys.modules["scipy.special"], name))(*given)
+    def _function_of(self, step: Step) -> Callable[..., Any]:
+        name = step.function.removeprefix("compensated_").removesuffix("_by_scalar")
+
+        def reduce(terms: Any) -> Any:
+            return getattr(np.broadcast_to(terms, self.shape), name)(self.axes, keepdims=True).astype(step.dtype)
+
+        if name == "cast":
+            return methodcaller("astype", step.dtype)
+        return reduce if name in REDUCTIONS else getattr(np, name, None) or getattr(sys.modules["scipy.special"], name)
 
 
 def _steps_read(step: Step) -> tuple[int, ...]:

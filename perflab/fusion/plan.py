@@ -92,7 +92,7 @@ def plan_fused(
         reason = refusal or (run and (run.outcome.first_break or run.outcome.stop)) or Break("nothing to fuse")
         status = f"{falls_back}: {reason}."
         if run and run.outcome.stop and not run.outcome.first_break:
-            status = f"Not shown: explain stops at {reason}, which may have effects. A call goes on, and fuses."
+            status = f"Not shown, since explain stops at {reason}. A call goes on from there."
         candidates = _candidates({}, {}, reason.reason, device)
         return FusionPlan(*heading, "no rates", "numpy", candidates, status, groups=tuple(map(_group, events)))
 
@@ -107,7 +107,7 @@ def plan_fused(
     else:
         is_fused, status = profile.forecast(executor, parts)
     if run.outcome.stop:
-        status += f" The groups are shown as far as {run.outcome.stop}, which may have effects."
+        status += f" The groups are shown as far as {run.outcome.stop}."
 
     conditions = [
         f"{name}: {dtype}, {motion or 'by value'}"
@@ -117,7 +117,7 @@ def plan_fused(
     if cause := run.tape.obstacle or run.outcome.stop:
         conditions.append(f"its Python runs on every call, because of {cause}")
     else:
-        conditions += [f"unchanged: {label}" for label in run.boundary.reads.guard.labels]
+        conditions += [f"unchanged: {label}" for label in run.tape.guard.labels]
     numpy = {} if on_gpu else summed(*(part.costs.numpy for part in parts))
     fused = summed(*(part.candidate.terms for part in parts))
     loops = [] if obstacle else [(part.candidate, part.strides) for part in parts]

@@ -7,6 +7,7 @@ the future would. Then the two ways are compared by their least times, and the f
 from __future__ import annotations
 
 import math
+import os
 import sys
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -15,7 +16,7 @@ from typing import Any, Literal
 from perflab.core.identity import is_library
 from perflab.fusion.binding import BoundPart
 from perflab.fusion.executor import Executor, Groups, Variants
-from perflab.fusion.tracing.run import Outcome
+from perflab.fusion.tracing.run import Run
 
 # What Python takes for each operation on a lazy array, for a line of them, and for each loop of a replay.
 OPERATION_SECONDS, LINE_SECONDS, STAGE_SECONDS = 30e-6, 100e-6, 3e-6
@@ -84,14 +85,18 @@ class Profile:
 
     def count_lines(self, call: Callable[[], Any]) -> Any:
         """The result of the call, as written."""
-        limit, lines = FEW_LINES + self.written / LEAST_LINE_SECONDS, 0
+        limit, lines, own_file = FEW_LINES + self.written / LEAST_LINE_SECONDS, 0, ""
 
         def on_event(frame: FrameType, event: str, argument: Any) -> Any:
-            nonlocal lines
+            nonlocal lines, own_file
+            file = frame.f_code.co_filename
+            own_file = own_file or file
+            if event == "call" and is_library(file) and os.path.dirname(file) != os.path.dirname(own_file):
+                return None
             lines += 1
             if lines > limit:
                 sys.settrace(None)
-            return None if lines > limit or (event == "call" and is_library(frame.f_code.co_filename)) else on_event
+            return on_event
 
         previous = sys.gettrace()
         sys.settrace(on_event)
@@ -103,14 +108,15 @@ class Profile:
             if self._needs_count:
                 self.reason, self.spent = "a loop whose steps are too small to gain", 0.0
 
-    def note_lazy(self, seconds: float, outcome: Outcome, groups: Groups, can_replay: bool) -> None:
+    def note_lazy(self, seconds: float, run: Run, groups: Groups, can_replay: bool) -> None:
+        outcome = run.outcome
         if outcome.skipped_loops:
             self._needs_count = True
             return
         self.spent += groups.seconds
         self._least_try = min(self._least_try, seconds)
         self._unfused = groups.unfused if not groups.obstacle else {}
-        self._overhead = 0.0 if can_replay else outcome.operations * OPERATION_SECONDS
+        self._overhead = 0.0 if can_replay else run.operations * OPERATION_SECONDS
         self._tries = max(self._tries - 1, 0)
         self.reason = groups.obstacle or (outcome.first_break.reason if outcome.first_break else "")
         if groups.fused:

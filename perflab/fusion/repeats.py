@@ -13,12 +13,13 @@ from perflab.backends.cuda.recording import spoil_recording
 from perflab.core.arguments import items_of
 from perflab.fusion import tensors
 from perflab.fusion.executor import FusionStats, Groups
-from perflab.fusion.replay import Replay, is_plain_tuple, mapped
+from perflab.fusion.replay import Replay
 from perflab.fusion.shortcut import Shortcut
-from perflab.fusion.tracing.boundary import is_immutable
 from perflab.fusion.tracing.recorder import SCALAR_TYPES, scalar_key
 from perflab.fusion.tracing.run import Run
 from perflab.fusion.tracing.trace import Arguments
+from perflab.guards.proxies.boundary import is_immutable
+from perflab.guards.proxies.nested import is_plain_tuple, leaves, mapped
 from perflab.runtime.arrays import is_on_gpu
 from perflab.runtime.replay import recorded, repeated
 from perflab.runtime.tensors import is_plain_tensor, is_tensor, mark_written
@@ -66,6 +67,8 @@ def _key_of(value: Any) -> object:
     if is_plain_tensor(value) and not tensors.is_recording():
         is_dense = value.layout is sys.modules["torch"].strided and not value.is_nested
         return (kind, value.shape, value.stride(), value.dtype) if is_dense else kind
+    if kind is slice:
+        return kind, *map(_key_of, leaves(value))
     if isinstance(value, tuple) and is_plain_tuple(kind):
         return kind, *map(_key_of, value)
     return (kind, value) if is_immutable(value) else kind
@@ -120,7 +123,7 @@ class Repeats:
             writes_only_out = all(count <= slot < len(arguments.values) for slot in run.tape.written)
             if run.tape.tests_identity or not writes_only_out:
                 return spoil_recording()
-            self._gpu_guards = self._gpu_guards | {frozenset(run.boundary.reads.watched): replay.holds}
+            self._gpu_guards = self._gpu_guards | {frozenset(run.tape.watched): replay.holds}
             self.are_kept = True
             return None
         on_tensors, values, shortcut = arguments.library == "torch", arguments.values, None

@@ -6,13 +6,15 @@ Loops pass arrays through numbered slots, the first of which hold the arguments.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import combinations
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from perflab.guards.proxies.nested import leaves, mapped
+from perflab.guards.proxies.reads import Reads
 from perflab.runtime.state import State
 
 # A longer run of loops is not kept, and its Python runs on every call.
@@ -42,20 +44,19 @@ class Stage(NamedTuple):
     arrays: Sequence[Source]
 
 
-@dataclass
-class Tape:
-    """What a run has done so far. `obstacle` is the first reason why it cannot be repeated without its Python.
+class Tape(Reads):
+    """What a run has read, and the loops that it has run.
 
     `inputs` are the arrays that it did not make, by slot, and `written` the slots of those that it changed.
     """
 
-    slots: int
-    stages: list[Stage] = field(default_factory=list)
-    allocators: dict[int, Callable[[], Any]] = field(default_factory=dict)
-    inputs: dict[int, Any] = field(default_factory=dict)
-    written: set[int] = field(default_factory=set)
-    tests_identity: bool = False
-    obstacle: str | None = None
+    def __init__(self, arguments: int) -> None:
+        super().__init__()
+        self.arguments = self.slots = arguments
+        self.stages: list[Stage] = []
+        self.allocators: dict[int, Callable[[], Any]] = {}
+        self.inputs: dict[int, Any] = {}
+        self.written: set[int] = set()
 
     def new_slot(self) -> int:
         self.slots += 1
@@ -68,9 +69,8 @@ class Tape:
             self.stages.append(stage)
 
     def spoil(self, reason: str) -> None:
-        if not self.obstacle:
-            self.obstacle = reason
-            self.stages, self.allocators, self.inputs = [], {}, {}
+        super().spoil(reason)
+        self.stages, self.allocators, self.inputs = [], {}, {}
 
 
 class _Turn(NamedTuple):
@@ -83,13 +83,14 @@ class _Turn(NamedTuple):
 
 
 class Replay:
-    """`values` are a call's arguments. `result` has a `View` for each array in it. `holds` is the function's guard.
+    """`values` are a call's arguments. `result` has a `View` for each array in it.
 
     `repeats` pairs the places of arguments that were one object.
     """
 
-    def __init__(self, tape: Tape, values: Sequence[Any], result: Any, holds: Callable[[], bool]) -> None:
-        self.holds, self.stages, self.result, self.allocators = holds, tape.stages, result, tape.allocators
+    def __init__(self, tape: Tape, values: Sequence[Any], result: Any) -> None:
+        self.stages, self.result, self.allocators = tape.stages, result, tape.allocators
+        self.holds = tape.guard.compiled()
         self._cache, self._written, self._inputs = State.cache, tape.written, list(tape.inputs)
         self._others: list[Any] = [tape.inputs.get(slot) for slot in range(len(values), tape.slots)]
         own = [slot for slot in tape.inputs if slot < len(values)]
@@ -160,38 +161,3 @@ class Replay:
             return self.result.of(slots)
         arrays = {key: view.of(slots) for key, view in self._returned.items()}
         return mapped(lambda leaf: arrays.get(id(leaf), leaf), self.result)
-
-
-def is_plain_tuple(kind: type) -> bool:
-    """Whether it is `tuple`, or a named tuple with no behaviour of its own."""
-    if kind.__bases__ != (tuple,) or "_make" not in vars(kind):
-        return kind is tuple
-    own = {name for name, member in vars(kind).items() if hasattr(member, "__get__")}
-    return own <= {*vars(kind)["_fields"], "_make", "_replace", "_asdict", "__new__", "__repr__", "__getnewargs__"}
-
-
-def mapped(change: Callable[[Any], Any], value: Any) -> Any:
-    """Nested lists, tuples, dicts and slices, with each other thing in them changed."""
-    kind = type(value)
-    if kind is tuple or kind is list:
-        return kind([mapped(change, item) for item in value])
-    if kind is dict:
-        return {key: mapped(change, item) for key, item in value.items()}
-    if kind is slice:
-        return slice(change(value.start), change(value.stop), change(value.step))
-    if issubclass(kind, tuple) and is_plain_tuple(kind):
-        return value._make([mapped(change, item) for item in value])
-    return change(value)
-
-
-def leaves(value: Any) -> list[Any]:
-    """The things that `mapped` would change."""
-    kind = type(value)
-    if kind is slice:
-        return [value.start, value.stop, value.step]
-    if not (kind is tuple or kind is list or kind is dict or (issubclass(kind, tuple) and is_plain_tuple(kind))):
-        return [value]
-    found = []
-    for item in value.values() if kind is dict else value:
-        found += leaves(item)
-    return found

@@ -84,7 +84,7 @@ _INERT_TYPE_NAMES = "_abc_data", "_lru_list_elem", "_tuplegetter", "TypeVar"
 
 # These learn of an argument only through its special methods, so a proxy may stand in for it.
 _BY_PROTOCOL = """abs all any bool complex dict divmod enumerate filter float format int iter len list map max min next
-    object pow range repr reversed round set slice sorted str sum tuple zip"""
+    object pow range repr reversed round set slice sorted str tuple zip"""
 _TAKING_PROXIES = {
     id(each): each
     for each in (

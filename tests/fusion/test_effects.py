@@ -120,6 +120,13 @@ def f(x):
     "a new shape": "def f(x):\n y = x * 2; y.shape = 2, 2; return y + y.T",
     "a resize": "def f(x):\n y = x * 2; y.resize(6); return y + 1",
     "a selection": "def f(x):\n s = x[x > 0]; x += 1; s *= 2; s[0] = 9; return s, s.sum(), len(s)",
+    "a loop over elements": """
+def f(x):
+ y, total = np.repeat(x, 30) * 2, 0
+ for place, v in enumerate(y): y[(place + 1) % 120] += v % 3; total += v
+ return total, sum(y + 1), max(y)""",
+    "a global slice": "S = slice(1, None)\nseen = lambda: globals().update(S=slice(2))\ndef f(x): return x[S] * 2",
+    "a deep recursion": "def g(n): return n and g(n - 1) + 1\ndef f(x): return x * g(500)",
     "a match": "def f(x):\n match x * 2:\n  case np.ndarray(): return x + 1",
     "an import": "def f(x):\n from numpy import sort; return sort(x * 2)",
 }
@@ -153,6 +160,12 @@ def test_the_present_time_is_read_on_every_call():
         before = np.datetime64("now").astype(np.int64)
         assert before <= fused(np.zeros(1))[0] <= np.datetime64("now").astype(np.int64)
     assert not fused._repeats.are_kept
+
+
+def test_a_slice_as_an_argument_is_part_of_the_call():
+    fused = perflab.fuse(lambda x, part: x[part] * 2, strict=True)
+    for part in slice(1, 3), slice(1, 3), slice(2, 4):
+        assert_same(fused(X, part), X[part] * 2)
 
 
 def test_compiled_code_gets_real_arrays():

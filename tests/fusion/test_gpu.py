@@ -7,7 +7,7 @@ import pytest
 
 import perflab
 from perflab.backends.cuda import arrays
-from perflab.fusion.tracing.scope import Scope
+from perflab.guards.proxies.scope import Scope
 from tests.fusion import test_maths as maths
 from tests.fusion.test_numpy import (
     BINARY,

@@ -11,10 +11,10 @@ import pytest
 import perflab
 from perflab.fusion import executor, fuse, profile
 from perflab.fusion.binding import BoundPart
-from perflab.fusion.executor import Executor
 from perflab.fusion.fuse import FusedFunction
 from perflab.fusion.part import Part
 from perflab.fusion.shortcut import Shortcut
+from perflab.fusion.tracing.memory import Array
 from perflab.fusion.tracing.run import Run
 from perflab.fusion.variant import Variant
 from tests.helpers import randn
@@ -49,7 +49,8 @@ def clock(monkeypatch):
     monkeypatch.setattr(Run, "start", counted_start)
     monkeypatch.setattr(Shortcut, "suits", lambda *arguments: False)
     monkeypatch.setattr(Variant, "compile", lambda self: 0)
-    monkeypatch.setattr(Executor, "trusts_cache", False)
+    monkeypatch.setattr(Variant, "is_compiled", lambda self: False)
+    monkeypatch.setattr(executor, "FIRST_COMPILE_SECONDS", 0)
     monkeypatch.setattr(executor, "compile_seconds", lambda graph: COMPILE_SECONDS)
     return state
 
@@ -149,6 +150,20 @@ def test_a_loop_over_elements_never_runs_on_lazy_arrays(clock):
         fused(x := np.ones(2000))
     assert (clock.lazy_runs, x[-1]) == (0, 2000)
     assert "too small" in perflab.explain(fused, x[:1100]).status
+
+
+def test_a_long_array_is_not_taken_apart_into_lazy_ones(monkeypatch):
+    made, start = [], Array.__init__
+    monkeypatch.setattr(Array, "__init__", lambda *args, **kwargs: made.append(1) or start(*args, **kwargs))
+
+    def function(x):
+        rows = list((x * 2).reshape(-1, 10))
+        rows[0] += 1
+        return max(x + 1), sum(x.reshape(-1, 10)), rows[0] * x[:10]
+
+    for got, expected in zip(perflab.fuse(function)(X), function(X), strict=True):
+        np.testing.assert_array_equal(got, expected)
+    assert len(made) < 50
 
 
 def test_tensors_that_need_gradients_run_as_written_and_are_fused_without(clock):

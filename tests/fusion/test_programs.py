@@ -77,7 +77,8 @@ def described(value, known):
         return value
     place = next((at for at, other in enumerate(known) if other is value), None)
     known.append(value)
-    return type(value), value.dtype, value.shape, str(value.tolist()), place
+    # As text, NaN equals itself. Which zero `clip` picks may differ.
+    return type(value), value.dtype, value.shape, re.sub(r"-0\.0\b", "0.0", str(value.tolist())), place
 
 
 def history(seed, decorate, torch):

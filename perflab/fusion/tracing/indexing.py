@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from perflab.fusion.replay import leaves, mapped
 from perflab.fusion.tracing.memory import Array, Memory, overlap
 from perflab.fusion.tracing.recorder import BOOL, SCALAR_TYPES, Unsupported
+from perflab.guards.proxies.nested import leaves, mapped
 
 BY_MASK = "a selection by a mask, whose shape depends on the data"
 

@@ -7,7 +7,7 @@ overlaps, whichever names they were reached by. Every step reads memory as it is
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary, ref
@@ -19,12 +19,13 @@ from perflab.backends.cuda import arrays
 from perflab.core.layout import Shape
 from perflab.fusion.graph import Graph, Step, needed
 from perflab.fusion.part import Part
-from perflab.fusion.replay import Source, Tape, View, leaves
-from perflab.fusion.tracing.proxy import users_frame
+from perflab.fusion.replay import Source, Tape, View
 from perflab.fusion.tracing.recorder import SCALAR_TYPES, Node, Recorder, Unsupported, checked, trimmed
+from perflab.guards.proxies.nested import leaves
+from perflab.guards.proxies.scope import users_frame
 from perflab.runtime.arrays import is_addressable
 
-# Compiling takes about 10 ms a step. A loop in the function ends its group at the first of these, and any code at
+# Compiling takes some milliseconds a step. A loop in the function ends its group at the first of these, and any code at
 # the second.
 LOOP_STEPS, MAX_STEPS = 128, 1000
 # Steps of NumPy's exact search for an element that two views share.
@@ -49,12 +50,14 @@ class Array:
     `is_scalar` marks a NumPy scalar, which is what a ufunc makes of 0-d arrays, and which `+=` does not change.
     """
 
-    __slots__ = "__weakref__", "is_scalar", "memory", "node", "steps", "storage", "tensor"
+    __slots__ = "__weakref__", "is_scalar", "memory", "node", "scalar", "steps", "storage", "tensor"
 
     def __init__(self, storage: Storage, node: Any = None, memory: Any = None) -> None:
         self.storage, self.node, self.memory, self.is_scalar = storage, node, memory, False
         self.steps: tuple[Callable[[Any], Any], ...] = ()
+        # What other code has been given in place of the memory.
         self.tensor: Any = None
+        self.scalar: Any = None
 
     @property
     def shape(self) -> Shape:
@@ -240,6 +243,13 @@ class Memory(Recorder):
         if not spared:
             self.steps, self._operands, self._seen, self._sites = [], [], {}, set()
 
+    def elements_of(self, array: Array) -> Iterator[Any]:
+        """Of a computed array of one axis, each read when its turn comes."""
+        for element in array.memory:
+            yield element
+            if self._pending:
+                self.flush()
+
     def drop_writes(self) -> None:
         """Those to memory that the caller can see."""
         self._pending = [write for write in self._pending if (storage := write.storage()) and storage.is_private]
@@ -345,7 +355,7 @@ def _allocator(shape: Shape, dtype: np.dtype, strides: Shape, on_gpu: bool) -> C
 
 def _site() -> Hashable:
     frame = users_frame()
-    return id(frame.f_code), frame.f_lasti
+    return frame and (id(frame.f_code), frame.f_lasti)
 
 
 def _address(array: Any) -> int:

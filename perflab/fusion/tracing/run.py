@@ -4,29 +4,32 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from perflab.core.identity import is_library
 from perflab.fusion.errstate import raises_on_errors
 from perflab.fusion.part import Part
-from perflab.fusion.replay import Source, Tape, is_plain_tuple, leaves, mapped
+from perflab.fusion.replay import Source, Tape
 from perflab.fusion.tensors import Library
 from perflab.fusion.tracing import functions, torch_rules
-from perflab.fusion.tracing.boundary import Boundary, BoundMethod, is_immutable
+from perflab.fusion.tracing.arrays import ArrayBoundary
 from perflab.fusion.tracing.indexing import BY_MASK, Selection
 from perflab.fusion.tracing.memory import Array, Memory
-from perflab.fusion.tracing.proxy import Method, Proxy, held_by, users_frame
-from perflab.fusion.tracing.reads import ABSENT, has_usual_lookup, member_of
 from perflab.fusion.tracing.recorder import Unsupported
-from perflab.fusion.tracing.scope import Globals, obstacle_in
 from perflab.guards import known
-from perflab.guards.bytecode import has_loop, opcodes_of
+from perflab.guards.bytecode import has_loop
+from perflab.guards.proxies.boundary import BoundMethod, is_immutable
+from perflab.guards.proxies.follower import Follower
+from perflab.guards.proxies.nested import leaves, mapped
+from perflab.guards.proxies.proxy import Method, Proxy, held_by
+from perflab.guards.proxies.reads import ABSENT
+from perflab.guards.proxies.scope import users_frame
 
 # These tell of an array without its values.
 _OF_CLASSES = isinstance, issubclass, callable, type
@@ -34,6 +37,11 @@ _OF_TYPES = *_OF_CLASSES, np.result_type, np.isscalar, np.iscomplexobj, np.isrea
 _OF_SHAPES = len, np.shape, np.ndim, np.size, *map(Method, ("size", "dim", "numel", "is_floating_point"))
 _TYPE_ATTRIBUTES = "dtype", "itemsize", "device", "__class__"
 _SHAPE_ATTRIBUTES = "shape", "ndim", "size", "nbytes", "strides"
+# More items than this are not taken from a lazy array one by one.
+_FEW_ITEMS = 64
+# A run that does not enter loops follows no more calls after this many operations, which suggest a recursion.
+_FEW_OPERATIONS = 1000
+_MOST_REHEARSED = 20_000
 _USE_OF_VALUES = "a use of the array's values"
 _BRANCHES = bool, operator.contains
 _NUMBERS = float, int, complex, operator.index, round, math.floor, math.ceil, math.trunc, Method("item")
@@ -55,16 +63,9 @@ class Stopped(BaseException):
     """Not an Exception, so that the function's own `except Exception` does not swallow it."""
 
 
-class Wrapper:
-    """A fused function. Called from another, it joins that one's groups."""
-
-    __wrapped__: Callable[..., Any]
-    takes_out: bool
-
-
 @dataclass
 class Outcome:
-    """What a run has met. `stop` is what ended it early, and `operations` counts what its proxies were asked.
+    """What a run has met. `stop` is what ended it early.
 
     It `met_other_threads` once it has called a library, whose threads may keep the cores busy for a while.
     """
@@ -73,7 +74,6 @@ class Outcome:
     events: dict[Any, None] = field(default_factory=dict)
     first_break: Break | None = None
     stop: Break | None = None
-    operations: int = 0
     has_ended: bool = False
     uses_shapes: bool = False
     skipped_loops: bool = False
@@ -87,12 +87,14 @@ class Outcome:
         self.note(event)
 
 
-class Run:
+class Run(Follower):
     """`values` are the call's arguments, and `compute` runs each group.
 
     A `strict` run stops at its first break. A `rehearsal` works on copies, and stops before its first effect. Unless
     the run `enters_loops`, a helper that has one runs as written.
     """
+
+    boundary: ArrayBoundary
 
     def __init__(
         self,
@@ -106,24 +108,21 @@ class Run:
     ) -> None:
         self.tape, self.outcome = Tape(len(values)), Outcome()
         self.memory = Memory(values, self.tape, partial(compute, self), on_gpu, has_scalars=library == "numpy")
-        self.boundary = Boundary(self, self.memory, library, rehearsal)
+        self.boundary = ArrayBoundary(self, self.memory, library, rehearsal)
         self._library, self._strict, self.is_rehearsal, self._enters_loops = library, strict, rehearsal, enters_loops
         self._rule_for = torch_rules.rule_for if library == "torch" else functions.rule_for
-        self._package: str | None = None
 
-    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The arguments and the result are as the running function holds them."""
-        boundary = self.boundary
-        if boundary.is_outside:
-            return boundary.outward(function)(*boundary.outward(args), **boundary.outward(kwargs))
-        self.outcome.operations += 1
-        if type(function) is Proxy:
-            function = held_by(function)
-        if type(function) is BoundMethod:
-            function, args = Method(function.name), (function.holder, *args)
-        if (result := self._followed(function, args, kwargs)) is not ABSENT:
-            return result
+    def may_follow(self, code: CodeType) -> bool:
+        if not self._enters_loops and (has_loop(code) or self.operations > _FEW_OPERATIONS):
+            self.outcome.skipped_loops = True
+            return False
+        return True
 
+    def unfollowed(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.is_rehearsal and self.operations > _MOST_REHEARSED:
+            raise self.stop(Break(f"operation {_MOST_REHEARSED:,}"))
+        if function is sum and not (args and _is_long(_held(args[0]))):
+            return sum(*args, **kwargs)
         lazy, others = _sorted_out(leaves(args) + leaves(kwargs) if kwargs else leaves(args))
         is_method = type(function) is Method
         only_computes = function.name in known.COMPUTING_METHODS if is_method else known.only_computes(function)
@@ -144,7 +143,7 @@ class Run:
     def attribute(self, proxy: Proxy, name: str) -> Any:
         boundary, holder = self.boundary, _held(proxy)
         if boundary.is_outside:
-            return getattr(boundary.outward(proxy), name)
+            return super().attribute(proxy, name)
         if name in ("__array__", "__array_struct__", "__array_interface__"):
             # A scalar's type or method, which takes no proxy, is asking for the memory itself.
             lazy = [holder] if type(holder) in (Array, Selection) else []
@@ -155,71 +154,11 @@ class Run:
             return getattr(real, name)
         if type(holder) in (Array, Selection):
             return self._attribute_of_array(proxy, holder, name)
-        if type(holder) is ModuleType and name in vars(holder):
-            return boundary.scope.globals_of(vars(holder))[name]
-        if type(holder) in (list, dict) and callable(getattr(holder, name, None)) and not name.startswith("_"):
-            return boundary.proxy_of(BoundMethod(proxy, name))
-        if has_usual_lookup(holder):
-            if (value := boundary.reads.attribute(holder, name)) is not ABSENT:
-                return boundary.inward(value)
-            member = boundary.reads.member(holder, name)
-            if type(member) is property and type(member.fget) is FunctionType and self._may_enter(member.fget):
-                return self._enter(member.fget, (proxy,), {})
-            lookup = boundary.reads.member(holder, "__getattr__")
-            if member is ABSENT and type(lookup) is FunctionType and not obstacle_in(lookup.__code__):
-                return self._enter(lookup, (proxy, name), {})
-        return self._leave(getattr, (proxy, name), {}, [], None, False)
-
-    def start(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Calls the fused function itself. Its own package is followed even if it is an installed one."""
-        self._package = str(getattr(function, "__module__", "")).partition(".")[0]
-        if self._package in ("numpy", "scipy", "torch"):
-            self._package = None
-        return self.call(function, args, kwargs)
+        return super().attribute(proxy, name)
 
     def stop(self, reason: Break) -> Stopped:
         self.outcome.stop = self.outcome.stop or reason
         return Stopped(reason)
-
-    def _followed(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The result of a call that can be followed into, or `ABSENT`."""
-        kind, inward = type(function), self.boundary.inward
-        if kind is BuiltinMethodType:
-            is_lookup = (function is getattr or function is hasattr) and len(args) > 1 and type(args[0]) is Proxy
-            return function(*args) if is_lookup or function is abs else ABSENT
-        if kind is np.ufunc or kind is Method:
-            return ABSENT
-        if kind is FunctionType:
-            return self._enter(function, args, kwargs) if self._may_enter(function) else ABSENT
-        if kind is MethodType and type(function.__func__) is FunctionType and self._may_enter(function.__func__):
-            return self._enter(function.__func__, (inward(function.__self__), *args), kwargs)
-        if kind is partial:
-            self.boundary.reads.can_read(len, function.keywords)
-            keywords = {name: inward(value) for name, value in function.keywords.items()}
-            return self.call(function.func, (*inward(function.args), *args), keywords | kwargs)
-        if issubclass(kind, Wrapper) and (function.takes_out or "out" not in kwargs):
-            return self.call(function.__wrapped__, args, kwargs)
-        if kind is type and is_plain_tuple(function):
-            return function(*args, **kwargs)
-        if type(member_of(kind, "__call__")) is FunctionType:
-            return self._followed(MethodType(self.boundary.reads.member(function, "__call__"), function), args, kwargs)
-        return ABSENT
-
-    def _may_enter(self, function: FunctionType) -> bool:
-        code = function.__code__
-        is_own = str(function.__module__).partition(".")[0] == self._package
-        # Our own calls gain nothing, but for the one that makes a fused function a method.
-        is_ours = function.__globals__.get("__name__", "").startswith("perflab.") and not hasattr(function, "stats")
-        if ((is_library(code.co_filename) or is_ours) and not is_own) or obstacle_in(code):
-            return False
-        if has_loop(code) and not self._enters_loops:
-            self.outcome.skipped_loops = True
-            return False
-        return True
-
-    def _enter(self, function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.tape.tests_identity |= "IS_OP" in opcodes_of(function.__code__)
-        return self.boundary.scope.entered(function, self.boundary.shared)(*args, **kwargs)
 
     def _answered(self, function: Any, args: Any, kwargs: Any, lazy: list[Any], others: list[Any]) -> Any:
         """The result of a call that needs no array's values and changes nothing, or `ABSENT`."""
@@ -230,8 +169,7 @@ class Run:
             result = function(first, *args[1:], **kwargs)
             return map(boundary.inward, result) if function is iter else boundary.inward(result)
         if function is iter and type(first) is Array and first.shape:
-            self.outcome.uses_shapes = True
-            return (args[0][place] for place in range(first.shape[0]))
+            return self._items_of(args[0], first)
         is_query = function in _OF_TYPES or (function in _OF_SHAPES and type(first) is Array)
         if is_query and (not others or function in _OF_CLASSES) and Selection not in map(type, lazy):
             self.outcome.uses_shapes |= function in _OF_SHAPES
@@ -242,6 +180,17 @@ class Run:
         if not all(map(is_immutable, leaves(result))) and type(result) not in (np.finfo, np.iinfo):
             self.tape.spoil("an array that is made by a function that is not fused")
         return boundary.inward(result)
+
+    def _items_of(self, proxy: Any, array: Array) -> Iterator[Any]:
+        self.outcome.uses_shapes, is_flat = True, len(array.shape) == 1 and self._library == "numpy"
+        if not _is_long(array) or (self._enters_loops and not is_flat):
+            return (proxy[place] for place in range(array.shape[0]))
+        self._leave(len, (proxy,), {}, [array], Unsupported("a loop over elements or rows"), True)
+        if is_flat:
+            return self.memory.elements_of(array)
+        # No loop of the function's own takes these, so a call such as `list` does, and proxies would only slow it.
+        self.boundary.leak = "a loop over rows"
+        return iter(self.boundary.outward(proxy))
 
     def _described(self, value: Any) -> Any:
         held = _held(value)
@@ -272,7 +221,7 @@ class Run:
         else:
             raise Unsupported(BY_MASK)
         if any(map(_is_traced, lazy)):
-            _mark_traced(given[0] if result is None else result)
+            _mark_traced(leaves(given[0] if result is None else result))
         return None if result is None else mapped(self.boundary.proxy_of, result)
 
     def _leave(
@@ -304,13 +253,13 @@ class Run:
             raise self.stop(reason)
         result = boundary.inward(result)
         if is_traced:
-            _mark_traced(mapped(_held, result))
+            _mark_traced(_sorted_out(leaves(result))[0])
         return result
 
     def _break(self, function: Any, args: Any, problem: Exception | None) -> Break:
         name = function.name if type(function) is Method else _name_of(function)
         frame = users_frame()
-        line = f"line {frame.f_lineno} of {frame.f_code.co_name}" if type(frame.f_globals) is Globals else ""
+        line = f"line {frame.f_lineno} of {frame.f_code.co_name}" if frame else ""
         is_lazy = bool(args) and type(_held(args[0])) in (Array, Selection)
         if _is_among(function, _BRANCHES) and is_lazy:
             return Break("a branch on data", False, line, name)
@@ -326,9 +275,8 @@ class Run:
             return Break(f"the unsupported attribute {args[1]}", False, line, name)
         if problem is not None and not isinstance(problem, Unsupported):
             return Break(f"{name} with these arguments", False, line, name)
-        return Break(
-            f"the unsupported {'method' if type(function) is Method else 'function'} {name}", False, line, name
-        )
+        kind = "method" if type(function) is Method else "function"
+        return Break(f"the unsupported {kind} {name}", False, line, name)
 
     def _attribute_of_array(self, proxy: Proxy, array: Array | Selection, name: str) -> Any:
         on_tensors = self._library == "torch"
@@ -342,7 +290,7 @@ class Run:
             return self.boundary.inward(getattr(self.boundary.public(array), name))
         elif name in ("T", "mT") and not on_tensors:
             return self.call(np.transpose, (proxy,), {}) if name == "T" else self.call(np.swapaxes, (proxy, -1, -2), {})
-        kind = type(self.boundary.public(array)) if on_tensors and isinstance(array, Array) else np.ndarray
+        kind = sys.modules["torch"].Tensor if on_tensors else np.ndarray
         if callable(getattr(kind, name, None)) and not name.startswith("_"):
             return self.boundary.proxy_of(BoundMethod(proxy, name))
         return self._leave(getattr, (proxy, name), {}, [array], None, True)
@@ -372,6 +320,10 @@ def _is_among(function: Any, functions: Sequence[Any]) -> bool:
     return function in functions if type(function) is Method else any(function is each for each in functions)
 
 
+def _is_long(value: Any) -> bool:
+    return type(value) is Array and value.shape[:1] > (_FEW_ITEMS,)
+
+
 def _is_keeping(function: Any, args: Sequence[Any]) -> bool:
     if not _is_among(function, (setattr, operator.setitem, Method("append"))):
         return False
@@ -387,10 +339,9 @@ def _is_traced(array: Array | Selection) -> bool:
     return (array.values if isinstance(array, Selection) else array).storage.is_traced
 
 
-def _mark_traced(result: Any) -> None:
-    for each in leaves(result):
-        if type(each) in (Array, Selection):
-            (each.values if type(each) is Selection else each).storage.is_traced = True
+def _mark_traced(arrays: Sequence[Array | Selection]) -> None:
+    for each in arrays:
+        (each.values if isinstance(each, Selection) else each).storage.is_traced = True
 
 
 def _name_of(function: Any) -> str:

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from perflab.fusion.replay import leaves, mapped
 from perflab.fusion.torch_formulas import FORMULAS
 from perflab.fusion.tracing import functions
 from perflab.fusion.tracing.functions import IN_PLACE, OPERATORS, Rule
 from perflab.fusion.tracing.indexing import get_item
 from perflab.fusion.tracing.memory import Array, Memory
-from perflab.fusion.tracing.proxy import Method
 from perflab.fusion.tracing.recorder import BOOL, COMPARISONS, Node
 from perflab.fusion.tracing.reductions import REDUCTIONS, reduced
+from perflab.guards.proxies.nested import leaves, mapped
+from perflab.guards.proxies.proxy import Method
 from perflab.runtime.tensors import cuda_tensor
 
 _ARITHMETIC = {"add", "subtract", "multiply", "negative", "absolute"}

@@ -21,14 +21,15 @@ from perflab.fusion import tensors
 from perflab.fusion.errstate import raises_on_errors
 from perflab.fusion.graph import Graph
 from perflab.fusion.part import Part
-from perflab.fusion.replay import Replay, Source, View, leaves, mapped
-from perflab.fusion.tracing.boundary import is_immutable
+from perflab.fusion.replay import Replay, Source, View
 from perflab.fusion.tracing.indexing import Selection
 from perflab.fusion.tracing.memory import Array
-from perflab.fusion.tracing.proxy import Proxy, held_by
 from perflab.fusion.tracing.recorder import Unsupported
 from perflab.fusion.tracing.run import Break, Run, Stopped
-from perflab.fusion.tracing.scope import obstacle_in
+from perflab.guards.proxies.boundary import is_immutable
+from perflab.guards.proxies.nested import leaves, mapped
+from perflab.guards.proxies.proxy import Proxy, held_by
+from perflab.guards.proxies.scope import obstacle_in
 from perflab.runtime.arrays import beside, is_on_gpu, view_of, views_of_out
 from perflab.runtime.tensors import is_tensor, mark_written
 
@@ -107,6 +108,7 @@ def trace(run: Run, function: Callable[..., Any], arguments: Arguments) -> tuple
             tape.spoil("an assignment to an outer variable")
         run.memory.flush()
         if run.outcome.stop:
+            boundary.leave()
             raise Stopped(run.outcome.stop)
         replay = _replay_of(run, result, arguments, is_delivered)
         boundary.leave()
@@ -122,7 +124,7 @@ def trace(run: Run, function: Callable[..., Any], arguments: Arguments) -> tuple
 
 def _called(run: Run, function: Callable[..., Any], arguments: Arguments) -> tuple[Any, bool]:
     """The result as the function gives it, and whether it has been written to `out`."""
-    inside = [run.boundary.inward(value, slot) for slot, value in enumerate(arguments.values)]
+    inside = [run.boundary.argument(value, slot) for slot, value in enumerate(arguments.values)]
     for value in inside:
         if _lazy(value) is None and not all(map(is_immutable, leaves(value))):
             run.tape.spoil("an argument that is neither an array nor a constant")
@@ -178,7 +180,7 @@ def _replay_of(run: Run, result: Any, arguments: Arguments, is_delivered: bool) 
         tape.spoil("an out that is not fused")
     if tape.tests_identity and max(tape.inputs, default=0) >= len(arguments.values):
         tape.spoil("a test of identity, beside an array that is not an argument")
-    return None if tape.obstacle else Replay(tape, arguments.values, template, run.boundary.reads.guard.compiled())
+    return None if tape.obstacle else Replay(tape, arguments.values, template)
 
 
 def _lazy(value: Any) -> Array | None:
@@ -212,7 +214,7 @@ def rehearse_loop(
         pass
     except Exception as error:
         run.stop(Break(f"{type(error).__name__} while tracing"))
-    holds = run.boundary.reads.guard.compiled()
+    holds = run.tape.guard.compiled()
     if reason := run.outcome.stop or (run.tape.obstacle and Break(run.tape.obstacle)):
         return holds, reason
     if len(loops) != 1 or any(slot < len(values) for slot in run.tape.written):

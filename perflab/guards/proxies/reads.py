@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from perflab.fusion.replay import Tape
-from perflab.fusion.tracing.proxy import Method
 from perflab.guards.guard import Guard
 from perflab.guards.known import PYTHON_AND_NUMPY
+from perflab.guards.proxies.proxy import Method
 
 ABSENT: Any = object()
 # A longer container would take too long to check on each call.
@@ -41,9 +40,16 @@ _PLAIN_MEMBERS = (
 
 
 class Reads:
-    def __init__(self, tape: Tape) -> None:
-        self.guard, self._tape = Guard(PYTHON_AND_NUMPY.immutable_types), tape
+    """`obstacle` is the first reason why the guard does not show that the function can be left uncalled."""
+
+    def __init__(self) -> None:
+        self.guard = Guard(PYTHON_AND_NUMPY.immutable_types)
         self.watched: set[tuple[int, Hashable]] = set()
+        self.obstacle: str | None = None
+        self.tests_identity = False
+
+    def spoil(self, reason: str) -> None:
+        self.obstacle = self.obstacle or reason
 
     def watch(self, holder: Any, name: Hashable, read: Callable[[Any], Any], key: Any, label: str) -> None:
         if self._is_new(holder, name):
@@ -73,8 +79,10 @@ class Reads:
         """Whether this call only reads a built-in container, which is then guarded."""
         if type(holder) not in _CONTAINERS or function not in _CONTAINER_READS:
             return False
+        if function is operator.contains and type(holder) is not dict:  # which would compare the items
+            return False
         if len(holder) > MAX_GUARDED_ITEMS:
-            self._tape.spoil(f"a container of more than {MAX_GUARDED_ITEMS} items")
+            self.spoil(f"a container of more than {MAX_GUARDED_ITEMS} items")
         if self._is_new(holder, None):
             label = f"the items of a {type(holder).__name__}"
             self.guard.watch_items(holder, label)
@@ -83,7 +91,7 @@ class Reads:
         return True
 
     def _is_new(self, holder: Any, name: Hashable) -> bool:
-        if self._tape.obstacle or (id(holder), name) in self.watched:
+        if self.obstacle or (id(holder), name) in self.watched:
             return False
         self.watched.add((id(holder), name))
         return True

@@ -1,23 +1,20 @@
-"""What a fused function holds in place of an array, or of any other object that can change or run code.
+"""What a function holds in place of any object that can change or run code.
 
-A proxy does nothing itself: it turns each thing that Python asks of it into a call, and hands that to its run.
+A proxy does nothing itself: it turns each thing that Python asks of it into a call, and hands that to its handler.
 """
 
 from __future__ import annotations
 
 import math
 import operator
-import os
 import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from perflab.guards.bytecode import is_augmented
 
-_FOLDER = os.path.dirname(__file__)
 ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor", "matmul"
 _OTHER_OPERATORS = "lt le gt ge eq ne neg pos abs invert index contains getitem setitem delitem"
 
@@ -56,14 +53,6 @@ class Proxy:
 
 held_by: Callable[[Proxy], Any] = vars(Proxy)["held"].__get__
 _handler_of: Callable[[Proxy], Handler] = vars(Proxy)["handler"].__get__
-
-
-def users_frame() -> FrameType:
-    """That of the code which asked something of a proxy."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_FOLDER):
-        frame = frame.f_back
-    return frame
 
 
 def _forwarded(function: Any) -> Callable[..., Any]:

@@ -7,15 +7,15 @@ it calls or changes goes unseen. What it assigns to such a name is handed on bef
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache, partial
 from operator import attrgetter
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from perflab.fusion.tracing.proxy import users_frame
-from perflab.fusion.tracing.reads import ABSENT, Reads
 from perflab.guards.bytecode import lines_of, opcodes_of
+from perflab.guards.proxies.reads import ABSENT, Reads
 
 # These reach past a proxy, to an object's real class or to the real namespace.
 _DIRECT_STATEMENTS = {
@@ -57,6 +57,14 @@ class Globals(dict[str, Any]):
             return self._scope.inward(self.real[name])
         builtins = self.real.get("__builtins__", __builtins__)
         return self._scope.inward((vars(builtins) if isinstance(builtins, ModuleType) else builtins)[name])
+
+
+def users_frame() -> FrameType | None:
+    """That of the innermost function that runs on proxies."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and type(frame.f_globals) is not Globals:
+        frame = frame.f_back
+    return frame
 
 
 class Scope:
@@ -112,7 +120,7 @@ class Scope:
     def call_from_users_line(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """`eval`, `warnings.warn` and numexpr look at their caller. They find the real function's line and names."""
         frame = users_frame()
-        if type(frame.f_globals) is not Globals:
+        if frame is None or type(frame.f_globals) is not Globals:
             return function(*args, **kwargs)
         own = frame.f_code
         code = _CALL.replace(co_filename=own.co_filename, co_name=own.co_name, co_firstlineno=frame.f_lineno)
