@@ -100,6 +100,8 @@ def plan_fused(
     obstacle = executor.obstacle(variants)
     if obstacle:
         is_fused, status = False, f"{falls_back}: {obstacle}."
+    elif executor.strict and run.outcome.first_break and not run.outcome.first_break.excused:
+        is_fused, status = False, f"Raises FusionError: {run.outcome.first_break}."
     elif is_kept:
         is_fused, status = True, "Compiled."
     elif executor.is_eager(on_gpu):

@@ -222,6 +222,7 @@ def test_a_strict_function_that_stops_leaves_its_arguments_alone():
     with pytest.raises(perflab.FusionError, match="sort"):
         function(x := X.copy())
     assert_same(x, X)
+    assert perflab.explain(function, x).status.startswith("Raises FusionError: the unsupported function sort")
 
 
 def test_explain_has_no_effect():
