@@ -3,12 +3,14 @@
 import dataclasses
 import sys
 from functools import cache
+from types import MethodDescriptorType
 from typing import Any
 
+import numpy as np
 import torch
 import torch.fx._pytree
 
-from perflab.guards.known import DESCRIPTOR_TYPES, Known, named
+from perflab.guards.known import COMPUTING_METHODS, DESCRIPTOR_TYPES, Known, named
 
 # A call that torch traces, transforms or autocasts is never a pass, so a pass meets only one answer from the queries.
 _TORCH = """as_tensor asarray from_numpy tensor numel is_complex is_floating_point is_nonzero equal allclose
@@ -44,6 +46,8 @@ class KnownInTorch(Known):
         if isinstance(value, DESCRIPTOR_TYPES) and value.__objclass__ is torch._C.TensorBase:
             name = value.__name__
             return name in _TENSOR_MEMBERS.split() or name.startswith("__") or gives_tensors(name)
+        if isinstance(value, MethodDescriptorType) and value.__objclass__ is np.ndarray:
+            return value.__name__ in COMPUTING_METHODS or hasattr(torch.Tensor, value.__name__)
         return super().has(value)
 
 

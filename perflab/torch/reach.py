@@ -7,9 +7,10 @@ from collections.abc import Callable, Set
 from functools import partial
 from itertools import takewhile
 from operator import attrgetter
-from types import CodeType
+from types import CodeType, MethodDescriptorType
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
@@ -46,9 +47,12 @@ class ModuleReach(Reach):
         self.place = ""
         stand_ins = [kind.__call__ for kind in Transparent.__subclasses__()]
         self._overlooked = {id(each.__code__) for each in (*_FORWARDING, *stand_ins)}
-        # Which object a name is used on is not known, so any name may be a tensor's.
+        # Which object a name is used on is not known, so any name may be a tensor's or an array's.
         for name, member in vars(torch._C.TensorBase).items():
             self._when(name, partial(self._queue.append, (member, f"Tensor.{name}")))
+        for name, member in vars(np.ndarray).items():
+            if isinstance(member, MethodDescriptorType) and not name.startswith("__"):
+                self._when(name, partial(self._queue.append, (member, f"ndarray.{name}")))
 
     def run(self, line: Line, namespace: dict[str, Any], builtins: dict[str, Any]) -> None:
         """An identity would tell one argument from another of its kind. Python and torch take one only for a table."""

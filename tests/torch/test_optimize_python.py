@@ -196,6 +196,7 @@ def test_a_change_in_what_it_reads_is_seen(expression, setup, change):
         ("x = x * float(np.asarray(x).max() > 1)", "", "may use Tensor.numpy"),
         ("try:\n    x = x + x[0, 0, 0][(x.max() > 1) * 9]\nexcept IndexError:\n    pass", "", ""),
         ("if len((x > 0.45).nonzero()):\n    log.append(1)", "log = []", ""),
+        ("np.ones(1).tofile(os.devnull)", "", "may use ndarray.tofile"),
         ("x = x * (id(x) > 0)", "", "may use id"),
         ("x = x * float(TABLE[0])", "TABLE = np.ones(10**7)", "so much data"),
         ("x.data = x * 2", "", "changes an argument"),
