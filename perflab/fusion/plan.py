@@ -16,7 +16,7 @@ from perflab.dispatch.plan import Candidate, Plan
 from perflab.fusion.binding import BoundPart
 from perflab.fusion.executor import Executor
 from perflab.fusion.part import Part
-from perflab.fusion.profile import Profile
+from perflab.fusion.profile import Forecast, Profile
 from perflab.fusion.replay import Source
 from perflab.fusion.tracing.run import Break, Run, Stopped
 from perflab.fusion.tracing.trace import Arguments, trace
@@ -52,7 +52,10 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class FusionPlan(Plan):
-    """`chosen` is what the next call would run: "numpy" or "fused". `status` says why."""
+    """`chosen` is what the next call would run: "numpy" or "fused". `status` says why.
+
+    Until it `is_settled`, some later calls will compile, or be slowed by trying the other way.
+    """
 
     status: str
     graph: str = ""
@@ -61,6 +64,7 @@ class FusionPlan(Plan):
     fused_bytes: int = 0
     guards: tuple[str, ...] = ()
     groups: tuple[Group, ...] = ()
+    is_settled: bool = True
 
     def _details(self) -> str:
         if not self.groups:
@@ -99,15 +103,16 @@ def plan_fused(
     variants = [variant for part in parts for variant in part.variants]
     obstacle = executor.obstacle(variants)
     if obstacle:
-        is_fused, status = False, f"{falls_back}: {obstacle}."
+        forecast = Forecast(False, f"{falls_back}: {obstacle}.")
     elif executor.strict and run.outcome.first_break and not run.outcome.first_break.excused:
-        is_fused, status = False, f"Raises FusionError: {run.outcome.first_break}."
-    elif is_kept:
-        is_fused, status = True, "Compiled."
+        forecast = Forecast(False, f"Raises FusionError: {run.outcome.first_break}.")
+    elif is_kept or (executor.is_eager(on_gpu) and not executor.missing(variants)):
+        forecast = Forecast(True, "Compiled.")
     elif executor.is_eager(on_gpu):
-        is_fused, status = True, "Compiles on the next call." if executor.missing(variants) else "Compiled."
+        forecast = Forecast(True, "Compiles on the next call.", is_settled=False)
     else:
-        is_fused, status = profile.forecast(executor, parts)
+        forecast = profile.forecast(executor, parts)
+    is_fused, status, is_settled = forecast
     if run.outcome.stop:
         status += f" The groups are shown as far as {run.outcome.stop}."
 
@@ -135,6 +140,7 @@ def plan_fused(
         sum(part.costs.fused_bytes for part in parts),
         tuple(conditions),
         tuple(map(_group, events)),
+        is_settled,
     )
 
 

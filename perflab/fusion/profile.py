@@ -11,7 +11,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from perflab.core.identity import is_library
 from perflab.fusion.binding import BoundPart
@@ -37,6 +37,14 @@ _TIMING_SECONDS = 10e-6
 _ONE_CALL = 1e-12
 
 Way = Literal["as written", "counting lines", "lazily"]
+
+
+class Forecast(NamedTuple):
+    """Whether the next call would run compiled loops, and why. Until it `is_settled`, calls compile or try a way."""
+
+    is_fused: bool
+    status: str
+    is_settled: bool = True
 
 
 class Profile:
@@ -132,30 +140,39 @@ class Profile:
             return False
         return groups.seconds + stages * STAGE_SECONDS + overhead < self.written + _TIMING_SECONDS
 
-    def forecast(self, executor: Executor, parts: Sequence[BoundPart]) -> tuple[bool, str]:
-        """Whether the next call would run compiled loops, and why."""
+    def forecast(self, executor: Executor, parts: Sequence[BoundPart]) -> Forecast:
         variants = [variant for part in parts for variant in part.variants]
         missing = executor.missing(variants)
         if self._needs_count:
             if self.lines is not None:
-                return False, f"Stays in NumPy: {self.reason}."
-            return False, "Profiling: the first calls are timed, to see whether its loop has large enough steps."
+                return Forecast(False, f"Stays in NumPy: {self.reason}.")
+            return Forecast(
+                False,
+                "Profiling: the first calls are timed, to see whether its loop has large enough steps.",
+                is_settled=False,
+            )
         if self._least_try == math.inf:
             wanted = [variant for part in parts if part.costs.saving > 0 for variant in part.variants]
             if not executor.compile_seconds(variants):
-                return True, "Loads its loops from disk on the next call." if missing else "Compiled."
+                return Forecast(
+                    True, "Loads its loops from disk on the next call." if missing else "Compiled.", is_settled=False
+                )
         else:
             wanted = list(self._wanted())
         if (seconds := executor.compile_seconds(wanted) - self.spent) > 0:
             calls = f", about {math.ceil(seconds / self.written):,} more" if self.written_calls else ""
-            return False, f"Profiling: it compiles when its calls have taken another {seconds:.2g} s{calls}."
+            return Forecast(
+                False,
+                f"Profiling: it compiles when its calls have taken another {seconds:.2g} s{calls}.",
+                is_settled=False,
+            )
         if executor.missing(wanted):
-            return True, "Compiles on the next call."
+            return Forecast(True, "Compiles on the next call.", is_settled=False)
         if not self._has_fused:
-            return False, "Stays in NumPy: fusing would gain too little."
+            return Forecast(False, "Stays in NumPy: fusing would gain too little.")
         if self._gains or self._tries:
-            return True, "Compiled."
-        return False, f"Stays in NumPy, which took {self.written:.2g} s against {self.lazy:.2g} s fused."
+            return Forecast(True, "Compiled.", is_settled=not self._tries)
+        return Forecast(False, f"Stays in NumPy, which took {self.written:.2g} s against {self.lazy:.2g} s fused.")
 
     def _wait(self, executor: Executor) -> float:
         """The seconds that calls must yet take as written, before anything else is tried."""

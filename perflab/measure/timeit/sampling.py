@@ -63,7 +63,7 @@ class Sampler:
         if not isinstance(self._function, FusedFunction):
             return
         deadline = time.monotonic() + FUSION_SECONDS
-        while self._will_compile():
+        while not self._is_settled():
             if time.monotonic() > deadline:
                 self.case.notes.append(f"{self.name} was timed before it compiled. Fuse it with strict=True.")
                 return
@@ -71,10 +71,10 @@ class Sampler:
             while time.monotonic() < next_look:
                 self._sample()
 
-    def _will_compile(self) -> bool:
+    def _is_settled(self) -> bool:
         self.case.arguments.restore()
         plan = cast(FusionPlan, explain(self._function, *self.case.arguments.values))
-        return plan.status.startswith(("Profiling", "Compiles"))
+        return plan.is_settled
 
     def _sample(self) -> float:
         """If any contender writes to an argument, all are timed call by call, so that all bear the same costs."""
