@@ -1,11 +1,14 @@
 """One problem's arguments, with all that is needed to check and time any kernel on them."""
 
-from collections.abc import Callable, Collection, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from perflab.core.errors import InputError
 from perflab.core.layout import Shape
 from perflab.core.problem import Problem
 
@@ -19,6 +22,19 @@ class Tolerance(NamedTuple):
     rtol: float | None = None
     atol: float = 0.0
 
+    def checked(self) -> "Tolerance":
+        for what, number in {"rtol": 0 if self.rtol is None else self.rtol, "atol": self.atol}.items():
+            if not (isinstance(number, Real) and 0 <= number < math.inf):
+                raise InputError(f"{what} must be a number that is not negative, got {number!r}")
+        return self
+
+
+class Formula(NamedTuple):
+    """A reference that can be given other `arguments` than these. `outcome_of` leaves what it is given unchanged."""
+
+    outcome_of: Callable[..., Any]
+    arguments: Sequence[object]
+
 
 @dataclass(frozen=True)
 class Example:
@@ -28,6 +44,7 @@ class Example:
     - `call_afresh(kernel)` does too, but reads again any array that `call` keeps in a packed form.
     - `redrawn` has other values that are valid for the arrays, and `usual_shapes` their shapes at a middling size.
     - `exact(*values)` is the answer in float64. Without it, the kernel `REFERENCE` gives it, within the `tolerance`.
+    - `formula` is that kernel, for finding how much it rounds.
     """
 
     problem: Problem
@@ -37,5 +54,6 @@ class Example:
     redrawn: Mapping[str, np.ndarray]
     exact: Callable[..., np.ndarray] | None = None
     tolerance: Tolerance = field(default_factory=Tolerance)
+    formula: Formula | None = None
     written: Collection[str] = ()
     usual_shapes: Mapping[str, Shape] = field(default_factory=dict)

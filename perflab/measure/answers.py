@@ -1,13 +1,15 @@
 """The one comparison of an outcome with the right one. References differ only in how far they may be missed."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from perflab.core.errors import InputError, WrongAnswerError
-from perflab.core.example import Tolerance
+from perflab.core.example import Formula, Tolerance
 from perflab.measure.inputs import Inputs, Outcome, element_at, host_array, type_name
+from perflab.measure.rounding import rounding_of
 from perflab.measure.timing import Call
 
 # Against an exact reference, one element may be off by so many tolerances of its own size, and of the typical one.
@@ -20,6 +22,8 @@ FINEST_TOLERANCE = 1e-10
 PERTURBATIONS = 3
 # A result that moves smoothly with its inputs moves at least twice as far when they move this many times as far.
 FURTHER = 8
+# Numbers that are all whole multiples of this were chosen, not measured, and may lie exactly on a threshold.
+GRID = 2.0**-8
 
 
 class Expected:
@@ -109,7 +113,9 @@ class Exact(Expected):
 class Rounded(Expected):
     """From a reference that rounds as much as what is checked. `outcome` is what `reference` made of the `inputs`."""
 
-    def __init__(self, outcome: Outcome, reference: Call, inputs: Inputs, tolerance: Tolerance) -> None:
+    def __init__(
+        self, outcome: Outcome, reference: Call, inputs: Inputs, tolerance: Tolerance, formula: Formula | None = None
+    ) -> None:
         super().__init__(outcome)
         self._reference = reference
         self._inputs = inputs
@@ -129,6 +135,8 @@ class Rounded(Expected):
         self.bounds = dict.fromkeys(self.parts, np.float64(tolerance.atol))
         self.bounds |= {where: _magnitudes(self.parts[where]) * self._rtol + tolerance.atol for where in self._floats}
         self._allowances = [self._allow_near_zero, self._allow_for_cancellation]
+        if formula and self._floats and tolerance.rtol is None:
+            self._allowances.append(partial(self._allow_for_own_rounding, formula))
 
     def _allow_near_zero(self) -> None:
         """A formula such as 1 + tanh(x) loses all the digits of a result near zero, whatever the inputs' last bits.
@@ -145,23 +153,31 @@ class Rounded(Expected):
         """Where terms cancel, rounding decides the result. So an element may also be as far off as the reference's
         moves when the inputs move by the tolerance.
 
-        Whole numbers may be a mask or labels, which the reference compares exactly. The jump that moving them causes
-        is no rounding, so for them only a smooth movement counts.
+        Round numbers may be a mask, labels or ties, which the reference compares exactly. The jump that moving them
+        causes is no rounding, so for them only a smooth movement counts.
         """
         if not (self._floats and self._perturbation):
             return
         movable, rng, usual = self._movable(), np.random.default_rng(0), dict(self.bounds)
-        whole = [name for name, values in movable.items() if np.array_equal(values, values.round())]
-        for names in filter(None, ([name for name in movable if name not in whole], whole)):
+        on_grid = [name for name, values in movable.items() if _is_on_grid(values)]
+        for names in filter(None, ([name for name in movable if name not in on_grid], on_grid)):
             for _ in range(PERTURBATIONS):
                 noise = {name: rng.standard_normal(movable[name].shape, np.float32) for name in names}
                 # Both ways, because a result that is clipped moves in only one.
                 for share in (self._perturbation, -self._perturbation):
                     near = self._movement(noise, share)
-                    far = self._movement(noise, FURTHER * share) if names is whole else None
+                    far = self._movement(noise, FURTHER * share) if names is on_grid else None
                     for where in self._floats:
                         allowed = near[where] if far is None else np.where(far[where] > 2 * near[where], near[where], 0)
                         self.bounds[where] = np.maximum(self.bounds[where], usual[where] + allowed)
+
+    def _allow_for_own_rounding(self, formula: Formula) -> None:
+        def parts_for(*arguments: object) -> dict[str, np.ndarray]:
+            parts = self._parts_of(formula.outcome_of(*arguments))
+            return {where: host_array(part).copy("K") for where, part in parts.items()}
+
+        for where, allowed in rounding_of(parts_for, formula.arguments, self.parts).items():
+            self.bounds[where] = np.maximum(self.bounds[where], allowed)
 
     def _movable(self) -> dict[str, np.ndarray]:
         inputs = self._inputs
@@ -190,6 +206,12 @@ class Rounded(Expected):
 def _count(returned: Any) -> int | None:
     """How many results are in a tuple of them. None for a single result."""
     return len(returned) if isinstance(returned, tuple | list) else None
+
+
+def _is_on_grid(values: np.ndarray) -> bool:
+    with np.errstate(invalid="ignore"):
+        steps = (values - values.round()) / GRID
+    return np.array_equal(steps, steps.round(), equal_nan=True)
 
 
 def _shapes(parts: Mapping[str, np.ndarray]) -> dict[str, tuple[int, ...]]:

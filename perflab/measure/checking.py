@@ -142,13 +142,16 @@ class Checker:
             outcome, seconds = self._run(who, reference, inputs)
         except WrongAnswerError as error:
             raise WrongAnswerError(f"{error}. Name in writes= the arguments that hold results") from None
-        return Rounded(outcome, reference, inputs, self.example.tolerance), seconds
+        return Rounded(outcome, reference, inputs, self.example.tolerance, self.example.formula), seconds
 
     def _run(self, who: str, call: Call, inputs: Inputs) -> tuple[Outcome, float]:
         self._on_call()
         start = time.perf_counter()
         try:
             return inputs.run(call), time.perf_counter() - start
+        except Exception as error:
+            error.add_note(f"while perflab checked {who.rstrip(',')}")
+            raise
         finally:
             inputs.check_unchanged(who)
 

@@ -91,8 +91,8 @@ def best(rounds: list[list[float]]) -> float:
     return min(map(min, rounds))
 
 
-def wait_for_idle(patience_seconds: float = 1.0) -> None:
-    deadline = time.perf_counter() + patience_seconds
+def wait_for_idle(timeout: float = 1.0) -> None:
+    deadline = time.perf_counter() + timeout
     while time.perf_counter() < deadline:
         used = time.process_time()
         time.sleep(max(0.005, 2 * PROCESS_TICK_SECONDS))

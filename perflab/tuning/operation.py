@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import os
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations, starmap
-from numbers import Real
 from pathlib import Path
 from types import NoneType
 from typing import Any, cast
@@ -81,10 +79,7 @@ def operation(
     for what, value in {"the reference": function, "inputs": inputs}.items():
         if not callable(value):
             raise TypeError(f"{what} must be a function, got {value!r}")
-    for what, number in {"rtol": 0 if rtol is None else rtol, "atol": atol}.items():
-        if not (isinstance(number, Real) and 0 <= number < math.inf):
-            raise InputError(f"{what} must be a number that is not negative, got {number!r}")
-    space = Sizes(sizes)
+    tolerance, space = Tolerance(rtol, atol).checked(), Sizes(sizes)
     try:
         signature_of(inputs).bind(**sizes)
     except TypeError as error:
@@ -96,7 +91,7 @@ def operation(
     written = tuple(argument for argument in arguments if argument in writes)
     reference = Variant(REFERENCE, function, {}, None, None, "cpu")
     name = str(name or getattr(function, "__name__", "operation"))
-    return UserOperation(Definition(name, inputs, space, Tolerance(rtol, atol), written, (reference,)))
+    return UserOperation(Definition(name, inputs, space, tolerance, written, (reference,)))
 
 
 class UserOperation(Operation, Tunable):

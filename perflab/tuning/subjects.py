@@ -1,20 +1,21 @@
 """What a search works on: a user's operation over its sizes, or one of ours on a workload's layers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
 from perflab.core.errors import InputError
-from perflab.core.example import Example, Tolerance
+from perflab.core.example import Example, Formula, Tolerance
 from perflab.core.kernel import Kernel, plain_name
 from perflab.core.layout import Shape
 from perflab.core.operation import Operation
 from perflab.core.problem import Problem
 from perflab.measure.devices import Device
-from perflab.measure.inputs import host_array
+from perflab.measure.inputs import Inputs, Outcome, host_array
 from perflab.measure.layers import check_memory
+from perflab.ops.conv.problem import ConvProblem
 from perflab.runtime.foreign import Variant, signature_of
 from perflab.runtime.planner import plan_on
 from perflab.tuning.problem import UserProblem, user_kernel
@@ -72,6 +73,7 @@ class Definition:
             # Values that were drawn for other scalars may not suit these.
             redrawn=redrawn if facts == problem.facts(None) else {},
             tolerance=self.tolerance,
+            formula=Formula(self._outcome_of_reference, problem.args),
             written=problem.written,
             usual_shapes=usual_shapes,
         )
@@ -82,6 +84,10 @@ class Definition:
 
     def kernel(self, problem: Problem, name: str) -> Kernel:
         return user_kernel(next(variant for variant in self.variants if variant.name == name))
+
+    def _outcome_of_reference(self, *args: Any) -> Outcome:
+        problem = self.problem(args, {})
+        return Inputs(problem.arrays, problem.written).run(partial(self.variants[0].function, *args))
 
     @cached_property
     def _usual_shapes(self) -> dict[str, Shape]:
@@ -99,7 +105,12 @@ class Layers:
         self.name = operation.name
         self.device = device
         self._operation = operation
-        layers = [layer for layer in workload.layers if layer.problem.operation == operation.name]
+        layers = [
+            replace(layer, problem=problem)
+            for layer in workload.layers
+            for problem in _readings(layer.problem)
+            if problem.operation == operation.name
+        ]
         if not layers:
             others = ", ".join(sorted({layer.problem.operation for layer in workload.layers}))
             raise InputError(f"workload {workload.name!r} has no layer of {operation.name}; its layers are of {others}")
@@ -129,6 +140,16 @@ class Layers:
     def kernel(self, problem: Problem, name: str) -> Kernel:
         kernels = {kernel.name: kernel for kernel in self._operation.kernels_on(self.device.name)}
         return kernels.get(name) or kernels[plain_name(name)].tuned(name, problem, self.device.target)
+
+
+def _readings(problem: Problem) -> Iterator[Problem]:
+    """A workload keeps a conv over one axis as an image one row high, so such a layer is also one of conv1d."""
+    yield problem
+    if isinstance(problem, ConvProblem) and problem.rank == 2:
+        (batch, channels, rows, length), (*filters, _, taps) = problem.input_shape, problem.weight_shape
+        if rows == 1 and problem.padding[0] == (0, 0):
+            options = {name: getattr(problem, name)[1:] for name in ("stride", "padding", "dilation")}
+            yield replace(problem, input_shape=(batch, channels, length), weight_shape=(*filters, taps), **options)
 
 
 Subject = Definition | Layers

@@ -55,6 +55,45 @@ def test_a_mask_of_floats_is_not_rounded_into_its_fill():
         judged(with_element(masked(SCORES, mask), 7, 1000), masked, SCORES.copy(), mask)
 
 
+def test_a_tie_is_not_rounded_to_the_other_side():
+    halves = np.arange(20, dtype=np.float32) / 2
+    with pytest.raises(perflab.WrongAnswerError):
+        judged(np.floor(halves + 0.5), np.round, halves)
+
+
+def timed_against(reference, candidate, values, **options):
+    op = perflab.operation(reference, inputs=lambda n: values.copy(), sizes={"n": [1]}, **options)
+    op.kernel(candidate, name="mine")
+    return perflab.benchmark(op, effort="quick", progress=False)
+
+
+@pytest.mark.parametrize("writes", [(), ("y",)])
+def test_a_reference_that_cancels_allows_for_its_own_rounding_and_no_more(writes):
+    def cancels(y):
+        return np.subtract(np.exp(y), 1, out=y if writes else None)
+
+    def exact(y, factor=1):
+        return np.multiply(np.expm1(y), factor, out=y if writes else None)
+
+    y = randn(500) / 1000
+    assert len(timed_against(cancels, exact, y, writes=writes)) == 2
+    with pytest.raises(perflab.WrongAnswerError):
+        timed_against(cancels, lambda y: exact(y, 1.01), y, writes=writes)
+
+
+def test_a_reference_that_misreads_a_wider_type_allows_for_nothing():
+    def reads_memory(x):
+        return np.frombuffer(x.tobytes(), np.float32, len(x))
+
+    with pytest.raises(perflab.WrongAnswerError):
+        perflab.timeit([reads_memory, lambda x: x * 1.01], np.linspace(0.1, 0.9, 50, dtype=np.float32), effort="quick")
+
+
+def test_a_benchmark_names_the_candidate_that_raised():
+    with pytest.raises(AttributeError, match="while perflab checked mine on 'n=1'"):
+        timed_against(lambda x: x, lambda x: x.missing, SCORES)
+
+
 def backwards(a, b):
     return sum(a[:, [k]] * b[k] for k in reversed(range(len(b))))
 

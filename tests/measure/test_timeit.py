@@ -20,6 +20,7 @@ from perflab.backends.cuda import arrays
 from perflab.measure import timing
 from perflab.measure.paired import CONFIDENCE, paired_speedup
 from perflab.measure.timeit.arguments import Arguments
+from perflab.measure.timeit.sampling import Sampler
 from tests.helpers import randn
 
 timeit = functools.partial(perflab.timeit, effort="quick")
@@ -275,14 +276,37 @@ def test_a_formula_that_cancels_may_round_otherwise_but_not_be_wrong():
             timeit(wrong, y)
 
 
-def test_a_fused_function_is_timed_once_it_has_compiled(tmp_path, monkeypatch):
+def test_a_fused_function_is_timed_once_it_has_compiled_and_settled(tmp_path, monkeypatch):
     def formula(x):
         return np.sqrt(x * x + 1) * x - x * 0.25 * (x + 2) * (x - 3)
 
+    def take_round(sampler, original=Sampler.take_round):
+        plan = perflab.explain(fused, *sampler.case.arguments.values)
+        assert fused.stats.compiles and plan.is_settled
+        original(sampler)
+
     monkeypatch.setenv("PERFLAB_CACHE_DIR", str(tmp_path))
-    fused = perflab.fuse(formula)
-    assert timeit([formula, fused], randn(1 << 20)).notes == []
-    assert fused.stats.compiles
+    monkeypatch.setattr(Sampler, "take_round", take_round)
+    fused, x = perflab.fuse(formula), randn(1 << 20)
+    assert not perflab.explain(fused, x).is_settled
+    assert timeit([formula, fused], x).notes == []
+
+
+@pytest.mark.parametrize("dtype", [float, int])
+def test_an_out_that_holds_the_answer_does_not_hide_a_missing_write(dtype):
+    def fills(x, out):
+        out[:] = x * x
+
+    def stops_short(x, out):
+        out[:-1] = x[:-1] ** 2
+        return out
+
+    x = np.arange(9, dtype=dtype)
+    for right in (fills, np.square):
+        with pytest.raises(perflab.WrongAnswerError, match="already held the answer"):
+            timeit([right, stops_short], x, out := x * x)
+        assert timeit([right, lambda x, out: np.multiply(x, x, out)], x, out).notes == []
+        assert np.array_equal(out, x * x)
 
 
 def test_the_check_can_be_loosened_replaced_or_left_out():

@@ -74,6 +74,15 @@ def test_calls_run_the_best_tile_on_the_tuned_layers_and_on_no_others(tuned):
     assert "[" not in chosen(X, W)
 
 
+def test_conv1d_is_tuned_on_the_layers_that_are_one_row_high(tmp_path, monkeypatch):
+    monkeypatch.setattr(Rig, "sample", lambda rig, name, seconds: [1e-3])
+    monkeypatch.setattr(trials, "SEARCHED_VALUES", 0)
+    (tmp_path / "layers.csv").write_text(HEADER + "image,8,6,6,4,1,1\nsignal,8,1,36,4,1,1")
+    tuning = perflab.conv1d.tune(600, workload=tmp_path / "layers.csv", progress=False)
+    assert set(tuning.results.layer) == {"signal", "signal, weights not kept"}
+    assert perflab.explain(perflab.conv1d, randn(1, 36, 8).transpose(0, 2, 1), W[..., 0]).rates.startswith("a tuning")
+
+
 def test_the_rates_choose_again_when_a_kernel_is_added_or_edited(tuned, monkeypatch):
     monkeypatch.setattr(shipped, "MAX_TIMED", 0)
     tuned("small,8,6,6,4,1,1")

@@ -5,7 +5,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
-from numbers import Real
 from typing import Any
 
 from perflab.core.errors import ArgumentKindError, InputError
@@ -61,7 +60,7 @@ def timeit(
         >>> timing.results.speedup.iloc[0]
         np.float64(1.0)
     """
-    functions, tolerance = _named(contenders), _tolerance(rtol, atol)
+    functions, tolerance = _named(contenders), Tolerance(rtol, atol).checked()
     if not isinstance(effort, Effort):
         if not (isinstance(effort, str) and effort in EFFORTS):
             raise InputError(f"effort must be one of {', '.join(EFFORTS)}, got {effort!r}")
@@ -129,13 +128,6 @@ def _name_of(function: object) -> str:
 def _require_function(what: str, value: object) -> None:
     if not callable(value):
         raise ArgumentKindError(f"{what} must be a function, got {value!r:.60}")
-
-
-def _tolerance(rtol: float | None, atol: float) -> Tolerance:
-    for what, number in {"rtol": 0 if rtol is None else rtol, "atol": atol}.items():
-        if not (isinstance(number, Real) and 0 <= number < math.inf):
-            raise InputError(f"{what} must be a number that is not negative, got {number!r}")
-    return Tolerance(rtol, atol)
 
 
 def _argument_sets(

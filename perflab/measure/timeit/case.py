@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -11,15 +12,15 @@ import numpy as np
 from perflab.backends.cuda import device
 from perflab.backends.cuda.arrays import is_device_array
 from perflab.core.errors import InputError, WrongAnswerError
-from perflab.core.example import Tolerance
+from perflab.core.example import Formula, Tolerance
 from perflab.measure.answers import Rounded
 from perflab.measure.deferred import deferred_part
-from perflab.measure.inputs import Inputs, Outcome
-from perflab.measure.spoiling import spoilt_memory
+from perflab.measure.fresh import swapped
+from perflab.measure.inputs import Inputs, Outcome, host_array
+from perflab.measure.spoiling import FILLS, spoilt_memory
 from perflab.measure.timeit.arguments import Arguments
 from perflab.measure.timeit.contents import Contents, Path, at, contents_of, part_at, unequal_numbers
-from perflab.measure.timeit.memory import Array
-from perflab.measure.timeit.rounding import rounding_of
+from perflab.measure.timeit.memory import Array, is_plain_array
 from perflab.runtime.tensors import is_tensor
 
 Function = Callable[..., Any]
@@ -36,6 +37,13 @@ class Answer(NamedTuple):
     @property
     def written(self) -> set[int]:
         return set(self.parts) - {RETURNED}
+
+
+class Erased(NamedTuple):
+    """A `case` with other values in an output, and the answer that the output `held` when it was given."""
+
+    case: "Case"
+    held: np.ndarray
 
 
 class Case:
@@ -91,6 +99,41 @@ class Case:
                 raise
         elif self._reference is not None:
             self._expected = answer
+        if not is_repeat:
+            for place, (case, _) in self._with_answer_erased.items():
+                try:
+                    case.check(name, function, fill)
+                except WrongAnswerError as error:
+                    error.add_note(f"Argument {place + 1} already held the answer, so this check gave it other values.")
+                    raise
+
+    @cached_property
+    def _with_answer_erased(self) -> dict[int, Erased]:
+        """An `out` may hold the answer from an earlier call, and then a function that writes nothing looks right.
+
+        The keys are the places of such arguments.
+        """
+        reference, expected, cases = self._reference, self._expected, dict[int, Erased]()
+        if reference is None or expected is None or expected.written:
+            return cases
+        if not (expected.parts[RETURNED] is None or expected.returns_argument):
+            return cases
+        self.arguments.restore()
+        for place, value in enumerate(self.arguments.values):
+            if not (is_plain_array(value) and host_array(value).dtype.kind in "biufc"):
+                continue
+            inputs = Inputs({"out": value})
+            held = inputs.copies["out"]
+            # Whole numbers may be links or offsets, with which any value but zero could make the reference hang.
+            with inputs.holding({"out": swapped(held) if held.dtype.kind in "fc" else np.zeros_like(held)}):
+                erased = Arguments(self.arguments.values)
+            case = Case(erased.values, self.sizes, reference, self._tolerance)
+            # The reference may refuse these values, and then the argument is no output.
+            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+                case._expected = answer = case._spoilt_answer("the reference", reference, FILLS[0])
+                if place in answer.written and np.array_equal(answer.parts[place], held, equal_nan=True):
+                    cases[place] = Erased(case, held)
+        return cases
 
     def _spoilt_answer(self, name: str, function: Function, fill: int) -> Answer:
         self.arguments.restore()
@@ -133,6 +176,9 @@ class Case:
         One may work in place where the other makes a copy. But if the reference's answer is what it writes,
         then a contender must write the same, and what it returns does not count.
         """
+        # An argument that held the answer counts as written, though no change shows.
+        held = {place: erased.held for place, erased in self._with_answer_erased.items()}
+        answer, expected = (each._replace(parts=held | each.parts) for each in (answer, expected))
         returns_nothing = expected.parts[RETURNED] is None
         both_in_place = expected.returns_argument and answer.parts[RETURNED] is None
         if returns_nothing and answer.written and not expected.written:
@@ -168,17 +214,9 @@ class Case:
             return part_at(self._answer("the reference", self._reference(*own.values), own).parts, path)
 
         wanted, values = part_at(expected.parts, path), self.arguments.values
-        got = _in_type_of(wanted, got)
-        right = Rounded(Outcome(wanted), partial(reference, *values), self._inputs, self._tolerance)
-        try:
-            right.check(who, Outcome(got))
-            return
-        except WrongAnswerError:
-            if self._tolerance.rtol is not None or got.shape != wanted.shape or wanted.dtype.kind not in "fc":
-                raise
-        with np.errstate(all="ignore"):
-            is_rounding = np.abs(got - wanted) <= rounding_of(reference, values, wanted)
-        right.check(who, Outcome(np.where(is_rounding, wanted, got)))
+        formula = Formula(lambda *others: Outcome(reference(*others)), values)
+        right = Rounded(Outcome(wanted), partial(reference, *values), self._inputs, self._tolerance, formula)
+        right.check(who, Outcome(_in_type_of(wanted, got)))
 
 
 def _in_type_of(wanted: np.ndarray, got: np.ndarray) -> np.ndarray:
