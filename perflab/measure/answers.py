@@ -33,6 +33,7 @@ class Expected:
         # While the outcome is held, its memory cannot be handed to a candidate.
         self.outcome = outcome
         self.parts = {where: host_array(part) for where, part in self._parts_of(outcome).items()}
+        self._masks = {where: np.ma.getmask(part).copy() for where, part in self._parts_of(outcome).items()}
         self.bounds: dict[str, Any] = {}
         # The type that a part must have, where that is fixed.
         self._types: dict[str, str] = {}
@@ -73,6 +74,8 @@ class Expected:
             raise WrongAnswerError(f"{who} gave shape {got.shape}, and the reference {expected.shape}")
         if where in self._types and self._types[where] != type_name(part):
             raise WrongAnswerError(f"{who} gave {type_name(part)}, and the reference {self._types[where]}")
+        if np.any(np.ma.getmask(part) != self._masks[where]):
+            raise WrongAnswerError(f"{who} masks other elements than the reference does")
 
         errors = _errors(got, expected)
         while self._allowances and not np.all(errors <= self.bounds[where]):

@@ -19,7 +19,7 @@ from perflab.measure.answers import Exact, Expected, Rounded
 from perflab.measure.devices import Device
 from perflab.measure.fresh import Change
 from perflab.measure.gpu import caller_seconds
-from perflab.measure.inputs import Inputs, Outcome, host_array
+from perflab.measure.inputs import Containers, Inputs, Outcome, host_array
 from perflab.measure.spoiling import FILLS, spoilt_memory
 from perflab.measure.timing import Call, Timer
 from perflab.runtime.arrays import is_on_gpu
@@ -59,6 +59,7 @@ class Checker:
         self.inputs = Inputs(example.arrays, example.written)
         self.is_on_gpu = any(map(is_on_gpu, example.arrays.values()))
         self._on_call = on_call
+        self._containers = Containers(example.formula.arguments if example.formula else ())
         self._changed: dict[Change, _Changed | None] = {}
         self.expected, self.reference_seconds = self._expect(who, self.inputs)
         self.inputs.outputs = [name for name in example.written if self._is_ignored(name)]
@@ -154,6 +155,7 @@ class Checker:
             raise
         finally:
             inputs.check_unchanged(who)
+            self._containers.check_unchanged(who)
 
     def _spoilt(self, fill: int, uses_gpu: bool) -> contextlib.AbstractContextManager[None]:
         if self.example.exact:

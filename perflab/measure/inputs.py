@@ -2,7 +2,7 @@
 
 import contextlib
 import mmap
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -140,3 +140,30 @@ class Inputs:
             array.flags.writeable = True
             np.asarray(array)[...] = values
             array.flags.writeable = False
+
+
+class Containers:
+    """The lists and dicts among some arguments, at any depth, with their items as they are now."""
+
+    def __init__(self, arguments: Iterable[Any]) -> None:
+        self._copies: list[tuple[Any, Any]] = []
+        queue = list(arguments)
+        for value in queue:
+            if isinstance(value, list | dict) and not any(value is known for known, _ in self._copies):
+                self._copies.append((value, value.copy()))
+                queue += value.values() if isinstance(value, dict) else value
+            elif isinstance(value, tuple):
+                queue += value
+
+    def check_unchanged(self, who: str) -> None:
+        """One that has changed is also put right, for the next candidate."""
+        changed = [(value, before) for value, before in self._copies if _identities(value) != _identities(before)]
+        for value, before in changed:
+            value.clear()
+            (value.update if isinstance(value, dict) else value.extend)(before)
+        if changed:
+            raise WrongAnswerError(f"{who} changed a {type(changed[0][0]).__name__} among its inputs")
+
+
+def _identities(container: Any) -> list[int]:
+    return list(map(id, [*container, *container.values()] if isinstance(container, dict) else container))

@@ -309,3 +309,24 @@ def test_a_variant_of_a_bound_cannot_pass_on_the_last_ones_output(pool, is_share
     with pytest.raises(perflab.WrongAnswerError, match="scale at a bound of 256"):
         timed({Variant(512): writing(8), Variant(256): writing(6)})
     assert np.isfinite(arrays.download(shared)).all()
+
+
+def test_a_masked_result_is_held_to_its_mask():
+    x = randn(50)
+    judged(np.ma.masked_less(x, 0), lambda x: np.ma.masked_less(x, 0), x)
+    for wrong in (x.copy(), np.ma.masked_greater(x, 0)):
+        with pytest.raises(perflab.WrongAnswerError, match="masks other elements"):
+            judged(wrong, lambda x: np.ma.masked_less(x, 0), x)
+
+
+def test_a_candidate_may_not_change_a_list_that_it_is_given():
+    def sorts(x, limits):
+        limits.sort()
+        return x * limits[0]
+
+    scaled = perflab.operation(lambda x, limits: x * min(limits), inputs=lambda n: (randn(n), [3, 2]), sizes={"n": [4]})
+    scaled.kernel(sorts)
+    scaled.kernel(lambda x, limits: x * limits[1], name="next")
+    with pytest.raises(perflab.WrongAnswerError, match=r"sorts.* changed a list among its inputs") as caught:
+        scaled.check()
+    assert "next" not in str(caught.value)
