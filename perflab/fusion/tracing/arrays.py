@@ -11,7 +11,7 @@ import numpy as np
 from perflab.backends.cuda import arrays
 from perflab.fusion.tensors import Library, view_if_plain
 from perflab.fusion.tracing.indexing import Selection
-from perflab.fusion.tracing.memory import Array, Memory, Storage
+from perflab.fusion.tracing.memory import Array, Memory, Storage, overlap
 from perflab.fusion.tracing.torch_rules import tensor_of
 from perflab.guards.proxies.boundary import Boundary
 from perflab.guards.proxies.proxy import Handler
@@ -30,6 +30,8 @@ class ArrayBoundary(Boundary):
         self.has_other_names, self.leak = False, ""
         self._arrays: WeakValueDictionary[int, Array] = WeakValueDictionary()
         self._originals: list[Any] = []
+        # Real arrays that the function has handed out. A scalar's type or method makes them, and gives no proxy.
+        self._unproxied: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()
 
     def argument(self, value: Any, slot: int) -> Any:
         array = self._arrays.get(id(value)) or self._adopted(value, slot)
@@ -42,6 +44,11 @@ class ArrayBoundary(Boundary):
             self.has_other_names = True
             self._tape.spoil("an argument that is also reached by another name")
         return array
+
+    def outward(self, value: Any) -> Any:
+        if type(value) is np.ndarray:
+            self._unproxied[id(value)] = value
+        return super().outward(value)
 
     def real(self, held: Any) -> Any:
         if type(held) is Selection:
@@ -80,6 +87,8 @@ class ArrayBoundary(Boundary):
             whole = value if type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject else None
         if whole is None:
             return None
+        if self._unproxied and not self._memory.on_gpu and any(overlap(whole, a) for a in self._unproxied.values()):
+            self.leak = "a view of an array that a scalar's type or method made"
         if slot is None:
             slot = self._tape.new_slot()
             if self._library == "torch":

@@ -26,7 +26,7 @@ from perflab.guards import known
 from perflab.guards.bytecode import has_loop
 from perflab.guards.proxies.boundary import BoundMethod, is_immutable
 from perflab.guards.proxies.follower import Follower
-from perflab.guards.proxies.nested import leaves, mapped
+from perflab.guards.proxies.nested import containers, leaves, mapped
 from perflab.guards.proxies.proxy import Method, Proxy, held_by
 from perflab.guards.proxies.reads import ABSENT
 from perflab.guards.proxies.scope import users_frame
@@ -165,7 +165,12 @@ class Run(Follower):
         boundary, first = self.boundary, _held(args[0]) if args else None
         if function is np.errstate:
             return ABSENT if lazy or others else function(*args, **kwargs)
-        if len(others) == 1 and others[0] is first and not lazy and boundary.reads.can_read(function, first):
+        if function is id and args and type(args[0]) is not Proxy:
+            return id(*args, **kwargs)
+        # Other code may keep one of the function's own containers, or give it back, so it must be given the twin.
+        gives_own = not _is_numpys(function) and bool(containers((*args, *kwargs.values())))
+        is_on_first = len(others) == 1 and others[0] is first and not lazy and not gives_own
+        if is_on_first and boundary.reads.can_read(function, first):
             result = function(first, *args[1:], **kwargs)
             return map(boundary.inward, result) if function is iter else boundary.inward(result)
         if function is iter and type(first) is Array and first.shape:
@@ -173,8 +178,10 @@ class Run(Follower):
         is_query = function in _OF_TYPES or (function in _OF_SHAPES and type(first) is Array)
         if is_query and (not others or function in _OF_CLASSES) and Selection not in map(type, lazy):
             self.outcome.uses_shapes |= function in _OF_SHAPES
+            if any(each is first for each in others) and type(args[0]) is Proxy:
+                boundary.reads.watch(first, type, type, first, "an object's class")
             return boundary.inward(function(*mapped(self._described, args), **mapped(self._described, kwargs)))
-        if lazy or others or not known.only_computes(function) or self._constructs(function):
+        if lazy or others or gives_own or not known.only_computes(function) or self._constructs(function):
             return ABSENT
         result = function(*args, **kwargs)
         if not all(map(is_immutable, leaves(result))) and type(result) not in (np.finfo, np.iinfo):
@@ -194,6 +201,8 @@ class Run(Follower):
 
     def _described(self, value: Any) -> Any:
         held = _held(value)
+        if type(held) is BoundMethod:
+            return getattr(self._described(held.holder), held.name)
         return self.boundary.public(held) if type(held) is Array else held
 
     def _constructs(self, function: Any) -> bool:
@@ -243,7 +252,7 @@ class Run(Follower):
                 outcome.note_break(reason)
             raise self.stop(reason)
         self.tape.spoil(reason.reason)
-        with boundary.outside(may_keep=not only_computes):
+        with boundary.outside(only_computes):
             if is_traced:
                 outcome.note_break(reason)
                 outcome.met_other_threads |= not _is_among(function, (*_BRANCHES, *_NUMBERS))
@@ -328,6 +337,10 @@ def _is_keeping(function: Any, args: Sequence[Any]) -> bool:
     if not _is_among(function, (setattr, operator.setitem, Method("append"))):
         return False
     return type(_held(args[0])) not in (Array, Selection, np.ndarray)
+
+
+def _is_numpys(function: Any) -> bool:
+    return type(function) is np.ufunc or str(getattr(function, "__module__", "")).startswith(("numpy", "scipy"))
 
 
 def _is_torchs(function: Any) -> bool:

@@ -27,7 +27,7 @@ from perflab.fusion.tracing.memory import Array
 from perflab.fusion.tracing.recorder import Unsupported
 from perflab.fusion.tracing.run import Break, Run, Stopped
 from perflab.guards.proxies.boundary import is_immutable
-from perflab.guards.proxies.nested import leaves, mapped
+from perflab.guards.proxies.nested import containers, leaves, mapped
 from perflab.guards.proxies.proxy import Proxy, held_by
 from perflab.guards.proxies.scope import obstacle_in
 from perflab.runtime.arrays import beside, is_on_gpu, view_of, views_of_out
@@ -176,6 +176,8 @@ def _replay_of(run: Run, result: Any, arguments: Arguments, is_delivered: bool) 
         return sources.setdefault(id(array), View(array.storage.slot, (*array.steps, *scalar)))
 
     template = mapped(source_of, result)
+    if len({*map(id, containers(result))}) < len(containers(result)):
+        tape.spoil("a list or a dict that is in the result twice")
     if arguments.out is not None and not is_delivered:
         tape.spoil("an out that is not fused")
     if tape.tests_identity and max(tape.inputs, default=0) >= len(arguments.values):

@@ -7,6 +7,7 @@ follower.py   follows calls and attributes as far as they can be seen into
 boundary.py   turns objects into proxies on the way in, and back on the way out
 proxy.py      the proxy itself
 scope.py      the globals and closures of the functions that are followed
+twins.py      the real lists, dicts and sets that other code is given in place of the function's own
 reads.py      the attributes and items that can be read without running anyone's code, and their guard
 nested.py     the items of nested tuples, lists and dicts
 """

@@ -59,7 +59,7 @@ class Follower(ABC):
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         boundary = self.boundary
         if boundary.is_outside:
-            return boundary.outward(function)(*boundary.outward(args), **boundary.outward(kwargs))
+            return boundary.pass_on(function, args, kwargs)
         self.operations += 1
         if type(function) is Proxy:
             function = held_by(function)
@@ -71,7 +71,7 @@ class Follower(ABC):
     def attribute(self, proxy: Proxy, name: str) -> Any:
         boundary, holder = self.boundary, held_by(proxy)
         if boundary.is_outside:
-            return getattr(boundary.outward(proxy), name)
+            return boundary.pass_on(getattr, (proxy, name), {})
         if type(holder) is ModuleType and name in vars(holder):
             return boundary.scope.globals_of(vars(holder))[name]
         if type(holder) in (list, dict) and callable(getattr(holder, name, None)) and not name.startswith("_"):
@@ -124,6 +124,6 @@ class Follower(ABC):
         self.boundary.reads.tests_identity |= "IS_OP" in opcodes_of(function.__code__)
         self._depth += 1
         try:
-            return self.boundary.scope.entered(function, self.boundary.shared)(*args, **kwargs)
+            return self.boundary.scope.entered(function)(*args, **kwargs)
         finally:
             self._depth -= 1

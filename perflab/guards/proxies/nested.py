@@ -26,6 +26,17 @@ def mapped(change: Callable[[Any], Any], value: Any) -> Any:
     return change(value)
 
 
+def containers(value: Any) -> list[Any]:
+    """The lists, dicts and sets in it, each as often as it is met."""
+    kind = type(value)
+    if kind not in (list, dict, set) and not (issubclass(kind, tuple) and is_plain_tuple(kind)):
+        return []
+    found = [value] if kind in (list, dict, set) else []
+    for item in value.values() if kind is dict else value:
+        found += containers(item)
+    return found
+
+
 def leaves(value: Any) -> list[Any]:
     """The things that `mapped` would change."""
     kind = type(value)

@@ -61,7 +61,7 @@ class Reads:
 
     def member(self, holder: Any, name: str) -> Any:
         """What the holder's class has under that name, which may be a property."""
-        self.watch(holder, f"class's {name}", partial(member_of, type(holder)), name, f"attribute {name}")
+        self.watch(holder, f"class's {name}", partial(_member_of_class, holder), name, f"attribute {name}")
         return member_of(type(holder), name)
 
     def attribute(self, holder: Any, name: str) -> Any:
@@ -108,6 +108,10 @@ def member_of(kind: type, name: str) -> Any:
     return ABSENT
 
 
+def _member_of_class(holder: Any, name: str) -> Any:
+    return member_of(type(holder), name)
+
+
 def _attribute(holder: Any, name: str) -> Any:
     """Without its `__getattr__`."""
     try:
@@ -117,6 +121,7 @@ def _attribute(holder: Any, name: str) -> Any:
 
 
 def _unbound(holder: Any, name: str) -> Any:
-    """A method is a new object each time that it is read."""
+    """Its own method is a new object each time that it is read."""
     value = _attribute(holder, name)
-    return value.__func__ if type(value) is types.MethodType else value
+    is_own = type(value) is types.MethodType and (value.__self__ is holder or value.__self__ is type(holder))
+    return value.__func__ if is_own else value

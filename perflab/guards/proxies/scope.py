@@ -34,8 +34,13 @@ _CALL = compile(f"{_CALL_NAME}()", "", "eval")
 @lru_cache(1024)
 def obstacle_in(code: CodeType) -> str | None:
     """Why this code cannot run on proxies."""
-    if code.co_flags & _SUSPENDS:
+    if code.co_flags & _SUSPENDS and code.co_name != "<genexpr>":
         return "a generator or a coroutine"
+    for constant in code.co_consts:
+        if type(constant) is bytes:  # whose methods ask for a buffer, which a proxy cannot give
+            return "a bytes literal"
+        if type(constant) is CodeType and (reason := obstacle_in(constant)):
+            return reason
     if "__class__" in code.co_freevars:
         return "a use of super"
     # An array's `resize` counts the references to it, and a proxy adds one.
@@ -82,21 +87,26 @@ class Scope:
             self._globals[id(real)] = Globals(real, self)
         return self._globals[id(real)]
 
-    def entered(self, function: FunctionType, own_cells: Mapping[int, Any]) -> FunctionType:
-        """The copy that runs on proxies. `own_cells` has the ids of those that a copy made, which need no other."""
+    def entered(self, function: FunctionType) -> FunctionType:
+        """The copy that runs on proxies."""
         if function not in self._entered:
             code, label = function.__code__, f"the definition of {function.__name__}"
             for place, read in enumerate(_FUNCTION_PARTS):
                 self.reads.watch(function, place, read, function, label)
+            self.reads.can_read(len, function.__kwdefaults__)
             cells = zip(function.__closure__ or (), code.co_freevars, strict=True)
-            closure = tuple(cell if id(cell) in own_cells else self._copy_of(cell, name) for cell, name in cells)
+            closure = tuple(self._copy_of(cell, name) for cell, name in cells)
             self._entered[function] = _remade(function, self.globals_of(function.__globals__), closure, self.inward)
         return self._entered[function]
 
-    def left(self, function: FunctionType, share: Callable[[CellType], CellType]) -> FunctionType:
-        """A function that a copy defined, as the real one would have. Cells of its own go through `share`."""
+    def left(self, function: FunctionType) -> FunctionType:
+        """A function that a copy defined, as the real one would have. Its new cells are empty until `hand_on`."""
         real_cells = {id(copy): real for real, copy, _ in self._cells.values()}
-        closure = tuple(real_cells.get(id(cell)) or share(cell) for cell in function.__closure__ or ())
+        for cell in function.__closure__ or ():
+            if id(cell) not in real_cells:
+                real = real_cells[id(cell)] = CellType()
+                self._cells[id(real)] = real, cell, ABSENT
+        closure = tuple(real_cells[id(cell)] for cell in function.__closure__ or ())
         return _remade(function, function.__globals__.real, closure, self._outward)  # type: ignore[attr-defined]
 
     def has_assignments(self) -> bool:
@@ -107,9 +117,11 @@ class Scope:
     def hand_on(self) -> None:
         for namespace in self._globals.values():
             for name in [name for name in namespace if name not in _OWN_NAMES]:
-                namespace.real[name] = self._outward(namespace.pop(name))
+                if name in namespace:  # A function among them hands on the rest.
+                    namespace.real[name] = self._outward(namespace.pop(name))
         for real, copy, given in list(self._cells.values()):
             if (contents := contents_of(copy)) is not given:
+                self._cells[id(real)] = real, copy, contents
                 put_in(real, self._outward(contents))
 
     def refresh(self) -> None:
@@ -125,7 +137,8 @@ class Scope:
         own = frame.f_code
         code = _CALL.replace(co_filename=own.co_filename, co_name=own.co_name, co_firstlineno=frame.f_lineno)
         names = _Locals(lambda: frame.f_locals, self._outward, partial(function, *args, **kwargs))
-        return eval(code, frame.f_globals.real, names)
+        result = eval(code, frame.f_globals.real, names)
+        return dict(names) if result is names else result
 
     def close(self) -> None:
         self._globals, self._entered, self._cells = {}, {}, {}
