@@ -36,6 +36,12 @@ sys.path.insert(0, LEFT_OUT)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [LEFT_OUT, os.environ.get("PYTHONPATH")]))
 
 
+def pytest_itemcollected(item):
+    """An emulated GPU compiles each kernel with g++."""
+    if {"emulator", "gpu"} & set(item.fixturenames):
+        item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_finish():
     """Numba and torch leave millions of objects that every full collection would walk again."""
     gc.freeze()

@@ -26,6 +26,7 @@ def readers_folder(tmp_path, monkeypatch, cache):
     sys.modules.pop("choose_softmax", None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, readers_folder):
     code = "\n".join(re.findall(r"```py(?:thon)?\n(.*?)```", page.read_text(), re.DOTALL))

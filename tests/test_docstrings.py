@@ -25,6 +25,7 @@ CALLS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", CALLS, ids=lambda call: call.__name__)
 def test_a_docstring_names_each_argument_and_its_example_runs(call, tmp_path):
     text = inspect.getdoc(call)

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 SOME_NEED_IT = """
 import pytest
 from tests.conftest import has_package
@@ -23,6 +25,7 @@ def test_in_a_skipped_file(): pass
 """
 
 
+@pytest.mark.slow
 def test_the_second_run_has_what_the_first_left_undone(tmp_path, monkeypatch):
     def passed(*options):
         command = [sys.executable, "-m", "pytest", "-p", "tests.remaining", "-rp", *options]

@@ -98,6 +98,7 @@ def pairings(sources, architectures):
             yield from islice(zip(cycle(variants), cycle(architectures)), max(len(variants), len(architectures)))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not has_nvrtc(), reason="needs NVRTC")
 @pytest.mark.parametrize("architectures", [("sm_70", "sm_80"), ("sm_90", "sm_120")], ids=",".join)
 def test_nvrtc_compiles_everything_and_tuned_kernels_do_not_spill(sources, architectures):

@@ -85,6 +85,7 @@ def unstarted(emulator, monkeypatch):
     state.use_calibration(state.own_calibration())
 
 
+@pytest.mark.slow
 def test_a_tensors_result_is_torchs_memory_on_its_stream_and_gpu(torch, emulator, case):
     call, x, on_cpu = case
     for number in (0, 1, 0):
@@ -250,6 +251,7 @@ def test_a_slow_host_is_not_timed_as_the_gpu(emulator):
     assert 0.009 < gpu_timing.device_seconds(slow_to_queue) < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_activation_and_the_residual_are_part_of_the_kernel(emulator, layout):
     sample = ones(1, 1, 1, 1)
@@ -280,6 +282,7 @@ def test_a_layers_activation_takes_no_launch_of_its_own(emulator):
     assert_close(download(result), np.maximum(EXPECTED, 0.25))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("brief", "cache")
 def test_calibration_sets_the_tiles_and_plans_use_them(emulator, monkeypatch):
     problem = conv((1, 8, 6, 6), (8, 8, 3, 3), "channels_first")

@@ -103,11 +103,13 @@ def test_thread_count_from_the_environment():
     assert "PERFLAB_NUM_THREADS must be" in python(code, env={**os.environ, "PERFLAB_NUM_THREADS": "many"})
 
 
+@pytest.mark.slow
 def test_no_writable_cache(tmp_path):
     (tmp_path / "file").touch()
     assert int(python(CONV + "print(CompileLog.routines)", env=with_cache(tmp_path / "file" / "cache"))) > 0
 
 
+@pytest.mark.slow
 def test_one_cache_survives_races_a_kill_and_corruption(tmp_path):
     environment = with_cache(tmp_path)
     victim, *others = (subprocess.Popen([sys.executable, "-c", CONV], env=environment) for _ in range(3))
@@ -123,6 +125,7 @@ def test_one_cache_survives_races_a_kill_and_corruption(tmp_path):
     assert python(CONV + "print(CompileLog.routines)", env=environment) == "2"
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_working_kernels_and_whole_files(cache, tmp_path):
     """Real signals, at moments that fall in planning, loading code, waking the pool, timing and writing."""
     (tmp_path / "layers.csv").write_text("in_channels,height,width,out_channels,kernel_h,kernel_w\n19,31,33,19,3,3")
@@ -172,6 +175,7 @@ def test_ctrl_c_inside_the_compiler_is_neither_lost_nor_wasted(tmp_path):
     assert python(code, env=os.environ | {"PERFLAB_CACHE_DIR": str(tmp_path)}) == "1"
 
 
+@pytest.mark.slow
 def test_numbas_settings_do_not_reach_the_code(tmp_path):
     settings = "CPU_NAME=generic DISABLE_JIT=1 OPT=0 ENABLE_AVX=0 BOUNDSCHECK=1 DEBUGINFO=1 LOOP_VECTORIZE=0"
     python(CONV, env=with_cache(tmp_path / "plain"))
@@ -181,6 +185,7 @@ def test_numbas_settings_do_not_reach_the_code(tmp_path):
     assert plain == with_settings
 
 
+@pytest.mark.slow
 def test_the_code_that_runs_is_the_code_that_is_loaded(tmp_path):
     """An edit counts once its module is reloaded, and until then nothing is stored under it."""
     shutil.copytree(PACKAGE, tmp_path / "perflab")
@@ -208,6 +213,7 @@ def test_the_code_that_runs_is_the_code_that_is_loaded(tmp_path):
     assert python(start + "    print(resized(2))", **options) == "2.0"
 
 
+@pytest.mark.slow
 def test_an_edit_to_comments_and_docstrings_keeps_the_compiled_code_and_the_rates(tmp_path):
     shutil.copytree(PACKAGE, tmp_path / "perflab")
     shutil.copytree(bundled("data"), tmp_path / "data")

@@ -31,6 +31,7 @@ def test_explain(capsys):
     assert "* gather_separable" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workload", "layers"), [("layers.csv", 1), ("volumes.csv", 2)])
 def test_bench_keeps_raw_samples_with_provenance(capsys, has_package, workload, layers):
     assert main(["bench", workload, "--effort", "quick", "--out", "out/results.jsonl"]) == 0
@@ -47,6 +48,7 @@ def test_bench_keeps_raw_samples_with_provenance(capsys, has_package, workload, 
     assert perflab.load_results("out/results.jsonl").run.nunique() == 2
 
 
+@pytest.mark.slow
 def test_doctor_checks_every_kernel(capsys):
     assert main(["doctor"]) == 0
     report = capsys.readouterr().out

@@ -43,6 +43,7 @@ def test_with_no_bounds_the_first_row_is_as_written():
     assert f"requires blocks of at most {advised.bound} threads" in advised.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block_size", [None, 128])
 def test_the_defaults_written_out_are_as_none_given(block_size):
     parameters = inspect.signature(perflab.launch_bounds).parameters
@@ -53,6 +54,7 @@ def test_the_defaults_written_out_are_as_none_given(block_size):
     assert (defaults["bounds"], table.as_written[0], table.arch[0]) == ((1024, 512, 256), True, "sm_90")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("declared", ["", "__launch_bounds__(1024)"])
 @pytest.mark.parametrize("asked", [[], ["--bounds", "1024,256"]])
 def test_a_tie_keeps_what_is_there(capsys, declared, asked):
@@ -63,6 +65,7 @@ def test_a_tie_keeps_what_is_there(capsys, declared, asked):
     assert table[table.recommended].bound.fillna(1024).tolist() == [1024, 1024]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("declared", "block", "advised"), [(1024, (32, 32), 1024), (1024, 640, 640), (256, 512, 512)])
 def test_no_bound_below_the_stated_block_is_advised(declared, block, advised):
     table = perflab.launch_bounds(hungry(72, f"__launch_bounds__({declared})"), block_size=block)
@@ -70,6 +73,7 @@ def test_no_bound_below_the_stated_block_is_advised(declared, block, advised):
     assert (row.bound, row.threads, row.as_written) == (advised, advised, advised == declared)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
 def test_findings_name_their_lines_and_spare_the_innocent(architecture):
     table = perflab.launch_bounds(HABITS, bounds="written", architectures=architecture).set_index("kernel")
@@ -142,6 +146,7 @@ def test_a_builds_flags_are_kept_and_its_outputs_are_not(tmp_path):
         recorded_flags(build, tmp_path / "absent.cu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "after", "status", "words"),
     [
@@ -210,6 +215,7 @@ GATES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", GATES)
 def test_what_fails_the_gate(case):
     before, after, arguments, expected, words = GATES[case]
@@ -217,6 +223,7 @@ def test_what_fails_the_gate(case):
     assert (status, words in summary) == (expected, True), summary
 
 
+@pytest.mark.slow
 def test_a_kernel_that_moved_to_another_file_is_compared_with_itself():
     for name, text in {"k.cu": SAXPY, "a.cu": tile(72), "b.cu": tile(72), "c.cu": tile(72, 512)}.items():
         Path(name).write_text(text)
@@ -263,6 +270,7 @@ def shown(monkeypatch):
     return items
 
 
+@pytest.mark.slow
 def test_the_notebook_leads_with_the_kernel_that_changes_most(shown):
     Path("k.cu").write_text(SAXPY + hungry("HELD", "__launch_bounds__(1024)") + TRANSPOSE)
     lab = LaunchBounds(source="k.cu", defines="HELD=72,BOUND=", options="--use_fast_math", architectures="sm_80")
@@ -278,6 +286,7 @@ def test_the_notebook_leads_with_the_kernel_that_changes_most(shown):
     assert "LDL" not in after
 
 
+@pytest.mark.slow
 def test_the_notebook_claims_nothing_of_a_saxpy(shown):
     lab = LaunchBounds(source=SAXPY, architectures="sm_80")
     lab.finding()

@@ -75,6 +75,7 @@ def bounds(*arguments):
     return main(["bounds", "mine.cu", "-I", "headers", *arguments])
 
 
+@pytest.mark.slow
 def test_the_notebook_shows_forward_spilling_at_1024_and_not_at_512():
     lab = LaunchBounds(architectures="sm_70,sm_80", before=1024, after="512,256")
     rows = lab.results.set_index(["kernel", "arch", "bound"])
@@ -100,6 +101,7 @@ def test_without_nvrtc_the_notebook_replays_the_shipped_sweep(monkeypatch):
     lab.explore()
 
 
+@pytest.mark.slow
 def test_the_shipped_sweep_is_of_the_present_kernels():
     recorded = [r for r in read_bound_records(voxel_bounds.shipped_sweep()) if r.arch == "sm_80"]
     live = voxel_bounds.whole_study(["sm_80"], "float32", [1024])
@@ -125,6 +127,7 @@ def test_the_command_replaces_the_bound_and_leaves_the_file(mine, capsys):
     assert mine.read_text() == MINE
 
 
+@pytest.mark.slow
 def test_templates_defines_minimum_blocks_and_several_kernels(mine):
     options = {"bounds": 256, "include": "headers"}
     (row,) = perflab.launch_bounds(mine, "mine::stage<double, 5000>", **options).itertuples()
@@ -210,6 +213,7 @@ def test_occupancy_matches_nvidias_header(tmp_path):
     assert [case for case, answer in zip(cases, answers, strict=True) if occupancy(*case).blocks != int(answer)] == []
 
 
+@pytest.mark.slow
 @pytest.mark.emulated
 @pytest.mark.usefixtures("brief")
 def test_a_users_variant_that_disagrees_is_not_timed(emulator, monkeypatch, mine):
@@ -231,6 +235,7 @@ def test_a_stored_sweep_opens_with_every_value(version):
     assert perflab.compare(path, path).verdict == "no regression"
 
 
+@pytest.mark.slow
 @pytest.mark.emulated
 @pytest.mark.usefixtures("brief", "cache")
 def test_gpu_check_writes_files_that_the_notebooks_replay(emulator, monkeypatch, tmp_path):

@@ -80,6 +80,7 @@ def test_a_missing_header_gives_the_command_that_installs_it():
         perflab.launch_bounds("k.cu", bounds="written")
 
 
+@pytest.mark.slow
 def test_figures_are_nvccs_own_as_written_and_under_a_bound(built):
     folder, expected = built
     table = perflab.launch_bounds(folder / "k.cu", architectures="sm_90", bounds=["written", 768])
@@ -99,6 +100,7 @@ def test_a_register_tile_has_nvccs_64_registers_and_each_row_names_its_compiler(
     assert rows[0].registers == 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["k.ptx", "whole.cubin", "k.fatbin", "k.o", "k.a", "k.so"])
 def test_what_is_built_is_reported_as_built(built, name):
     folder, expected = built
@@ -171,6 +173,7 @@ def spill_stores(log, function):
     return int(re.search(rf"properties for \S*{function}\S*\s.*?(\d+) bytes spill stores", log)[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", ["", BY_POINTER], ids=["by name", "by pointer"])
 def test_a_kernels_figures_count_its_copies_of_functions(more):
     Path("k.cu").write_text(callers(72) + more)
@@ -185,6 +188,7 @@ def test_a_kernels_figures_count_its_copies_of_functions(more):
     assert figures(perflab.launch_bounds("k.cubin")) == figures(table)
 
 
+@pytest.mark.slow
 def test_functions_compiled_apart_count_as_they_do_once_linked():
     Path("k.cu").write_text(callers(72) + BY_POINTER)
     options = "-arch=sm_80", "-rdc=true", "-maxrregcount=64"
@@ -201,6 +205,7 @@ def test_functions_compiled_apart_count_as_they_do_once_linked():
     assert figures(perflab.launch_bounds("k.o", "chained")) == figures(table.loc[["chained"]])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:the code for .* is left out")
 @pytest.mark.parametrize(
     "options",

@@ -22,6 +22,7 @@ ON_GPU = [
 ]
 
 
+@pytest.mark.slow
 def test_show_prints_parameters_source_and_machine_code(capsys):
     command = ["explain", "resnet18", "--layer", "conv1", "--kernel", "direct_channels[mr=2]", "--show"]
     assert main(command) == 0
@@ -69,6 +70,7 @@ def test_parameters_may_come_in_any_order_and_with_spaces():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("operation", "kernel"), ON_GPU, ids=[kernel.name for _, kernel in ON_GPU])
 def test_the_extreme_values_of_a_gpu_kernels_parameters_are_right(gpu, operation, kernel):
     problem = next(each for each in operation.awkward() if not kernel.rejects(each, gpu.gpu))

@@ -95,6 +95,7 @@ def test_calibration_covers_the_gpu_and_is_stored(gpu, cache, brief, monkeypatch
         Calibration.read(calibration_path())
 
 
+@pytest.mark.slow
 def test_a_benchmark_records_hot_cold_and_whole_call_times(gpu, brief, tmp_path):
     (tmp_path / "layers.csv").write_text("in_channels,height,width,out_channels,kernel_h,kernel_w\n5,9,9,7,3,3")
     path = tmp_path / "results.jsonl"
@@ -108,6 +109,7 @@ def test_a_benchmark_records_hot_cold_and_whole_call_times(gpu, brief, tmp_path)
     assert {kind: len(samples) for kind, samples in table.gpu[0].items()} == {"cold": 3, "call": 3}
 
 
+@pytest.mark.slow
 def test_doctor_checks_the_gpu_kernels_too(gpu, monkeypatch):
     for operation in OPERATIONS.values():
         monkeypatch.setattr(operation, "kernels", operation.kernels_on("cuda"))
@@ -126,6 +128,7 @@ cuda.runtime.getDeviceProperties.return_value = dict.fromkeys(
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault",
     [

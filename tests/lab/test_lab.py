@@ -132,6 +132,7 @@ def cancels(x, y):
     return x / (np.exp(y) - 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [adds_in_place, cancels])
 def test_your_function_is_said_to_fuse_with_its_gain(function):
     title = Fusion(elements=100_000, effort="quick").times(function).layout.title.text
@@ -187,6 +188,7 @@ def test_a_live_kernel_keeps_the_renderer_that_plotly_detected(monkeypatch):
     assert pio.renderers.default == "colab"
 
 
+@pytest.mark.slow
 def test_a_wrong_step_is_not_timed_and_a_tile_too_large_shows_its_spills():
     lab = InsideAKernel(pixels=8, channels=64, effort="quick")
     with pytest.raises(perflab.WrongAnswerError, match="mine is off"):

@@ -110,6 +110,7 @@ def browser(has_package):
         yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUNDLED)
 def test_notebook_runs_and_its_page_draws_offline(workspace, browser, has_package, name):
     declared = inspect.signature(BUNDLED[name]).parameters
@@ -143,6 +144,7 @@ def test_notebook_runs_and_its_page_draws_offline(workspace, browser, has_packag
         assert not [url for url in requests if url.startswith("http")]
 
 
+@pytest.mark.slow
 def test_controls_and_mistakes_in_live_jupyterlab(workspace, browser):
     if not browser:
         pytest.skip("needs Playwright and Chromium")
@@ -204,6 +206,7 @@ def test_controls_and_mistakes_in_live_jupyterlab(workspace, browser):
         server.wait(60)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "workload"), [("conv_dispatch", "layers.csv"), ("depthwise", "layers.csv"), ("trilinear", "volumes.csv")]
 )
@@ -229,6 +232,7 @@ def test_without_torch_the_whole_model_notebook_says_what_to_install(monkeypatch
         whole_model.WholeModel(model="absent.py:build")
 
 
+@pytest.mark.slow
 def test_bare_papermill(workspace):
     command = [sys.executable, "-m", "papermill", bundled("notebooks") / "device_crossover.ipynb", "out.ipynb"]
     pairs = {"gpu": "T4", "megabytes": "0.2", "threads": "1", "effort": "quick"}
@@ -247,6 +251,7 @@ def test_a_failing_notebook_exits_1_and_the_index_says_so(workspace, capsys):
     assert "would overwrite" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_grid_runs_each_combination(workspace):
     cells = [
         nbformat.v4.new_markdown_cell("# Mine"),
@@ -288,6 +293,7 @@ def test_results_have_the_parameters_as_columns():
     assert set(zip(table.gpu, table.given_megabytes, table.effort, strict=True)) == {("T4", 0.001, "quick")}
 
 
+@pytest.mark.slow
 def test_a_notebook_calibrates_first_only_when_it_must(workspace, monkeypatch):
     calibrated = []
     monkeypatch.setattr(calibration, "calibrate", lambda **_: calibrated.append(perflab.get_num_threads()))

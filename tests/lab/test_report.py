@@ -47,6 +47,7 @@ def links(page, within="body"):
     return [page.parent / unquote(target) for target in re.findall(r'<a href="([^"]+)"', text)]
 
 
+@pytest.mark.slow
 def test_a_second_run_even_a_failed_one_keeps_the_first_and_its_data():
     line = (SAMPLES / "results_format_1.jsonl").read_text().splitlines()[0]
     mine = write_notebook("mine", RECORDS.format(line=line), "1000 // n")
@@ -64,6 +65,7 @@ def test_a_second_run_even_a_failed_one_keeps_the_first_and_its_data():
     assert perflab.load_results("reports").run.tolist() == ["8", "0"]
 
 
+@pytest.mark.slow
 def test_a_notebook_whose_process_dies_fails_and_the_rest_still_run(capfd, monkeypatch):
     monkeypatch.setattr(execution, "SILENT_SECONDS", 0.3)
     # The kernel may send a line in parts, as it does when its timer runs out in the middle of a print.
@@ -80,6 +82,7 @@ def test_a_notebook_whose_process_dies_fails_and_the_rest_still_run(capfd, monke
         assert [path.stem for path in links(Path(f"reports/{name}.html"), "nav")] == ["index", "dies", "lives"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
 def test_ctrl_c_stops_the_whole_report_and_keeps_what_ran():
     slow = write_notebook(
@@ -97,6 +100,7 @@ def test_ctrl_c_stops_the_whole_report_and_keeps_what_ran():
     assert "Failed: it was interrupted" in index and "later" not in index
 
 
+@pytest.mark.slow
 def test_a_second_run_into_a_folder_in_use_is_refused_and_can_follow_it():
     rival = [sys.executable, "-m", "perflab", "run", write_notebook("second", "n")]
     starts_it = f"import subprocess; done = subprocess.run({rival!r}, capture_output=True, text=True)"

@@ -68,6 +68,7 @@ def assert_each_point_once(seen, extents):
     assert counts == Counter(product(*map(range, extents.values())))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", range(8))
 def test_random_schedules_visit_each_point_once(batch):
     for seed in range(30 * batch, 30 * batch + 30):
@@ -79,6 +80,7 @@ def test_random_schedules_visit_each_point_once(batch):
         assert_close(answer, expected, f"seed {seed}:\n{schedule}", floor=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_compiled_random_schedules_equal_the_interpreter(seed):
     rng, dtype = random.Random(1000 + seed), [np.float32, np.float64][seed % 4 == 0]
@@ -91,6 +93,7 @@ def test_compiled_random_schedules_equal_the_interpreter(seed):
         np.testing.assert_array_equal(compiled(**fenced), expected, str(schedule))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(60))
 def test_extents_known_only_at_run_time(seed):
     rng = random.Random(seed)

@@ -40,6 +40,7 @@ def few_problems(monkeypatch):
     monkeypatch.setattr(calibration, "calibration_problems", lambda device: problems)
 
 
+@pytest.mark.slow
 def test_calibrate_stores_a_model_for_each_thread_count(cache, few_problems, capsys):
     for threads in (1, 2):
         perflab.set_num_threads(threads)
@@ -52,6 +53,7 @@ def test_calibrate_stores_a_model_for_each_thread_count(cache, few_problems, cap
     assert list(cache.rglob("*.json")) == [calibration_path()]
 
 
+@pytest.mark.slow
 def test_an_interrupted_calibration_leaves_the_old_file(cache, few_problems, monkeypatch):
     path = calibration_path()
     replace(shipped_calibration(), machine=fingerprint(host_target()), code={}).write(path)
@@ -67,6 +69,7 @@ def test_an_interrupted_calibration_leaves_the_old_file(cache, few_problems, mon
     assert not list(cache.rglob("*.partial"))
 
 
+@pytest.mark.slow
 def test_calibration_that_cannot_be_stored_still_serves(cache, few_problems):
     calibration_path().mkdir(parents=True)
     for threads in (1, 2):
@@ -129,6 +132,7 @@ def made_up(threads, gpu=None):
     return Calibration(fingerprint(host_target()), measured, on_gpu)
 
 
+@pytest.mark.slow
 def test_machines_that_share_a_home_folder_each_keep_their_own(move_to, few_problems):
     measured = {}
     for host in ("laptop", "server"):
@@ -159,6 +163,7 @@ def test_a_new_container_finds_the_calibration_of_its_kind_of_machine(move_to):
     assert state.own_calibration() is None
 
 
+@pytest.mark.slow
 def test_what_another_process_stored_meanwhile_is_kept(cache, few_problems):
     assert state.own_calibration() is None
     made_up(7).write(calibration_path())
@@ -182,6 +187,7 @@ def test_lapsed_rates_do_not_come_back_when_another_thread_count_is_measured(cac
     assert list(Calibration.read(calibration_path()).rates) == [2]
 
 
+@pytest.mark.slow
 def test_the_file_of_version_0_1_is_found_built_on_and_left_as_it_is(cache, few_problems, capsys):
     content = json.loads((SAMPLES / "calibration_format_2.json").read_text())
     content |= {"machine": fingerprint(host_target()), "code": {code_key(k): k.digest for k in state.all_kernels()}}
@@ -203,6 +209,7 @@ def test_a_format_1_calibration_opens_and_all_its_rates_lapse_with_one_warning(c
     assert all(plan.rates.startswith("default rates") for plan in plans)
 
 
+@pytest.mark.slow
 def test_out_gets_every_thread_count_and_replaces_only_a_calibration(cache, few_problems, tmp_path, capsys):
     (out := tmp_path / "rates.json").write_text('{"mine": 1}')
     command = ["calibrate", "--device", "cpu", "--threads", "1", "2", "--out", str(out)]

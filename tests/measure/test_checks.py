@@ -130,6 +130,7 @@ def failures_of(operation):
     return {line.split()[1]: line for line in str(raised.value).splitlines()}
 
 
+@pytest.mark.slow
 def test_a_candidate_that_is_right_only_once_fails():
     scale = perflab.operation(np.multiply, inputs=lambda n: (randn(n), np.ones(n, "f4")), sizes={"n": [5, 3000]})
     workspaces, answers, weights, outputs = {}, {}, {}, {}

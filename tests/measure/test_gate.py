@@ -85,6 +85,7 @@ def test_a_regression_is_named_recorded_and_drawn(tmp_path, capsys):
     assert sorted(perflab.load_results("out").side) == ["new", "new", "old", "old"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("new", "options", "status", "text"),
     [

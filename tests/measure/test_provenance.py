@@ -60,6 +60,7 @@ def test_a_cluster_worker_does_not_fault_in_every_output():
     assert before > 10 * (within + 1)
 
 
+@pytest.mark.slow
 def test_a_sweep_does_not_resume_with_another_function_under_the_same_name(workload, tmp_path, monkeypatch):
     def first(x, weight, bias, *options):
         return perflab.conv2d(x, weight, bias, *options, kernel="direct_pixels")
@@ -146,6 +147,7 @@ def test_a_kernel_has_one_digest_in_every_process():
     assert python(code) == str([kernel.digest for kernel in state.all_kernels()])
 
 
+@pytest.mark.slow
 def test_a_busy_host_is_noticed_and_said(cache, monkeypatch):
     problems = [replace(next(awkward_problems()), input_shape=(n, 19, 11, 13)) for n in range(1, 31)]
     monkeypatch.setattr(limits, "_measured", {})

@@ -53,6 +53,7 @@ def looped(x, weight, bias, stride, padding, dilation, groups):
     return out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [matmul, looped])
 def test_it_joins_plans_calls_benchmarks_and_figures(tmp_path, function):
     assert perflab.register(rejects=plain_1x1, name="mine")(function) is function

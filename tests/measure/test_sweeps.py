@@ -96,6 +96,7 @@ def busy_unless_first(layer, marker):
     return start, time.time(), layer.name
 
 
+@pytest.mark.slow
 def test_a_tuning_on_the_cluster(client, cache, monkeypatch):
     monkeypatch.setattr("perflab.tuning.search.MAX_SIZES", 6)
     double = perflab.operation(lambda x: x * 2, inputs=lambda n: (np.ones(n),), sizes={"n": [1, 2, 3, 4, 5, 6]})
@@ -106,6 +107,7 @@ def test_a_tuning_on_the_cluster(client, cache, monkeypatch):
     assert sorted(tuning.results[tuning.results.contender == "adds"].n) == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.slow
 def test_cluster(client, tmp_path, workload):
     out = tmp_path / "results.jsonl"
     options = ["--effort", "quick", "--no-peers", "--threads", "1", "--out", str(out)]

@@ -326,6 +326,7 @@ def test_a_lazy_result_is_refused(lazy):
         timeit(lazy, check=False)
 
 
+@pytest.mark.slow
 def test_tensors():
     torch = pytest.importorskip("torch")
     x, seen = torch.arange(12.0).reshape(3, 4).T[1:], set()

@@ -55,6 +55,7 @@ def test_water_in_a_scan_and_spots_on_a_dark_field(kernel):
         assert share_of_bound(result, *exact_and_sizes(*arrays, padding=1)) < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "size", "options", "dtype"), [*[(*form, "float32") for form in FORMS], (*FORMS[1], "float64")]
 )
@@ -71,6 +72,7 @@ def test_each_error_is_within_the_bound_at_every_thread_count(machine, monkeypat
         assert share_of_bound(results[0], *exact_and_sizes(x, weight, bias, padding=2, groups=2, **options)) <= 1, seed
 
 
+@pytest.mark.slow
 def test_the_bound_holds_for_sums_of_several_chunks_and_panels():
     for seed in range(60):
         x, weight, bias = case(seed, (1, 130, 12, 12), (70, 130, 3, 3))

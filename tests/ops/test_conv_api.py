@@ -168,6 +168,7 @@ def test_output_too_large_for_memory():
         conv2d(X, W, padding=10**6)
 
 
+@pytest.mark.slow
 def test_torch_in_torch_out():
     torch = pytest.importorskip("torch")
     module = torch.nn.Conv2d(6, 4, (3, 2), stride=(2, 1), padding=(1, 2), dilation=(1, 2), groups=2).requires_grad_(

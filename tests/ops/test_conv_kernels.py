@@ -116,6 +116,7 @@ def eager_threads(monkeypatch):
     monkeypatch.setattr(traffic, "_VECTOR_OPERATIONS_PER_THREAD", 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", KERNELS)
 @settings(max_examples=30)
 @given(data=st.data(), small_caches=st.booleans(), at_end=st.booleans(), weight_layout=st.sampled_from(LAYOUTS))
@@ -141,6 +142,7 @@ def awkward_problem(kernel):
     return ConvProblem.of(options, (2, groups * width, 13, 14), "float32", "channels_last", False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_other_types(machine, kernel, dtype):
@@ -149,6 +151,7 @@ def test_other_types(machine, kernel, dtype):
         check(kernel, replace(awkward_problem(kernel), dtype=np.dtype(dtype), layout=layout), weight_layout=layout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("unit", VECTOR_UNITS)
 def test_every_vector_width(machine, unit, kernel):
@@ -158,6 +161,7 @@ def test_every_vector_width(machine, unit, kernel):
         check(kernel, replace(awkward_problem(kernel), layout=layout))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", KERNELS)
 @settings(max_examples=2, phases=[Phase.generate])
 @given(seed=st.integers(0, 1000))
@@ -184,6 +188,7 @@ def test_parameters_reach_the_code():
     assert not np.array_equal(short, long)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_a_kernel_shows_its_task_and_microkernel(kernel, monkeypatch):
     problem = awkward_problem(kernel)
@@ -346,6 +351,7 @@ def test_no_overflow_where_the_direct_sum_has_none():
         assert_close(answer, x.astype(np.float64), kernel)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_scratch_does_not_grow_with_image_or_batch(kernel):
     for batch, *size in ((1, 400, 400), (16, 200, 200), (1, 8, 80_000), (2000, 7, 7)):

@@ -72,6 +72,7 @@ def runnable(problem):
     return [kernel.name for kernel in kernels if not kernel.rejects(problem, host_target())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", KERNELS)
 @settings(max_examples=12)
 @given(data=st.data(), small_caches=st.booleans(), at_end=st.booleans(), weight_layout=st.sampled_from(LAYOUTS))
@@ -80,6 +81,7 @@ def test_kernel_matches_reference_on_volumes(machine, kernel, data, small_caches
     check(kernel, data.draw(volumes(kernel)), at_end, weight_layout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 @settings(max_examples=20)
 @given(data=st.data(), at_end=st.booleans(), weight_layout=st.sampled_from(LAYOUTS))
@@ -96,6 +98,7 @@ def test_other_types(name, dtype):
         check("gemm_im2col", replace(problem, dtype=np.dtype(dtype)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_torchs_own_samples(name):
     torch = pytest.importorskip("torch")
@@ -169,6 +172,7 @@ def test_a_layer_keeps_its_weights_and_its_activation(layer, function, rank):
     assert repr(conv).startswith(f"{layer}(weight_shape=(7, 5, 3")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["winograd_f4", "direct_channels", "gemm_im2col", "direct_pixels", "depthwise_3x3"])
 def test_scratch_does_not_grow_with_the_volume(kernel):
     image = awkward_problem(kernel)

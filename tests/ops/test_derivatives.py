@@ -83,6 +83,7 @@ DERIVATIVES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("derivative", DERIVATIVES)
 @pytest.mark.parametrize("name", CALLS)
 def test_each_derivative_is_torchs(name, derivative):

@@ -65,6 +65,7 @@ def test_unbatched_and_empty(gpu):
     assert perflab.upsample_trilinear(upload(VOLUME[:0]), 3).shape == (0, 3, 3, 3, 3)
 
 
+@pytest.mark.slow
 def test_a_layer_copies_its_weights_and_uploads_them_once(transfers):
     weight = upload(W)
     layer, x = perflab.Conv2d(weight, upload(B), padding=1, activation=lambda y: np.maximum(y, 0)), upload(X)

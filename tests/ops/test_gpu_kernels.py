@@ -66,6 +66,7 @@ def on_every_kernel(operation, *args, **options):
     return {name: arrays.download(operation(*resident, **options, kernel=name)) for name in names}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KERNELS)
 @settings(max_examples=20)
 @given(data=st.data())
@@ -73,6 +74,7 @@ def test_kernel_matches_reference(gpu, name, data):
     check(gpu, name, data.draw(runnable(gpu, name)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
@@ -89,6 +91,7 @@ def test_other_types(gpu, name, dtype, data):
     check(gpu, name, data.draw(runnable(gpu, name, dtype)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KERNELS)
 @settings(max_examples=2)
 @given(data=st.data())
@@ -97,6 +100,7 @@ def test_64_bit_offsets(gpu, monkeypatch, name, data):
     check(gpu, name, data.draw(runnable(gpu, name)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operation", test_conv_ranks.NAMES)
 @settings(max_examples=8)
 @given(data=st.data())
@@ -112,6 +116,7 @@ def conv(x, weight, layout, dtype="float32", groups=1, padding=0):
     return ConvProblem.of(ConvOptions.checked(weight, 1, padding, 1, groups), x, dtype, layout, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", ["cuda_implicit_gemm_64", "cuda_implicit_gemm_128"])
 def test_several_tiles_and_a_deep_sum(gpu, name, layout):
@@ -127,6 +132,7 @@ def test_a_batch_goes_through_cublas_in_slabs(gpu, monkeypatch, layout):
     check(gpu, "cublas_1x1", conv((7, 4, 13, 14), (6, 2, 1, 1), layout, "float16", groups=2))
 
 
+@pytest.mark.slow
 def test_long_sums_stay_accurate(gpu):
     x, weight = ones(1, 2048, 4, 4), np.full((2, 2048, 3, 3), 0.1, np.float32)
     for name, answer in on_every_kernel(perflab.conv2d, x, weight).items():

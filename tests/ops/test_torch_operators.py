@@ -69,6 +69,7 @@ CAPTURES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capture", CAPTURES)
 @pytest.mark.parametrize("case", CASES)
 def test_a_captured_graph_follows_its_input(case, capture):
@@ -121,6 +122,7 @@ def test_a_compiled_function_may_call_us_on_numpy_arrays():
         np.testing.assert_allclose(compiled(image), perflab.conv2d(image + 1, weight) * RELU_LAYER(image).sum(), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last", [False, True])
 def test_opcheck(last):
     import perflab.torch  # noqa: F401
@@ -169,6 +171,7 @@ class UNet(torch.nn.Module):
         return self.up(torch.cat([resized, skip], 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["compile", "autocast"])
 def test_a_unet_trains_with_the_losses_of_torch(mode):
     torch.manual_seed(0)
@@ -202,6 +205,7 @@ def test_writing_over_a_saved_tensor_fails_the_backward_pass(call):
         loss.backward()
 
 
+@pytest.mark.slow
 def test_torch_is_imported_only_by_its_users_and_operators_are_defined_on_first_use():
     code = """
         import sys, perflab

@@ -73,6 +73,7 @@ def eager_threads(monkeypatch):
     monkeypatch.setattr(traffic, "_VECTOR_OPERATIONS_PER_THREAD", 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", KERNELS)
 @settings(max_examples=80)
 @given(data=st.data(), small_caches=st.booleans(), at_end=st.booleans())
@@ -81,6 +82,7 @@ def test_kernel_matches_reference_at_every_thread_count(machine, kernel, data, s
     check(kernel, data.draw(problems(kernel)), at_end)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("variant", ["float16", "float64", *VECTOR_UNITS])
 @settings(max_examples=6)
@@ -90,6 +92,7 @@ def test_other_types_and_vector_widths(machine, variant, kernel, data):
     check(kernel, data.draw(problems(kernel, "float32" if variant in VECTOR_UNITS else variant)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", KERNELS)
 @settings(max_examples=5)
 @given(data=st.data())
@@ -126,6 +129,7 @@ def test_reference_matches_scipy(problem):
     np.testing.assert_allclose(reference(problem, x)[0, 0], expected, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"size": (7, 3, 11)}, {"scale_factor": (1.7, 0.6, 2.3)}, {"scale_factor": 2}])
 @pytest.mark.parametrize("align_corners", [False, True])
 def test_tensors_match_pytorch(options, align_corners):

@@ -351,6 +351,7 @@ def test_a_mask_under_winograd_is_counted_exactly(monkeypatch):
         assert torch.equal(fast(x), counter(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stride", "projects"), [(1, True), (2, True), (2, False)])
 def test_bands_give_the_whole_layers_answer(machine, monkeypatch, stride, projects):
     machine()

@@ -162,6 +162,7 @@ def plan_after_comparing(seed):
     return steps
 
 
+@pytest.mark.slow
 def test_generated_modules_do_what_they_do_as_written():
     plans = [plan_after_comparing(seed) for seed in range(SEEDS)]
     assert not [step.reason for steps in plans for step in steps if "perflab's" in step.reason]

@@ -191,6 +191,7 @@ def test_an_optimized_child_is_part_of_its_parents_pass():
     assert in_torch(perflab.explain(fast, x).steps) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["script", "trace", "frozen", "scripted child", "fx", "program", "export", "decomposed", "compiled"]
 )

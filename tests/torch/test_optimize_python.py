@@ -72,6 +72,7 @@ def is_whole(steps):
     return all(step.fused != ("forward",) for step in steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "body",
     [
@@ -111,6 +112,7 @@ def test_what_has_no_effect_is_one_pass(body):
     assert is_whole(steps) and any(step.kernel for step in steps), in_torch(steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("expression", "setup", "change"),
     [
@@ -160,6 +162,7 @@ def test_a_change_in_what_it_reads_is_seen(expression, setup, change):
         assert_same(history(body, setup, change, False)[0], history(body, setup, "", False)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("statement", "setup", "reason"),
     [

@@ -61,6 +61,7 @@ def test_a_total_that_overflows_beyond_the_tuned_sizes_is_not_run_there(tmp_path
     assert choose(np.ones(100_000, "u1")) == "reference"
 
 
+@pytest.mark.slow
 def test_a_call_that_needs_a_derivative_gets_the_reference(tmp_path):
     torch = pytest.importorskip("torch")
     twice = tuned_fast(lambda x: x * 2, lambda x: x.detach() * 2, lambda n: (torch.ones(n),), n=(1, 99))
@@ -219,6 +220,7 @@ print(*(f"{perflab.explain(double, 3).chosen}={double(3)}" for double in operati
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 def test_a_candidate_lapses_when_its_compiled_library_is_rebuilt(tmp_path):
     def build(name, factor):

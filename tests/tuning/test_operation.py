@@ -99,6 +99,7 @@ def test_the_checked_sizes_have_every_corner_and_primes():
     assert any(point["m"] > 512 and point["m"] % 2 and point["n"] % 2 for point in points)
 
 
+@pytest.mark.slow
 def test_each_way_to_fail_is_named_and_the_rest_go_on(monkeypatch):
     monkeypatch.setattr(trials, "FIRST_CALL_SECONDS", 0)
     double = doubling()
@@ -329,6 +330,7 @@ print(len(double.tune(600, timeout=600, out="results.jsonl").results))
 """
 
 
+@pytest.mark.slow
 def test_a_tuning_resumes_after_ctrl_c_is_found_again_and_lapses(tmp_path, cache):
     def run():
         command = [sys.executable, "-c", SCRIPT + TUNE]

@@ -19,6 +19,7 @@ def shapes(workload):
     return [(layer.count, layer.problem) for layer in workload.layers]
 
 
+@pytest.mark.slow
 def test_a_module_and_its_export_give_the_same_workload(tmp_path):
     torch, _ = pytest.importorskip("torch"), pytest.importorskip("onnx")
     nn = torch.nn
