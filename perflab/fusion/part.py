@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
+from importlib import import_module
 from operator import methodcaller
 from typing import Any, NamedTuple
 
@@ -54,7 +54,9 @@ class Part(NamedTuple):
 
         if name == "cast":
             return methodcaller("astype", step.dtype)
-        return reduce if name in REDUCTIONS else getattr(np, name, None) or getattr(sys.modules["scipy.special"], name)
+        if name in REDUCTIONS:
+            return reduce
+        return getattr(np, name, None) or getattr(import_module("scipy.special"), name)
 
 
 def _steps_read(step: Step) -> tuple[int, ...]:

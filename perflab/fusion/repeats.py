@@ -67,6 +67,8 @@ def _key_of(value: Any) -> object:
     if is_plain_tensor(value) and not tensors.is_recording():
         is_dense = value.layout is sys.modules["torch"].strided and not value.is_nested
         return (kind, value.shape, value.stride(), value.dtype) if is_dense else kind
+    if kind is range:  # Two with the same items are equal.
+        return kind, value.start, value.stop, value.step
     if kind is slice:
         return kind, *map(_key_of, leaves(value))
     if isinstance(value, tuple) and is_plain_tuple(kind):

@@ -136,3 +136,30 @@ def test_a_large_array_from_outside_is_not_copied(fuse):  # noqa: F811
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < weight.nbytes / 4
+
+
+@pytest.mark.usefixtures("interpreted")
+def test_a_list_from_outside_is_an_operand_that_may_change():
+    weights, shape, choices = [1, 2], [2, 2], [np.ones(2), np.zeros(2)]
+
+    def function(x):
+        rows = x.reshape(shape)
+        return weights * np.select([rows > 1, rows < 1], choices) + rows
+
+    fused, x = perflab.fuse(function, strict=True), np.arange(4.0)
+    for change in (list, lambda: weights.__setitem__(0, 0.5), lambda: shape.insert(0, 1), choices.reverse):
+        change()
+        np.testing.assert_array_equal(fused(x), function(x), strict=True)
+
+
+@pytest.mark.usefixtures("interpreted")
+def test_asking_what_an_array_can_do_is_no_break():
+    fused = perflab.fuse(lambda x: x * 2 if np.iterable(x) and not hasattr(x, "toarray") else None, strict=True)
+    assert fused(np.ones(1)) == 2
+    assert fused(np.ones(())) is None
+
+
+@pytest.mark.usefixtures("interpreted")
+def test_equal_ranges_are_not_one_argument():
+    fused = perflab.fuse(lambda x, steps: x * steps.step)
+    assert [fused(np.ones(1), range(0, 1, step))[0] for step in (1, 2)] == [1, 2]

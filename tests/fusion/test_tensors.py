@@ -1,6 +1,7 @@
 """On tensors a fused function gives torch's answer, and torch sees what it does."""
 
 import io
+import sys
 
 import numpy as np
 import pytest
@@ -28,6 +29,8 @@ def assert_same(got, expected):
     [
         (lambda v: v.var(0, False), V),
         (lambda v: v.max(), V),
+        (lambda v: v.softmax(0, torch.float64), V),
+        (lambda v: F.elu(y := v - 2, 1.0, True) + y, V),
         (lambda v: v.transpose(0, 1), V),
         (lambda v: v.repeat(2, 1), V),
         (lambda v: torch.tanh(v), INTEGERS),
@@ -272,3 +275,9 @@ def test_numpys_result_never_becomes_a_constant(name):
     for function in (direct, lambda v: nested([v])):
         with pytest.raises(perflab.FusionError, match="hands a tensor to NumPy"):
             RECORDERS[name](Calls(function))
+
+
+@pytest.mark.usefixtures("interpreted")
+def test_an_activation_runs_before_scipy_has_been_imported(monkeypatch):
+    monkeypatch.delitem(sys.modules, "scipy.special", raising=False)
+    torch.testing.assert_close(perflab.fuse(lambda v: F.gelu(v * 2))(V), F.gelu(V * 2))

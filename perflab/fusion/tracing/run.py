@@ -28,13 +28,13 @@ from perflab.guards.proxies.boundary import BoundMethod, is_immutable
 from perflab.guards.proxies.follower import Follower
 from perflab.guards.proxies.nested import containers, leaves, mapped
 from perflab.guards.proxies.proxy import Method, Proxy, held_by
-from perflab.guards.proxies.reads import ABSENT
+from perflab.guards.proxies.reads import ABSENT, MAX_GUARDED_ITEMS
 from perflab.guards.proxies.scope import users_frame
 
 # These tell of an array without its values.
 _OF_CLASSES = isinstance, issubclass, callable, type
 _OF_TYPES = *_OF_CLASSES, np.result_type, np.isscalar, np.iscomplexobj, np.isrealobj
-_OF_SHAPES = len, np.shape, np.ndim, np.size, *map(Method, ("size", "dim", "numel", "is_floating_point"))
+_OF_SHAPES = len, np.shape, np.ndim, np.size, np.iterable, *map(Method, ("size", "dim", "numel", "is_floating_point"))
 _TYPE_ATTRIBUTES = "dtype", "itemsize", "device", "__class__"
 _SHAPE_ATTRIBUTES = "shape", "ndim", "size", "nbytes", "strides"
 # More items than this are not taken from a lazy array one by one.
@@ -216,6 +216,11 @@ class Run(Follower):
         selection = next((each for each in lazy if type(each) is Selection), None)
         if rule is None or not (lazy or self._constructs(function)):
             raise Unsupported(BY_MASK if selection else "")
+        if others and self._library != "torch":
+            # The first argument of anything else is what it reads or changes, as in `kept[0] = x`.
+            start = 0 if function in functions.OPERATORS or _is_numpys(function) else 1
+            args, kwargs = (*args[:start], *mapped(self._opened, args[start:])), mapped(self._opened, kwargs)
+            lazy, others = _sorted_out(leaves((args, kwargs)))
         for other in others:
             # An array that is not lazy is on the host in a call on the GPU, or was made from a list by a scalar's type.
             if type(other) is not np.ndarray or self._library == "torch":
@@ -232,6 +237,14 @@ class Run(Follower):
         if any(map(_is_traced, lazy)):
             _mark_traced(leaves(given[0] if result is None else result))
         return None if result is None else mapped(self.boundary.proxy_of, result)
+
+    def _opened(self, value: Any) -> Any:
+        """A short list from outside as one of the function's own, under guard."""
+        held = _held(value)
+        if type(held) is not list or len(held) > MAX_GUARDED_ITEMS:
+            return value
+        self.boundary.reads.can_read(iter, held)
+        return [mapped(self._opened, self.boundary.inward(item)) for item in held]
 
     def _leave(
         self, function: Any, args: Any, kwargs: Any, lazy: list[Any], problem: Exception | None, only_computes: bool
@@ -299,6 +312,8 @@ class Run(Follower):
             return self.boundary.inward(getattr(self.boundary.public(array), name))
         elif name in ("T", "mT") and not on_tensors:
             return self.call(np.transpose, (proxy,), {}) if name == "T" else self.call(np.swapaxes, (proxy, -1, -2), {})
+        elif self._library == "numpy" and not (hasattr(np.ndarray, name) or array.is_scalar or _is_mapped(array)):
+            return getattr(np.empty(0), name)  # which raises NumPy's error, as for `hasattr(x, "toarray")`
         kind = sys.modules["torch"].Tensor if on_tensors else np.ndarray
         if callable(getattr(kind, name, None)) and not name.startswith("_"):
             return self.boundary.proxy_of(BoundMethod(proxy, name))
@@ -331,6 +346,10 @@ def _is_among(function: Any, functions: Sequence[Any]) -> bool:
 
 def _is_long(value: Any) -> bool:
     return type(value) is Array and value.shape[:1] > (_FEW_ITEMS,)
+
+
+def _is_mapped(array: Array) -> bool:
+    return type(array.memory) is np.memmap
 
 
 def _is_keeping(function: Any, args: Sequence[Any]) -> bool:

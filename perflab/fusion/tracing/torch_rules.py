@@ -89,7 +89,8 @@ def _softmax(x: _Term, dim: int, _stacklevel: int = 3, dtype: None = None) -> _T
     def over_dim(function: Any, term: _Term) -> _Term:
         return _Term(x.memory, reduced(function, x.memory, term.node, dim)[0])
 
-    if dtype or type(dim) is not int or not x.node.shape:
+    # The third argument of the method, and of `torch.softmax`, is the type.
+    if dtype or type(_stacklevel) is not int or type(dim) is not int or not x.node.shape:
         raise TypeError
     powers = x.computed("exp", x - over_dim(np.max, x))
     return powers / over_dim(np.sum, powers)
@@ -173,6 +174,8 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "special_expit": FORMULAS["sigmoid"],
     "special_ndtr": lambda x: x.computed("ndtr", x),
     "where": _where,
+    # The third argument of `F.elu` is `inplace`, and not the operator's `scale`.
+    "elu": lambda x, alpha=1: FORMULAS["elu"](x, alpha),
 }
 _ELEMENTWISE: dict[str, Rule] = {
     **{name: partial(_formula, formula) for name, formula in _FORMULAS.items()},
