@@ -124,6 +124,7 @@ def test_hiprtc_compiles_everything(sources):
         assert hiprtc.compile(text.text, text.name, options).binary[:4] == b"\x7fELF", text.name
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not has_nvrtc(), reason="needs NVRTC")
 def test_compiling_leaves_the_encoding_of_files_alone():
     """NVRTC 12.4, the oldest allowed, would change it."""

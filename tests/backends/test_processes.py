@@ -50,6 +50,7 @@ def test_import_loads_no_heavy_library():
     assert python(f"import sys, perflab; print({heavy} & set(sys.modules))") == "set()"
 
 
+@pytest.mark.slow
 def test_call_fork_call():
     code = """
 import os, threading
@@ -62,6 +63,7 @@ print(os.waitpid(child, 0)[1])
     assert python(CONV.replace("64, 64", "256, 64") + code) == "0"
 
 
+@pytest.mark.slow
 def test_eight_threads_call_at_once_while_the_pool_is_resized():
     layer, images = perflab.Conv2d(randn(32, 32, 3, 3)), [randn(1, 32, 30, 30, seed=n) for n in range(8)]
     expected = [layer(x, kernel="winograd_f4") for x in images]
@@ -97,6 +99,7 @@ def test_bad_thread_count(count):
         perflab.set_num_threads(count)
 
 
+@pytest.mark.slow
 def test_thread_count_from_the_environment():
     code = "import perflab\ntry: print(perflab.get_num_threads())\nexcept ValueError as error: print(error)"
     assert python(code, env={**os.environ, "PERFLAB_NUM_THREADS": "3"}) == "3"
@@ -157,6 +160,7 @@ def test_ctrl_c_leaves_working_kernels_and_whole_files(cache, tmp_path):
     assert not list(cache.glob("calibrations/*/*.json"))
 
 
+@pytest.mark.slow
 def test_ctrl_c_inside_the_compiler_is_neither_lost_nor_wasted(tmp_path):
     code = """
         import signal, numpy as np, perflab
@@ -246,6 +250,7 @@ def test_only_prose_is_left_out_of_a_files_digest():
         assert tree(code) == tree(path.read_text("utf-8")), path
 
 
+@pytest.mark.slow
 def test_digests_are_the_same_in_every_process():
     code = "from perflab.ops.conv.op import CONV2D; print(*(kernel.digest for kernel in CONV2D.kernels))"
     assert python(code).split() == [kernel.digest for kernel in CONV2D.kernels]

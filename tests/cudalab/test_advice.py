@@ -31,6 +31,7 @@ def bounds(text, *arguments):
     return main(["bounds", "k.cu", *arguments])
 
 
+@pytest.mark.slow
 def test_with_no_bounds_the_first_row_is_as_written():
     table = perflab.launch_bounds(hungry(72, "__launch_bounds__(1024, 2)"))
     assert table.bound.tolist() == [1024, 1024, 512, 256]
@@ -96,6 +97,7 @@ def test_a_raw_kernel_brings_its_name_and_options():
     assert row.registers > 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_reads_however_it_was_saved(encoding):
     Path("k.cu").write_bytes(("// café\n" + SAXPY).replace("\n", "\r\n").encode(encoding))

@@ -110,6 +110,7 @@ def test_the_shipped_sweep_is_of_the_present_kernels():
     assert set(live) < set(recorded), "run `make recorded-bounds`"
 
 
+@pytest.mark.slow
 def test_the_command_replaces_the_bound_and_leaves_the_file(mine, capsys):
     assert (
         bounds("--kernel", "hungry", "--arch", "sm_80", "--bounds", "1024,512,256", "--json", "--out", "s.jsonl") == 0
@@ -137,6 +138,7 @@ def test_templates_defines_minimum_blocks_and_several_kernels(mine):
     assert (table[table.kernel == "mine::hungry"].spill_store_bytes > 0).tolist() == [False, False, False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

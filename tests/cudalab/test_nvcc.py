@@ -52,6 +52,7 @@ def built(tmp_path_factory):
     return folder, reported(log)
 
 
+@pytest.mark.slow
 def test_a_whole_program_is_taken_unchanged():
     Path("prototypes.h").write_text(PROTOTYPES)
     Path("program.cu").write_text(PROGRAM)
@@ -93,6 +94,7 @@ def test_figures_are_nvccs_own_as_written_and_under_a_bound(built):
     assert figures(table[~table.as_written]) == reported(nvcc("-cubin", "-arch=sm_90", "-Xptxas", "-v", "edited.cu"))
 
 
+@pytest.mark.slow
 def test_a_register_tile_has_nvccs_64_registers_and_each_row_names_its_compiler():
     Path("k.cu").write_text(GEMM)
     rows = [perflab.launch_bounds("k.cu", bounds="written", compiler=choice).iloc[0] for choice in (None, "nvrtc")]
@@ -109,6 +111,7 @@ def test_what_is_built_is_reported_as_built(built, name):
     assert (set(table.arch), table.bound["hungry"], table.bound.isna()["transpose"]) == ({"sm_90"}, 1024, True)
 
 
+@pytest.mark.slow
 def test_one_kernel_of_a_library_and_what_is_not_in_it(built, capsys):
     library = str(built[0] / "k.so")
     assert main(["bounds", library, "--kernel", "hungry", "--bounds", "256", "--json"]) == 0
@@ -127,6 +130,7 @@ def test_one_kernel_of_a_library_and_what_is_not_in_it(built, capsys):
         assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_library_is_gated(built, capsys):
     Path("old.cu").write_text(hungry(8, "__launch_bounds__(1024, 2)") + SAXPY)
     nvcc("-cubin", "-arch=sm_90", "old.cu")

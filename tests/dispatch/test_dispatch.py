@@ -55,6 +55,7 @@ def test_the_call_runs_the_plan_and_the_plan_follows_the_rates(favourite):
     assert [name for name, other in others.items() if (other == answer).all()] == [favourite]
 
 
+@pytest.mark.slow
 def test_many_shapes_take_no_times_and_bounded_memory(monkeypatch):
     def calls():
         for n in range(100):

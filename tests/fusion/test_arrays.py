@@ -111,6 +111,7 @@ def arrays(*shapes):
     return lambda: [guarded(np.random.default_rng(n).standard_normal(s, np.float32)) for n, s in enumerate(shapes)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", ORDINARY, ids=lambda function: function.__name__)
 def test_ordinary_functions_are_one_loop(function):
     make, fused = arrays(*ORDINARY[function]), strictly(function)
@@ -130,6 +131,7 @@ def test_a_float64_total_does_not_narrow_the_steps_along_its_row(machine, dtype,
     assert f"(length // {lanes})" in perflab.explain(strictly(softmax), randn(*ROWS).astype(dtype)).source
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [None, 0, 2, (0, 2), (1, 2), (-4, 1, 3), ()])
 def test_reductions_over_any_axes_in_any_order(axis):
     x = np.random.default_rng(0).integers(-9, 9, (3, 70, 5, 67)).astype(np.float32)
@@ -137,6 +139,7 @@ def test_reductions_over_any_axes_in_any_order(axis):
         check(lambda x: (x.sum(axis), x - np.max(x, axis=axis, keepdims=True)), view)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["?", "i1", "u8", "f2", "f8"])
 def test_reductions_have_numpys_types(dtype):
     def function(x):
@@ -180,6 +183,7 @@ def test_sums_are_rounded_well_and_the_same_on_any_threads(dtype, shape, axis):
     np.testing.assert_array_equal(fused(x), exact)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", VECTOR_UNITS.values(), ids=VECTOR_UNITS)
 def test_rows_on_every_vector_unit_and_in_pieces(machine, monkeypatch, unit):
     machine(vector_bytes=unit[0], registers=unit[1])
@@ -381,6 +385,7 @@ def until_settled(steps, a, b):
     return a
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [jacobi, iterated, row_by_row, until_settled])
 def test_a_loop_of_time_steps_reuses_its_groups(eager, function):
     fused = eager(function)

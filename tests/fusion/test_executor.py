@@ -87,6 +87,7 @@ def test_common_subexpressions_are_computed_once():
     assert all(part in str(plan) for part in ("def fused(", "in0: float32, contiguous", "numpy.exp", "Bytes moved"))
 
 
+@pytest.mark.slow
 def test_a_loop_on_disk_is_used_at_once():
     perflab.fuse(lambda x: x * 3 - 1, strict=True)(randn(100))
     code = "import numpy, perflab; f = perflab.fuse(lambda y: y * 5 - 2); f(numpy.ones(9999, 'f4')); print(f.stats)"
@@ -206,6 +207,7 @@ def test_methods_and_tensors():
     torch.testing.assert_close(Scaler().apply(torch.from_numpy(X)), torch.tensor([2.0, -4.0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("side", "groups", "filters"), [(3, 1, 19), (1, 1, 19), (3, 19, 19), (3, 19, 38), (3, 1, 1)])
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_activation_runs_inside_every_conv_kernel(side, groups, filters, dtype):

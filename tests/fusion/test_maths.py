@@ -55,6 +55,7 @@ def worst_ulps(name, fused, *arguments):
         return float(np.max(np.abs(got[plain] - exact[plain]) / spacing, initial=0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", UNARY)
 def test_float32_sweep(name):
     fused, chunk = perflab.fuse(ufunc(name), strict=True), STEP << 22
@@ -66,6 +67,7 @@ def test_float32_sweep(name):
     assert worst <= 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", UNARY)
 def test_float64_samples(name):
     x = np.concatenate([special_values(np.float64), samples(np.float64)])
@@ -74,6 +76,7 @@ def test_float64_samples(name):
     assert worst <= 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("name", BINARY)
 def test_two_arguments(name, dtype):

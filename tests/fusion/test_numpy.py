@@ -70,6 +70,7 @@ def accepts(function, *arguments):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_exact_function(dtype):
     rng = np.random.default_rng(0)
@@ -81,6 +82,7 @@ def test_every_exact_function(dtype):
     check(lambda a, b: [*(f(a) for f in unary), *(f(a, b) for f in binary), a**2], a, b, note=str(names))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint32", "int64", "uint64", "float16", "float32", "float64"])
 def test_every_cast(dtype):
     x = awkward_values(dtype, 301, np.random.default_rng(1))
@@ -125,6 +127,7 @@ def random_function(rng, arrays):
     return function
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(30))
 def test_random_graphs_types_and_layouts(seed, monkeypatch):
     rng, numbers = random.Random(seed), np.random.default_rng(seed)
@@ -148,6 +151,7 @@ def f32(*values):
 NAN, INF = np.nan, np.inf
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "arguments", "expected"),
     [

@@ -88,6 +88,7 @@ def test_a_read_is_not_changed_by_a_later_write(interpreted, strict, write):
         assert_same(fused(X), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fuse", [False], indirect=True)
 @pytest.mark.parametrize(
     "read", ["x * c", "x * (x @ c)", "np.where(x > 2, c, x)", "(x * c[::-1]).sum()", "x[:, None] + c"]

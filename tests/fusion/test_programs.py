@@ -180,6 +180,7 @@ def array_history(function, seed):
     return events
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", range(2))
 def test_programs_of_views_writes_reductions_and_breaks(monkeypatch, share):
     """In NumPy's interpreter of graphs, but for a few, since each would compile loops of its own."""

@@ -65,6 +65,7 @@ def test_torchs_answer(interpreted, function, x):
         assert_same(fused(x), function(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_torchs_spellings_are_fused(dtype):
     def elementwise(v):
@@ -247,6 +248,7 @@ RECORDERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECORDERS)
 def test_torch_sees_the_function_as_written(name):
     fused = strictly(lambda v, h=2: v * v * h)
@@ -263,6 +265,7 @@ def test_torch_sees_the_function_as_written(name):
     assert_same(RECORDERS[name](Squares())(V + 1), (V + 1) ** 2)
 
 
+@pytest.mark.slow
 def test_a_fused_function_compiles_by_itself_and_takes_meta_tensors():
     fused = strictly(lambda v: v * v)
     assert_same(torch.compile(fused, fullgraph=True, backend="eager")(V), V * V)

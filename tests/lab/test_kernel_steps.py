@@ -15,6 +15,7 @@ def lab(tmp_path):
     return lab
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mistake", [lambda a, b: a, lambda a, b: a[99]], ids=["wrong", "raises"])
 @pytest.mark.parametrize("is_stepped_again", [True, False])
 def test_a_step_that_an_edit_has_broken_is_dropped(lab, tmp_path, monkeypatch, mistake, is_stepped_again):

@@ -203,6 +203,7 @@ def test_a_wrong_step_is_not_timed_and_a_tile_too_large_shows_its_spills():
     assert large.multiply_adds >= 32 and large.spills
 
 
+@pytest.mark.slow
 def test_importing_perflab_loads_no_notebook_or_cuda_tooling():
     loaded = set(
         python(

@@ -241,6 +241,7 @@ def test_bare_papermill(workspace):
     assert all(expected in text for expected in ("modelled for T4", "1 thread(s)"))
 
 
+@pytest.mark.slow
 def test_a_failing_notebook_exits_1_and_the_index_says_so(workspace, capsys):
     cells = [nbformat.v4.new_code_cell("n = 1", metadata={"tags": ["parameters"]}), nbformat.v4.new_code_cell("1 / n")]
     metadata = {"kernelspec": {"name": "elsewhere", "display_name": "Another Python", "language": "python"}}

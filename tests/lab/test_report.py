@@ -120,6 +120,7 @@ def test_a_file_that_is_not_ours_is_never_overwritten(capsys, name):
     assert {path.name: path.read_text() for path in Path("reports").iterdir()} == {name: "my own"}
 
 
+@pytest.mark.slow
 def test_a_released_report_is_taken_in_and_other_files_are_left_alone():
     Path("reports").mkdir()
     files = json.loads((SAMPLES / "report_0.1.json").read_text()) | {"notes.ipynb": "{", "notes.html": "mine"}
@@ -132,6 +133,7 @@ def test_a_released_report_is_taken_in_and_other_files_are_left_alone():
     assert [Path("reports", name).read_text() for name in ("notes.ipynb", "notes.html")] == ["{", "mine"]
 
 
+@pytest.mark.slow
 def test_a_format_1_report_keeps_every_run_whole_when_another_is_added():
     with tarfile.open(SAMPLES / "report_format_1.tar.xz") as sample:
         stored = {Path(member.name): sample.extractfile(member).read() for member in sample if member.isfile()}

@@ -180,6 +180,7 @@ def test_calibrations_that_end_together_are_all_kept(cache):
     assert sorted(Calibration.read(calibration_path()).rates) == [*range(1, 9)]
 
 
+@pytest.mark.slow
 def test_lapsed_rates_do_not_come_back_when_another_thread_count_is_measured(cache, few_problems):
     replace(made_up(7), code={"cpu/direct_pixels": "older"}).write(calibration_path())
     with pytest.warns(perflab.CalibrationWarning, match="have changed"):

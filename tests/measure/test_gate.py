@@ -206,6 +206,7 @@ def test_bad_input(tmp_path, capsys):
         assert "absent" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_workload(tmp_path, monkeypatch):
     monkeypatch.setattr(gate, "MIN_RESTARTS", 1)
     (tmp_path / "layers.csv").write_text(

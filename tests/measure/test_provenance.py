@@ -98,6 +98,7 @@ def test_results_are_added_only_while_their_file_is_locked(tmp_path, monkeypatch
         records.append_measurements(tmp_path / "new" / "results.jsonl", [])
 
 
+@pytest.mark.slow
 def test_a_file_cut_anywhere_could_not_be_compared(workload, tmp_path):
     whole, cut = tmp_path / "whole.jsonl", tmp_path / "cut.jsonl"
     assert bench(workload, whole).finished.all()

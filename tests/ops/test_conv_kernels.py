@@ -204,6 +204,7 @@ def test_a_kernel_shows_its_task_and_microkernel(kernel, monkeypatch):
     assert re.search("fmadd|fmla|mulps", microkernel.machine_code())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_an_epilogue_reads_a_residual_and_a_value_for_each_channel(machine, kernel, layout):
@@ -223,6 +224,7 @@ def test_an_epilogue_reads_a_residual_and_a_value_for_each_channel(machine, kern
     assert_close(out, np.maximum(reference(problem, *inputs) + residual, 0) * scale)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["direct_channels", "gemm_1x1", "winograd_f4", "depthwise_3x3"])
 def test_a_residual_and_a_clamp_need_no_loop_of_their_own(machine, kernel):
     machine(**TINY_CACHES)
@@ -288,6 +290,7 @@ def test_shipped_rates_have_every_term_that_a_kernel_names(operation, threads):
         assert terms - set(rates[kernel.name]) <= ({"hand-offs"} if threads == 1 else set()), kernel.name
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(problem=problems(dtype="float64"))
 def test_reference_matches_scipy(problem):
@@ -378,6 +381,7 @@ WINOGRAD_FORMS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "scale", "outlier"),
     [

@@ -91,6 +91,7 @@ def test_kernels_match_reference_on_any_geometry(machine, name, data, at_end, we
         check(kernel, problem, at_end, weight_layout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 def test_other_types(name, dtype):
@@ -124,6 +125,7 @@ def test_peers_agree_with_the_reference(name):
                 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("poison", [np.nan, np.inf, 1e30])
 @pytest.mark.parametrize(
     ("name", "options"),

@@ -81,6 +81,7 @@ def test_a_captured_graph_follows_its_input(case, capture):
         torch.testing.assert_close(captured(x), theirs(x), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_vmap_meta_and_the_old_onnx_exporter(case):
     ours, theirs, shape = CASES[case]

@@ -103,6 +103,7 @@ def test_every_offered_value_of_every_parameter(machine, kernel, data):
         check(spelled, problem)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [kernel.name for kernel in UPSAMPLE_BACKWARD.kernels_on("cpu")])
 @settings(max_examples=25)
 @given(data=st.data())

@@ -84,6 +84,7 @@ def test_other_spellings_read_as_the_clean_file(tmp_path, content):
     assert load(tmp_path, content) == load(tmp_path, CLEAN)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "message"),
     [
