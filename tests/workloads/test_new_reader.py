@@ -48,7 +48,10 @@ def new_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(ops, "__path__", [*ops.__path__, str(tmp_path)])
     forget_readers()
     yield
-    del sys.modules["perflab.ops.mean.readers"], sys.modules["perflab.ops.mean"], ops.mean
+    # A test that was skipped has imported nothing.
+    sys.modules.pop("perflab.ops.mean.readers", None)
+    sys.modules.pop("perflab.ops.mean", None)
+    vars(ops).pop("mean", None)
     forget_readers()
 
 
