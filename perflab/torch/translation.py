@@ -22,8 +22,9 @@ from perflab.network.nodes import Elementwise, Foreign, Network, Node
 from perflab.network.values import Term, Value
 from perflab.torch.aliasing import Traced, memory_of, tensors_in, written_by, written_memory
 from perflab.torch.calls import Refused
-from perflab.torch.layers import LAYERS, Site, Unsupported
 from perflab.torch.recorder import DEPENDS_ON_VALUES, Recording
+from perflab.torch.rules import RULES
+from perflab.torch.rules.site import Site, Unsupported
 from perflab.torch.tensors import copied
 
 DTYPES = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
@@ -142,14 +143,14 @@ class _Translator:
 
     def nodes_of(self, node: fx.Node, site: Site) -> list[Node]:
         name = site.operator = site.operator.removesuffix("_")
-        layer = LAYERS.get(name) or LAYERS.get(f"{name}.{getattr(node.target, '_overloadname', '')}")
+        layer = RULES.get(name) or RULES.get(f"{name}.{getattr(node.target, '_overloadname', '')}")
         reads_written, is_written = bool(memory_of(node.all_input_nodes) & self.written), memory_of(node) & self.written
         if name in ("pad", "constant_pad_nd") and not (reads_written or is_written):
             self.note_padding(node, site.output)
         if not (layer or name in FORMULAS):
             raise Unsupported(f"perflab has no kernel for {name}")
         # The parts of a `cat` come to live in its result, and a write to that would reach them.
-        if (reads_written and not layer) or (is_written and layer is LAYERS["cat"]):
+        if (reads_written and not layer) or (is_written and layer is RULES["cat"]):
             raise Unsupported(WRITTEN)
         if all(each in self.constants for each in node.all_input_nodes):
             raise Unsupported("it depends on the weights alone, and each call needs a result of its own")

@@ -295,7 +295,7 @@ def test_float64_beside_tensors_of_other_types(forward):
 
 
 def test_a_rule_that_raises_leaves_its_step_to_torch(monkeypatch):
-    monkeypatch.setitem(translation.LAYERS, "max_pool2d", lambda *_: [][0])
+    monkeypatch.setitem(translation.RULES, "max_pool2d", lambda *_: [][0])
     steps = steps_after_comparing("return self.b(F.max_pool2d(self.a(x), 2))")
     assert [step.kernel is None for step in steps] == [False, True, False]
     assert "rule for max_pool2d failed with IndexError" in steps[1].reason

@@ -1,0 +1,73 @@
+"""Pooling."""
+
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any
+
+from perflab.core.layout import Shape
+from perflab.core.problem import Spec
+from perflab.network.nodes import Node, Unary
+from perflab.network.values import Value
+from perflab.ops.pool.problem import PoolProblem, Windows
+from perflab.torch.rules.site import Rule, Site, Unsupported, as_image, each_axis
+
+
+def _pooling(site: Site, x: Value, averages: bool, windows: Sequence[Windows], output: Value) -> list[Node]:
+    def pose(x: Spec, output: Spec) -> PoolProblem:
+        return PoolProblem(x.shape, averages, tuple(windows), x.dtype, x.layout, output.layout)
+
+    return [Unary(site.name, (site.operator,), output, x, pose, as_image(x, len(windows)))]
+
+
+def _windows(site: Site, size: Any, stride: Any, padding: Any, dilation: Any, counts_padding: bool) -> list[Windows]:
+    """The output's shape already says whether the last window may hang over the edge."""
+    outputs = _pooled_size(site)
+    settings = (each_axis(each, len(outputs)) for each in (size, stride or size, padding, dilation, counts_padding))
+    return list(map(Windows, outputs, *settings))
+
+
+def _pooled_size(site: Site) -> Shape:
+    return site.output.shape[-3 if site.operator.endswith("3d") else -2 :]
+
+
+def max_pool(
+    site: Site, x: Value, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+) -> list[Node]:
+    return _pooling(site, x, False, _windows(site, size, stride, padding, dilation, False), site.output)
+
+
+def avg_pool(
+    site: Site,
+    x: Value,
+    size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> list[Node]:
+    if divisor_override:
+        raise Unsupported("it has a divisor of its own")
+    return _pooling(site, x, True, _windows(site, size, stride, padding, 1, count_include_pad), site.output)
+
+
+def adaptive_pool(site: Site, x: Value, size: Any) -> list[Node]:
+    return _pooling(site, x, "avg" in site.operator, list(map(Windows, _pooled_size(site))), site.output)
+
+
+def over_pixels(site: Site, x: Value, dim: Any = None, keepdim: bool = False) -> list[Node]:
+    """A mean or a maximum of each channel of an image or a volume."""
+    spatial = list(range(2, len(x.shape)))
+    if len(spatial) not in (2, 3) or sorted(axis % len(x.shape) for axis in dim or ()) != spatial:
+        raise Unsupported("it does not reduce over the pixels of an image")
+    output = site.output if keepdim else site.output.viewed(itemgetter((..., *[None] * len(spatial))))
+    return _pooling(site, x, site.operator == "mean", [Windows(1)] * len(spatial), output)
+
+
+RULES: dict[str, Rule] = {
+    **{f"max_pool{rank}d": max_pool for rank in (2, 3)},
+    **{f"avg_pool{rank}d": avg_pool for rank in (2, 3)},
+    **{f"adaptive_{kind}_pool{rank}d": adaptive_pool for kind in ("avg", "max") for rank in (2, 3)},
+    "mean": over_pixels,
+    "amax": over_pixels,
+}

@@ -1,0 +1,66 @@
+"""What every rule is given, and the helpers that rules share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from perflab.core.arguments import per_axis
+from perflab.network.nodes import Elementwise, Node
+from perflab.network.values import Term, Value, View
+
+
+class Unsupported(Exception):
+    """Why torch must run an operator."""
+
+
+@dataclass
+class Site:
+    """`paddings` has, for each tensor that is another with zeros around it, that other and the zeros' widths."""
+
+    name: str
+    operator: str
+    output: Value
+    paddings: dict[Value, tuple[Value, Sequence[int]]]
+
+    @property
+    def heading(self) -> tuple[str, tuple[str, ...], Value]:
+        return self.name, (self.operator,), self.output
+
+    def formula(self, term: Term) -> list[Node]:
+        return [Elementwise(*self.heading, term)]
+
+
+def constant_of(value: Value, what: str) -> np.ndarray:
+    if value.constant is None:
+        raise Unsupported(f"its {what} is computed during the pass")
+    return value.constant
+
+
+def bias_of(bias: Value | None, filters: int, x: Value) -> np.ndarray:
+    array = np.zeros((), x.dtype) if bias is None else constant_of(bias, "bias")
+    if array.ndim > 1:
+        raise Unsupported("its bias has several axes")
+    return np.broadcast_to(array, filters).copy()
+
+
+def as_image(x: Value, spatial_axes: int) -> View:
+    """Adds the batch and the rows, where they are left out."""
+    batch = None if len(x.shape) == spatial_axes + 1 else slice(None)
+    return itemgetter((batch, slice(None), None) if spatial_axes == 1 else (batch,))
+
+
+def each_axis(given: Any, spatial_axes: int, rows: int = 0) -> tuple[Any, ...]:
+    """One number stands for every axis. Where there are no rows, `rows` is their setting."""
+    each = per_axis("", given, spatial_axes)
+    return (rows, *each) if spatial_axes == 1 else each
+
+
+def by_channel(x: Value, array: np.ndarray) -> Value:
+    shape = (-1, *[1] * (len(x.shape) - 2)) if x.shape else ()
+    return Value.of(array.astype(x.dtype).reshape(shape))
+
+
+Rule = Callable[..., list[Node]]
