@@ -9,13 +9,15 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping, Set
 from functools import cache, cached_property, partial
+from operator import attrgetter
 from pathlib import Path
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from perflab.core.files import PACKAGE
+from perflab.core.guard import ABSENT, Guard, contents_of
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _KERNEL_PACKAGES = "perflab.ops.", "perflab.fusion.", "perflab.backends.", "perflab.loops."
@@ -68,34 +70,29 @@ class Snapshot:
         seen: dict[int, Any] = {}
         self._digest = _digest(_described(self._roots, seen, False))
         functions = [f for _, f in seen.values() if isinstance(f, FunctionType) and _is_users(f)]
-        places = {(id(space), name): (space, name) for f in functions for space, name in _places_read(f)}
-        readings: list[tuple[Any, str]] = [(f, "__code__") for f in functions]
-        readings += [
-            (space, f"get({name!r})")
-            for space, name in places.values()
-            if (name in space or not hasattr(builtins, name)) and not isinstance(space.get(name), ModuleType)
-        ]
         imports = [name for f in functions for name in _operands(f.__code__, "IMPORT_NAME") if name]
         self._reached = Reached([value for _, value in seen.values()], imports)
+        self.holds = _guard_on(functions, self._reached.values).compiled()
+
+
+def _guard_on(functions: list[FunctionType], reached: list[Any]) -> Guard:
+    """It watches what names are bound to, and nothing inside those objects."""
+    guard = Guard()
+    places = {(id(space), name): (space, name) for function in functions for space, name in _places_read(function)}
+    for space, name in places.values():
+        if (name in space or not hasattr(builtins, name)) and not isinstance(space.get(name), ModuleType):
+            guard.watch_object(space.get, name, name)
+    for function in functions:
+        guard.watch_object(attrgetter("__code__"), function, function.__name__)
+        for cell in function.__closure__ or ():
+            # One that has nothing yet may be for a helper that is still to be defined.
+            if callable(contents := contents_of(cell)) or contents is None or contents is ABSENT:
+                guard.watch_object(contents_of, cell, function.__name__)
+    for module in reached:
         # Reloading gives a module a new spec.
-        readings += [(v, "__spec__") for v in self._reached.values if type(v) is ModuleType and is_installed(v)]
-        for cell in (cell for f in functions for cell in f.__closure__ or ()):
-            if callable(_content(cell)):
-                readings.append((cell, "cell_contents"))
-            elif _content(cell) is None:
-                # It may be a helper that is yet to be defined.
-                readings.append((partial(_content, cell), "__call__()"))
-        self.holds = _guard(readings)
-
-
-def _guard(readings: list[tuple[Any, str]]) -> Callable[[], bool]:
-    """Whether each `holder.reading` is what it is now. It runs on every call, so it is one expression and no loop."""
-    scope, tests = {}, []
-    for number, (holder, reading) in enumerate(readings):
-        scope[f"holder{number}"] = holder
-        scope[f"value{number}"] = eval(f"holder{number}.{reading}", scope)
-        tests.append(f"holder{number}.{reading} is value{number}")
-    return eval(f"lambda: {' and '.join(tests) or True}", scope)
+        if type(module) is ModuleType and is_installed(module):
+            guard.watch_object(attrgetter("__spec__"), module, module.__name__)
+    return guard
 
 
 def loaded_digest(function: Callable[..., Any]) -> str:
@@ -185,7 +182,7 @@ def _parts(value: Any) -> list[Any]:
         return [value.fget]
     if isinstance(value, FunctionType) and not is_library(value.__code__.co_filename):
         read = [space[name] for space, name in _places_read(value) if name in space]
-        cells = map(_content, value.__closure__ or ())
+        cells = _closed_over(value)
         imported = _imported_inside(value.__code__) if _is_users(value) else []
         return [_undocumented(value), value.__defaults__, value.__kwdefaults__, *cells, *read, *imported]
     if isinstance(value, cached_property):
@@ -222,7 +219,7 @@ def _places_read(function: FunctionType) -> list[tuple[dict[str, Any], str]]:
     space, names = function.__globals__, [name for code in _codes_in(function.__code__) for name in code.co_names]
     own = globals_read(function) if _is_users(function) else names
     places = [(space, name) for name in own]
-    holders = [*(space.get(name) for name in own), *map(_content, function.__closure__ or ())]
+    holders = [*(space.get(name) for name in own), *_closed_over(function)]
     for module in holders:
         if isinstance(module, ModuleType) and not is_library(getattr(module, "__file__", None)):
             found = [name for name in names if name in vars(module)]
@@ -252,11 +249,9 @@ def _operands(code: CodeType, instruction: str) -> list[str]:
     ]
 
 
-def _content(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
+def _closed_over(function: FunctionType) -> list[Any]:
+    """None stands for an empty cell."""
+    return [None if each is ABSENT else each for each in map(contents_of, function.__closure__ or ())]
 
 
 def is_installed(module: ModuleType) -> bool:

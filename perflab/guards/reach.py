@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Set
 from contextvars import ContextVar
 from functools import partial
-from operator import attrgetter, call
+from operator import call
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -28,13 +28,12 @@ from weakref import ReferenceType
 
 import numpy as np
 
+from perflab.core.guard import ABSENT, FUNCTION_PARTS, Guard, contents_of
 from perflab.core.identity import is_library
 from perflab.guards.bytecode import Line
-from perflab.guards.guard import Guard
 from perflab.guards.known import CONTAINER_TYPES, REFLECTIVE, WRAPPER_TYPES, Known, is_compiled
 
 OWN = "the attribute "
-_ABSENT = object()
 _ARRAY_FUNCTION = type(np.sum)
 
 
@@ -100,12 +99,12 @@ class Reach:
         """A module that is only passed through, as in `torch.relu`, gives up that one name."""
         label, *attributes = path
         value = self._bound(self.outside, namespace, label, label)
-        value = builtins.get(label) if value is _ABSENT else value
+        value = builtins.get(label) if value is ABSENT else value
         for name in attributes:
             if not isinstance(value, ModuleType):
                 break
             found = self._bound(self.outside, vars(value), name, f"{label}.{name}")
-            if found is _ABSENT:
+            if found is ABSENT:
                 break
             value, label = found, f"{label}.{name}"
         self._queue.append((value, label))
@@ -124,7 +123,7 @@ class Reach:
             guard.watch_object(namespace.get, name, label)
             if namespace.get(name) is None:
                 guard.watch_object(namespace.__contains__, name, label)
-        return namespace.get(name, _ABSENT)
+        return namespace.get(name, ABSENT)
 
     def _use(self, key: str | CodeType) -> None:
         self._used.add(key)
@@ -173,7 +172,7 @@ class Reach:
         return True
 
     def _open_function(self, function: FunctionType, label: str) -> None:
-        for read in _FUNCTION_PARTS:
+        for read in FUNCTION_PARTS:
             self._queue.append((self.outside.watch_object(read, function, label), f"a default of {label}"))
         self._queue += zip(function.__closure__ or (), function.__code__.co_freevars, strict=True)
 
@@ -273,21 +272,13 @@ def _in_slot(slot: MemberDescriptorType, holder: Any) -> Any:
     try:
         return slot.__get__(holder)
     except AttributeError:
-        return _ABSENT
-
-
-def _in_cell(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _ABSENT
+        return ABSENT
 
 
 # No attribute has this name.
 _REFLECTION = "any name"
-_FUNCTION_PARTS = attrgetter("__code__"), attrgetter("__defaults__"), attrgetter("__kwdefaults__")
 _REFERENCES: dict[type, Callable[[Any], Any]] = {
-    CellType: _in_cell,
+    CellType: contents_of,
     ReferenceType: call,
-    ContextVar: lambda variable: variable.get(_ABSENT),
+    ContextVar: lambda variable: variable.get(ABSENT),
 }

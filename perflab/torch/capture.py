@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from perflab.guards.guard import Guard
+from perflab.core.guard import Guard
 from perflab.guards.observer import observed
 from perflab.torch.agreement import Comparison, disagreement
 from perflab.torch.calls import Call, Form, Refused, kind_of

@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from perflab.guards.guard import Guard
+from perflab.core.guard import ABSENT, Guard
 from perflab.guards.known import PYTHON_AND_NUMPY
 from perflab.guards.proxies.proxy import Method
 
-ABSENT: Any = object()
 # A longer container would take too long to check on each call.
 MAX_GUARDED_ITEMS = 256
 _CONTAINERS: tuple[type, ...] = list, dict, type({}.keys()), type({}.values()), type({}.items())

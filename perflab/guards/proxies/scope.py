@@ -10,12 +10,12 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache, partial
-from operator import attrgetter
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
+from perflab.core.guard import ABSENT, FUNCTION_PARTS, contents_of
 from perflab.guards.bytecode import lines_of, opcodes_of
-from perflab.guards.proxies.reads import ABSENT, Reads
+from perflab.guards.proxies.reads import Reads
 
 # These reach past a proxy, to an object's real class or to the real namespace.
 _DIRECT_STATEMENTS = {
@@ -25,7 +25,6 @@ _DIRECT_STATEMENTS = {
     **dict.fromkeys(("MATCH_CLASS", "MATCH_MAPPING", "MATCH_SEQUENCE"), "a match statement"),
 }
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_FUNCTION_PARTS = attrgetter("__code__"), attrgetter("__defaults__"), attrgetter("__kwdefaults__")
 _OWN_NAMES = "__builtins__", "__name__"
 _CALL_NAME = "__the_call__"
 _CALL = compile(f"{_CALL_NAME}()", "", "eval")
@@ -91,7 +90,7 @@ class Scope:
         """The copy that runs on proxies."""
         if function not in self._entered:
             code, label = function.__code__, f"the definition of {function.__name__}"
-            for place, read in enumerate(_FUNCTION_PARTS):
+            for place, read in enumerate(FUNCTION_PARTS):
                 self.reads.watch(function, place, read, function, label)
             self.reads.can_read(len, function.__kwdefaults__)
             cells = zip(function.__closure__ or (), code.co_freevars, strict=True)
@@ -169,13 +168,6 @@ class _Locals(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._variables())
-
-
-def contents_of(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return ABSENT
 
 
 def put_in(cell: CellType, contents: Any) -> None:

@@ -1,14 +1,29 @@
-"""Tells whether the objects that a function has read are still as they were."""
+"""Tells whether the objects that a function reads are still as they were.
+
+Its users differ only in how they find those objects: a fused function by proxies, a whole model by watching each line
+run, and a user's kernel, which must not be run, from the names in its code.
+"""
 
 from collections.abc import Callable, Collection
 from functools import lru_cache
 from itertools import chain
-from operator import call, is_
-from types import CodeType
+from operator import attrgetter, call, is_
+from types import CellType, CodeType
 from typing import Any, cast
 
 Read = Callable[[Any], Any]
+# Stands for a name that is not bound, or a cell that is empty.
+ABSENT: Any = object()
+# All that can be replaced in a function itself.
+FUNCTION_PARTS = attrgetter("__code__"), attrgetter("__defaults__"), attrgetter("__kwdefaults__")
 _NO_LABEL = "its own attributes"
+
+
+def contents_of(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return ABSENT
 
 
 class _Readings:
@@ -32,7 +47,7 @@ class _Readings:
 class Guard:
     """Each thing is watched under a label, which names it to the user."""
 
-    def __init__(self, immutable_types: Collection[type]) -> None:
+    def __init__(self, immutable_types: Collection[type] = ()) -> None:
         self._immutable_types = immutable_types
         self._identical, self._equal = _Readings(), _Readings()
         self._collections, self._items, self._item_labels = list[Collection[Any]](), list[Any](), list[str]()
