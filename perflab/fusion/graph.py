@@ -12,7 +12,7 @@ import numpy as np
 TRANSCENDENTAL = frozenset({
     "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "arcsin", "arccos", "arctan",
     "arctan2", "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "cbrt", "hypot", "power", "power_by_scalar",
-    "logaddexp", "erf", "erfc", "ndtr", "expit",
+    "logaddexp", "erf", "erfc", "ndtr", "expit", "gelu", "gelu_tanh", "mish", "silu",
 })  # fmt: skip
 # Over the axes that the graph's problem names.
 REDUCTIONS = frozenset({"sum", "compensated_sum", "max", "min"})

@@ -11,6 +11,7 @@ import numpy as np
 
 from perflab.core.layout import Shape
 from perflab.fusion.graph import REDUCTIONS, Graph, Step
+from perflab.fusion.torch_formulas import ACTIVATIONS
 
 
 class Part(NamedTuple):
@@ -56,7 +57,7 @@ class Part(NamedTuple):
             return methodcaller("astype", step.dtype)
         if name in REDUCTIONS:
             return reduce
-        return getattr(np, name, None) or getattr(import_module("scipy.special"), name)
+        return ACTIVATIONS.get(name) or getattr(np, name, None) or getattr(import_module("scipy.special"), name)
 
 
 def _steps_read(step: Step) -> tuple[int, ...]:

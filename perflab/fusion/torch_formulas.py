@@ -8,6 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 Term = Any
 
 
@@ -32,9 +34,7 @@ def _if_positive(x: Term, chosen: Term, otherwise: Term) -> Term:
 
 
 def _gelu(x: Term, approximate: str = "none") -> Term:
-    if approximate == "tanh":
-        return x * 0.5 * (_step("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
-    return x * 0.5 * (_step("erf", x * math.sqrt(0.5)) + 1)
+    return _step("gelu_tanh" if approximate == "tanh" else "gelu", x)
 
 
 def _softplus(x: Term, beta: float = 1, threshold: float = 20) -> Term:
@@ -49,16 +49,31 @@ def _power(x: Any, exponent: Any) -> Term | None:
     return _step("square", x) if exponent == 2 else x * x * x if exponent == 3 else None
 
 
+def _gelu_in_numpy(x: np.ndarray) -> np.ndarray:
+    from scipy.special import ndtr
+
+    return x * ndtr(x)
+
+
+# The steps that NumPy lacks, in its terms. A compiled loop has one function for each.
+ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "gelu": _gelu_in_numpy,
+    "gelu_tanh": lambda x: x / (1 + np.exp((x + x * x * x * 0.044715) * (-2 * math.sqrt(2 / math.pi)))),
+    "hardswish": lambda x: x * np.clip(x + 3, 0, 6) * (1 / 6),
+    "mish": lambda x: x * np.tanh(np.log1p(np.exp(x))),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+}
+
 _AS_IN_NUMPY = (
-    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "square", "reciprocal", "erf", "erfc", "sin",
-    "cos", "tan", "sinh", "cosh", "tanh", "floor", "ceil", "trunc",
-)  # fmt: skip
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "square", "reciprocal", "erf", "erfc"),
+    *("sin", "cos", "tan", "sinh", "cosh", "tanh", "floor", "ceil", "trunc"),
+)
 _RENAMED = {"sigmoid": "expit", "neg": "negative", "abs": "absolute", "mul": "multiply"}
 _RENAMED |= {name: f"arc{name[1:]}" for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh", "atan2")}
 
 # A rule gives None for arguments that it does not cover.
 FORMULAS: dict[str, Callable[..., Term | None]] = {
-    **{name: partial(_step, name) for name in (*_AS_IN_NUMPY, "maximum", "minimum")},
+    **{name: partial(_step, name) for name in (*_AS_IN_NUMPY, "maximum", "minimum", "hardswish", "silu", "mish")},
     **{name: partial(_step, function) for name, function in _RENAMED.items()},
     "add": lambda x, other, alpha=1: _step("add", x, _scaled(other, alpha)),
     "sub": lambda x, other, alpha=1: _step("subtract", x, _scaled(other, alpha)),
@@ -74,10 +89,7 @@ FORMULAS: dict[str, Callable[..., Term | None]] = {
     "relu6": lambda x: _clamp(x, 0, 6),
     "hardtanh": lambda x, min_val=-1, max_val=1: _clamp(x, min_val, max_val),
     "hardsigmoid": lambda x: _clamp(x + 3, 0, 6) * (1 / 6),
-    "hardswish": lambda x: x * _clamp(x + 3, 0, 6) * (1 / 6),
     "leaky_relu": lambda x, negative_slope=0.01: _if_positive(x, x, x * negative_slope),
-    "silu": lambda x: x / (_step("exp", _step("negative", x)) + 1),
-    "mish": lambda x: x * _step("tanh", _step("log1p", _step("exp", x))),
     "gelu": _gelu,
     "elu": _elu,
     "softplus": _softplus,

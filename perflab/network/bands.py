@@ -150,9 +150,14 @@ def _band(members: list[Conv], image: int, rows: range, channels: slice | None) 
             x = Value(shape, weight.dtype, dense_strides(shape, "channels_last"))
         operands = {value: Term.of(conv.beside_output(value).viewed(part)) for value in conv.inputs[1:]}
         piece = replace(
-            conv, x=x, output=pieces[0].x if pieces else conv.output.viewed(part), lift=np.asarray,
-            weight=weight, bias=conv.bias[filters], epilogue=conv.epilogue and conv.epilogue.replaced(operands),
+            conv,
+            x=x,
+            output=pieces[0].x if pieces else conv.output.viewed(part),
+            lift=np.asarray,
+            weight=weight,
+            bias=conv.bias[filters],
+            epilogue=conv.epilogue and conv.epilogue.replaced(operands),
             options=replace(options, weight_shape=weight.shape, padding=padding, groups=groups),
-        )  # fmt: skip
+        )
         pieces, rows = [piece, *pieces], seen
     return pieces

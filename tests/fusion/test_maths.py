@@ -8,10 +8,12 @@ import pytest
 import scipy.special
 
 import perflab
-from perflab.fusion.graph import TRANSCENDENTAL
+from perflab.fusion.graph import TRANSCENDENTAL, Graph, Step
+from perflab.fusion.op import fused as run_graph
+from perflab.fusion.torch_formulas import ACTIVATIONS
 
 BINARY = ["arctan2", "hypot", "power"]
-UNARY = sorted(TRANSCENDENTAL - {*BINARY, "power_by_scalar", "logaddexp", "erfc", "ndtr"})
+UNARY = sorted(TRANSCENDENTAL - {*BINARY, *ACTIVATIONS, "power_by_scalar", "logaddexp", "erfc", "ndtr"})
 # Every 1021st bit pattern reaches each binade 8,000 times. PERFLAB_TEST_SWEEP_STEP=1 tries every float32.
 STEP = int(os.environ.get("PERFLAB_TEST_SWEEP_STEP", 1021))
 
@@ -101,6 +103,26 @@ def test_the_tails_of_erfc_and_ndtr_keep_their_digits(dtype):
         assert np.max(np.abs(fused(x) - exact) / np.spacing(exact.astype(dtype))) <= 7
         ends = np.array([0, np.inf, -np.inf, np.nan, 1e30, -1e30], dtype)
         np.testing.assert_allclose(fused(ends), function(ends), rtol=np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_an_activation_is_within_3_ulp_of_its_argument(name, dtype):
+    """Against its formula in float64, whose own rounding is then allowed too."""
+    x = np.concatenate([special_values(dtype), samples(dtype), np.linspace(-100, 100, 200_001, dtype=dtype)])
+    if dtype == np.float32:
+        x = np.concatenate([x, np.arange(0, 1 << 32, max(STEP, 64) * 7).astype(np.uint32).view(dtype)])
+    graph = Graph((Step("operand", (0,), np.dtype(dtype)), Step(name, (0,), np.dtype(dtype))), (1,))
+    got = run_graph(graph, x.shape, x)
+    with np.errstate(all="ignore"):
+        exact, rounded = ACTIVATIONS[name](x.astype(np.float64)), ACTIVATIONS[name](x)
+        plain = np.isfinite(rounded)
+        ulps = np.abs(got - exact)[plain] / np.spacing(np.minimum(np.abs(x[plain]), np.finfo(dtype).max / 2))
+    np.testing.assert_array_equal(got[~plain], rounded[~plain])
+    print(f"{name} {dtype.__name__}: {ulps.max():.2f} ulp")
+    assert ulps.max() <= (3 if dtype == np.float32 else 5)
+    # A large argument must not leave a small share of itself.
+    assert not got[(x < -800) & plain].any()
 
 
 def test_logaddexp():

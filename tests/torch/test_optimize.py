@@ -16,6 +16,7 @@ import scipy.special
 
 import perflab
 from perflab.backends.cpu.host import host_target
+from perflab.fusion.torch_formulas import ACTIVATIONS
 from perflab.network import bands, choice, runner
 
 torch = pytest.importorskip("torch")
@@ -129,7 +130,9 @@ def evaluated(term, x):
     if (operand := term.operand) is not None:
         constant = getattr(operand, "constant", operand)
         return x if constant is None else torch.tensor(constant, dtype=x.dtype)
-    function = getattr(np, term.function, None) or getattr(scipy.special, term.function)
+    function = (
+        ACTIVATIONS.get(term.function) or getattr(np, term.function, None) or getattr(scipy.special, term.function)
+    )
     with np.errstate(all="ignore"):
         return torch.as_tensor(function(*(evaluated(each, x).numpy() for each in term.arguments)))
 

@@ -81,6 +81,11 @@ BINARY(right_shift, wrapping(b) < 8 * sizeof(T) ? T(a >> b) : T(a < T(0) ? -1 : 
 
 // Written so that neither end overflows before it should.
 UNARY(expit, x < 0 ? exp(x) / (1 + exp(x)) : 1 / (1 + exp(-x)))
+UNARY(silu, x / (1 + exp(-x)))
+UNARY(gelu, x * T(0.5) * erfc(x * T(-0.7071067811865476)))
+UNARY(gelu_tanh, x / (1 + exp((x + x * x * x * T(0.044715)) * T(-1.5957691216057308))))
+UNARY(mish, x * tanh(log1p(exp(x))))
+UNARY(hardswish, x * minimum(maximum(x + 3, T(0)), T(6)) * T(1.0 / 6))
 BINARY(logaddexp, a == b ? a + T(0.6931471805599453) : maximum(a, b) + log1p(exp(-absolute(a - b))))
 BINARY(power_by_scalar, b == 2 ? a * a : b == 3 ? a * a * a : b == T(0.5) ? sqrt(a) : b == -1 ? 1 / a : power(a, b))
 

@@ -88,8 +88,13 @@ def epilogue_of(graph: Graph, operands: tuple[int | bytes, ...], span_bytes: int
     constants = np.frombuffer(b"".join(words), np.int64)
     return Epilogue(
         lambda motions: Variant(graph, motions, span_bytes).routine(),
-        places, itemsizes, constants, _inline(graph, operands), graph, finish_in_place,
-    )  # fmt: skip
+        places,
+        itemsizes,
+        constants,
+        _inline(graph, operands),
+        graph,
+        finish_in_place,
+    )
 
 
 def _inline(graph: Graph, operands: tuple[int | bytes, ...]) -> Inline | None:

@@ -129,9 +129,16 @@ class ConvProblem(ConvOptions, Problem):
     @staticmethod
     def of(options: ConvOptions, input_shape: Shape, dtype: Any, layout: Layout, prepared: bool) -> ConvProblem:
         return ConvProblem(
-            options.weight_shape, options.stride, options.padding, options.dilation, options.groups,
-            tuple(input_shape), np.dtype(dtype), layout, prepared,
-        )  # fmt: skip
+            options.weight_shape,
+            options.stride,
+            options.padding,
+            options.dilation,
+            options.groups,
+            tuple(input_shape),
+            np.dtype(dtype),
+            layout,
+            prepared,
+        )
 
     def __post_init__(self) -> None:
         check_input(shape := self.input_shape, self.rank)
@@ -238,19 +245,26 @@ class ConvProblem(ConvOptions, Problem):
         """A conv along one axis, on an image one row high."""
         (batch, channels, length), (*filters, taps) = self.input_shape, self.weight_shape
         return replace(
-            self, input_shape=(batch, channels, 1, length), weight_shape=(*filters, 1, taps),
-            stride=(1, *self.stride), padding=((0, 0), *self.padding), dilation=(1, *self.dilation),
-        )  # fmt: skip
+            self,
+            input_shape=(batch, channels, 1, length),
+            weight_shape=(*filters, 1, taps),
+            stride=(1, *self.stride),
+            padding=((0, 0), *self.padding),
+            dilation=(1, *self.dilation),
+        )
 
     def by_planes(self) -> ConvProblem:
         """One volume's conv as that of a batch of images: for each output plane, the planes under the filter, stacked
         as further channels."""
         (_, channels, _, *size), (filters, _, deep, *taps) = self.input_shape, self.weight_shape
         return replace(
-            self, input_shape=(self.output_shape[2], deep * channels, *size),
+            self,
+            input_shape=(self.output_shape[2], deep * channels, *size),
             weight_shape=(filters, deep * self.channels, *taps),
-            stride=self.stride[1:], padding=self.padding[1:], dilation=self.dilation[1:],
-        )  # fmt: skip
+            stride=self.stride[1:],
+            padding=self.padding[1:],
+            dilation=self.dilation[1:],
+        )
 
     def __str__(self) -> str:
         return described(self)

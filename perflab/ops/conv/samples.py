@@ -55,9 +55,12 @@ def awkward(rank: int) -> Iterator[ConvProblem]:
     channels = (5, 7, 1), (16, 16, 1), (6, 9, 3), (5, 5, 5), (38, 38, 19)
     sides = (3, 3, 3), (1, 1, 1), (2, 5, 5), (1, 7, 7), (3, 2, 3)
     geometries = (
-        ((1, 1, 1), "same", (1, 1, 1)), ((1, 1, 1), "valid", (1, 1, 1)), ((2, 2, 2), (1, 1, 1), (1, 1, 1)),
-        ((3, 2, 1), ((2, 1), (0, 2), (1, 0)), (1, 1, 1)), ((1, 1, 1), "same", (2, 1, 2)),
-    )  # fmt: skip
+        ((1, 1, 1), "same", (1, 1, 1)),
+        ((1, 1, 1), "valid", (1, 1, 1)),
+        ((2, 2, 2), (1, 1, 1), (1, 1, 1)),
+        ((3, 2, 1), ((2, 1), (0, 2), (1, 0)), (1, 1, 1)),
+        ((1, 1, 1), "same", (2, 1, 2)),
+    )
     cases = list(product(sides, channels, geometries, LAYOUTS[::-1]))
     for side, (inputs, filters, groups), geometry, layout in cases[:: 1 if rank == 2 else 7]:
         stride, padding, dilation = (each if isinstance(each, str) else each[-rank:] for each in geometry)

@@ -130,9 +130,16 @@ class TransposedProblem(TransposedOptions, Problem):
         for axes in product(*map(self._phases_along, range(self.rank))):
             inputs, taps, outputs, padding = zip(*axes, strict=True)
             problem = ConvProblem(
-                (filters, channels // self.groups, *map(len, taps)), (1,) * self.rank, padding, dilation, self.groups,
-                (batch, channels, *map(len, inputs)), self.dtype, self.layout, prepared=False,
-            )  # fmt: skip
+                (filters, channels // self.groups, *map(len, taps)),
+                (1,) * self.rank,
+                padding,
+                dilation,
+                self.groups,
+                (batch, channels, *map(len, inputs)),
+                self.dtype,
+                self.layout,
+                prepared=False,
+            )
             phases.append(Phase(problem, *((..., *map(_as_slice, each)) for each in (inputs, taps, outputs))))
         return phases
 

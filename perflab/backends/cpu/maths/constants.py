@@ -111,3 +111,23 @@ def _flattened_erfc(ratio: Decimal) -> Decimal:
 
 # From 0 to where it rounds to 0, erfc(x) = exp(-x^2) (1 + P((x - ERFC_PIVOT) / (x + ERFC_PIVOT))) / (1 + 2 x).
 ERFC = _polynomials(_flattened_erfc, -1, (ERFC_END - ERFC_PIVOT) / (ERFC_END + ERFC_PIVOT), 11, 23)
+
+
+def _log2_of_tail(x: Decimal) -> Decimal:
+    """That of the normal distribution beyond x, plus 1, over x."""
+    half_square = x * x / 2
+    return (1 - half_square.sqrt() * _erf_over_x(half_square)).ln() / Decimal(2).ln() / x
+
+
+def _exp_after_one(base: float) -> tuple[float, ...]:
+    """Of base^r, for r within half a doubling of 0. It is exactly 1 at 0."""
+    scale = math.log(base)
+    terms = _interpolated(_series(lambda k: (1, factorial(k + 1))), -0.347, 0.347, 5)
+    return 1.0, *(term * scale**power for power, term in enumerate(terms, 1))
+
+
+# The activations use these in float32 alone. The first two have a term fewer than EXP, and are within 2e-7.
+EXP_SHORT, EXP2_SHORT = (_exp_after_one(math.e),) * 2, (_exp_after_one(2),) * 2
+# The normal tail beyond x is 2^P(x), to within 2e-8. Past the nodes the tail shrinks faster than P strays, and P falls
+# for ever.
+LOG2_TAIL = ((-1.0, *_interpolated(_log2_of_tail, 0, 3.1, 8)),) * 2

@@ -40,13 +40,36 @@ from perflab.backends.cpu.types import Vector
 from perflab.backends.cpu.vectors import any_lane
 
 __all__ = [
-    "arccosh", "arcsinh", "arctanh", "cbrt", "cosh", "erf", "erfc", "exp", "exp2", "expit", "expm1", "hypot", "log",
-    "log1p", "log2", "log10", "logaddexp", "ndtr", "power", "power_by_scalar", "sinh", "tanh",
-]  # fmt: skip
+    "arccosh",
+    "arcsinh",
+    "arctanh",
+    "cbrt",
+    "cosh",
+    "erf",
+    "erfc",
+    "exp",
+    "exp2",
+    "expit",
+    "expm1",
+    "hypot",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "logaddexp",
+    "ndtr",
+    "power",
+    "power_by_scalar",
+    "sinh",
+    "tanh",
+]
 
 LOG2_E, LOG10_E, LOG10_2, ROOT_HALF = math.log2(math.e), math.log10(math.e), math.log10(2), math.sqrt(0.5)
 # Beyond these, exp is 0 or infinite, and half of it too.
 EXP_RANGE = 105.0, 746.0
+# Here exp has overflowed, and half its power of two has just done so.
+EXPIT_END = 89.4, 710.5
+TWICE_EXP = tuple((2.0, 2.0, *(2 * term for term in terms)) for terms in EXP)
 # Beyond this, x + 1 and x * x + 1 are x and x * x.
 LARGE = 2.0**28
 _to_float64, _library_power = CASTS["to_float64"], from_c_library("pow")
@@ -66,6 +89,16 @@ def _nearest_integer(x: Vector, factor: float) -> tuple[Vector, Vector]:
 
 def _two_to(n: Vector, like: Vector) -> Vector:
     return from_bits((n + by_type(like, EXPONENT_BIAS)) << by_type(like, MANTISSA_BITS))
+
+
+def whole_and_power(x: Vector, factor: float, less: int) -> tuple[Vector, Vector]:
+    """The integer n nearest to x * factor, and 2^(n - less). One step past the normal powers, that is 0 or infinite.
+
+    The rounding adds the exponent's bias too, so the power is one shift away.
+    """
+    rounder = by_type(x, ROUNDER) + (by_type(x, EXPONENT_BIAS) - less)
+    shifted = fused(x, factor, rounder)
+    return shifted - rounder, from_bits(bits_of(shifted) << by_type(x, MANTISSA_BITS))
 
 
 def _scaled(x: Vector, n: Vector) -> Vector:
@@ -108,7 +141,11 @@ def expm1(x: Vector) -> Vector:
 
 
 def expit(x: Vector) -> Vector:
-    return 1 / (1 + exp(-x))
+    """1 / (1 + exp(-x)). Half the power is still finite where exp is about to overflow."""
+    x = _clamped(-x, -40.0, by_type(x, EXPIT_END))
+    (whole, half_power), ln2 = whole_and_power(x, LOG2_E, 1), by_type(x, LN2)
+    r = fused(whole, -ln2[1], fused(whole, -ln2[0], x))
+    return 1 / fused(polynomial(r, TWICE_EXP), half_power, 1)
 
 
 def tanh(x: Vector) -> Vector:
