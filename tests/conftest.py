@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import perflab
-from perflab.backends.cpu import job
+from perflab.backends.cpu import job, pool
 from perflab.backends.cpu.gemm import pack
 from perflab.backends.cpu.host import host_target
 from perflab.backends.cuda import device
@@ -27,6 +27,9 @@ CACHE = Path(__file__).parents[1] / ".pytest_cache" / "perflab"
 (CACHE / "code").mkdir(parents=True, exist_ok=True)
 os.environ["PERFLAB_CACHE_DIR"] = str(CACHE)
 os.environ.pop("PERFLAB_NUM_THREADS", None)
+os.environ.pop("OMP_NUM_THREADS", None)
+# So that a test of four threads has four, on a machine with two cores too.
+pool.allowed_processors = lambda: pool.MAX_THREADS
 # Tests run side by side, so the processes that they start always find the host busy.
 os.environ["PYTHONWARNINGS"] = "ignore:The host was busy"
 # Without bytecode, each of those processes would take a second longer to start.

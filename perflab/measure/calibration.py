@@ -16,6 +16,7 @@ import numpy as np
 import perflab.ops.moments.op
 import perflab.ops.pool.op  # noqa: F401  (only whole models call these)
 from perflab.backends.cpu.host import host_target
+from perflab.backends.cpu.pool import current_target
 from perflab.backends.cuda import device as cuda
 from perflab.backends.cuda.work import HOST, HOST_TERMS
 from perflab.core.errors import CalibrationWarning
@@ -66,7 +67,7 @@ def calibrate(*, device: str | None = None, progress: bool = True) -> None:
 
 def ensure_calibrated(progress: bool) -> None:
     own = state.own_calibration()
-    if own is None or state.get_num_threads() not in own.rates:
+    if own is None or current_target().threads not in own.rates:
         calibrate(device="cpu", progress=progress)
 
 
@@ -103,13 +104,13 @@ def measure_rates(device: Device, progress: bool, tuned: GpuCalibration | None =
     cold = in_batches((p for p in problems if p.is_cold), COLD_PROBLEMS_PER_BATCH, lambda problem: 0)
     kernels = {name: [k for k in op.kernels_on(device.name) if k.rates is None] for name, op in OPERATIONS.items()}
     device.warm_up()
-    title = f"Calibrating the {device.target.name} at {state.get_num_threads()} thread(s)"
+    title = f"Calibrating the {device.target.name} at {current_target().threads} thread(s)"
     with progress_bar(title, len(problems), progress) as advance:
         for batch in chain(cold, warm):
             timed, seconds = time_kernels(batch, kernels, device, tuned)
             for name, sample in timed:
                 samples[name].append(sample)
-            shares.append(share_of_cores(host_target(state.get_num_threads()), 0.05))
+            shares.append(share_of_cores(current_target(), 0.05))
             for _ in batch:
                 advance()
             if (spent := spent + seconds) > MAX_SECONDS[device.name]:

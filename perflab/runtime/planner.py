@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from perflab.backends.cpu.host import has_feature, host_target, is_arm
+from perflab.backends.cpu.pool import working_threads
 from perflab.backends.cuda import device as cuda
 from perflab.backends.cuda.work import HOST, host_work
 from perflab.core.errors import InputError
@@ -90,7 +91,7 @@ def plan_on(problem: Problem, target: Target | Gpu) -> Plan:
 def _places(
     operation: Operation, problem: Problem, named: str | None, device: str | None, resident: bool, gpu: Gpu | None
 ) -> list[_Place]:
-    cpu = _Place(host_target(get_num_threads()))
+    cpu = _Place(host_target(working_threads()))
     if not operation.has_rates:
         # A user's kernels are all timed as their caller sees them, on whichever device they work.
         return [cpu]

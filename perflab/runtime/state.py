@@ -65,7 +65,7 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The most threads that a call uses: at first `PERFLAB_NUM_THREADS`, or else the usable cores.
+    """The most threads that a call uses: at first `PERFLAB_NUM_THREADS`, `OMP_NUM_THREADS` or the usable cores.
 
     Example:
         >>> perflab.get_num_threads() >= 1

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from perflab.backends.cpu.pool import working_threads
 from perflab.core.errors import InputError
 from perflab.dispatch.rates import cpu_rates
 from perflab.network.plan import ModelPlan, Step
@@ -148,7 +149,7 @@ class Optimized(torch.nn.Module):
             else:
                 steps += found.planned.steps
                 passes.add(found.planned)
-        _, rates = cpu_rates(own_calibration(), get_num_threads())
+        _, rates = cpu_rates(own_calibration(), working_threads())
         arena_bytes = sum(planned.arena_bytes for planned in passes)
         return ModelPlan(self._perflab_model.parts[""].title, get_num_threads(), rates, tuple(steps), arena_bytes)
 

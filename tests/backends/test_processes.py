@@ -23,6 +23,7 @@ from perflab.backends.cpu.job import Job
 from perflab.backends.cpu.machine import data_of, integers_at
 from perflab.backends.cpu.pool import POOL
 from perflab.backends.cpu.records import Record, routine
+from perflab.backends.cpu.scheduler import ASLEEP, FIRST_SEAT, SEAT
 from perflab.backends.cpu.types import INTEGERS
 from perflab.core.files import PACKAGE, bundled
 from perflab.core.identity import without_prose
@@ -88,7 +89,7 @@ def eventually(condition):
 def test_idle_workers_sleep_and_spare_ones_leave():
     perflab.set_num_threads(4)
     perflab.conv2d(randn(1, 64, 40, 40), randn(64, 64, 3, 3))
-    assert eventually(lambda: len(POOL.sleepers) == 3)
+    assert eventually(lambda: POOL.board[FIRST_SEAT + ASLEEP :: SEAT].sum() == 3)
     perflab.set_num_threads(1)
     assert eventually(lambda: not any(thread.name == "perflab" for thread in threading.enumerate()))
 
@@ -102,7 +103,7 @@ def test_bad_thread_count(count):
 @pytest.mark.slow
 def test_thread_count_from_the_environment():
     code = "import perflab\ntry: print(perflab.get_num_threads())\nexcept ValueError as error: print(error)"
-    assert python(code, env={**os.environ, "PERFLAB_NUM_THREADS": "3"}) == "3"
+    assert python(code, env={**os.environ, "PERFLAB_NUM_THREADS": "3", "OMP_NUM_THREADS": "1"}) == "3"
     assert "PERFLAB_NUM_THREADS must be" in python(code, env={**os.environ, "PERFLAB_NUM_THREADS": "many"})
 
 

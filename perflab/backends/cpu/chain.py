@@ -6,7 +6,6 @@ would each take the other's cores, and it is better to borrow its threads.
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from numba import int64
 from perflab.backends.cpu import scheduler
 from perflab.backends.cpu.job import Job, scratch_of
 from perflab.backends.cpu.machine import atomic_read, atomic_swap, call, data_of, integers_at
-from perflab.backends.cpu.pool import POOL, new_board
+from perflab.backends.cpu.pool import POOL, native, new_board, pauses_per_spell
 from perflab.backends.cpu.records import routine
 
 # What a team is told, as 64-bit words.
@@ -42,12 +41,6 @@ def join_team(orders_address: int) -> int:
     return 0
 
 
-@cache
-def _launcher() -> Any:
-    signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * 3, ctypes.c_int64, ctypes.c_int64)
-    return signature(int(routine(scheduler.launch_chain, *[int64] * 5)))
-
-
 class Chain:
     """For one caller at a time. Each job must be given its arrays before it runs."""
 
@@ -56,9 +49,10 @@ class Chain:
         self._links = np.array([word for job in jobs for word in (id(job.words), 0)], np.int64)
         self._threads = max((job.threads for job in jobs), default=1)
         self._scratch_bytes = max((job.scratch_bytes for job in jobs), default=0)
-        self._launch = _launcher()
+        self._launch = native(scheduler.launch_chain, 3, 2)
         if team:
             self._board, self._join = new_board(), ctypes.c_void_p(int(routine(join_team, int64)))
+            self._board[scheduler.PAUSES_PER_SPELL] = pauses_per_spell()
             launch, serve = routine(scheduler.launch_chain, *[int64] * 5), routine(scheduler.serve, int64, int64)
             self._orders = (ctypes.c_int64 * 8)(
                 team.thread_number, int(launch), int(serve), id(self._board), id(self._links)
@@ -70,10 +64,10 @@ class Chain:
     def run(self, first: int, end: int) -> None:
         scratch, team = scratch_of(self._scratch_bytes), self._team
         if team and 1 < self._threads <= (threads := team.threads()):
-            self._board[scheduler.RETIRED] = 0
+            self._board[scheduler.RETIRED], self._board[scheduler.SEATED] = 0, self._threads
             self._orders[SCRATCH:] = [id(scratch), first, end]
             team.parallel(self._join, self._orders, threads, 0)
             return
-        if self._threads > 1 and (POOL.sleepers or POOL.workers < self._threads - 1):
-            POOL.wake(self._threads)
+        if self._threads > POOL.seated:
+            POOL.start_workers(self._threads)
         self._launch(POOL.board, self._links, scratch, first, end)

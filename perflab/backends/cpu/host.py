@@ -16,6 +16,7 @@ from perflab.core.target import Target
 
 _CGROUP = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
 _TYPICAL_CACHES = {1: 32 << 10, 2: 512 << 10, 3: 8 << 20}
 
 
@@ -68,9 +69,26 @@ def host_target(threads: int = 1) -> Target:
     return Target(_model_name(), vector_bytes, registers, caches[1], caches[2], caches[3], threads)
 
 
+def allowed_processors() -> int:
+    """How many of this process's threads can run at one moment."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def fast_cores() -> int:
+    """Of the usable ones. A core's second thread shares its vector units, and a Mac's efficiency cores are slow."""
+    if sys.platform == "linux":
+        lists = {number: _CPUS / f"cpu{number}/topology/thread_siblings_list" for number in os.sched_getaffinity(0)}
+        cores = len({_read(siblings) or number for number, siblings in lists.items()})
+    else:
+        import psutil
+
+        cores = int(_sysctl("hw.perflevel0.physicalcpu") or psutil.cpu_count(logical=False) or 1)
+    return min(cores, usable_cores())
+
+
 def usable_cores() -> int:
-    """Cores that this process may run on, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Processors that this process can keep busy, within its container's quota."""
+    cores = allowed_processors()
     version_1 = [_read(_CGROUP / "cpu" / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
     version_2 = [_read(group / "cpu.max").split() for group in _cgroups("")]
     for quota in [*version_2, version_1]:
@@ -122,7 +140,7 @@ def _cache_sizes() -> dict[int, int]:
     sizes = {level: int(text) for level, text in reported.items() if text.isdigit()}
     if 2 in sizes and 3 not in sizes and (sharers := _sysctl("hw.perflevel0.cpusperl2")).isdigit():
         sizes |= {2: sizes[2] // int(sharers), 3: sizes[2]}
-    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+    for folder in _CPUS.glob("cpu0/cache/index*"):
         level, kibibytes = _read(folder / "level"), _read(folder / "size").removesuffix("K")
         if _read(folder / "type") != "Instruction" and level.isdigit() and kibibytes.isdigit():
             sizes[int(level)] = int(kibibytes) << 10

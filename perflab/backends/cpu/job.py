@@ -15,8 +15,9 @@ from perflab.backends.cpu.compiler import Definition, Routine, from_source
 from perflab.backends.cpu.internals import ITEMS, LENGTH
 from perflab.backends.cpu.machine import data_of, pointer_at
 from perflab.backends.cpu.memory import CACHE_LINE, aligned_empty
-from perflab.backends.cpu.pool import POOL, launcher
+from perflab.backends.cpu.pool import POOL, native
 from perflab.backends.cpu.records import type_of, words_of
+from perflab.backends.cpu.scheduler import launch
 from perflab.backends.cpu.types import INTEGERS
 from perflab.core.identity import loaded_digest
 from perflab.core.layout import round_up
@@ -69,14 +70,14 @@ class Job:
             np.fromiter(map(int, word), np.int64) if isinstance(word, list) else word for word in words
         ]
         self.words = np.array([w.ctypes.data if isinstance(w, np.ndarray) else int(w) for w in self.kept], np.int64)
-        self._launch = launcher()
+        self._launch = native(launch, 4)
 
     def run(self, *arrays: Any) -> None:
         scratch = _arena.memory
         if len(scratch) < self.scratch_bytes:
             scratch = scratch_of(self.scratch_bytes)
-        if self.threads > 1 and (POOL.sleepers or POOL.workers < self.threads - 1):
-            POOL.wake(self.threads)
+        if self.threads > POOL.seated:
+            POOL.start_workers(self.threads)
         self._launch(POOL.board, self.words, scratch, arrays)
 
 

@@ -10,7 +10,7 @@ from perflab.backends.cpu.compiler import Routine
 from perflab.backends.cpu.job import Job
 from perflab.backends.cpu.machine import call
 from perflab.backends.cpu.maths.library import FUNCTIONS
-from perflab.backends.cpu.pool import thread_count
+from perflab.backends.cpu.pool import working_threads
 from perflab.backends.cpu.printer import Signature, definition, print_program
 from perflab.backends.cpu.records import Record
 from perflab.backends.cpu.types import INTEGERS, Pointer
@@ -38,4 +38,4 @@ class NestRunner:
 
     def run(self, arrays: Sequence[np.ndarray]) -> None:
         addresses = np.array([array.ctypes.data for array in arrays], np.int64)
-        self._job(thread_count() if self._parallel else 1).run(addresses)
+        self._job(working_threads() if self._parallel else 1).run(addresses)
