@@ -11,11 +11,11 @@ import json
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import NormalDist
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 ALL_LAYERS = "(all layers)"
 DEFAULT_THRESHOLD = 0.1
+# The label under which a gate names the benchmarks that only its new tree can run.
+ONLY_NEW = "only_new"
 # The chance of any false alarm in a comparison, shared among its rows.
 FALSE_ALARM_RATE = 0.05
 # An underscore inside a word is no markup.
@@ -150,6 +152,7 @@ def _in_turns(pairs: Sequence[Pair], asked: float | None) -> Comparison:
         doubts.append(f"Too noisy to decide: {', '.join(noisy)}. Allow more seconds, or use a quieter machine.")
     timed = f"{len(pairs)} benchmark(s) timed in {restarts} pairs of processes"
     notes = [f"{timed}, with a threshold of {_percent(threshold)}.", *doubts]
+    notes += unjudged_notes(pairs[0][1].labels or {})
     if recorded is None and asked is None:
         notes.append("These files do not record the gate's own threshold. If it had another, give that one.")
     elif recorded is not None and recorded != threshold:
@@ -158,6 +161,11 @@ def _in_turns(pairs: Sequence[Pair], asked: float | None) -> Comparison:
         "could not compare" if doubts else "no regression", tuple(notes), threshold, table, paired=True
     )
     return replace(comparison, verdict="regression") if (table.verdict == "slower").any() else comparison
+
+
+def unjudged_notes(labels: Mapping[str, Any]) -> list[str]:
+    """From a gate's labels. A benchmark with nothing to be compared with does not sway the verdict."""
+    return [f"Only in the new tree, and so not judged: {labels[ONLY_NEW]}."] if ONLY_NEW in labels else []
 
 
 def _gates_threshold(m: Measurement) -> float | None:

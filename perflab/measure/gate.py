@@ -20,10 +20,12 @@ from perflab.core.errors import InputError
 from perflab.core.files import locked, write_atomically
 from perflab.measure.comparison import (
     DEFAULT_THRESHOLD,
+    ONLY_NEW,
     Comparison,
     check_threshold,
     compare_measurements,
     no_comparison,
+    unjudged_notes,
 )
 from perflab.measure.paired import MIN_RESTARTS, paired_change
 from perflab.measure.progress import progress_bar
@@ -91,7 +93,7 @@ def gate(
         if runs[0]:
             comparison = compare_measurements(*runs, threshold=threshold)
         else:
-            comparison = no_comparison(threshold, *run.failures)
+            comparison = no_comparison(threshold, *run.failures, *unjudged_notes(run.labels(threshold)))
         if out is not None:
             for side, measurements in zip(SIDES, runs, strict=True):
                 write_atomically(Path(out, f"{side}.jsonl"), as_lines(measurements))
@@ -127,6 +129,8 @@ class _Run:
         # All the benchmarks, and those of them that have not raised.
         self.found: list[str] = []
         self.names: list[str] = []
+        # Those that only the new tree can run, each with what the old one lacks.
+        self.only_new: list[str] = []
         self.rounds: dict[tuple[str, str], list[list[float]]] = defaultdict(list)
         self.restarts: dict[str, list[int]] = defaultdict(list)
 
@@ -164,11 +168,14 @@ class _Run:
                 side=side,
                 restarts=self.restarts[name],
                 failures=self.failures,
-                labels={"threshold": threshold},
+                labels=self.labels(threshold),
                 **provenance(),
             )
             for name in names
         ]
+
+    def labels(self, threshold: float) -> dict[str, Any]:
+        return {"threshold": threshold} | ({ONLY_NEW: "; ".join(self.only_new)} if self.only_new else {})
 
     def _undecided(self, threshold: float, restarts: int) -> list[str]:
         def is_clear(name: str) -> bool:
@@ -183,7 +190,8 @@ class _Run:
     def _workers(self, restart: int) -> Iterator[dict[str, Worker]]:
         with ExitStack() as cleanup:
             workers = {}
-            for side in SIDES[:: -1 if restart % 2 else 1]:
+            # The new side goes first at the start, so a benchmark is known to work there before the old is excused.
+            for side in SIDES[:: 1 if restart % 2 else -1]:
                 workers[side] = Worker.started([str(_SCRIPT)], {}, self.trees[side])
                 cleanup.callback(workers[side].close)
             for side, worker in workers.items():
@@ -198,15 +206,15 @@ class _Run:
     def _load(self, side: str, worker: Worker) -> None:
         folders = ([str(folder) for folder in each] for each in (self.roots[side], self.helpers))
         try:
-            names = worker.ask("load", *folders, self.target, timeout=self.timeout)
+            names = worker.ask("load", *folders, self.target, side == "old", timeout=self.timeout)
         except WorkerError as error:
             raise _Incomparable(f"The {side} side could not import the benchmarks: it {error}.") from None
         if not self.found:
             self.names, self.found = list(names), names
-        if not names:
+        if not self.found:
             raise _Incomparable(f"{self.target} has no function whose name starts with bench_.")
-        if unmatched := sorted({*names} ^ {*self.found}):
-            raise _Incomparable(f"Only one side has {', '.join(unmatched)}.")
+        if unmatched := sorted({*names} - {*self.found}):
+            raise _Incomparable(f"Only the {side} side has {', '.join(unmatched)}.")
 
     def _check_imports(self, modules: Mapping[str, Mapping[str, str]]) -> None:
         """An installed copy, found in place of a tree's, would be compared with itself and never look slower."""
@@ -252,7 +260,10 @@ class _Run:
             reason = f"On the {side} side, {name} {error}."
             if not workers[side].is_alive:
                 raise _Incomparable(reason) from None
-            self.failures.append(reason)
+            if error.kind == "NotInTree" and side == "old":
+                self.only_new.append(f"{name} ({error.detail})")
+            else:
+                self.failures.append(reason)
             self.names.remove(name)
             return None
 

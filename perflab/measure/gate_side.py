@@ -1,11 +1,15 @@
 """The script that one side of the gate runs. The tree that it times may be another perflab, so it imports none."""
 
+import ast
+import contextlib
+import copy
 import importlib.util
 import inspect
 import math
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import repeat
 from pathlib import Path
@@ -19,11 +23,33 @@ MAX_REPEATS = 1 << 13
 SET_UP_CALLS = 2
 
 
-def loaded(name: str, path: Path) -> Any:
+class NotInTree(Exception):
+    """A benchmark asks for something that the old tree does not have."""
+
+
+def loaded(name: str, path: Path, lacking: Callable[[], Any] | None = None) -> Any:
+    """With `lacking`, each name that the file imports at its top level is imported within that context."""
     spec: Any = importlib.util.spec_from_file_location(name, path)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    if lacking is None:
+        spec.loader.exec_module(module)
+        return module
+    tree = ast.parse(path.read_bytes(), path)
+    tree.body = [part for statement in tree.body for part in _with_separate_imports(statement)]
+    vars(module)["__lacking__"] = lacking
+    exec(compile(ast.fix_missing_locations(tree), path, "exec"), vars(module))
     return module
+
+
+def _with_separate_imports(statement: ast.stmt) -> Iterator[ast.stmt]:
+    if not isinstance(statement, ast.Import | ast.ImportFrom) or getattr(statement, "module", "") == "__future__":
+        yield statement
+        return
+    context = ast.withitem(ast.Call(ast.Name("__lacking__", ast.Load()), [], []))
+    for alias in statement.names:
+        single = copy.copy(statement)
+        single.names = [alias]
+        yield ast.copy_location(ast.With([context], [single]), statement)
 
 
 class Side:
@@ -33,23 +59,35 @@ class Side:
         self.makers: dict[str, Callable[[], Any]] = {}
         self.calls: dict[str, Callable[[], Any]] = {}
         self.repeats: dict[str, int] = {}
+        self.is_old = False
+        # The files of the benchmarks' own code.
+        self.own = [Path(__file__)]
 
-    def load(self, roots: list[str], helpers: list[str], target: Path | Mapping[str, Sequence[Any]]) -> list[str]:
+    def load(
+        self, roots: list[str], helpers: list[str], target: Path | Mapping[str, Sequence[Any]], is_old: bool
+    ) -> list[str]:
         """The names of the benchmarks: a file's functions, or a workload's layers."""
-        sys.path[:] = [*roots, *sys.path, *helpers]
+        sys.path[:], self.is_old = [*roots, *sys.path, *helpers], is_old
         if isinstance(target, Path):
-            members = vars(loaded("perflab_benchmarks", target)).items()
+            self.own += [target, *(file for folder in helpers for file in Path(folder).glob("*.py"))]
+            module = loaded("perflab_benchmarks", target, self._leaving_undefined if is_old else None)
+            members = vars(module).items()
             self.makers = {name: value for name, value in members if name.startswith("bench_") and callable(value)}
         else:
             self.makers = {name: partial(layer_call, *layer) for name, layer in target.items()}
         return list(self.makers)
 
     def set_up(self, name: str) -> None:
-        call = self.makers[name]()
+        if name not in self.makers:
+            raise NotInTree("it is not defined")
+        with self._naming_what_lacks():
+            call = self.makers[name]()
         if not callable(call):
             raise TypeError(f"it must return a function to time, and returned {type(call).__name__}")
         for _ in range(SET_UP_CALLS):
-            if lazy := self.deferred.deferred_part(call()):
+            with self._naming_what_lacks():
+                result = call()
+            if lazy := self.deferred.deferred_part(result):
                 raise TypeError(
                     f"its call returns a lazy {lazy.__name__}, whose work would not be timed. Finish that work in the "
                     "call, as list, asyncio.run or a future's result does. If none is left, return None"
@@ -70,6 +108,27 @@ class Side:
         files = {name: inspect.getattr_static(module, "__file__", None) for name, module in list(sys.modules.items())}
         ours = "__main__", "__mp_main__", "perflab_benchmarks", "perflab_timing", "perflab_deferred", "perflab_serving"
         return {name: os.path.abspath(f) for name, f in files.items() if isinstance(f, str) and name not in ours}
+
+    @contextlib.contextmanager
+    def _naming_what_lacks(self) -> Iterator[None]:
+        """A module, a name or an argument is lacking if the benchmark's own line fails to find it.
+
+        An error from within the tree's code, such as an extension that was not built, is a fault of that tree.
+        """
+        try:
+            yield
+        except (ImportError, AttributeError, NameError, TypeError) as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            files = [f.filename for f in frames if f.name != "__getattr__" and "<frozen importlib" not in f.filename]
+            if self.is_old and Path(files[-1]) in self.own:
+                raise NotInTree(str(error)) from None
+            raise
+
+    @contextlib.contextmanager
+    def _leaving_undefined(self) -> Iterator[None]:
+        """Only the benchmarks that use the name then fail."""
+        with contextlib.suppress(NotInTree), self._naming_what_lacks():
+            yield
 
 
 def repeated(call: Callable[[], Any], times: int) -> None:

@@ -1,5 +1,7 @@
 """The gate: its rule on invented samples, and its workers on small trees."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -49,8 +51,8 @@ def test_the_rule():
     assert set(verdicts(0, 0.001, restarts=3)) == {"too noisy"}
 
 
-def gated(tmp_path, new, *options, benchmarks=BENCHMARKS):
-    for path, text in {"old/src/library.py": LIBRARY, "new/library.py": new, "new/speed.py": benchmarks}.items():
+def gated(tmp_path, new, *options, benchmarks=BENCHMARKS, old=LIBRARY):
+    for path, text in {"old/src/library.py": old, "new/library.py": new, "new/speed.py": benchmarks}.items():
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         if text is not None:
             (tmp_path / path).write_text(text)
@@ -104,6 +106,49 @@ def test_exit_status_and_reason(tmp_path, capsys, new, options, status, text):
     assert gated(tmp_path, new, *options) == status
     assert text in capsys.readouterr().out
     assert main(["compare", "out/old.jsonl", "out/new.jsonl"]) == status
+
+
+ADDED = "def c(): now[0] += 0.001\ndef a(fast=False): now[0] += 0.001\n"
+USING_WHAT_IS_ADDED = """from library import a, c
+import library, extra
+bench_imported = lambda: c
+bench_module = lambda: extra.d
+bench_attribute = lambda: library.c
+bench_in_the_call = lambda: lambda: library.c()
+bench_argument = lambda: lambda: a(fast=True)
+if hasattr(library, "c"):
+    bench_defined = lambda: c
+bench_a = lambda: a
+bench_b = lambda: library.b
+"""
+
+
+@pytest.mark.parametrize(("change", "status"), [("", 0), ("def b(): now[0] += 0.002", 1)])
+def test_a_benchmark_that_only_the_new_tree_has_is_listed_and_the_rest_are_judged(tmp_path, capsys, change, status):
+    (tmp_path / "new").mkdir()
+    (tmp_path / "new" / "extra.py").write_text("def d(): pass")
+    assert gated(tmp_path, LIBRARY + ADDED + change, benchmarks=USING_WHAT_IS_ADDED) == status
+    recorded = perflab.compare("out/old.jsonl", "out/new.jsonl")
+    assert capsys.readouterr().out == recorded.markdown()
+    assert list(recorded.table.layer) == ["bench_a", "bench_b"]
+    assert recorded.notes[-1].startswith("Only in the new tree")
+    listed = re.findall(r"bench_(\w+) \(", recorded.notes[-1])
+    assert listed == ["imported", "module", "attribute", "in_the_call", "argument", "defined"]
+
+
+@pytest.mark.parametrize(
+    ("old", "benchmarks", "text"),
+    [
+        (LIBRARY + "def b(): import unbuilt", BENCHMARKS, "On the old side, bench_b raised ModuleNotFoundError"),
+        ("import unbuilt", BENCHMARKS, "The old side could not import"),
+        (LIBRARY, BENCHMARKS + "bench_c = lambda: library.typo", "On the new side, bench_c raised AttributeError"),
+        (LIBRARY, "import library\nbench_c = lambda: library.c", "Only in the new tree, and so not judged: bench_c"),
+    ],
+    ids=["a broken function", "a broken module", "in neither tree", "nothing in common"],
+)
+def test_a_fault_does_not_pass_for_a_new_benchmark(tmp_path, capsys, old, benchmarks, text):
+    assert gated(tmp_path, LIBRARY + ADDED, old=old, benchmarks=benchmarks) == 2
+    assert text in capsys.readouterr().out
 
 
 def test_a_gates_files_give_its_own_verdict(tmp_path, capsys):
