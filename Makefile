@@ -41,7 +41,7 @@ default-rates: $(VENV)/.installed-dev
 
 # Run after any change to the trilinear .cu files, with a version 12 nvdisasm on the PATH so that sm_70 is read too.
 recorded-bounds: $(VENV)/.installed
-	$(BIN)/python -c "from perflab.lab.launch_bounds.voxel_bounds import record_shipped_sweep as record; record()"
+	$(BIN)/python -c "from perflab.cudalab.voxel_bounds import record_shipped_sweep as record; record()"
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -7,11 +7,10 @@ from pathlib import Path
 
 from perflab.backends.cuda import device
 from perflab.core.errors import GpuUnavailableError
+from perflab.cudalab import voxel_bounds
 from perflab.cudalab.records import write_bound_records
 from perflab.cudalab.tables import load_bounds
-from perflab.lab import device_crossover
-from perflab.lab.launch_bounds import voxel_bounds
-from perflab.measure import calibration
+from perflab.measure import calibration, crossover
 from perflab.measure.records import append_measurements, as_table, latest_run, read_measurements
 from perflab.measure.sweeps import benchmark
 from perflab.measure.timing import EFFORTS
@@ -39,7 +38,7 @@ def record_calibration(folder: Path) -> None:
 
 
 def record_crossover(folder: Path) -> None:
-    for measurement in device_crossover.measure(device_crossover.cases(CROSSOVER_BYTES), EFFORTS[EFFORT]):
+    for measurement in crossover.measure(crossover.cases(CROSSOVER_BYTES), EFFORTS[EFFORT]):
         append_measurements(folder / "crossover.jsonl", [measurement])
 
 

@@ -1,9 +1,8 @@
 """The device_crossover notebook: from what size a GPU beats the CPU, with the data on either side."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -17,28 +16,20 @@ from perflab.backends.cuda.specs import published_gpu, published_gpus
 from perflab.backends.cuda.work import HOST_TERMS
 from perflab.core.errors import InputError
 from perflab.core.operation import OPERATIONS
-from perflab.core.problem import Problem, Spec
 from perflab.core.target import Gpu
 from perflab.figures import result_figures, style
-from perflab.fusion.samples import FORMULAS
 from perflab.lab.base import parameters
 from perflab.lab.base.controls import explore
 from perflab.lab.base.notebook import Notebook
-from perflab.measure.journal import Journal
-from perflab.measure.layers import Benchmark, measure_layers
-from perflab.measure.limits import FLOAT32
+from perflab.measure.crossover import TITLES, cases, measure
 from perflab.measure.records import Measurement, append_measurements
 from perflab.measure.timeit.call import timeit
 from perflab.measure.timing import Call, Effort, best
-from perflab.ops.conv.problem import ConvOptions, ConvProblem
-from perflab.ops.upsample.problem import UpsampleProblem
 from perflab.runtime.planner import plan_for
 from perflab.workloads.workload import Layer
 
 MODELLED_BY_DEFAULT = "H100"
 PARTS = {"transfer": style.ORANGE, "launch": style.SKY, "kernel": style.GREEN}
-WORKLOAD = "crossover"
-TITLES = {"conv2d": "3x3 conv of 64 channels", "upsample_trilinear": "upsample by 2", "fused": "fused GELU"}
 COLUMNS = "operation", "size", "megabytes", "gpu_kernel", "cpu", "transfer", "launch", "kernel"
 _TRANSFER_TERMS, _LAUNCH_TERMS = ("copies", "upload bytes", "download bytes"), (*HOST_TERMS, "launches")
 
@@ -189,31 +180,6 @@ class DeviceCrossover(Notebook):
         return make_subplots(1, len(titles), shared_yaxes=True, subplot_titles=titles, horizontal_spacing=0.04)
 
 
-def cases(most_bytes: float) -> list[Layer]:
-    """For each operation, sizes that grow about four times a step. The smallest is always there."""
-
-    def case(size: str, problem: Problem) -> Layer:
-        return Layer(f"{TITLES[problem.operation]}: {size}", 1, problem)
-
-    def conv(step: int) -> Layer:
-        options, side = ConvOptions.checked((64, 64, 3, 3), 1, 1, 1, 1), 8 << step
-        return case(f"{side} px", ConvProblem.of(options, (1, 64, side, side), FLOAT32, "channels_last", prepared=True))
-
-    def upsample(step: int) -> Layer:
-        side = round(4 * 4 ** (step / 3))
-        volume = Spec.dense((1, 8, side, side, side), FLOAT32)
-        return case(f"{side} voxels a side", UpsampleProblem.forward_of(volume, None, 2, False, False))
-
-    def fused(step: int) -> Layer:
-        return case(f"{2048 * 4**step:,} elements", FORMULAS["gelu"].problem(2048 * 4**step))
-
-    return [
-        layer
-        for make in (conv, upsample, fused)
-        for layer in (make(0), *takewhile(lambda each: each.problem.least_bytes <= most_bytes, map(make, range(1, 20))))
-    ]
-
-
 def modelled(layers: Sequence[Layer], gpu: Gpu, effort: Effort) -> pd.DataFrame:
     """The CPU's times are still measured."""
     rows = []
@@ -242,12 +208,6 @@ def _cpu_seconds(layers: Sequence[Layer], effort: Effort) -> pd.Series:
         effort=effort,
     )
     return timing.results.seconds
-
-
-def measure(layers: Sequence[Layer], effort: Effort) -> Iterator[Measurement]:
-    benchmark, journal = Benchmark(WORKLOAD, len(layers), effort, "cuda", peers=True, transfers=True), Journal()
-    for layer in layers:
-        yield from measure_layers([layer], benchmark, journal)
 
 
 def split(measurements: Iterable[Measurement]) -> pd.DataFrame:

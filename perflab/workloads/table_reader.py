@@ -50,8 +50,6 @@ def read_table(path: Path) -> tuple[str, Record, list[Record]]:
 
 
 def _text(path: Path) -> str:
-    from bs4 import UnicodeDammit
-
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -59,6 +57,11 @@ def _text(path: Path) -> str:
         raise WorkloadError(f"cannot read {path}: {error.strerror}") from None
     if len(raw) > MAX_BYTES:
         raise WorkloadError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
+    # Plain ASCII, which the bundled tables are, reads the same in all the usual encodings.
+    if raw.isascii() and 0 not in raw:
+        return raw.decode().rstrip("\x1a")
+    from bs4 import UnicodeDammit
+
     # A table has too few words to guess from, so the usual encodings come first. None of them writes a zero byte.
     text = UnicodeDammit(raw, user_encodings=[] if 0 in raw else ["utf-8", "cp1252", "cp932"]).unicode_markup or ""
     if "\0" in text:

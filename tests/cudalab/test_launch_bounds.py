@@ -19,11 +19,11 @@ from perflab.backends.cuda.rtc import has_nvrtc, include_folders
 from perflab.backends.cuda.sass import MachineCode, listings, local_traffic
 from perflab.backends.cuda.work import HOST
 from perflab.cli import main
+from perflab.cudalab import voxel_bounds
 from perflab.cudalab.advice import LEAST_SPEED_UP
 from perflab.cudalab.records import read_bound_records
 from perflab.dispatch.rates import Calibration
 from perflab.lab import ConvDispatch, DeviceCrossover, LaunchBounds
-from perflab.lab.launch_bounds import voxel_bounds
 from tests.helpers import ar
 
 pytestmark = pytest.mark.skipif(not has_nvrtc(), reason="needs NVRTC")

@@ -16,6 +16,7 @@ from perflab.backends.cuda.rtc import has_nvrtc
 from perflab.core.errors import InputError
 from perflab.core.files import where_sought
 from perflab.core.layout import FLOAT_TYPES
+from perflab.cudalab import voxel_bounds
 from perflab.cudalab.advice import advise
 from perflab.cudalab.build_flags import given_flags
 from perflab.cudalab.compilers import compilers, supported_architectures
@@ -24,13 +25,13 @@ from perflab.cudalab.records import BoundRecord, read_bound_records
 from perflab.cudalab.sweep import WRITTEN, Request, macros
 from perflab.cudalab.sweep import sweep as compile_sweep
 from perflab.cudalab.tables import bounds_cells, bounds_table, other_findings
+from perflab.cudalab.voxel_bounds import BOUNDS, NARROW, ORIGINAL, TUNED, TUNED_BOUND, Subject
 from perflab.figures.tables import as_text, paragraphs
 from perflab.lab.base import parameters
 from perflab.lab.base.controls import explore
 from perflab.lab.base.notebook import Notebook
-from perflab.lab.launch_bounds import bounds_figures, bounds_text, voxel_bounds
+from perflab.lab.launch_bounds import bounds_figures, bounds_text
 from perflab.lab.launch_bounds.bounds_figures import Pair
-from perflab.lab.launch_bounds.voxel_bounds import BOUNDS, NARROW, ORIGINAL, TUNED, TUNED_BOUND, Subject
 
 USUAL_ARCHITECTURES = "sm_70,sm_80,sm_90"
 # The kernels that change most are drawn, and of those the first few are listed.
