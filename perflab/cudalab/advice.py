@@ -1,6 +1,6 @@
 """Which bound to use. A bound is also a limit on the launch, so it changes only for a gain, and says its price."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from perflab.backends.cuda.launch import MAX_THREADS
@@ -95,7 +95,9 @@ def _merit(best: BoundRecord, written: Written | None) -> str:
     if written and not written.occupancy:
         return "As written, a block does not fit on a multiprocessor."
     if written:
-        spills = f"spills go from {written.spill_bytes} to {best.spill_bytes} bytes, and " * bool(written.spill_bytes)
+        spills = (
+            f"spills go from {written.spill_bytes} to {best.spill_bytes} bytes, and " if written.spill_bytes else ""
+        )
         share = f"occupancy goes from {written.occupancy:.0%} to {best.occupancy:.0%}"
         return f"Against the kernel as written, {spills}{share}."
     if best.spill_bytes:
@@ -118,11 +120,21 @@ def _kept(best: BoundRecord, valid: Sequence[BoundRecord], others_tried: bool) -
     if not others_tried:
         return f"As written, it has {declared}. No other was tried.{spills}"
     allowing = f" that allow {best.block_size} threads" if best.block_size else ""
-    text = (
-        f"Keep it as written, with {declared}. None of those tried{allowing} spills less or raises occupancy.{spills}"
-    )
-    alike = [r for r in valid if r.registers >= written.registers and r.spill_bytes == written.spill_bytes]
-    fullest = max(alike, key=lambda record: (record.occupancy, record.threads), default=best)
-    if fullest.occupancy > written.occupancy and fullest.threads <= (written.bound or MAX_THREADS):
-        text += f" If it can run in blocks of {fullest.threads} threads, those alone give {fullest.occupancy:.0%}."
-    return text
+    fuller = [record for record in valid if record.occupancy > written.occupancy]
+    lacking = "spills less" if fuller else "spills less or raises occupancy"
+    text = f"Keep it as written, with {declared}. None of those tried{allowing} {lacking}.{spills}"
+    return " ".join([text, *_why_not_fuller(fuller, written)])
+
+
+def _why_not_fuller(fuller: Sequence[BoundRecord], written: Written) -> Iterator[str]:
+    """A row with more occupancy is passed over because it spills more, or owes that to the size of its block."""
+    spilling = [record for record in fuller if (record.spill_bytes or 0) > (written.spill_bytes or 0)]
+    if alike := [record for record in fuller if record not in spilling]:
+        fullest = max(alike, key=lambda record: (record.occupancy, record.threads))
+        yield f"If it can run in blocks of {fullest.threads} threads, those alone give {fullest.occupancy:.0%}."
+    if spilling:
+        fullest = max(spilling, key=lambda record: (record.occupancy, -(record.spill_bytes or 0)))
+        yield (
+            f"A bound of {fullest.label} raises occupancy to {fullest.occupancy:.0%}, "
+            f"but spills {fullest.spill_bytes} bytes."
+        )

@@ -36,7 +36,7 @@ def compilers_for(architecture: object, among: Sequence[Compiler]) -> list[Compi
     supported, name = supported_architectures(among), str(architecture)
     if plain_architecture(name) not in supported:
         versions = " and ".join(dict.fromkeys(each.version for each in among))
-        older = f". {_install(name)}" * (name == "sm_70")
+        older = f". {_install(name)}" if name == "sm_70" else ""
         raise InputError(
             f"architecture {architecture!r} is not supported. With {versions} these are: {', '.join(supported)}{older}"
         )

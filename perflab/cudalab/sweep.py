@@ -262,7 +262,8 @@ def _targets(request: Request, built: Sequence[Target]) -> list[Target]:
     """Those asked for, or else those of the build."""
     if request.architectures is None:
         return with_known_limits(built)
-    return [as_built(str(name), built) for name in _listed("architectures", request.architectures)]
+    names = [name.strip() for each in _listed("architectures", request.architectures) for name in str(each).split(",")]
+    return [as_built(name, built) for name in dict.fromkeys(names)]
 
 
 def _records(source: str, builds: Sequence[_Build], request: Request) -> Iterator[tuple[BoundRecord, _Build, str]]:

@@ -329,3 +329,21 @@ def test_perflab_run_passes_a_builds_settings_to_the_notebook(monkeypatch, tmp_p
     monkeypatch.chdir(tmp_path)
     assert main(["run", "launch_bounds", "-p", "defines", "N=1", "-p", "options", "--use_fast_math"]) == 0
     assert (runs[0]["defines"], runs[0]["options"].strip()) == ("N=1", "--use_fast_math")
+
+
+@pytest.mark.slow
+def test_advice_to_keep_a_kernel_accounts_for_each_row_with_more_occupancy():
+    def reason(source, **options):
+        table = perflab.launch_bounds(source, **options)
+        assert table.as_written[table.recommended].all()
+        return table.occupancy.max() > table.occupancy[0], table.reason[table.recommended].item()
+
+    is_raised, text = reason(hungry(100), bounds=["written", 1024])
+    assert is_raised and "or raises occupancy" not in text
+    assert "A bound of 1024 raises occupancy to 50%, but spills" in text
+    is_raised, text = reason(SAXPY, bounds=["written", 512], block_size=512)
+    assert not is_raised and "spills less or raises occupancy" in text
+    source = "__global__ void __launch_bounds__(1024) one(float* x) { x[threadIdx.x] = 1; }"
+    is_raised, text = reason(source, bounds=["written", 512], architectures="sm_86")
+    assert is_raised and "or raises occupancy" not in text
+    assert "blocks of 512 threads, those alone give 100%" in text

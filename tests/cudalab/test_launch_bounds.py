@@ -205,7 +205,10 @@ def test_occupancy_matches_nvidias_header(tmp_path):
     folder = include_folders()[0]
     subprocess.run(["g++", "-xc++", "-", f"-I{folder}", "-o", tmp_path / "oracle"], input=ORACLE, text=True, check=True)
     blocks, shared = (1, 33, 100, *range(32, 1025, 32)), (0, 1, 3000, 7169, 16384, 33000, 49152, 99_000, 230_000)
-    cases = list(product(ARCHITECTURES, blocks, range(16, 256, 7), shared))
+    # Before CUDA 13 the header refuses sm_110, whose limits test_nvcc.py checks.
+    knows_sm_110 = "case 11:" in Path(folder, "cuda_occupancy.h").read_text()
+    architectures = [name for name in ARCHITECTURES if knows_sm_110 or name != "sm_110"]
+    cases = list(product(architectures, blocks, range(16, 256, 7), shared))
     lines = []
     for name, *kernel in cases:
         own = ARCHITECTURES[name]

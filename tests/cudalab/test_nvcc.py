@@ -12,6 +12,7 @@ import pytest
 import perflab
 from benchmarks.nvcc_agreement import figures, nvcc, reported
 from perflab.backends.cuda.nvcc import installed_nvccs
+from perflab.backends.cuda.occupancy import ARCHITECTURES
 from perflab.cli import main
 from perflab.cudalab.targets import built_targets
 from tests.cudalab.sources import BY_POINTER, GEMM, SAXPY, TRANSPOSE, callers, hungry
@@ -243,3 +244,31 @@ def test_what_only_nvrtc_takes_still_works_and_says_so():
     Path("k.cu").write_text("typedef unsigned long long uint64_t;\ntypedef float time_t;\n" + SAXPY)
     with pytest.warns(UserWarning, match="nvcc .* failed, so NVRTC"):
         assert perflab.launch_bounds("k.cu", bounds="written").compiler[0].startswith("NVRTC")
+
+
+LIMITS = """#include <cuda/devices>
+#define HAS(name, threads, blocks, kib) static_assert( \\
+    cuda::arch_traits<cuda::arch_id::name>().max_threads_per_multiprocessor == threads && \\
+    cuda::arch_traits<cuda::arch_id::name>().max_blocks_per_multiprocessor == blocks && \\
+    cuda::arch_traits<cuda::arch_id::name>().max_shared_memory_per_multiprocessor == kib << 10, #name);
+"""
+
+
+@pytest.mark.slow
+def test_the_limits_are_those_of_nvidias_header_and_the_newest_architectures_compile():
+    claims = [f"HAS({name}, {own.threads}, {own.blocks}, {own.shared_kib})\n" for name, own in ARCHITECTURES.items()]
+    Path("limits.cu").write_text(LIMITS + "".join(claims) + SAXPY)
+    table = perflab.launch_bounds("limits.cu", architectures="sm_88,sm_110", bounds=[32], compiler="nvcc")
+    assert dict(zip(table.arch, table.blocks, strict=True)) == {"sm_88": 16, "sm_110": 24}
+
+
+@pytest.mark.slow
+def test_the_hint_for_torchs_cuda_headers_is_the_define_that_mends_the_build():
+    headers = Path(pytest.importorskip("torch").__file__).parent / "include"
+    if (headers / "c10/cuda/impl/cuda_cmake_macros.h").exists():
+        pytest.skip("needs a PyTorch without CUDA")
+    Path("op.cu").write_text("#include <c10/cuda/CUDAMacros.h>\n" + SAXPY)
+    options = {"include": headers, "bounds": "written", "compiler": "nvcc"}
+    with pytest.raises(perflab.CompileError, match=r"add: -D C10_CUDA_NO_CMAKE_CONFIGURE_FILE$"):
+        perflab.launch_bounds("op.cu", **options)
+    assert len(perflab.launch_bounds("op.cu", defines={"C10_CUDA_NO_CMAKE_CONFIGURE_FILE": None}, **options)) == 1

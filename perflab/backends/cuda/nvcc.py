@@ -36,6 +36,8 @@ _WHEELS_BY_HEADER = {
     "nvtx3/": "nvidia-nvtx",
     "(cub|cuda|nv|thrust)/": "nvidia-cuda-cccl",
 }
+_TORCH_CUDA_SETTINGS = "c10/cuda/impl/cuda_cmake_macros.h"
+_WITHOUT_TORCH_CUDA_SETTINGS = "-D C10_CUDA_NO_CMAKE_CONFIGURE_FILE"
 _MISSING_HEADER = re.compile(
     r"""fatal error: (\S+): No such file|[Cc]annot open (?:source|include) file:? ["'](\S+?)["']"""
 )
@@ -122,6 +124,8 @@ def remedy(log: str, major: int = 13) -> str | None:
         if re.match(start, header):
             suffix = f"-cu{major}" if major < 13 or start in ("cudnn", "nccl") else ""
             return f"To install {header}: pip install {wheel}{suffix}"
+    if header == _TORCH_CUDA_SETTINGS:
+        return f"A PyTorch built without CUDA lacks {header}. To do without it, add: {_WITHOUT_TORCH_CUDA_SETTINGS}"
     if re.match(r"(torch|ATen|c10)/|Python\.h", header):
         if not (torch := importlib.util.find_spec("torch")):
             return f"To install {header}: pip install torch"

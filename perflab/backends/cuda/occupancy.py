@@ -9,7 +9,7 @@ REGISTERS, PARTITIONS, REGISTER_UNIT = 65536, 4, 256
 
 
 class Architecture(NamedTuple):
-    """The limits of one multiprocessor, from NVIDIA's programming guide."""
+    """The limits of one multiprocessor, from NVIDIA's programming guide and its header arch_traits.h."""
 
     threads: int
     blocks: int
@@ -24,10 +24,12 @@ ARCHITECTURES = {
     "sm_80": Architecture(2048, 32, 164),
     "sm_86": Architecture(1536, 16, 100),
     "sm_87": Architecture(1536, 16, 164),
+    "sm_88": Architecture(1536, 16, 100),
     "sm_89": Architecture(1536, 24, 100),
     "sm_90": Architecture(2048, 32, 228),
     "sm_100": Architecture(2048, 32, 228),
     "sm_103": Architecture(2048, 32, 228),
+    "sm_110": Architecture(1536, 24, 228),
     "sm_120": Architecture(1536, 24, 100),
     "sm_121": Architecture(1536, 24, 100),
 }
