@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from perflab.core.layout import Shape
+from perflab.core.problem import Spec
 from perflab.fusion.op import FUSED, ON_CPU, ON_GPU, options_of
 from perflab.fusion.part import Part
 from perflab.runtime.arrays import is_addressable, readable
@@ -23,14 +23,15 @@ class BoundPart:
         self.part, self.on_gpu = part, on_gpu
         self._count = len(part.graph.operand_types)
         operands = arrays[: self._count]
-        self._options = options_of(part.graph, part.shape, operands, part.axes, part.kept, one_thread)
+        results = () if on_gpu else tuple(map(self._spec_of, arrays[self._count :]))
+        self._options = options_of(part.graph, part.shape, operands, part.axes, part.kept, one_thread, results)
         self._takes_copies = not all(map(is_addressable, operands))
         if on_gpu:
             call = self._on_gpu(*arrays)
             self.strides = call.strides
         else:
             call = Call(FUSED, operands, self._options, None, ON_CPU.name, None).bind()
-            self.strides = (*call.strides[: self._count], *map(self._steps_of, arrays[self._count :]))
+            self.strides = (*call.strides[: self._count], *(spec.steps for spec in results))
         self.plan, self.candidate = call.plan, call.plan[call.plan.chosen]
         kernel, problem, target = cast(Any, self.candidate.subject)
         self.costs, self.loop = problem.costs, kernel.code(problem, target, self.strides)
@@ -54,11 +55,11 @@ class BoundPart:
 
     @property
     def is_one_plain_loop(self) -> bool:
-        return not (self.on_gpu or self._takes_copies or self.part.axes)
+        return not (self.on_gpu or self._takes_copies) and self.loop.is_one_call
 
-    def _steps_of(self, output: np.ndarray) -> Shape:
+    def _spec_of(self, output: np.ndarray) -> Spec:
         lacking = len(self.part.shape) - output.ndim
-        return (0,) * lacking + tuple(stride // output.itemsize for stride in output.strides)
+        return Spec((1,) * lacking + output.shape, (0,) * lacking + output.strides, output.dtype)
 
     def _on_gpu(self, *arrays: Any) -> Call:
         rank = len(self.part.shape)

@@ -19,13 +19,14 @@ from perflab.core.target import Gpu
 from perflab.fusion.graph import Graph
 from perflab.fusion.problem import FusedProblem
 from perflab.fusion.steps import nest_of
-from perflab.fusion.variant import Motion, buffers_of
+from perflab.fusion.variant import buffers_of
 from perflab.fusion.walk import walk_over
 from perflab.loops.index import Index, size, stride
 from perflab.loops.lowering import lower
 from perflab.loops.nest import Buffer, axis
 from perflab.loops.program import Program
 from perflab.loops.schedule import Schedule
+from perflab.loops.walk import Motion
 
 NAME = "fused"
 # NumPy rounds a product before it adds to it.

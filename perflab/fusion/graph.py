@@ -14,8 +14,10 @@ TRANSCENDENTAL = frozenset({
     "arctan2", "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "cbrt", "hypot", "power", "power_by_scalar",
     "logaddexp", "erf", "erfc", "ndtr", "expit", "gelu", "gelu_tanh", "mish", "silu",
 })  # fmt: skip
+# Each gives the position of an extreme, counted in C's order over the reduced axes.
+POSITION_REDUCTIONS = {"argmax": "max", "argmin": "min"}
 # Over the axes that the graph's problem names.
-REDUCTIONS = frozenset({"sum", "compensated_sum", "max", "min"})
+REDUCTIONS = frozenset({"sum", "compensated_sum", "max", "min", *POSITION_REDUCTIONS})
 
 
 class Step(NamedTuple):
@@ -60,7 +62,7 @@ class Graph:
         return needed(self.steps, wanted, known)
 
     def varying(self, operands: Collection[int]) -> set[int]:
-        """The steps that change along a row, if these operands do."""
+        """The steps that change along the reduced axis, or along a row, if these operands do."""
         found: set[int] = set()
         for number, (function, arguments, _) in enumerate(self.steps):
             sources = operands if function == "operand" else found

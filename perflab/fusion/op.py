@@ -11,6 +11,7 @@ from perflab.core.arguments import Frozen
 from perflab.core.kernel import Kernel
 from perflab.core.layout import Shape
 from perflab.core.operation import Operation
+from perflab.core.problem import Spec
 from perflab.fusion.gpu_loop import GpuLoop
 from perflab.fusion.graph import Graph
 from perflab.fusion.loop import Loop
@@ -19,8 +20,16 @@ from perflab.fusion.samples import awkward, samples
 from perflab.runtime.call import call
 
 
-def fused(graph: Graph, shape: Shape, *operands: Any, kernel: str | None = None, device: str | None = None) -> Any:
-    return call(FUSED, operands, options_of(graph, shape, operands), None, kernel, device)
+def fused(
+    graph: Graph,
+    shape: Shape,
+    *operands: Any,
+    axes: Shape = (),
+    kept: frozenset[int] = frozenset(),
+    kernel: str | None = None,
+    device: str | None = None,
+) -> Any:
+    return call(FUSED, operands, options_of(graph, shape, operands, axes, kept), None, kernel, device)
 
 
 def options_of(
@@ -30,18 +39,17 @@ def options_of(
     axes: Shape = (),
     kept: frozenset[int] = frozenset(),
     one_thread: bool = False,
+    results: tuple[Spec, ...] = (),
 ) -> Frozen:
     on_gpu = frozenset(place for place, array in enumerate(operands) if not array.ndim and is_device_array(array))
-    return (graph, shape, on_gpu, axes, kept, one_thread), ""
+    return (graph, shape, on_gpu, axes, kept, one_thread, results), ""
 
 
 ON_CPU = Kernel(
     "fused",
     "one compiled loop",
-    lambda problem, target: problem.costs.fused,
+    lambda *arguments: Loop(*arguments).work(),
     lambda *arguments: Loop(*arguments).build(),
-    # Its work is counted in seconds.
-    rates=dict.fromkeys(("calls", "memory traffic", "transcendentals"), 1.0),
     code=Loop,
 )
 ON_GPU = Kernel(
@@ -60,7 +68,7 @@ FUSED = Operation(
     reference=lambda problem, *inputs: problem.formula.function(*(a.astype(np.float64) for a in inputs if a.ndim)),
     samples=samples,
     awkward=awkward,
-    call=lambda problem, inputs: partial(fused, problem.graph, problem.shape, *inputs),
+    call=lambda p, inputs: partial(fused, p.graph, p.shape, *inputs, axes=p.axes, kept=p.kept),
     peers=lambda problem, inputs, cleanup: problem.formula.peers([array for array in inputs if array.ndim], cleanup),
     elementwise=True,
 )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from perflab.core.layout import Shape
-from perflab.fusion.graph import REDUCTIONS, Graph, Step
+from perflab.fusion.graph import POSITION_REDUCTIONS, REDUCTIONS, Graph, Step
 from perflab.fusion.torch_formulas import ACTIVATIONS
 
 
@@ -53,10 +53,14 @@ class Part(NamedTuple):
         def reduce(terms: Any) -> Any:
             return getattr(np.broadcast_to(terms, self.shape), name)(self.axes, keepdims=True).astype(step.dtype)
 
+        def locate(terms: Any) -> Any:
+            last = np.moveaxis(np.broadcast_to(terms, self.shape), self.axes, range(-len(self.axes), 0))
+            return np.expand_dims(getattr(last.reshape(*last.shape[: -len(self.axes)], -1), name)(-1), self.axes)
+
         if name == "cast":
             return methodcaller("astype", step.dtype)
         if name in REDUCTIONS:
-            return reduce
+            return locate if name in POSITION_REDUCTIONS else reduce
         return ACTIVATIONS.get(name) or getattr(np, name, None) or getattr(import_module("scipy.special"), name)
 
 

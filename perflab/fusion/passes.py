@@ -1,4 +1,4 @@
-"""A graph with reductions as nests: its passes over one row, which the first of them brings into cache."""
+"""A graph with reductions as nests: its passes over one row or one strip of columns, which stays in cache."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -11,57 +11,57 @@ from perflab.loops.index import Index, size, stride
 from perflab.loops.nest import Buffer, Defined, Element, Nest, Value, axis, elementwise_nest, prefetching, reducing
 
 ROW, X = axis("row", size("rows")), axis("x", size("length"))
-# Two cache lines of float32, which is two strips with AVX2. Not tuned for the wider strips of AVX-512.
-COLUMNS_AHEAD = 32
 
 
-def element_of(name: str, motion: str, is_scalar: bool = False) -> Element:
-    """An array's element at (row, x). A scalar one has no x at all."""
-    row = stride(f"{name}_row")
-    if is_scalar:
-        return Buffer(name, strides=(row,))[ROW]
-    step: Index | int = stride(f"{name}_step") if motion == "strided" else 1
-    return Buffer(name, strides=(row, step))[ROW, 0 if motion == "broadcast" else X]
+def element_of(name: str, motion: str) -> Element:
+    """An array's element at (row, x)."""
+    return Buffer(name, strides=(stride(f"{name}_row"), _step_of(name, motion)))[ROW, 0 if motion == "broadcast" else X]
 
 
-def down_columns(graph: Graph, motions: Mapping[str, str]) -> Nest:
-    """For a graph whose one output is its one reduction, taken over the rows."""
-    last, known = graph.steps[graph.outputs[0]], _operands(graph, motions)
-    out = Buffer("out0", strides=(stride("out0_step") if motions["out0"] == "strided" else 1,))[X]
-    definitions = definitions_of(graph, graph.needed(last.arguments), known, "v")
-    nest = reducing(Nest(out, Defined(f"v{last.arguments[0]}"), [ROW]), last.function, _neutral(last), definitions)
-    # The loop takes one strip of columns at a time, and the hardware's prefetchers do not follow that.
-    operands = {name: motion for name, motion in motions.items() if name != "out0"}
-    return prefetching(nest, *_ahead(operands, ROW, X + COLUMNS_AHEAD))
+class Passes:
+    """`nests` run in turn on each row, or on each `strip` of so many columns if the reductions go down them.
 
-
-class RowPasses:
-    """`nests` run in turn on each row. `scratch` has the type of each buffer through which they hand values on.
-
-    A value that is the same along the row is worked out once, in one lane. A transcendental that two passes need is
-    saved by the first; anything cheaper is computed again.
+    `scratch` has the type of each buffer through which they hand values on. `moving` names the arrays that change along
+    the reduced axis. A value that does not is worked out once. A transcendental that two passes need is saved by the
+    first; anything cheaper is computed again.
     """
 
-    def __init__(self, graph: Graph, motions: Mapping[str, str]) -> None:
+    def __init__(self, graph: Graph, motions: Mapping[str, str], moving: Collection[str], strip: int = 0) -> None:
         self.nests: list[Nest] = []
         self.scratch: dict[str, np.dtype] = {}
-        self._graph, self._known = graph, _operands(graph, motions)
-        self._varying = graph.varying([n for n, motion in enumerate(motions.values()) if motion != "broadcast"])
+        self._graph, self._motions, self._moving, self._strip = graph, motions, moving, strip
+        names = {n: f"in{step.arguments[0]}" for n, step in enumerate(graph.steps) if step.function == "operand"}
+        self._known = {number: self._element(name) for number, name in names.items()}
+        self._varying = graph.varying([place for place, name in enumerate(motions) if name in moving])
 
         terms = [graph.steps[number].arguments[0] for number in graph.reductions]
         outputs = {f"out{place}": number for place, number in enumerate(graph.outputs)}
-        along = {name: number for name, number in outputs.items() if motions[name] != "broadcast"}
+        along = {name: number for name, number in outputs.items() if name in moving}
         for at, number in enumerate(graph.reductions):
             self._reduce(number, later=[*terms[at + 1 :], *along.values()])
         if along:
             self._hoist(along.values())
-            self._write({element_of(name, motions[name]): number for name, number in along.items()})
-        # These come last, since one may overwrite an operand that the row needs.
-        if once := {element_of(name, "", True): number for name, number in outputs.items() if name not in along}:
+            self._write({self._element(name): number for name, number in along.items()})
+        # These come last, since one may overwrite an operand that the passes need.
+        if once := {self._element(name): number for name, number in outputs.items() if name not in along}:
             self._write(once)
-        # The later passes read nothing from memory, so they ask for the next row meanwhile.
-        if later := [nest for nest in self.nests if "x" in nest.names][1:]:
-            prefetching(later[0], *_ahead(motions, ROW + 1, X))
+
+        passes = [nest for nest in self.nests if len(nest.axes) == 2]
+        streams = [name for name in moving if motions[name] == "contiguous"]
+        if strip:
+            # The hardware's prefetchers do not follow one strip at a time, so the first pass asks for the next.
+            prefetching(passes[0], *_ahead(streams, ROW, X + strip))
+        elif passes[1:]:
+            # The later passes read nothing from memory, so they ask for the next row meanwhile.
+            prefetching(passes[1], *_ahead(streams, ROW + 1, X))
+
+    def _element(self, name: str) -> Element:
+        motion = self._motions[name]
+        if name in self._moving:
+            return element_of(name, motion)
+        if not self._strip:
+            return Buffer(name, strides=(stride(f"{name}_row"),))[ROW]
+        return Buffer(name, strides=(_step_of(name, motion),))[0 if motion == "broadcast" else X]
 
     def _reduce(self, number: int, later: Collection[int]) -> None:
         step = self._graph.steps[number]
@@ -70,8 +70,8 @@ class RowPasses:
         definitions = definitions_of(self._graph, needed, self._known, stem)
         costly = [n for n in needed if n not in self._known and self._graph.steps[n].function in TRANSCENDENTAL]
         again = self._graph.needed(later, {*self._known, *self._graph.reductions, *costly})
-        saved = [(self._keep(n, along_row=True), Defined(f"{stem}{n}")) for n in costly if n in again]
-        nest = Nest(self._keep(number), Defined(f"{stem}{step.arguments[0]}"), [X])
+        saved = [(self._keep(n, varies=True), Defined(f"{stem}{n}")) for n in costly if n in again]
+        nest = Nest(self._keep(number), Defined(f"{stem}{step.arguments[0]}"), [ROW if self._strip else X])
         self.nests.append(reducing(nest, step.function, _neutral(step), definitions, saved))
 
     def _hoist(self, wanted: Collection[int]) -> None:
@@ -87,21 +87,25 @@ class RowPasses:
         outputs: list[tuple[Element, Value]] = [(element, Defined(f"{stem}{n}")) for element, n in values.items()]
         self.nests.append(elementwise_nest(definitions, outputs))
 
-    def _keep(self, number: int, along_row: bool = False) -> Element:
-        name = f"{'saved' if along_row else 'kept'}{number}"
-        self.scratch[name] = self._graph.steps[number].dtype
-        self._known[number] = Buffer(name, strides=(0, 1))[ROW, X] if along_row else Buffer(name, strides=(0,))[ROW]
-        return self._known[number]
+    def _keep(self, number: int, varies: bool = False) -> Element:
+        """A value that `varies` along the reduced axis is saved for one row, or for one strip."""
+        name, strip = f"{'saved' if varies else 'kept'}{number}", self._strip
+        if strip and varies:
+            element = Buffer(name, strides=(strip, 1))[ROW, X - strip * X.floor_divide(strip)]
+        elif strip:
+            element = Buffer(name, strides=(1,))[X]
+        else:
+            element = Buffer(name, strides=(0, 1))[ROW, X] if varies else Buffer(name, strides=(0,))[ROW]
+        self.scratch[name], self._known[number] = self._graph.steps[number].dtype, element
+        return element
 
 
-def _operands(graph: Graph, motions: Mapping[str, str]) -> dict[int, Element]:
-    names = {number: f"in{s.arguments[0]}" for number, s in enumerate(graph.steps) if s.function == "operand"}
-    return {number: element_of(name, motions[name]) for number, name in names.items()}
+def _step_of(name: str, motion: str) -> Index | int:
+    return stride(f"{name}_step") if motion == "strided" else 1
 
 
-def _ahead(motions: Mapping[str, str], row: Index, x: Index) -> list[Element]:
-    moving = (name for name, motion in motions.items() if motion == "contiguous")
-    return [Buffer(name, strides=(stride(f"{name}_row"), 1))[row, x] for name in moving]
+def _ahead(names: Collection[str], row: Index, x: Index) -> list[Element]:
+    return [Buffer(name, strides=(stride(f"{name}_row"), 1))[row, x] for name in names]
 
 
 def _neutral(step: Step) -> float:

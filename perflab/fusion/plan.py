@@ -130,7 +130,7 @@ def plan_fused(
     loops = [] if obstacle else [(part.candidate, part.strides) for part in parts]
     return FusionPlan(
         *heading,
-        parts[0].plan.rates if on_gpu else "round figures",
+        parts[0].plan.rates if on_gpu else f"{parts[0].plan.rates}, and round figures for NumPy",
         "fused" if is_fused else "numpy",
         _candidates(numpy, fused, obstacle, device, loops),
         status,

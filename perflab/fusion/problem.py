@@ -21,6 +21,7 @@ class FusedProblem(Problem):
     """An operand with no axes is a number on the host, unless its place is in `on_gpu`.
 
     The graph's reductions are over `axes`. The outputs at the places in `kept` have length one along those.
+    `results` say how the outputs lie, if that is settled. Otherwise they lie as NumPy's would.
     A problem that was made to be measured has its `formula`.
     """
 
@@ -31,14 +32,15 @@ class FusedProblem(Problem):
     axes: Shape = field(default=(), repr=False)
     kept: frozenset[int] = field(default=frozenset(), repr=False)
     one_thread: bool = field(default=False, repr=False)
+    results: tuple[Spec, ...] = field(default=(), repr=False)
     formula: Any = field(default=None, repr=False, compare=False)
 
     operation = "fused"
 
     @staticmethod
     def of_arguments(*arguments: Any) -> FusedProblem:
-        *operands, graph, shape, on_gpu, axes, kept, one_thread = arguments
-        return FusedProblem(graph, shape, tuple(operands), on_gpu, axes, kept, one_thread)
+        *operands, graph, shape, on_gpu, axes, kept, one_thread, results = arguments
+        return FusedProblem(graph, shape, tuple(operands), on_gpu, axes, kept, one_thread, results)
 
     @property
     def dtype(self) -> np.dtype:  # type: ignore[override]
@@ -55,6 +57,8 @@ class FusedProblem(Problem):
 
     @cached_property
     def outputs(self) -> tuple[Spec, ...]:
+        if self.results:
+            return self.results
         shapes = [self.kept_shape if place in self.kept else self.shape for place in range(len(self.graph.outputs))]
         return tuple(map(self.laid_like, shapes, self.graph.output_types))
 
@@ -80,6 +84,8 @@ class FusedProblem(Problem):
         return 0
 
     def random_inputs(self, seed: int = 0) -> list[np.ndarray]:
+        if not self.formula:
+            return super().random_inputs(seed)
         return self.formula.part().arrays(self.formula.inputs(*self.shape, seed))
 
     def __str__(self) -> str:

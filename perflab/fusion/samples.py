@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from perflab.backends.cuda import device
 from perflab.core.operation import Peer
 from perflab.core.problem import Spec
 from perflab.core.sampling import GPU_BYTES
+from perflab.fusion.graph import Graph, Step
 from perflab.fusion.problem import FusedProblem
 from perflab.fusion.tracing.trace import SingleLoop, single_loop
 from perflab.runtime.peers import in_torch, installed
@@ -87,9 +88,43 @@ FORMULAS = {
 }
 
 
+def _graph(dtype: np.dtype, *steps: tuple[Any, ...]) -> Graph:
+    """Each step is a function's name and its arguments. The last is the output."""
+    return Graph(tuple(Step(function, tuple(arguments), dtype) for function, *arguments in steps), (len(steps) - 1,))
+
+
+def _cpu_samples(rng: np.random.Generator) -> Iterator[FusedProblem]:
+    """A few graphs, which are all that must be compiled, in every order and from the first cache out to memory."""
+    dtype, a, b = np.dtype(np.float32), ("operand", 0), ("operand", 1)
+    add = _graph(dtype, a, b, ("add", 0, 1))
+    gated = _graph(dtype, a, b, ("tanh", 0), ("multiply", 1, 2))
+    softmax = _graph(dtype, a, ("max", 0), ("subtract", 0, 1), ("exp", 2), ("sum", 3), ("divide", 3, 4))
+    dot = _graph(dtype, a, b, ("multiply", 0, 1), ("sum", 2))
+
+    def array(rows: int, length: int, row_step: int, step: int = 1) -> Spec:
+        return Spec((rows, length), (row_step * dtype.itemsize, step * dtype.itemsize), dtype)
+
+    for power in range(10, 24, 2):
+        for length in int(rng.choice([3, 4])), int(rng.integers(9, 60)), int(rng.integers(200, 1000)):
+            rows = max(int(2**power * rng.uniform(0.7, 1.4)) // length, 2)
+            shape, plain, turned = (rows, length), array(rows, length, length), array(rows, length, 1, rows)
+            yield FusedProblem(gated if rng.random() < 0.5 else add, shape, (plain, plain))
+            yield FusedProblem(add, shape, (plain, turned if rng.random() < 0.7 else array(1, length, length)))
+            axes = (int(rng.random() < 0.7),)
+            if rng.random() < 0.5:
+                yield FusedProblem(softmax, shape, (plain,), axes=axes)
+            else:
+                yield FusedProblem(dot, shape, (plain, plain), axes=axes, kept=frozenset({0}))
+        if power < 20:
+            # With its neighbours along a row far apart, and no others near, an operand is read element by element.
+            side = 2 ** (power // 2) - 3
+            yield FusedProblem(add, (side, side), (array(side, side, side), array(side, side, 0, 11)))
+
+
 def samples(rng: np.random.Generator, device: str) -> list[FusedProblem]:
-    """The CPU's loop has round figures for rates, and needs none."""
-    sizes = [GPU_BYTES >> shift for shift in range(4, 18, 2) if device == "cuda"]
+    if device == "cpu":
+        return list(_cpu_samples(rng))
+    sizes = [GPU_BYTES >> shift for shift in range(4, 18, 2)]
     return [formula.problem(max(elements, 4)) for formula in FORMULAS.values() for elements in sizes]
 
 

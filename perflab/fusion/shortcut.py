@@ -18,7 +18,6 @@ from perflab.backends.cpu.machine import call, data_of, integers_at
 from perflab.backends.cpu.records import routine
 from perflab.fusion.binding import BoundPart
 from perflab.fusion.replay import Replay, View
-from perflab.fusion.walk import TASK_ELEMENTS
 
 NOT_AN_ARRAY, REPEATED = -1, -2
 
@@ -99,5 +98,4 @@ class Shortcut:
         for view in (each for each in operands if isinstance(each, View)):
             if view.steps or view.slot >= len(values) or type(values[view.slot]) is not np.ndarray:
                 return False
-        lengths, has_gil = bound.loop.walk.lengths, getattr(sys, "_is_gil_enabled", lambda: True)()
-        return len(lengths) == 2 and lengths[0] * lengths[1] <= TASK_ELEMENTS and has_gil
+        return getattr(sys, "_is_gil_enabled", lambda: True)()

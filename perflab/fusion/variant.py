@@ -1,7 +1,7 @@
 """From a graph to machine code, through the same lowering as the conv tiles."""
 
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,14 +10,13 @@ from perflab.backends.cpu.printer import Signature, definition, print_program
 from perflab.core.identity import loaded_digest
 from perflab.core.target import Target
 from perflab.fusion.graph import Graph
-from perflab.fusion.passes import RowPasses, down_columns, element_of
+from perflab.fusion.passes import Passes, element_of
 from perflab.fusion.steps import nest_of
 from perflab.loops.lowering import lower
 from perflab.loops.nest import Nest
 from perflab.loops.program import Program
 from perflab.loops.schedule import MAX_LANES, Schedule, across_lanes
-
-Motion = Literal["contiguous", "broadcast", "strided"]
+from perflab.loops.walk import Motion
 
 
 def span_of(target: Target) -> int:
@@ -28,7 +27,7 @@ def span_of(target: Target) -> int:
 class Variant(NamedTuple):
     """All that a loop is specialised on. `motions` say how each operand, then each output, moves along a row.
 
-    Reductions are along each row, unless the graph's one output is a reduction `down` the columns.
+    Reductions are along each row, unless they go `down` the columns. That then says which arrays move that way.
 
     The routine takes `rows`, `length` and a table: an address, a row stride and a step for each array, and then an
     address for each buffer of `scratch`.
@@ -37,7 +36,7 @@ class Variant(NamedTuple):
     graph: Graph
     motions: tuple[Motion, ...]
     span_bytes: int
-    down: bool = False
+    down: tuple[bool, ...] = ()
 
     @property
     def lanes(self) -> int:
@@ -57,7 +56,17 @@ class Variant(NamedTuple):
 
     @property
     def scratch(self) -> dict[str, np.dtype]:
-        return _passes(self).scratch if self.graph.reductions and not self.down else {}
+        return _passes(self).scratch if self.graph.reductions else {}
+
+    @property
+    def moves_along_reduction(self) -> tuple[bool, ...]:
+        """For each array. With no reduction, it says which move along a row."""
+        return self.down or tuple(motion != "broadcast" for motion in self.motions)
+
+    def scratch_bytes(self, rows: int, length: int) -> list[int]:
+        """Of each buffer, for a call of this size."""
+        saved, kept = (rows * self.lanes, length) if self.down else (length, 1)
+        return [dtype.itemsize * (saved if name.startswith("saved") else kept) for name, dtype in self.scratch.items()]
 
     def is_compiled(self) -> bool:
         return self.routine().is_compiled()
@@ -92,19 +101,20 @@ def _signature(variant: Variant) -> Signature:
 
 
 @lru_cache(256)
-def _passes(variant: Variant) -> RowPasses:
-    return RowPasses(variant.graph, dict(zip(variant.buffers, variant.motions, strict=True)))
+def _passes(variant: Variant) -> Passes:
+    motions = dict(zip(variant.buffers, variant.motions, strict=True))
+    moving = [name for name, moves in zip(motions, variant.moves_along_reduction, strict=True) if moves]
+    return Passes(variant.graph, motions, moving, strip=variant.lanes if variant.down else 0)
 
 
 def _program(variant: Variant) -> Program:
     def in_vectors(nest: Nest) -> Schedule:
         if "x" not in nest.names:
             return Schedule(nest)
-        return across_lanes(Schedule(nest).split("x", variant.lanes, "tail"), "x_inner")
+        schedule = across_lanes(Schedule(nest).split("x", variant.lanes, "tail"), "x_inner")
+        return schedule.reorder("x_outer", "row", "x_inner") if variant.down and "row" in nest.names else schedule
 
-    motions = dict(zip(variant.buffers, variant.motions, strict=True))
-    if variant.down:
-        return lower(in_vectors(down_columns(variant.graph, motions)).reorder("row", "x_inner"))
     if variant.graph.reductions:
         return lower(*map(in_vectors, _passes(variant).nests))
-    return lower(in_vectors(nest_of(variant.graph, {name: element_of(name, m) for name, m in motions.items()})))
+    elements = {name: element_of(name, motion) for name, motion in zip(variant.buffers, variant.motions, strict=True)}
+    return lower(in_vectors(nest_of(variant.graph, elements)))

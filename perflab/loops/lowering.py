@@ -36,15 +36,18 @@ _CACHE_LINE_LANES = 16
 
 
 def lower(*schedules: Schedule) -> Program:
-    """Several schedules must have the same outermost loop. They then take turns within it."""
+    """Several schedules must have the same outermost loop. They then take turns within it, and within its tail."""
     lowerer, bodies = _Lowerer(), []
     for schedule in schedules:
         lowerer.nest, lowerer.summed_lanes = schedule.nest, summed_lanes(schedule)
         bodies.append(lowerer.block(tree_of(schedule), _Scope()))
-    if bodies[1:]:
-        loops = [cast(For, loop) for (loop,) in bodies]
-        bodies = [(replace(loops[0], body=tuple(statement for loop in loops for statement in loop.body)),)]
-    return Program(tuple(schedule.nest for schedule in schedules), bodies[0])
+    body = tuple(map(_in_turn, *bodies)) if bodies[1:] else bodies[0]
+    return Program(tuple(schedule.nest for schedule in schedules), body)
+
+
+def _in_turn(*alike: Statement) -> Statement:
+    loops = cast(tuple[For | IfPositive, ...], alike)
+    return replace(loops[0], body=tuple(statement for loop in loops for statement in loop.body))
 
 
 @dataclass(frozen=True)

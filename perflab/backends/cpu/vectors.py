@@ -32,7 +32,7 @@ def _widened(e: Emitter, value: ir.Value) -> ir.Value:
     return e.convert(value, e.types[0].vector.llvm.element)
 
 
-def _read(e: Emitter, pointer: ir.Value, offset: ir.Value, lanes: int, count: ir.Value | None) -> ir.Value:
+def read_lanes(e: Emitter, pointer: ir.Value, offset: ir.Value, lanes: int, count: ir.Value | None) -> ir.Value:
     address = _address(e, pointer, offset, lanes)
     if count is None:
         return _widened(e, e.builder.load(address, align=1))
@@ -41,7 +41,7 @@ def _read(e: Emitter, pointer: ir.Value, offset: ir.Value, lanes: int, count: ir
     return _widened(e, e.call(name, stored, address, I32(1), _mask(e, count, lanes), stored(None)))
 
 
-def _write(e: Emitter, pointer: ir.Value, offset: ir.Value, value: ir.Value, count: ir.Value | None) -> None:
+def write_lanes(e: Emitter, pointer: ir.Value, offset: ir.Value, value: ir.Value, count: ir.Value | None) -> None:
     lanes = value.type.count
     address, value = _address(e, pointer, offset, lanes), e.convert(value, pointer.type.pointee)
     if count is None:
@@ -69,12 +69,12 @@ def _loaded(pointer: PointerType, offset: Any, count: Any = None) -> Any:
 
 @primitive(_loaded)
 def load(e: Emitter, pointer: ir.Value, offset: ir.Value, count: ir.Value | None = None) -> ir.Value:
-    return _read(e, pointer, offset, e.result.lanes, count)
+    return read_lanes(e, pointer, offset, e.result.lanes, count)
 
 
 @primitive(lambda pointer, offset, value, count=None: types.none)
 def store(e: Emitter, pointer: ir.Value, offset: ir.Value, value: ir.Value, count: Any = None) -> None:
-    _write(e, pointer, offset, value, count)
+    write_lanes(e, pointer, offset, value, count)
 
 
 @primitive(lambda pointer, offset: types.none)
@@ -95,13 +95,15 @@ def clamp(e: Emitter, value: ir.Value, low: ir.Value, high: ir.Value) -> ir.Valu
 def load_each(e: Emitter, pointer: ir.Value, step: ir.Value, number: ir.Value) -> ir.Value:
     """A tuple of a constant `number` of vectors that lie `step` apart."""
     offsets = (e.builder.mul(step, I64(i)) for i in range(len(e.result)))
-    return e.context.make_tuple(e.builder, e.result, [_read(e, pointer, at, e.types[0].lanes, None) for at in offsets])
+    return e.context.make_tuple(
+        e.builder, e.result, [read_lanes(e, pointer, at, e.types[0].lanes, None) for at in offsets]
+    )
 
 
 @primitive(lambda pointer, step, values: types.none)
 def store_each(e: Emitter, pointer: ir.Value, step: ir.Value, values: ir.Value) -> None:
     for i in range(len(e.types[2])):
-        _write(e, pointer, e.builder.mul(step, I64(i)), e.builder.extract_value(values, i), None)
+        write_lanes(e, pointer, e.builder.mul(step, I64(i)), e.builder.extract_value(values, i), None)
 
 
 @primitive(lambda values: values)
@@ -113,7 +115,7 @@ def square_each(e: Emitter, values: ir.Value) -> ir.Value:
 @primitive(_loaded)
 def broadcast(e: Emitter, pointer: ir.Value, offset: ir.Value) -> ir.Value:
     """One element in every lane."""
-    return e.shuffle(single := _read(e, pointer, offset, 1, None), single, [0] * e.result.lanes)
+    return e.shuffle(single := read_lanes(e, pointer, offset, 1, None), single, [0] * e.result.lanes)
 
 
 @primitive(_loaded)
@@ -121,8 +123,8 @@ def load_even(e: Emitter, pointer: ir.Value, offset: ir.Value, count: ir.Value) 
     """Every second element: two loads and a shuffle, where a gather would load lane by lane."""
     lanes = e.result.lanes
     span = e.builder.sub(e.builder.shl(e.call("llvm.smin.i64", I64, count, I64(lanes)), I64(1)), I64(1))
-    low = _read(e, pointer, offset, lanes, span)
-    high = _read(e, pointer, e.builder.add(offset, I64(lanes)), lanes, e.builder.sub(span, I64(lanes)))
+    low = read_lanes(e, pointer, offset, lanes, span)
+    high = read_lanes(e, pointer, e.builder.add(offset, I64(lanes)), lanes, e.builder.sub(span, I64(lanes)))
     return e.shuffle(low, high, list(range(0, 2 * lanes, 2)))
 
 
@@ -202,7 +204,7 @@ def lane_sums(e: Emitter, pointer: ir.Value) -> ir.Value:
     """Lane n is the sum of the lanes of the n-th vector from `pointer`. Each sum is added up in the same order."""
     lanes = e.result.lanes
     even, odd = list(range(0, 2 * lanes, 2)), list(range(1, 2 * lanes, 2))
-    vectors = [_read(e, pointer, I64(n * lanes), lanes, None) for n in range(lanes)]
+    vectors = [read_lanes(e, pointer, I64(n * lanes), lanes, None) for n in range(lanes)]
     while len(vectors) > 1:
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
         vectors = [e.builder.fadd(e.shuffle(a, b, even), e.shuffle(a, b, odd)) for a, b in pairs]
@@ -231,7 +233,7 @@ def transpose(
 
     def copy(whole: bool) -> None:
         vectors = [
-            _read(e, source, b.mul(source_step, I64(i)), lanes, None if whole else count(i, rows, columns))
+            read_lanes(e, source, b.mul(source_step, I64(i)), lanes, None if whole else count(i, rows, columns))
             for i in range(lanes)
         ]
         # Each round swaps the off-diagonal blocks of one size: 1, 2, 4 and so on.
@@ -243,10 +245,10 @@ def transpose(
                 vectors[i], vectors[i + block] = e.shuffle(*pair, upper), e.shuffle(*pair, lower)
         for i, vector in enumerate(vectors):
             if whole:
-                _write(e, target, b.mul(target_step, I64(i)), vector, None)
+                write_lanes(e, target, b.mul(target_step, I64(i)), vector, None)
                 continue
             with b.if_then(b.icmp_signed("<", I64(i), columns)):
-                _write(e, target, b.mul(target_step, I64(i)), vector, rows)
+                write_lanes(e, target, b.mul(target_step, I64(i)), vector, rows)
 
     least = e.call("llvm.smin.i64", I64, rows, columns)
     with b.if_else(b.icmp_signed(">=", least, I64(lanes))) as (whole, partial):

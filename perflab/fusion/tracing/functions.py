@@ -319,7 +319,21 @@ _OTHERS: dict[Any, Rule] = {
     Method("flatten"): lambda memory, a: _reshape(memory, _copy(memory, a, in_c_order=True), -1),
     Method("fill"): _fill,
 }
-for _name in "sum", "mean", "max", "min", "var", "std", "any", "all", "squeeze", "swapaxes", "ravel":
+for _name in (
+    "sum",
+    "mean",
+    "max",
+    "min",
+    "var",
+    "std",
+    "any",
+    "all",
+    "argmax",
+    "argmin",
+    "squeeze",
+    "swapaxes",
+    "ravel",
+):
     _OTHERS[Method(_name)] = _OTHERS[getattr(np, _name)]
 
 

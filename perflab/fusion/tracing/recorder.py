@@ -133,19 +133,20 @@ class Recorder(ABC):
             raise ValueError(f"a value of shape {node.shape} does not broadcast to {shape}")
         return (node if not node.domain or node.domain.holds(shape) else self.stored(node)).shaped(shape)
 
-    def reduce(self, function: str, node: Node, axes: Shape) -> Node:
-        """The reduced axes stay, with length one."""
+    def reduce(self, function: str, node: Node, axes: Shape, dtype: np.dtype | None = None) -> Node:
+        """The reduced axes stay, with length one. The result has the terms' type, unless it is given a `dtype`."""
+        dtype = dtype or node.dtype
         shape = tuple(1 if axis in axes else length for axis, length in enumerate(node.shape))
         if 0 in node.shape:
-            return self.cast(0, node.dtype).shaped(shape)
+            return self.cast(0, dtype).shaped(shape)
         if shape == node.shape:
             return node
         domain = Domain(trimmed(node.shape), tuple(sorted(a - len(shape) for a in axes if node.shape[a] > 1)))
         terms = node if node.domain in (None, domain) else self.stored(node)
         key = function, domain, terms.step
         if key not in self._seen:
-            self._seen[key] = self._append(Step(function, (terms.step,), node.dtype))
-        return Node(self._seen[key], shape, node.dtype, domain).shaped(shape, node.strides)
+            self._seen[key] = self._append(Step(function, (terms.step,), dtype))
+        return Node(self._seen[key], shape, dtype, domain).shaped(shape, node.strides)
 
     def cast(self, value: Any, dtype: np.dtype) -> Node:
         dtype = checked(dtype)

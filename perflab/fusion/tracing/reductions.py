@@ -15,7 +15,7 @@ from perflab.core.layout import Shape
 from perflab.fusion.tracing.memory import Array, Memory
 from perflab.fusion.tracing.recorder import BOOL, SCALAR_TYPES, Node, Recorder, Unsupported
 
-DOUBLE, BYTE = np.dtype(np.float64), np.dtype(np.uint8)
+HALF, SINGLE, DOUBLE, BYTE = map(np.dtype, ("float16", "float32", "float64", "uint8"))
 
 
 def _total(recorder: Recorder, node: Node, axes: Shape, dtype: np.dtype) -> Node:
@@ -43,11 +43,23 @@ def _deviation(recorder: Recorder, node: Node, axes: Shape, dtype: np.dtype, ddo
     return recorder.apply("sqrt", [recorder.cast(_variance(recorder, node, axes, dtype, ddof), dtype)], [dtype], dtype)
 
 
+def _comparable(recorder: Recorder, node: Node) -> Node:
+    """In a type that a loop can take the extremes of, with the same order."""
+    return recorder.cast(node, {BOOL: BYTE, HALF: SINGLE}.get(node.dtype, node.dtype))
+
+
 def _extreme(function: str, recorder: Recorder, node: Node, axes: Shape, dtype: np.dtype) -> Node:
     if dtype != BOOL or 0 not in node.shape:
-        held = BYTE if dtype == BOOL else np.dtype(np.float32) if dtype == np.float16 else dtype
-        return recorder.reduce(function, recorder.cast(recorder.cast(node, dtype), held), axes)
+        return recorder.reduce(function, _comparable(recorder, recorder.cast(node, dtype)), axes)
     return recorder.cast(function == "min", BOOL).shaped(recorder.reduce("sum", node, axes).shape)
+
+
+def _position(function: str, recorder: Recorder, node: Node, axes: Shape, dtype: np.dtype) -> Node:
+    """NumPy lays this result out in C's order, whatever that of the array."""
+    if all(node.shape[axis] == 1 for axis in axes):
+        return recorder.cast(0, dtype).shaped(node.shape)
+    found = recorder.reduce(function, _comparable(recorder, node), axes, dtype)
+    return found.shaped(found.shape)
 
 
 def reduced(function: Any, memory: Memory, node: Node, axis: Any, **options: Any) -> tuple[Node, Shape]:
@@ -57,7 +69,7 @@ def reduced(function: Any, memory: Memory, node: Node, axis: Any, **options: Any
     if memory.on_gpu:
         raise Unsupported("a reduction on the GPU", excused=True)
     # NumPy checks the options on a sample, which is empty where the array is if that is an error.
-    is_extreme = function in (np.max, np.min, np.amax, np.amin)
+    is_extreme = function in (np.max, np.min, np.amax, np.amin, np.argmax, np.argmin)
     sample = np.ones([min(length, 1) if is_extreme else 1 for length in node.shape], node.dtype)
     dtype = function(sample, axis, **{name: value for name, value in options.items() if name == "dtype"}).dtype
     rank = len(node.shape)
@@ -86,5 +98,7 @@ _RECORDERS: dict[Any, Callable[..., Node]] = {
     np.std: _deviation,
     **dict.fromkeys((np.max, np.amax, np.any), partial(_extreme, "max")),
     **dict.fromkeys((np.min, np.amin, np.all), partial(_extreme, "min")),
+    np.argmax: partial(_position, "argmax"),
+    np.argmin: partial(_position, "argmin"),
 }
 REDUCTIONS = {function: partial(_reduction, function) for function in _RECORDERS}

@@ -184,6 +184,7 @@ _ELEMENTWISE: dict[str, Rule] = {
 _OTHERS: dict[str, Rule] = {
     **{name: partial(_reduction, getattr(np, name)) for name in ("sum", "mean", "amax", "amin")},
     **{name: partial(_spread, getattr(np, name)) for name in ("var", "std")},
+    **{name: partial(_reduction, getattr(np, name)) for name in ("argmax", "argmin")},
     "softmax": partial(_formula, _softmax),
 }
 
