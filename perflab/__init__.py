@@ -20,7 +20,8 @@ from perflab.cudalab.baseline import compare
 from perflab.cudalab.sweep import launch_bounds
 from perflab.cudalab.tables import load_bounds
 from perflab.dispatch.plan import Candidate, Plan
-from perflab.fusion.fuse import fuse, fusion_disabled
+from perflab.fusion.fuse import fuse
+from perflab.fusion.refusals import fusion_disabled
 from perflab.measure.calibration import calibrate
 from perflab.measure.gate import gate
 from perflab.measure.loading import load_results

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -13,12 +13,16 @@ from perflab.fusion.binding import BoundPart
 from perflab.fusion.costs import FIRST_COMPILE_SECONDS, compile_seconds
 from perflab.fusion.gpu_loop import GpuVariant
 from perflab.fusion.part import Part
-from perflab.fusion.replay import Source, Stage
-from perflab.fusion.tracing.run import Break, Run
+from perflab.fusion.refusals import Break
+from perflab.fusion.tracing.run import Run
 from perflab.fusion.variant import Variant
 
 MAX_VARIANTS = 32
 Variants = Sequence[Variant | GpuVariant]
+
+
+def variants_of(parts: Iterable[BoundPart]) -> Variants:
+    return [variant for part in parts for variant in part.variants]
 
 
 @dataclass
@@ -85,16 +89,16 @@ class Groups:
     have a loop. `fused` are those that ran compiled.
     """
 
-    def __init__(self, executor: Executor, on_gpu: bool) -> None:
-        self._executor, self._on_gpu = executor, on_gpu
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
         self.seconds, self.obstacle = 0.0, ""
         self.fused: set[BoundPart] = set()
         self.unfused: dict[BoundPart, float] = defaultdict(float)
 
-    def __call__(self, run: Run, part: Part, arrays: list[Any], sources: list[Source]) -> None:
+    def __call__(self, run: Run, part: Part, arrays: list[Any]) -> Callable[..., Any]:
         executor = self._executor
-        executor.one_thread |= run.outcome.met_other_threads
-        bound = BoundPart.of(part, arrays, self._on_gpu, executor.one_thread)
+        executor.one_thread |= run.met_other_threads
+        bound = BoundPart.of(part, arrays, run.memory.on_gpu, executor.one_thread)
         is_fused = bound in self.fused or (bound not in self.unfused and self._make_ready(run, bound))
         compute = bound.run if is_fused else part.interpret
         started = perf_counter()
@@ -105,17 +109,22 @@ class Groups:
             self.fused.add(bound)
         else:
             self.unfused[bound] += seconds
-        run.tape.add(Stage(compute, sources))
+        return compute
+
+    def reason(self, run: Run) -> str:
+        """Why some of the run was left to a library, if any was. A helper that was skipped for now is no reason."""
+        first_break = None if run.follower.skipped_loops else run.first_break
+        return self.obstacle or (first_break.reason if first_break else "")
 
     def _make_ready(self, run: Run, bound: BoundPart) -> bool:
         executor, variants = self._executor, bound.variants
         if not executor.missing(variants):
             return True
-        may_compile = executor.is_eager(self._on_gpu) or not executor.compile_seconds(variants)
+        may_compile = executor.is_eager(bound.on_gpu) or not executor.compile_seconds(variants)
         if may_compile and not executor.obstacle(variants):
             executor.compile(variants)
         if obstacle := executor.obstacle(variants):
             self.obstacle = self.obstacle or obstacle
             if executor.strict:
-                run.stop(Break(obstacle))
+                run.stopped(Break(obstacle))
         return not executor.missing(variants)

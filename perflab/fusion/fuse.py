@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import pickle
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from time import perf_counter
 from types import MethodType
 from typing import Any
@@ -17,36 +16,20 @@ from numpy import ndarray
 
 from perflab.backends.cuda.recording import spoil_recording
 from perflab.core.errors import FusionError
-from perflab.fusion import tensors
-from perflab.fusion.errstate import Latest, error_state
+from perflab.core.guard import ABSENT
+from perflab.fusion.arguments import WATCHED, Arguments, delivered, is_compiling, numpy_forbidden_while_recording
 from perflab.fusion.executor import Executor, FusionStats, Groups
 from perflab.fusion.plan import FusionPlan, plan_fused
 from perflab.fusion.profile import Profile
-from perflab.fusion.repeats import VIEWING_SECONDS, Repeats, kind_of
-from perflab.fusion.tracing.run import Break, Run, Stopped
-from perflab.fusion.tracing.trace import SWITCHED_OFF, WATCHED, Arguments, passing_refusal, trace
+from perflab.fusion.refusals import Break, passing_refusal
+from perflab.fusion.repeats import Repeats, kind_of
+from perflab.fusion.tracing.follower import Wrapper
+from perflab.fusion.tracing.run import Run, Stopped
+from perflab.fusion.tracing.trace import refusal_of, trace
 from perflab.guards import known
-from perflab.guards.bytecode import has_loop
-from perflab.guards.proxies.follower import Wrapper
 from perflab.runtime.tensors import DYNAMO
 
 MAX_PROFILES = 256
-_is_off = SWITCHED_OFF.get
-
-
-@contextlib.contextmanager
-def fusion_disabled() -> Iterator[None]:
-    """Within this block, on this thread, fused functions run as they are written.
-
-    Example:
-        with perflab.fusion_disabled():
-            expected = softmax(x)
-    """
-    token = SWITCHED_OFF.set(True)
-    try:
-        yield
-    finally:
-        SWITCHED_OFF.reset(token)
 
 
 def fuse(fn: Callable[..., Any] | None = None, *, strict: bool = False) -> Any:
@@ -91,7 +74,7 @@ class FusedFunction(Wrapper):
         functools.update_wrapper(self, function, updated=())
         self.executor, self.takes_out = Executor(strict), _takes_out(function)
         self.stats: FusionStats = self.executor.stats
-        self._repeats = Repeats(self.stats)
+        self._repeats = Repeats()
         self._profiles: dict[Hashable, Profile] = {}
         # torch.compile and torch.export want a module's `forward` to be a real function.
         self._method = functools.wraps(function, updated=())(lambda *args, **kwargs: self(*args, **kwargs))
@@ -101,19 +84,18 @@ class FusedFunction(Wrapper):
         out = kwargs.pop("out", None) if kwargs and not self.takes_out else None
         # torch.compile reads this code, and cannot follow the rest. A NumPy call is spared the question.
         is_numpy = args and (type(args[0]) is ndarray or type(args[-1]) is ndarray)
-        if not is_numpy and DYNAMO in sys.modules and tensors.is_compiling():
-            return tensors.delivered(self.__wrapped__(*args, **kwargs), out)
+        if not is_numpy and DYNAMO in sys.modules and is_compiling():
+            return delivered(self.__wrapped__(*args, **kwargs), out)
+        if refusal := passing_refusal():
+            return self._refused(refusal, Arguments(args, kwargs, out))
         repeats = self._repeats
         if (shortcut := repeats.shortcut) and out is None and not kwargs:
-            may_run = shortcut.holds() and error_state() is Latest.harmless and not _is_off()
-            if may_run and shortcut.run(args, result := shortcut.allocate()):
+            if shortcut.holds() and shortcut.run(args, result := shortcut.allocate()):
                 self.stats.fused_calls += 1
                 return result
             repeats.shortcut = None
-
-        if (_is_off() or error_state() is not Latest.harmless) and (refusal := passing_refusal()):
-            return self._refused(refusal, Arguments(args, kwargs, out))
-        if repeats.are_kept and (result := repeats.repeat(args, kwargs, out)) is not NotImplemented:
+        if repeats.are_kept and (result := repeats.repeat(args, kwargs, out)) is not ABSENT:
+            self.stats.fused_calls += 1
             return result
         kind = kind_of(args, kwargs)
         profile = self._profiles.get(kind)
@@ -125,12 +107,13 @@ class FusedFunction(Wrapper):
         return result
 
     def _decide(self, kind: Hashable, arguments: Arguments) -> Any:
-        if tensors.is_compiling():
-            return arguments.as_written(self.__wrapped__)
+        call = functools.partial(self.__wrapped__, *arguments.args, **arguments.kwargs)
+        if is_compiling():
+            return delivered(call(), arguments.out, arguments.on_gpu)
         if len(self._profiles) >= MAX_PROFILES:
             self._profiles = {}
-        profile = self._profiles.get(kind) or self._profiles.setdefault(kind, self._new_profile())
-        if refusal := arguments.refusal(self.__wrapped__):
+        profile = self._profiles.get(kind) or self._profiles.setdefault(kind, Profile(self.__wrapped__))
+        if refusal := refusal_of(self.__wrapped__, arguments):
             if not self.executor.strict and refusal is not WATCHED:
                 profile.refuse(refusal.reason)
             return self._refused(refusal, arguments)
@@ -140,36 +123,30 @@ class FusedFunction(Wrapper):
             return self._lazily(arguments, None)
 
         way = "as written" if profile.spent < profile.due else profile.next_way(self.executor)
-        if way == "lazily":
+        if way not in ("as written", "counting lines"):
             return self._lazily(arguments, profile)
-        call = functools.partial(self.__wrapped__, *arguments.args, **arguments.kwargs)
         started = perf_counter()
         result = profile.count_lines(call) if way == "counting lines" else call()
         self._note_written(profile, perf_counter() - started)
-        return tensors.delivered(result, arguments.out)
+        return delivered(result, arguments.out)
 
     def _lazily(self, arguments: Arguments, profile: Profile | None) -> Any:
         """Runs the function's Python on lazy arrays. With no `profile`, that is not weighed against NumPy."""
-        started, executor, stats = perf_counter(), self.executor, self.stats
-        groups, enters_loops = Groups(executor, arguments.on_gpu), profile is None or profile.lines is not None
-        run = Run(arguments.values, arguments.library, arguments.on_gpu, groups, executor.strict, False, enters_loops)
+        started, groups, stats = perf_counter(), Groups(self.executor), self.stats
+        enters_loops = profile is None or profile.lines is not None
+        run = Run(self.__wrapped__, arguments, groups, self.executor.strict, enters_loops=enters_loops)
         try:
-            result, replay = trace(run, self.__wrapped__, arguments)
+            result = trace(run, arguments)
         except Stopped:
-            raise FusionError(f"cannot fuse {self.name} because of {run.outcome.stop}") from None
-        outcome = run.outcome
+            raise FusionError(f"cannot fuse {self.name} because of {run.stop}") from None
         if profile:
-            profile.note_lazy(perf_counter() - started, run, groups, can_replay=replay is not None)
-            overhead = VIEWING_SECONDS if arguments.library == "torch" else 0.0
-            if replay and not profile.replay_pays(groups, len(replay.stages), overhead):
-                replay = None
-        if replay and not groups.obstacle:
-            self._repeats.keep(replay, run, groups, arguments)
-        else:
+            profile.note_lazy(perf_counter() - started, run, groups)
+        if run.tape.obstacle or groups.obstacle:
             spoil_recording()
+        elif profile is None or profile.replay_pays(run, groups):
+            self._repeats.keep(run.tape, groups.fused, arguments)
 
-        reason = groups.obstacle or (outcome.first_break and not outcome.skipped_loops and outcome.first_break.reason)
-        if reason:
+        if reason := groups.reason(run):
             stats.fallbacks[reason] += 1
         if groups.fused or not (profile or reason):
             stats.fused_calls += 1
@@ -186,29 +163,19 @@ class FusedFunction(Wrapper):
 
     def _refused(self, refusal: Break, arguments: Arguments) -> Any:
         self.fall_back(refusal)
-        with tensors.numpy_forbidden_while_recording():
-            return arguments.as_written(self.__wrapped__)
+        with numpy_forbidden_while_recording():
+            return delivered(self.__wrapped__(*arguments.args, **arguments.kwargs), arguments.out, arguments.on_gpu)
 
     def fall_back(self, refusal: Break) -> None:
         if self.executor.strict and not refusal.excused:
             raise FusionError(f"cannot fuse {self.name} because of {refusal}")
         self.stats.fallbacks[refusal.reason] += 1
 
-    def only_passes_on(self, kwargs: dict[str, Any]) -> bool:
-        """Called from another fused function, it then joins that one's groups."""
-        return self.takes_out or "out" not in kwargs
-
-    def _new_profile(self) -> Profile:
-        code = getattr(self.__wrapped__, "__code__", None)
-        return Profile(has_loops=code is not None and has_loop(code))
-
     def __perflab_plan__(self, /, *args: Any, **kwargs: Any) -> FusionPlan:
         out = None if self.takes_out else kwargs.pop("out", None)
-        arguments, profile = Arguments(args, kwargs, out), self._profiles.get(kind_of(args, kwargs))
-        is_repeated = self._repeats.has(arguments)
-        return plan_fused(
-            self.__wrapped__, self.name, arguments, self.executor, profile or self._new_profile(), is_repeated
-        )
+        arguments = Arguments(args, kwargs, out)
+        profile = self._profiles.get(kind_of(args, kwargs)) or Profile(self.__wrapped__)
+        return plan_fused(self.__wrapped__, self.name, arguments, self.executor, profile, self._repeats.has(arguments))
 
     @property
     def name(self) -> str:
@@ -216,7 +183,7 @@ class FusedFunction(Wrapper):
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         # torch's compiler makes no methods.
-        bind: Any = functools.partial if tensors.is_compiling() else MethodType
+        bind: Any = functools.partial if is_compiling() else MethodType
         return self if instance is None else bind(self._method, instance)
 
     def __reduce__(self) -> Any:

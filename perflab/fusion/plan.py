@@ -7,19 +7,21 @@ import html
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from perflab.backends.cpu.traffic import summed
 from perflab.core.kernel import Executable
 from perflab.dispatch.plan import Candidate, Plan
+from perflab.fusion.arguments import Arguments
 from perflab.fusion.binding import BoundPart
-from perflab.fusion.executor import Executor
+from perflab.fusion.executor import Executor, variants_of
 from perflab.fusion.part import Part
 from perflab.fusion.profile import Forecast, Profile
-from perflab.fusion.replay import Source
-from perflab.fusion.tracing.run import Break, Run, Stopped
-from perflab.fusion.tracing.trace import Arguments, trace
+from perflab.fusion.refusals import Break
+from perflab.fusion.tracing.run import Run, Stopped
+from perflab.fusion.tracing.trace import refusal_of, trace
 from perflab.fusion.variant import buffers_of
 from perflab.runtime.state import get_num_threads
 
@@ -88,24 +90,25 @@ def plan_fused(
     described = [f"{v.dtype}{list(v.shape)}" if getattr(v, "shape", ()) else type(v).__name__ for v in arguments.values]
     heading, on_gpu = (f"{name}({', '.join(described)})", get_num_threads()), arguments.on_gpu
     device, falls_back = ("cuda", "Falls back to CuPy") if on_gpu else ("cpu", "Falls back")
-    refusal = arguments.refusal(function)
-    run = None if refusal else _rehearsed(function, arguments, executor)
-    events = list(run.outcome.events) if run else []
-    parts = [event for event in events if isinstance(event, BoundPart)]
-    if run is None or not parts:
-        reason = refusal or (run and (run.outcome.first_break or run.outcome.stop)) or Break("nothing to fuse")
+    run = Run(function, arguments, partial(_note_group, executor.one_thread), rehearsal=True)
+    if not (refusal := refusal_of(function, arguments)):
+        with contextlib.suppress(Stopped), arguments.on_their_device():
+            trace(run, arguments)
+    parts, groups = [event for event in run.events if isinstance(event, BoundPart)], tuple(map(_group, run.events))
+    if not parts:
+        reason = refusal or run.first_break or run.stop or Break("nothing to fuse")
         status = f"{falls_back}: {reason}."
-        if run and run.outcome.stop and not run.outcome.first_break:
+        if run.stop and not run.first_break:
             status = f"Not shown, since explain stops at {reason}. A call goes on from there."
         candidates = _candidates({}, {}, reason.reason, device)
-        return FusionPlan(*heading, "no rates", "numpy", candidates, status, groups=tuple(map(_group, events)))
+        return FusionPlan(*heading, "no rates", "numpy", candidates, status, groups=groups)
 
-    variants = [variant for part in parts for variant in part.variants]
+    variants = variants_of(parts)
     obstacle = executor.obstacle(variants)
     if obstacle:
         forecast = Forecast(False, f"{falls_back}: {obstacle}.")
-    elif executor.strict and run.outcome.first_break and not run.outcome.first_break.excused:
-        forecast = Forecast(False, f"Raises FusionError: {run.outcome.first_break}.")
+    elif executor.strict and run.first_break and not run.first_break.excused:
+        forecast = Forecast(False, f"Raises FusionError: {run.first_break}.")
     elif is_kept or (executor.is_eager(on_gpu) and not executor.missing(variants)):
         forecast = Forecast(True, "Compiled.")
     elif executor.is_eager(on_gpu):
@@ -113,15 +116,15 @@ def plan_fused(
     else:
         forecast = profile.forecast(executor, parts)
     is_fused, status, is_settled = forecast
-    if run.outcome.stop:
-        status += f" The groups are shown as far as {run.outcome.stop}."
+    if run.stop:
+        status += f" The groups are shown as far as {run.stop}."
 
     conditions = [
         f"{name}: {dtype}, {motion or 'by value'}"
         for variant in variants
         for (name, dtype), motion in zip(buffers_of(variant.graph).items(), variant.motions, strict=True)
     ]
-    if cause := run.tape.obstacle or run.outcome.stop:
+    if cause := run.tape.obstacle or run.stop:
         conditions.append(f"its Python runs on every call, because of {cause}")
     else:
         conditions += [f"unchanged: {label}" for label in run.tape.guard.labels]
@@ -139,22 +142,18 @@ def plan_fused(
         sum(part.costs.unfused_bytes for part in parts),
         sum(part.costs.fused_bytes for part in parts),
         tuple(conditions),
-        tuple(map(_group, events)),
+        groups,
         is_settled,
     )
 
 
-def _rehearsed(function: Callable[..., Any], arguments: Arguments, executor: Executor) -> Run:
-    def compute(run: Run, part: Part, arrays: list[Any], sources: list[Source]) -> None:
-        bound = BoundPart.of(part, arrays, arguments.on_gpu, executor.one_thread or run.outcome.met_other_threads)
-        run.outcome.note(bound)
-        if not run.outcome.has_ended:
-            (bound.run if arguments.on_gpu else part.interpret)(*arrays)
-
-    run = Run(arguments.values, arguments.library, arguments.on_gpu, compute, rehearsal=True)
-    with contextlib.suppress(Stopped), arguments.on_their_device():
-        trace(run, function, arguments)
-    return run
+def _note_group(one_thread: bool, run: Run, part: Part, arrays: list[Any]) -> Callable[..., Any]:
+    """Its values are computed only if the function may yet need them."""
+    bound = BoundPart.of(part, arrays, run.memory.on_gpu, one_thread or run.met_other_threads)
+    run.events[bound] = None
+    if not run.has_ended:
+        (bound.run if bound.on_gpu else part.interpret)(*arrays)
+    return part.interpret
 
 
 def _group(event: BoundPart | Break) -> Group:

@@ -15,11 +15,14 @@ from typing import Any, Literal, NamedTuple
 
 from perflab.core.identity import is_library
 from perflab.fusion.binding import BoundPart
-from perflab.fusion.executor import Executor, Groups, Variants
+from perflab.fusion.executor import Executor, Groups, Variants, variants_of
 from perflab.fusion.tracing.run import Run
+from perflab.guards.bytecode import has_loop
 
 # What Python takes for each operation on a lazy array, for a line of them, and for each loop of a replay.
 OPERATION_SECONDS, LINE_SECONDS, STAGE_SECONDS = 30e-6, 100e-6, 3e-6
+# What viewing the tensors, and making one of the result, add to a replay.
+VIEWING_SECONDS = 30e-6
 # Lines that take less than this as written work on too few elements for any loop to gain.
 LEAST_LINE_SECONDS = 3e-6
 # So many lines are quick enough on lazy arrays to try without weighing it.
@@ -36,7 +39,7 @@ RETRY_RATIO = 100
 _TIMING_SECONDS = 10e-6
 _ONE_CALL = 1e-12
 
-Way = Literal["as written", "counting lines", "lazily"]
+Way = Literal["as written", "counting lines", "compiling", "lazily", "lazily again"]
 
 
 class Forecast(NamedTuple):
@@ -54,18 +57,23 @@ class Profile:
     it `is_refused` if all of it is. A function with loops needs its `lines` counted before it runs on lazy arrays.
     """
 
-    def __init__(self, has_loops: bool = False) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        code = getattr(function, "__code__", None)
         self.spent = self.due = 0.0
         self.written = self.lazy = self._least_try = math.inf
         self.written_calls, self.reason, self.is_refused = 0, "", False
         self.lines: int | None = None
-        self._needs_count, self._tries = has_loops, 0
+        self._needs_count, self._tries = code is not None and has_loop(code), 0
         self._unfused: dict[BoundPart, float] = {}
-        self._overhead, self._has_fused = 0.0, False
+        self._overhead = 0.0
 
     @property
-    def _gains(self) -> bool:
-        return self.lazy * LEAST_GAIN < self.written
+    def _has_run_lazily(self) -> bool:
+        return self._least_try < math.inf
+
+    @property
+    def _has_fused(self) -> bool:
+        return self.lazy < math.inf
 
     def refuse(self, reason: str) -> None:
         self.reason, self.is_refused, self.due = reason, True, math.inf
@@ -78,18 +86,18 @@ class Profile:
 
     def next_way(self, executor: Executor) -> Way:
         """Compiles, if that is due."""
-        if (wait := self._wait(executor)) > 0:
-            self.due = self.spent + wait
+        way, self.due = self._upcoming(executor)
+        if self._has_run_lazily and self.written_calls < WRITTEN_SAMPLES:
+            self.due = self.spent + _ONE_CALL
+        if self.spent < self.due:
             return "as written"
         self.due = 0.0
-        if self._needs_count:
-            return "counting lines"
-        if (wanted := self._wanted()) and self.spent >= executor.compile_seconds(wanted):
-            executor.compile(wanted)
-            self.spent, self._unfused, self._tries = 0.0, {}, LAZY_SAMPLES if self._has_fused else 1
-        elif not (self._tries or self._gains or self._least_try == math.inf):
+        if way == "compiling":
+            executor.compile(self._wanted())
+            self._unfused, self._tries = {}, LAZY_SAMPLES if self._has_fused else 1
+        if way in ("compiling", "lazily again"):
             self.spent = 0.0
-        return "lazily"
+        return way
 
     def count_lines(self, call: Callable[[], Any]) -> Any:
         """The result of the call, as written."""
@@ -116,81 +124,69 @@ class Profile:
             if self._needs_count:
                 self.reason, self.spent = "a loop whose steps are too small to gain", 0.0
 
-    def note_lazy(self, seconds: float, run: Run, groups: Groups, can_replay: bool) -> None:
-        outcome = run.outcome
-        if outcome.skipped_loops:
+    def note_lazy(self, seconds: float, run: Run, groups: Groups) -> None:
+        if run.follower.skipped_loops:
             self._needs_count = True
             return
         self.spent += groups.seconds
         self._least_try = min(self._least_try, seconds)
         self._unfused = groups.unfused if not groups.obstacle else {}
-        self._overhead = 0.0 if can_replay else run.operations * OPERATION_SECONDS
+        self._overhead = run.follower.operations * OPERATION_SECONDS if run.tape.obstacle else 0.0
         self._tries = max(self._tries - 1, 0)
-        self.reason = groups.obstacle or (outcome.first_break.reason if outcome.first_break else "")
+        self.reason = groups.reason(run)
         if groups.fused:
-            self.lazy = min(self.lazy, seconds)
             if not self._has_fused:
-                self._has_fused, self._tries = True, LAZY_SAMPLES
+                self._tries = LAZY_SAMPLES
+            self.lazy = min(self.lazy, seconds)
         if self._overhead > self.written:
             self._tries = 0
 
-    def replay_pays(self, groups: Groups, stages: int, overhead: float) -> bool:
-        """Whether to keep a run's replay. `overhead` is what else a replayed call takes."""
+    def replay_pays(self, run: Run, groups: Groups) -> bool:
         if not groups.fused or self.written_calls < WRITTEN_SAMPLES or self._wanted():
             return False
-        return groups.seconds + stages * STAGE_SECONDS + overhead < self.written + _TIMING_SECONDS
+        overhead = len(run.tape.stages) * STAGE_SECONDS + (VIEWING_SECONDS if run.memory.library == "torch" else 0.0)
+        return groups.seconds + overhead < self.written + _TIMING_SECONDS
 
     def forecast(self, executor: Executor, parts: Sequence[BoundPart]) -> Forecast:
-        variants = [variant for part in parts for variant in part.variants]
-        missing = executor.missing(variants)
-        if self._needs_count:
-            if self.lines is not None:
-                return Forecast(False, f"Stays in NumPy: {self.reason}.")
-            return Forecast(
-                False,
-                "Profiling: the first calls are timed, to see whether its loop has large enough steps.",
-                is_settled=False,
-            )
-        if self._least_try == math.inf:
-            wanted = [variant for part in parts if part.costs.saving > 0 for variant in part.variants]
-            if not executor.compile_seconds(variants):
-                return Forecast(
-                    True, "Loads its loops from disk on the next call." if missing else "Compiled.", is_settled=False
-                )
-        else:
-            wanted = list(self._wanted())
-        if (seconds := executor.compile_seconds(wanted) - self.spent) > 0:
+        """`parts` are the groups that a rehearsal has found."""
+        way, due = self._upcoming(executor)
+        if way == "counting lines" and self.lines is not None:
+            return Forecast(False, f"Stays in NumPy: {self.reason}.")
+        if way == "counting lines":
+            status = "Profiling: the first calls are timed, to see whether its loop has large enough steps."
+            return Forecast(False, status, is_settled=False)
+        if not self._has_run_lazily:
+            if not executor.compile_seconds(variants := variants_of(parts)):
+                status = "Loads its loops from disk on the next call." if executor.missing(variants) else "Compiled."
+                return Forecast(True, status, is_settled=False)
+            wanted = executor.missing(variants_of(part for part in parts if part.costs.saving > 0))
+            way, due = "compiling" if wanted else "lazily again", executor.compile_seconds(wanted)
+        if way == "compiling" and (seconds := due - self.spent) > 0:
             calls = f", about {math.ceil(seconds / self.written):,} more" if self.written_calls else ""
-            return Forecast(
-                False,
-                f"Profiling: it compiles when its calls have taken another {seconds:.2g} s{calls}.",
-                is_settled=False,
-            )
-        if executor.missing(wanted):
+            status = f"Profiling: it compiles when its calls have taken another {seconds:.2g} s{calls}."
+            return Forecast(False, status, is_settled=False)
+        if way == "compiling":
             return Forecast(True, "Compiles on the next call.", is_settled=False)
+        if way == "lazily":
+            return Forecast(True, "Compiled.", is_settled=not (self._tries or self._wanted()))
         if not self._has_fused:
             return Forecast(False, "Stays in NumPy: fusing would gain too little.")
-        if self._gains or self._tries:
-            return Forecast(True, "Compiled.", is_settled=not self._tries)
         return Forecast(False, f"Stays in NumPy, which took {self.written:.2g} s against {self.lazy:.2g} s fused.")
 
-    def _wait(self, executor: Executor) -> float:
-        """The seconds that calls must yet take as written, before anything else is tried."""
+    def _upcoming(self, executor: Executor) -> tuple[Way, float]:
+        """What is tried next, and the seconds that calls must have spent before it is."""
         if self._needs_count:
-            if self.lines is None:
-                return FEW_LINES * LINE_SECONDS - self.spent
-            return RETRY_RATIO * self.written - self.spent
-        if self._least_try == math.inf:
+            return "counting lines", FEW_LINES * LINE_SECONDS if self.lines is None else RETRY_RATIO * self.written
+        if not self._has_run_lazily:
             # A first run that may be slower than the call is paid for beforehand.
             seconds = (self.lines or 0) * LINE_SECONDS
-            return 0.0 if seconds <= self.written else 4 * seconds - self.spent
-        if self.written_calls < WRITTEN_SAMPLES:
-            return _ONE_CALL
-        if self._gains:
-            return 0.0
+            return "lazily", 0.0 if seconds <= self.written else 4 * seconds
+        gains = self.lazy * LEAST_GAIN < self.written
         if wanted := self._wanted():
-            return executor.compile_seconds(wanted) - self.spent
-        return 0.0 if self._tries else RETRY_RATIO * self._least_try - self.spent
+            seconds = executor.compile_seconds(wanted)
+            if self.spent >= seconds or not gains:
+                return "compiling", seconds
+        return ("lazily", 0.0) if gains or self._tries else ("lazily again", RETRY_RATIO * self._least_try)
 
     def _wanted(self) -> Variants:
         """Those of the groups that ran in NumPy, and that may gain more than running on lazy arrays costs."""
@@ -198,4 +194,4 @@ class Profile:
         parts = [part for part, seconds in self._unfused.items() if seconds >= least and part.costs.saving > 0]
         if sum(self._unfused[part] for part in parts) < self._overhead:
             return []
-        return [variant for part in parts for variant in part.variants]
+        return variants_of(parts)

@@ -17,7 +17,8 @@ from perflab.backends.cpu.internals import DTYPE, ITEMS, LENGTH, NDIM, SHAPE, ST
 from perflab.backends.cpu.machine import call, data_of, integers_at
 from perflab.backends.cpu.records import routine
 from perflab.fusion.binding import BoundPart
-from perflab.fusion.replay import Replay, View
+from perflab.fusion.replay import Replay
+from perflab.fusion.tracing.tape import View
 
 NOT_AN_ARRAY, REPEATED = -1, -2
 
@@ -66,7 +67,7 @@ class Shortcut:
 
     def __init__(self, replay: Replay, bound: BoundPart, values: Sequence[Any]) -> None:
         walk, loop = bound.loop.walk, bound.variants[0].compile()
-        operands = [each.slot if isinstance(each, View) else each for each in replay.stages[0].arrays[:-1]]
+        operands = replay.tape.stages[0].whole_operands(len(values)) or ()
         words = [loop, walk.lengths[1], walk.lengths[0], len(values), len(walk.steps), id(np.ndarray)]
         # The record holds addresses, so what they point to must live as long.
         self._kept = [*operands, *(value.dtype if type(value) is np.ndarray else value for value in values)]
@@ -86,16 +87,18 @@ class Shortcut:
                 steps[0] // itemsize,
             ]
         self.run = partial(_runner(), np.array(words, np.int64))
-        self.allocate, self.holds = replay.allocators[replay.result.slot], replay.holds
+        self.allocate, self.holds = replay.tape.allocators[replay.tape.result.slot], replay.holds
 
     @staticmethod
     def suits(replay: Replay, bound: BoundPart, values: Sequence[Any]) -> bool:
         """For a replay whose only stage is `bound`, compiled."""
-        *operands, output = replay.stages[0].arrays
-        is_whole = type(replay.result) is View and len(bound.part.graph.outputs) == 1 and output == replay.result
-        if not (is_whole and replay.is_unconditional and bound.is_one_plain_loop) or replay.result.steps:
+        if not (replay.is_unconditional and bound.is_one_plain_loop):
             return False
-        for view in (each for each in operands if isinstance(each, View)):
-            if view.steps or view.slot >= len(values) or type(values[view.slot]) is not np.ndarray:
-                return False
+        stage, result = replay.tape.stages[0], replay.tape.result
+        is_whole = type(result) is View and not result.steps and stage.arrays[-1] == result
+        if not (is_whole and len(stage.part.graph.outputs) == 1):
+            return False
+        operands = stage.whole_operands(len(values))
+        if operands is None or any(type(each) is int and type(values[each]) is not np.ndarray for each in operands):
+            return False
         return getattr(sys, "_is_gil_enabled", lambda: True)()

@@ -4,5 +4,4 @@ observer.py   runs it once, line by line
 bytecode.py   the names on each line
 reach.py      follows those names to every object that the function can get at
 known.py      the compiled code that it may use
-proxies/      runs it on proxies instead, for a caller who must also step in before each effect
 """

@@ -7,7 +7,7 @@ import pytest
 
 import perflab
 from perflab.backends.cuda import arrays
-from perflab.guards.proxies.scope import Scope
+from perflab.fusion.tracing.scope import Scope
 from tests.fusion import test_maths as maths
 from tests.fusion.test_numpy import (
     BINARY,
@@ -150,7 +150,7 @@ def test_groups_lie_around_cupys_own_reductions_and_calls(gpu, monkeypatch):
         return np.sort(x * 2 - x.max(axis=1, keepdims=True)) + 1
 
     def through_the_host(scope, function, args, kwargs):
-        return arrays.upload(function(arrays.download(args[0]), *args[1:], **kwargs))
+        return arrays.upload(function(arrays.download(scope.outward(args[0])), *args[1:], **kwargs))
 
     if gpu.gpu.name == "emulator":  # which cannot run CuPy's kernels
         monkeypatch.setattr(Scope, "call_from_users_line", through_the_host)

@@ -15,7 +15,6 @@ from perflab.fusion.fuse import FusedFunction
 from perflab.fusion.part import Part
 from perflab.fusion.shortcut import Shortcut
 from perflab.fusion.tracing.memory import Array
-from perflab.fusion.tracing.run import Run
 from perflab.fusion.variant import Variant
 from tests.helpers import randn
 
@@ -27,7 +26,7 @@ COMPILE_SECONDS = 0.5
 def clock(monkeypatch):
     """A call as written takes `written`, and so does NumPy for a group. A compiled loop takes `loop`."""
     state = SimpleNamespace(now=0.0, written=0.01, loop=0.001, lazy_runs=0)
-    interpret, start, note_written = Part.interpret, Run.start, FusedFunction._note_written
+    interpret, trace, note_written = Part.interpret, fuse.trace, FusedFunction._note_written
 
     def taking(name):
         def run(part, *arrays):
@@ -36,17 +35,17 @@ def clock(monkeypatch):
 
         return run
 
-    def counted_start(*arguments):
+    def counted_trace(*arguments):
         state.lazy_runs += 1
         state.now += 200e-6
-        return start(*arguments)
+        return trace(*arguments)
 
     monkeypatch.setattr(fuse, "perf_counter", lambda: state.now)
     monkeypatch.setattr(executor, "perf_counter", lambda: state.now)
     monkeypatch.setattr(FusedFunction, "_note_written", lambda self, kind, _: note_written(self, kind, state.written))
     monkeypatch.setattr(Part, "interpret", taking("written"))
     monkeypatch.setattr(BoundPart, "run", taking("loop"))
-    monkeypatch.setattr(Run, "start", counted_start)
+    monkeypatch.setattr(fuse, "trace", counted_trace)
     monkeypatch.setattr(Shortcut, "suits", lambda *arguments: False)
     monkeypatch.setattr(Variant, "compile", lambda self: 0)
     monkeypatch.setattr(Variant, "is_compiled", lambda self: False)

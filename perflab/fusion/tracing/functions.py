@@ -16,10 +16,10 @@ import numpy as np
 
 from perflab.fusion.tracing.indexing import assign_where, get_item, set_item
 from perflab.fusion.tracing.memory import Array, Memory
+from perflab.fusion.tracing.nested import leaves
+from perflab.fusion.tracing.proxy import Method
 from perflab.fusion.tracing.recorder import BOOL, SCALAR_TYPES, Node, Unsupported
 from perflab.fusion.tracing.reductions import REDUCTIONS
-from perflab.guards.proxies.nested import leaves
-from perflab.guards.proxies.proxy import Method
 
 Rule = Callable[..., Any]
 _UFUNC_OF = """add:add sub:subtract mul:multiply truediv:divide floordiv:floor_divide mod:remainder pow:power

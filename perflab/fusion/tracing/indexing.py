@@ -3,52 +3,46 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from perflab.core.layout import Shape
 from perflab.fusion.tracing.memory import Array, Memory, overlap
+from perflab.fusion.tracing.nested import items_in, leaves
 from perflab.fusion.tracing.recorder import BOOL, SCALAR_TYPES, Unsupported
-from perflab.guards.proxies.nested import leaves, mapped
 
 BY_MASK = "a selection by a mask, whose shape depends on the data"
 
 
-class Selection:
-    """`array[mask]`. `values` are computed for every element, selected or not. `result` is the real one, once taken."""
-
-    __slots__ = "mask", "result", "values"
-
-    def __init__(self, values: Array, mask: Array) -> None:
-        self.values, self.mask = values, mask
-        self.result: Array | None = None
-
-    def applied(self, memory: Memory, rule: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """An elementwise rule, on arguments among which this is."""
-        args, kwargs = mapped(lambda leaf: self.whole(memory, leaf), (args, kwargs))
-        if any(type(each) in (list, tuple) for each in (*args, *kwargs.values())):
-            raise Unsupported(BY_MASK)
-        result = rule(memory, *args, **kwargs)
-        if type(result) is not Array or result.shape != self.values.shape:
-            raise Unsupported(BY_MASK)
-        return self if result is self.values else Selection(result, self.mask)
-
-    def whole(self, memory: Memory, value: Any) -> Any:
-        """Another operand must have the same mask, or be the same for all that the mask selects."""
-        if type(value) is Selection:
-            mine, theirs = memory.read_all([self.mask, value.mask])
-            if mine[:2] != theirs[:2] or value.values.shape != self.values.shape:
-                raise Unsupported(BY_MASK)
-            return value.values
-        if type(value) in (Array, np.ndarray) and len(value.shape) > len(self.values.shape) - len(self.mask.shape):
-            raise Unsupported(BY_MASK)
-        return value
+def on_selection(rule: Callable[..., Any], selection: Array, memory: Memory, /, *args: Any, **kwargs: Any) -> Array:
+    """An elementwise rule, on arguments among which the selection is."""
+    for each in (*args, *kwargs.values()):
+        _check_beside(memory, selection.shape, selection.mask, each)
+    result = rule(memory, *args, **kwargs)
+    if type(result) is not Array or result.shape != selection.shape:
+        raise Unsupported(BY_MASK)
+    result.mask = selection.mask
+    return result
 
 
-def get_item(memory: Memory, array: Array, index: Any) -> Array | Selection:
+def _check_beside(memory: Memory, shape: Shape, mask: Any, value: Any) -> None:
+    """What meets a selection from an array of that shape must have its mask, or be the same for all that it selects."""
+    if _is_selection(value):
+        mine, theirs = memory.read_all([mask, value.mask])
+        is_alike = (mine.step, mine.shape, shape) == (theirs.step, theirs.shape, value.shape)
+    else:
+        is_alike = items_in(value) is None and len(getattr(value, "shape", ())) <= len(shape) - len(mask.shape)
+    if not is_alike:
+        raise Unsupported(BY_MASK)
+
+
+def get_item(memory: Memory, array: Array, index: Any) -> Array:
     if _is_mask(index, array):
-        return Selection(memory.copy(array), memory.copy(index))
+        selection = memory.copy(array)
+        selection.mask = memory.copy(index)
+        return selection
     view = _viewed(memory, array, index, "indexing by an array")
     memory.prepare(view)
     is_element = memory.has_scalars and not view.shape and not any(item is ... for item in leaves(index))
@@ -58,9 +52,11 @@ def get_item(memory: Memory, array: Array, index: Any) -> Array | Selection:
 def set_item(memory: Memory, array: Array, index: Any, value: Any) -> None:
     if array.is_scalar:
         raise TypeError("a NumPy scalar does not support item assignment")
+    if array.mask or _is_selection(index) or (_is_selection(value) and not _is_mask(index, array)):
+        raise Unsupported(BY_MASK)
     value = _as_element(value, array.dtype)
     if _is_mask(index, array):
-        value = Selection(array, index).whole(memory, value)
+        _check_beside(memory, array.shape, index, value)
         further = len(array.shape) - len(index.shape)
         mask = memory.view(index, operator.itemgetter((..., *[None] * further))) if further else index
         return assign_where(memory, array, value, mask)
@@ -88,7 +84,7 @@ def _viewed(memory: Memory, array: Array, index: Any, otherwise: str) -> Array:
 
 def _as_element(value: Any, dtype: np.dtype) -> Any:
     """Numbers and lists as assignment converts them, which raises for those that do not fit."""
-    if type(value) in (Array, Selection, np.ndarray):
+    if type(value) in (Array, np.ndarray):
         return value
     if not all(type(leaf) in SCALAR_TYPES for leaf in leaves(value)):
         raise Unsupported(f"a write of a {type(value).__name__}")
@@ -100,6 +96,10 @@ def _as_element(value: Any, dtype: np.dtype) -> Any:
 def _is_basic(item: Any) -> bool:
     parts = (item.start, item.stop, item.step) if type(item) is slice else (item,)
     return item is ... or all(part is None or type(part) is int or isinstance(part, np.integer) for part in parts)
+
+
+def _is_selection(value: Any) -> bool:
+    return type(value) is Array and value.mask is not None
 
 
 def _is_mask(index: Any, array: Array) -> bool:

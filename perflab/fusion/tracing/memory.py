@@ -7,6 +7,7 @@ overlaps, whichever names they were reached by. Every step reads memory as it is
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -17,13 +18,15 @@ import numpy as np
 from perflab.backends.cpu.memory import output_allocator
 from perflab.backends.cuda import arrays
 from perflab.core.layout import Shape
+from perflab.fusion.arguments import Arguments
 from perflab.fusion.graph import Graph, Step, needed
 from perflab.fusion.part import Part
-from perflab.fusion.replay import Source, Tape, View
+from perflab.fusion.tracing.nested import leaves
 from perflab.fusion.tracing.recorder import SCALAR_TYPES, Node, Recorder, Unsupported, checked, trimmed
-from perflab.guards.proxies.nested import leaves
-from perflab.guards.proxies.scope import users_frame
+from perflab.fusion.tracing.scope import users_frame
+from perflab.fusion.tracing.tape import Source, Stage, Tape, View
 from perflab.runtime.arrays import is_addressable
+from perflab.runtime.tensors import cuda_tensor
 
 # Compiling takes some milliseconds a step. A loop in the function ends its group at the first of these, and any code at
 # the second.
@@ -48,13 +51,15 @@ class Array:
     """A formula in `node`, until it has `memory`: a NumPy or CuPy array, which `steps` make of its storage's.
 
     `is_scalar` marks a NumPy scalar, which is what a ufunc makes of 0-d arrays, and which `+=` does not change.
+    One with a `mask` stands for what that selects. Until it is taken, it has values for every element, selected or not.
     """
 
-    __slots__ = "__weakref__", "is_scalar", "memory", "node", "scalar", "steps", "storage", "tensor"
+    __slots__ = "__weakref__", "is_scalar", "mask", "memory", "node", "scalar", "steps", "storage", "tensor"
 
     def __init__(self, storage: Storage, node: Any = None, memory: Any = None) -> None:
         self.storage, self.node, self.memory, self.is_scalar = storage, node, memory, False
         self.steps: tuple[Callable[[Any], Any], ...] = ()
+        self.mask: Array | None = None
         # What other code has been given in place of the memory.
         self.tensor: Any = None
         self.scalar: Any = None
@@ -90,19 +95,19 @@ class _Write(NamedTuple):
     site: Hashable = None
 
 
-# Runs a part on its operands and outputs, which come from these sources.
-Compute = Callable[[Part, list[Any], list[Source]], None]
+# Runs a part on its operands and outputs, and gives a function that does so on others like them.
+Compute = Callable[[Part, list[Any]], Callable[..., Any]]
 
 
 class Memory(Recorder):
-    """`has_scalars` is false for libraries in which a single element is an array too.
+    """An error that leaves it `is_computing` is not the fault of the operation that was being recorded."""
 
-    An error that leaves it `is_computing` is not the fault of the operation that was being recorded.
-    """
-
-    def __init__(self, arguments: Sequence[Any], tape: Tape, compute: Compute, on_gpu: bool, has_scalars: bool) -> None:
-        super().__init__(arguments)
-        self.tape, self.compute, self.on_gpu, self.has_scalars = tape, compute, on_gpu, has_scalars
+    def __init__(self, arguments: Arguments, compute: Compute) -> None:
+        super().__init__(arguments.values)
+        self.tape, self.compute = Tape(len(arguments.values)), compute
+        self.library, self.on_gpu = arguments.library, arguments.on_gpu
+        # In the other libraries, a single element is an array too.
+        self.has_scalars = self.library == "numpy"
         self._operands: list[_Operand] = []
         self._formulas: WeakValueDictionary[int, Array] = WeakValueDictionary()
         self._pending: list[_Write] = []
@@ -141,6 +146,15 @@ class Memory(Recorder):
             if is_filled:
                 self._pending.append(_Write(node, _Operand(array.memory, array.source), True, ref(array.storage)))
         return array.memory
+
+    def public(self, array: Array) -> Any:
+        """What a lazy array is to other code, whether or not it has its values yet."""
+        whole = self.memory_of(array)
+        if self.library != "torch":
+            return whole[()] if array.is_scalar else whole
+        if array.tensor is None:
+            array.tensor = cuda_tensor(whole) if self.on_gpu else sys.modules["torch"].from_numpy(whole)
+        return array.tensor
 
     def constant(self, array: np.ndarray) -> Node:
         return self._operand(_Operand(array, array))
@@ -339,7 +353,8 @@ class Memory(Recorder):
         kept = frozenset(place for place, node in enumerate(nodes) if trimmed(node.shape) != shape)
         shape = (1,) * (max(each.memory.ndim for each in given) - len(shape)) + shape
         part = Part(graph, shape, tuple(len(shape) + axis for axis in domain.axes) if domain else (), kept)
-        self.compute(part, [each.memory for each in given], [each.source for each in given])
+        run = self.compute(part, [each.memory for each in given])
+        self.tape.add(Stage(part, run, [each.source for each in given]))
 
     def _memory_read(self, nodes: Sequence[Node]) -> list[Any]:
         steps = (self.steps[number] for number in needed(self.steps, [node.step for node in nodes]))

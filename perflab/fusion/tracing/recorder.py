@@ -21,12 +21,11 @@ SCALAR_TYPES = frozenset({bool, int, float, complex, *(np.dtype(code).type for c
 COMPARISONS = frozenset(["less", "less_equal", "greater", "greater_equal", "equal", "not_equal"])
 _ROUNDING = frozenset(["floor", "ceil", "trunc", "rint"])
 _CLASSIFYING = frozenset(["isnan", "isinf", "isfinite"])
-_EXACT = frozenset({
-    "add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "negative", "absolute", "sign",
-    "sqrt", "square", "reciprocal", "maximum", "minimum", "fmax", "fmin", "copysign", "signbit", "heaviside",
-    "bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift",
-})  # fmt: skip
-_SUPPORTED = TRANSCENDENTAL | COMPARISONS | _ROUNDING | _CLASSIFYING | _EXACT | {"positive"}
+_ARITHMETIC = {"add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "sqrt", "square"}
+_OF_SIGNS = {"positive", "negative", "absolute", "sign", "copysign", "signbit", "heaviside"}
+_BITWISE = {"bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift"}
+_EXACT = _ARITHMETIC | _OF_SIGNS | _BITWISE | {"reciprocal", "maximum", "minimum", "fmax", "fmin"}
+_SUPPORTED = TRANSCENDENTAL | COMPARISONS | _ROUNDING | _CLASSIFYING | _EXACT
 _IN_SCIPY = "erf", "erfc", "ndtr", "expit"
 _ALIASES = {"fabs": "absolute", "float_power": "power", "conjugate": "positive"}
 _LOGICAL = {

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,24 +14,15 @@ from perflab.fusion.tracing import functions
 from perflab.fusion.tracing.functions import IN_PLACE, OPERATORS, Rule
 from perflab.fusion.tracing.indexing import get_item
 from perflab.fusion.tracing.memory import Array, Memory
+from perflab.fusion.tracing.nested import leaves, mapped
+from perflab.fusion.tracing.proxy import Method
 from perflab.fusion.tracing.recorder import BOOL, COMPARISONS, Node
 from perflab.fusion.tracing.reductions import REDUCTIONS, reduced
-from perflab.guards.proxies.nested import leaves, mapped
-from perflab.guards.proxies.proxy import Method
-from perflab.runtime.tensors import cuda_tensor
 
 _ARITHMETIC = {"add", "subtract", "multiply", "negative", "absolute"}
 _ALIKE_FOR_INTEGERS = COMPARISONS | _ARITHMETIC | {"bitwise_and", "bitwise_or", "bitwise_xor", "invert"}
 _ALIKE_FOR_FLOATS = _ALIKE_FOR_INTEGERS | {"divide", "floor_divide", "remainder", "power"}
 _TORCH_MODULES = "torch", "torch.nn.functional", "torch._C._nn", "torch._C._special"
-
-
-def tensor_of(memory: Memory, array: Array) -> Any:
-    """The tensor on a lazy array's memory, which may not have its values yet."""
-    if array.tensor is None:
-        whole = memory.memory_of(array)
-        array.tensor = cuda_tensor(whole) if memory.on_gpu else sys.modules["torch"].from_numpy(whole)
-    return array.tensor
 
 
 class _Term:
@@ -162,8 +152,8 @@ def _ufunc(ufunc: np.ufunc, memory: Memory, *inputs: Any) -> Array:
 def _get_item(memory: Memory, x: Array, index: Any) -> Any:
     if any(type(item) not in (int, type(None), type(...)) for item in leaves(index)):
         raise TypeError
-    tensor = tensor_of(memory, x)[index]
-    view: Any = get_item(memory, x, index)
+    tensor = memory.public(x)[index]
+    view = get_item(memory, x, index)
     view.tensor = tensor
     return view
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from perflab.backends.cpu.pool import current_target
+from perflab.fusion.arguments import delivered
 from perflab.fusion.fuse import FusedFunction, fuse
 from perflab.fusion.graph import Graph, Step
-from perflab.fusion.tensors import delivered
-from perflab.fusion.tracing.run import Break
-from perflab.fusion.tracing.trace import passing_refusal, rehearse_loop
+from perflab.fusion.refusals import Break, passing_refusal
+from perflab.fusion.tracing.trace import rehearse_loop
 from perflab.fusion.variant import Variant, span_of
 from perflab.ops.conv.cpu.epilogue import CONSTANT, SUMS, Epilogue, Inline
 from perflab.ops.conv.cuda.finish import finish_in_place

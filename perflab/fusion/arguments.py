@@ -4,20 +4,71 @@ import contextlib
 import sys
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from perflab.backends.cuda import arrays
+from perflab.backends.cuda.device import why_unavailable
 from perflab.core.arguments import items_of
 from perflab.core.errors import FusionError
 from perflab.core.problem import Spec
-from perflab.runtime.arrays import is_on_gpu, may_overlap, view_of, views_of_out
+from perflab.fusion.refusals import Break
+from perflab.runtime.arrays import beside, is_on_gpu, may_overlap, view_of, views_of_out
 from perflab.runtime.tensors import check_not_transformed, is_tensor, is_watched, mark_written
 
-Library = Literal["numpy", "cupy", "torch"]
+WATCHED = Break("a tensor that torch is watching", excused=True)
 # Looking through a long list would cost more than some calls do.
 _ITEMS_SEEN = 16
+
+
+class Arguments:
+    """`values` are the positional arguments, those passed by keyword, and then the arrays of our own `out=`.
+
+    `arrays` are those among the arguments or their items, and `library` is "numpy", "cupy" or "torch".
+    """
+
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], out: Any = None) -> None:
+        self.args, self.kwargs, self.out = args, kwargs, out
+        self.given = [*args, *kwargs.values()]
+        self.values = self.given if out is None else self.given + items_of(out)
+        self.arrays = arrays_among(self.given)
+        self.on_gpu = any(map(is_on_gpu, self.arrays))
+        self.library = "torch" if any(map(is_tensor, self.arrays)) else "cupy" if self.on_gpu else "numpy"
+
+    def refusal(self) -> Break | None:
+        """Why no function is fused on them."""
+        if are_watched(*self.arrays, *items_of(self.out)):
+            return WATCHED
+        if not self.arrays:
+            return Break("no array among the arguments")
+        for array in self.arrays:
+            if isinstance(array, np.ndarray) and type(array) not in (np.ndarray, np.memmap):
+                return Break(f"an argument of the array subclass {type(array).__name__}")
+            if is_tensor(array) and array.is_cuda and (reason := why_unavailable(array.get_device())):
+                return Break(reason)
+        with self.on_their_device():
+            for array in self.arrays:
+                if is_tensor(array) and view_if_plain(array, array.is_cuda) is None:
+                    return Break("a tensor that needs gradients, or that NumPy cannot view", excused=True)
+                # A host array is refused, as CuPy refuses it, so that no copy goes unseen.
+                if self.on_gpu and (array.ndim or is_on_gpu(array)):
+                    view_of("an argument", array, True)
+        return None
+
+    def on_their_device(self) -> contextlib.AbstractContextManager[None]:
+        return beside(next(filter(is_on_gpu, self.arrays), None))
+
+
+def arrays_among(values: Sequence[Any]) -> list[Any]:
+    """Of any library, as arguments or as the first items of one."""
+    items: list[Any] = []
+    for value in values:
+        if isinstance(value, tuple | list | dict):
+            items += islice(value.values() if isinstance(value, dict) else value, _ITEMS_SEEN)
+        else:
+            items.append(value)
+    return [item for item in items if isinstance(item, np.ndarray) or is_tensor(item) or is_on_gpu(item)]
 
 
 def is_compiling() -> bool:
@@ -37,21 +88,6 @@ def are_watched(*values: Any) -> bool:
     return "torch" in sys.modules and (
         is_watched(*values) or sys.modules["torch"].autograd.forward_ad._current_level >= 0
     )
-
-
-def arrays_among(values: Sequence[Any]) -> list[Any]:
-    """Of any library, as arguments or as the first items of one."""
-    items: list[Any] = []
-    for value in values:
-        if isinstance(value, tuple | list | dict):
-            items += islice(value.values() if isinstance(value, dict) else value, _ITEMS_SEEN)
-        else:
-            items.append(value)
-    return [item for item in items if isinstance(item, np.ndarray) or is_tensor(item) or is_on_gpu(item)]
-
-
-def library_of(given: Sequence[Any]) -> Library:
-    return "torch" if any(map(is_tensor, given)) else "cupy" if any(map(is_on_gpu, given)) else "numpy"
 
 
 def view_if_plain(value: Any, on_gpu: bool) -> Any:

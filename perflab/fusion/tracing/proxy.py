@@ -34,6 +34,13 @@ class Method(NamedTuple):
         return getattr(holder, self.name)(*args, **kwargs)
 
 
+class BoundMethod(NamedTuple):
+    """Of what a proxy holds."""
+
+    holder: Proxy
+    name: str
+
+
 class Proxy:
     """Its slots are read with `held_by` and `_handler_of`, since every attribute belongs to what it stands for."""
 
@@ -53,6 +60,10 @@ class Proxy:
 
 held_by: Callable[[Proxy], Any] = vars(Proxy)["held"].__get__
 _handler_of: Callable[[Proxy], Handler] = vars(Proxy)["handler"].__get__
+
+
+def held(value: Any) -> Any:
+    return held_by(value) if type(value) is Proxy else value
 
 
 def _forwarded(function: Any) -> Callable[..., Any]:
