@@ -22,6 +22,8 @@ _LOOKS = {
     "pool_channels": (SAND, "star-square"),
     "block_moments": (WINE, "star"),
     "group_moments": (GREY, "star"),
+    "gemm_stacked": (GREEN, "star"),
+    "gemm_attention": (BLUE, "star"),
     "gemm_1x1": (ORANGE, "triangle-up"),
     "gemm_1x1_pixels": (SAND, "triangle-down"),
     "winograd_f2": (PINK, "pentagon"),

@@ -14,7 +14,8 @@ from itertools import chain, islice
 import numpy as np
 
 import perflab.ops.moments.op
-import perflab.ops.pool.op  # noqa: F401  (only whole models call these)
+import perflab.ops.pool.op
+import perflab.ops.product.op  # noqa: F401  (only whole models call these)
 from perflab.backends.cpu.host import host_target
 from perflab.backends.cpu.pool import current_target
 from perflab.backends.cuda import device as cuda

@@ -1,8 +1,12 @@
 """A whole forward pass, from a graph of nodes to one chain of jobs. Nothing here knows of torch.
 
 values.py    tensors, views of them, and elementwise formulas
+placement.py where a view lies, under each layout of its tensor
 nodes.py     what the graph is made of, and the problem that each node poses
+views.py     moves formulas ahead of views, and removes copies
+attention.py finds attention that is written out
 folding.py   merges nodes: scales and shifts into weights, formulas into each other and into epilogues
+layouts.py   the orders in which a tensor may lie
 choice.py    chooses layouts and kernels together
 bands.py     runs neighbouring layers band by band
 buffers.py   gives each tensor its place in one arena

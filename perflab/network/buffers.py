@@ -33,6 +33,7 @@ def arrange(nodes: Sequence[Node], shared: Collection[Value], choice: Choice) ->
     So the pass keeps returning to the same low addresses, which are the likeliest to be in a cache.
     """
     lives = {root: life for root, life in lifetimes(nodes).items() if root not in shared}
+    lives |= {each: range(at, at + 1) for at, node in enumerate(nodes) for each in choice.temporaries(node)}
     homes = {root: root for root in lives}
     for number, node in enumerate(nodes):
         for spent in _overwritable(node, choice) if node.output in lives else ():

@@ -6,22 +6,24 @@ layouts fixes each node's cheapest kernel, and the search is over the layouts al
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from operator import attrgetter
-
-import numpy as np
+from typing import Any
 
 import perflab.ops.moments.op
-import perflab.ops.pool.op  # noqa: F401  (these define operations)
+import perflab.ops.pool.op
+import perflab.ops.product.op  # noqa: F401  (these define operations)
 from perflab.backends.cpu.design import Design
-from perflab.core.layout import LAYOUTS, Layout, Shape, dense_strides
+from perflab.core.layout import LAYOUTS, Layout, Shape
 from perflab.core.problem import Spec
 from perflab.core.target import Target
 from perflab.dispatch.plan import Candidate
 from perflab.fusion.loop import Loop
-from perflab.network.nodes import Conv, Elementwise, Foreign, Network, Node, Unary
-from perflab.network.values import Value, stand_in
+from perflab.network.layouts import one_for_each_inner_axis, steps_for_images
+from perflab.network.nodes import Attention, Conv, Elementwise, Foreign, Network, Node, Product, Unary
+from perflab.network.placement import Placement
+from perflab.network.values import Value
 from perflab.ops.conv.cpu.convolution import COLD_CALLS
 from perflab.runtime.planner import plan_on
 
@@ -38,18 +40,20 @@ class Choice:
         self.target, self.steps = target, dict[Value, Shape]()
         self._nodes = [node for node in network.nodes if not isinstance(node, Foreign)]
         self._arrays = {node: node.arrays for node in self._nodes}
+        self._placements: dict[tuple[Value, Shape | None], Placement] = {}
+        self._temporaries: dict[Node, list[Value]] = {}
         weights = sum(node.weight.nbytes for node in self._nodes if isinstance(node, Conv))
         # The tensors, the scratch and whatever else runs on this processor want the rest of the last cache.
         self.cold = weights > target.l3_bytes / 4
-        self._choose_layouts(network.shared())
+        self._choose_layouts(network.fixed())
 
     def spec(self, value: Value) -> Spec:
-        return Spec.of(value.within(self._stand_in(value.root)))
+        shape, steps, _ = self._placement(value)
+        return Spec(shape, tuple(step * value.dtype.itemsize for step in steps), value.dtype)
 
     def offset(self, value: Value) -> int:
         """In bytes, from the start of its root."""
-        root = self._stand_in(value.root)
-        return value.within(root).ctypes.data - root.ctypes.data
+        return self._placement(value).shift * value.dtype.itemsize
 
     def specs(self, node: Node) -> list[Spec]:
         return [self.spec(value) for value in self._arrays.get(node) or node.arrays]
@@ -67,7 +71,7 @@ class Choice:
 
     def seconds(self, node: Node) -> float:
         *inputs, output = self.specs(node)
-        operands = inputs if isinstance(node, Elementwise) else inputs[1:]
+        operands = inputs if isinstance(node, Elementwise) else inputs[1:] if isinstance(node, Conv) else []
         crossed = sum(
             spec.shape == output.shape and _fastest(spec) not in (None, _fastest(output)) for spec in operands
         )
@@ -77,29 +81,57 @@ class Choice:
         gathering = crossed * math.prod(output.shape) * SECONDS_PER_GATHERED_ELEMENT / self.target.threads
         return self.candidate(node).seconds + gathering
 
-    def _stand_in(self, root: Value) -> np.ndarray:
-        return stand_in(root.shape, root.dtype, self.steps.get(root, root.steps))
+    def loop(self, node: Elementwise) -> Loop:
+        specs = self.specs(node)
+        problem: Any = node.problem(specs, self.cold)
+        return Loop(problem, self.target, [spec.steps for spec in specs])
 
-    def _choose_layouts(self, shared: set[Value]) -> None:
-        """From the better of the two uniform choices, single tensors change for as long as that pays."""
+    def temporaries(self, node: Node) -> list[Value]:
+        """The partial results that the jobs of one loop hand each other."""
+        if node not in self._temporaries:
+            wanted = self.loop(node).temporaries if isinstance(node, Elementwise) and node.rows else []
+            self._temporaries[node] = [Value.dense((elements,), dtype) for elements, dtype in wanted]
+        return self._temporaries[node]
+
+    def _placement(self, value: Value) -> Placement:
+        key = value, self.steps.get(value.root)
+        if key not in self._placements:
+            self._placements[key] = value.placement(key[1])
+        return self._placements[key]
+
+    def _choose_layouts(self, fixed: set[Value]) -> None:
+        """From the better of the two uniform choices, single tensors change for as long as that pays.
+
+        A tensor that no kernel takes as an image has no part in a uniform choice, and lies as suits its loops.
+        """
         users: dict[Value, list[Node]] = defaultdict(list)
-        pinned = set(shared)
+        uses: dict[Value, list[Value]] = defaultdict(list)
+        images: dict[Value, list[Value]] = defaultdict(list)
         for node, arrays in self._arrays.items():
-            for root in dict.fromkeys(value.root for value in arrays):
-                users[root].append(node)
-            pinned.update(value.root for value in arrays if any(view.pins for view in value.lineage))
-        free = [root for root in users if len(root.shape) in (4, 5) and root.constant is None and root not in pinned]
+            for value in (each for each in arrays if each.root.constant is None and each.root not in fixed):
+                if node not in users[value.root]:
+                    users[value.root].append(node)
+                uses[value.root].append(value)
+                if not isinstance(node, Elementwise | Product | Attention):
+                    images[value.root].append(value)
 
-        def seconds_with(roots: Iterable[Value], layout: Layout, nodes: Iterable[Node]) -> float:
-            self.steps |= {root: dense_strides(root.shape, layout) for root in roots}
+        def seconds_with(steps: Mapping[Value, Shape], nodes: Iterable[Node]) -> float:
+            self.steps |= steps
             return sum(map(self.seconds, nodes))
 
-        other, usual = sorted(LAYOUTS, key=lambda layout: -seconds_with(free, layout, self._nodes))
-        seconds_with(free, usual, ())
-        for root in free:
-            staying = seconds_with([root], usual, users[root])
-            if not seconds_with([root], other, users[root]) < staying * (1 - MIN_GAIN):
-                seconds_with([root], usual, ())
+        def uniform(layout: Layout) -> dict[Value, Shape]:
+            self.steps = {root: steps_for_images(root, uses[root], images[root], layout) for root in images}
+            for root in (root for root in users if root not in images):
+                options = one_for_each_inner_axis(root, uses[root], layout)
+                self.steps[root] = min(options, key=lambda steps: seconds_with({root: steps}, users[root]))
+            return dict(self.steps)
+
+        other, usual = sorted(map(uniform, LAYOUTS), key=lambda steps: -seconds_with(steps, self._nodes))
+        self.steps = dict(usual)
+        for root in (root for root in users if other[root] != usual[root]):
+            staying = seconds_with({}, users[root])
+            if not seconds_with({root: other[root]}, users[root]) < staying * (1 - MIN_GAIN):
+                self.steps[root] = usual[root]
 
 
 def _in_chain(candidate: Candidate) -> Candidate:

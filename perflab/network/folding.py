@@ -6,8 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from perflab.network.attention import with_attention
 from perflab.network.nodes import Conv, Elementwise, Foreign, Network, Node
 from perflab.network.values import Term, Value
+from perflab.network.views import reframed, without_copies
 
 # Compile time grows with a formula's length.
 MAX_TERMS = 100
@@ -30,12 +32,18 @@ def folded(network: Network) -> Network:
     """Norms go into weights before a residual add can gather two of them into one formula. Formulas then merge, so
     that a conv whose sums are used twice, as in `x * sigmoid(x)`, has one reader to take as its epilogue.
 
-    Scales and shifts that follow one another merge before all that, so that each run of them is judged whole. The
-    result takes over the values, so a network is folded once.
+    Scales and shifts that follow one another merge before all that, so that each run of them is judged whole.
+    Formulas with reductions merge last, and take what the epilogues have left. The result takes over the values, so a
+    network is folded once.
     """
-    network = _merged(pruned(network), Elementwise, only=_scales_or_shifts)
+    network = _merged(reframed(pruned(network)), Elementwise, only=_scales_or_shifts)
     network = _merged(network, Conv, epilogues=False)
-    return _without_copies(_merged(_merged(network, Elementwise), Conv))
+    network = _merged(with_attention(_merged(network, Elementwise)), Conv)
+    return without_copies(_merged(network, Elementwise, only=lambda node: True))
+
+
+def _has_no_rows(node: Node) -> bool:
+    return not (isinstance(node, Elementwise) and node.rows)
 
 
 def _scales_or_shifts(node: Node) -> bool:
@@ -44,22 +52,8 @@ def _scales_or_shifts(node: Node) -> bool:
     return all(part.function in _ARITHMETIC for part in node.term.parts())
 
 
-def _without_copies(network: Network) -> Network:
-    """A tensor of ours that is copied into part of another, as by `cat`, lives there from the start."""
-    fixed = network.shared() | {v.root for n in network.nodes for v in n.arrays if any(w.pins for w in v.lineage)}
-    nodes = []
-    for node in network.nodes:
-        source = node.term.operand if isinstance(node, Elementwise) and node.output.base else None
-        is_free = isinstance(source, Value) and not source.base and source.constant is None and source not in fixed
-        if is_free and source.shape == node.output.shape:  # type: ignore[union-attr]
-            source.base = node.output  # type: ignore[union-attr]
-        else:
-            nodes.append(node)
-    return replace(network, nodes=nodes)
-
-
 def _merged(
-    network: Network, kind: type[Node], epilogues: bool = True, only: Callable[[Node], bool] = lambda node: True
+    network: Network, kind: type[Node], epilogues: bool = True, only: Callable[[Node], bool] = _has_no_rows
 ) -> Network:
     """Each formula takes in the nodes of this kind that only it reads, and runs where the formula did.
 
@@ -75,9 +69,9 @@ def _merged(
 
     def sources(place: int) -> list[int]:
         node = nodes[place]
-        values = (v for v in node.inputs if v in makers and readers[v] == {place} and v.shape == node.output.shape)
+        found = (makers[value] for value in node.inputs if value in makers and readers[value] == {place})
         return [
-            makers[value] for value in values if isinstance(nodes[makers[value]], kind) and only(nodes[makers[value]])
+            at for at in found if isinstance(nodes[at], kind) and only(nodes[at]) and _share_a_loop(nodes[at], node)
         ]
 
     for place in range(len(nodes)):
@@ -89,13 +83,28 @@ def _merged(
                 nodes[place] = conv
             elif isinstance(source, Elementwise) and len([*source.term.parts(), *node.term.parts()]) <= MAX_TERMS:
                 term = node.term.replaced({source.output: source.term})
-                nodes[place] = Elementwise(source.name, source.parts + node.parts, node.output, term)
+                nodes[place] = Elementwise(
+                    source.name, _parts(source, node), node.output, term, node.rows or source.rows
+                )
             else:
                 break
             del nodes[max(found)]
             for value in source.inputs:
                 readers[value.root] = readers[value.root] - {max(found)} | {place}
     return replace(network, nodes=list(nodes.values()))
+
+
+def _share_a_loop(source: Node, formula: Node) -> bool:
+    """A loop has one shape, and all its reductions are over the same axes."""
+    rows, own_rows = (node.rows if isinstance(node, Elementwise) else None for node in (source, formula))
+    if rows:
+        return rows == own_rows if own_rows else formula.output.shape in (rows.shape, source.output.shape)
+    return source.output.shape == (own_rows.shape if own_rows else formula.output.shape)
+
+
+def _parts(source: Node, formula: Elementwise) -> tuple[str, ...]:
+    """A copy that is merged is gone."""
+    return source.parts if formula.copied else source.parts + formula.parts
 
 
 def _with_formula(conv: Conv, formula: Elementwise) -> Conv:
@@ -117,7 +126,7 @@ def _with_formula(conv: Conv, formula: Elementwise) -> Conv:
     weight, dtype = conv.weight, conv.weight.dtype
     if (scale != 1).any():
         weight = weight * scale.astype(dtype).reshape(-1, *[1] * (weight.ndim - 1))
-    epilogue, parts = None if term.operand is sums else term, conv.parts + formula.parts
+    epilogue, parts = None if term.operand is sums else term, _parts(conv, formula)
     return replace(
         conv, parts=parts, output=formula.output, weight=weight, bias=shift.astype(dtype), epilogue=epilogue, sums=sums
     )

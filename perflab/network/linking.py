@@ -14,7 +14,7 @@ from perflab.core.kernel import Executable
 from perflab.core.layout import dense_strides, round_up
 from perflab.network.bands import Banded
 from perflab.network.choice import Choice
-from perflab.network.nodes import Conv, Node
+from perflab.network.nodes import Conv, Elementwise, Node
 from perflab.network.values import Value
 from perflab.runtime.call import Constants
 from perflab.runtime.state import State
@@ -39,6 +39,15 @@ class Link(NamedTuple):
 
     def given(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
         return arrays[0], *self.packed(), *arrays[1:]
+
+
+def links_of(node: Node, choice: Choice, store: Store) -> list[Link]:
+    """A loop whose reductions do not lie in rows takes several jobs."""
+    if not (isinstance(node, Elementwise) and choice.temporaries(node)):
+        return [linked(node, choice, store)]
+    arrays = [*node.arrays, *choice.temporaries(node)]
+    jobs = [(make(), places) for make, places in choice.loop(node).jobs]
+    return [Link([arrays[place] for place in places], Executable(job.run, job.routines), None) for job, places in jobs]
 
 
 def linked(node: Node, choice: Choice, store: Store, is_piece: bool = False) -> Link:

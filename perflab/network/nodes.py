@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from perflab.core.layout import settled_layout
+from perflab.core.layout import Shape, settled_layout
 from perflab.core.problem import Problem, Spec
 from perflab.core.target import Target
+from perflab.fusion.graph import Graph
 from perflab.fusion.problem import FusedProblem
 from perflab.fusion.variant import span_of
 from perflab.network.values import Term, Value, View
 from perflab.ops.conv.activation import epilogue_of
 from perflab.ops.conv.cpu.epilogue import SUMS
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
+from perflab.ops.product.problem import AttentionOptions, AttentionProblem, ProductProblem
 
 
 @dataclass(eq=False)
@@ -57,20 +59,85 @@ class Foreign(Node):
         return self.reads
 
 
+class Rows(NamedTuple):
+    """A formula's reductions are over these `axes` of this `shape`."""
+
+    shape: Shape
+    axes: Shape
+
+    @property
+    def kept_shape(self) -> Shape:
+        return tuple(1 if axis in self.axes else length for axis, length in enumerate(self.shape))
+
+
 @dataclass(eq=False)
 class Elementwise(Node):
+    """A fused loop. If its term has reductions it has `rows`, and the output has their shape or their kept shape."""
+
     term: Term
+    rows: Rows | None = None
 
     @property
     def inputs(self) -> list[Value]:
         return self.term.values
 
+    @property
+    def copied(self) -> Value | None:
+        """The tensor that it only copies."""
+        source = self.term.operand
+        return source if isinstance(source, Value) and source.shape == self.output.shape else None
+
     @cached_property
+    def _graph(self) -> tuple[Graph, list[Value]]:
+        """A mask and an argmax have other types than the arithmetic."""
+        dtype = next(value.dtype for value in (self.output, *self.inputs) if value.dtype.kind == "f")
+        return self.term.graph(dtype)
+
+    @property
     def arrays(self) -> list[Value]:
-        return [*self.term.graph(self.output.dtype)[1], self.output]
+        return [*self._graph[1], self.output]
 
     def problem(self, specs: Sequence[Spec], cold: bool) -> Problem:
-        return FusedProblem(self.term.graph(self.output.dtype)[0], self.output.shape, tuple(specs[:-1]))
+        shape, axes = self.rows or (self.output.shape, ())
+        kept = frozenset([] if shape == self.output.shape else [0])
+        return FusedProblem(self._graph[0], shape, tuple(specs[:-1]), axes=axes, kept=kept)
+
+
+class Softmax(Elementwise):
+    """The formula of a softmax of its one input, which folding looks for between two products."""
+
+
+@dataclass(eq=False)
+class Product(Node):
+    """Of two stacks of matrices, which have the output's leading axes."""
+
+    left: Value
+    right: Value
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [self.left, self.right]
+
+    def problem(self, specs: Sequence[Spec], cold: bool) -> Problem:
+        return ProductProblem.of_arguments(*specs[:-1])
+
+
+@dataclass(eq=False)
+class Attention(Node):
+    """All its arrays have the output's leading axes. The `mask` is added to the scores, and has their shape."""
+
+    query: Value
+    key: Value
+    value: Value
+    mask: Value | None
+    options: AttentionOptions
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [self.query, self.key, self.value, *([self.mask] if self.mask else [])]
+
+    def problem(self, specs: Sequence[Spec], cold: bool) -> Problem:
+        return AttentionProblem.of_arguments(*specs[:-1], self.options)
 
 
 @dataclass(eq=False)
@@ -138,13 +205,21 @@ class Conv(Node):
 
 @dataclass
 class Network:
-    """The nodes come in an order in which they can run."""
+    """The nodes come in an order in which they can run. The other library writes in place to the `written` tensors."""
 
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
+    written: frozenset[Value] = frozenset()
 
     def shared(self) -> set[Value]:
         """The tensors that the caller or the other library sees. Each is an object of its own, as it was traced."""
         foreign = (value for node in self.nodes if isinstance(node, Foreign) for value in node.arrays)
         return {*self.inputs, *self.outputs, *foreign}
+
+    def fixed(self) -> set[Value]:
+        """The tensors that must keep their steps: the shared ones, and the tables that kernels hand one another."""
+        others = (node for node in self.nodes if not isinstance(node, Foreign | Elementwise | Product | Attention))
+        return self.shared() | {
+            value.root for node in others for value in node.arrays if len(value.shape) not in (4, 5)
+        }

@@ -17,7 +17,7 @@ from perflab.backends.cpu.pool import current_target
 from perflab.network.bands import banded
 from perflab.network.buffers import arrange, extent, lifetimes
 from perflab.network.choice import Choice
-from perflab.network.linking import Link, Store, linked
+from perflab.network.linking import Link, Store, links_of
 from perflab.network.nodes import Foreign, Network, Node
 from perflab.network.plan import Step, steps_of_node
 from perflab.network.values import Value, steps_of
@@ -45,7 +45,7 @@ class Pass:
         self.offsets, self.arena_bytes = arrange(self.nodes, self.shared, self.choice)
         self._steps = [steps_of_node(node, self.choice) for node in self.nodes]
         self.steps = tuple(step for steps in self._steps for step in steps)
-        self.links: dict[Node, Link] = {}
+        self.links: dict[Node, list[Link]] = {}
         self.is_built, self._building, self._idle = False, threading.Lock(), list[Workspace]()
 
     def build(self, advance: Callable[[], None]) -> None:
@@ -53,7 +53,7 @@ class Pass:
         with self._building:
             for node in () if self.is_built else self.nodes:
                 if not isinstance(node, Foreign):
-                    self.links[node] = linked(node, self.choice, self._store)
+                    self.links[node] = links_of(node, self.choice, self._store)
                 advance()
             self.is_built = True
 
@@ -86,7 +86,11 @@ class Workspace:
     """
 
     def __init__(self, planned: Pass, node_by_node: bool = False) -> None:
-        self._planned, self._library, self._links = planned, planned.library, list(planned.links.values())
+        self._planned, self._library = planned, planned.library
+        self._links, numbers = list[Link](), dict[Node, range]()
+        for node, links in planned.links.items():
+            numbers[node] = range(len(self._links), len(self._links) + len(links))
+            self._links += links
         arena = aligned_empty((planned.arena_bytes,), np.dtype(np.uint8), what="the model's buffers")
         self._places = {
             root: _array_in(arena, offset, root, planned.choice.steps.get(root, root.steps))
@@ -97,7 +101,7 @@ class Workspace:
             [link.job for link in self._links], self._library.team if mixed or self._library.surrounded else None
         )
 
-        lives, self._stages, numbers = lifetimes(planned.nodes), [], {node: n for n, node in enumerate(planned.links)}
+        lives, self._stages = lifetimes(planned.nodes), []
         passing = [root for root in planned.shared if root in lives and root not in planned.outputs]
         runs = groupby(enumerate(planned.nodes), lambda item: (node_by_node or item[1] not in numbers) and item[1])
         for places, nodes in (zip(*run, strict=True) for _, run in runs):
@@ -105,7 +109,7 @@ class Workspace:
             if isinstance(first, Foreign):
                 stage: Callable[[dict[Value, Any]], None] = partial(_run_foreign, first)
             else:
-                stage = self._stage(range(numbers[first], numbers[nodes[-1]] + 1))
+                stage = self._stage(range(numbers[first].start, numbers[nodes[-1]].stop))
             self._stages.append((stage, [root for root in passing if lives[root][-1] in places]))
 
     def run(self, tensors: Sequence[Any], after_stage: Callable[[], None] | None = None) -> list[Any]:

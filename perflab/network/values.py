@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 from perflab.core.layout import Shape
 from perflab.fusion.graph import Graph, Step
 from perflab.fusion.tracing.recorder import BOOL, COMPARISONS
+from perflab.network.placement import Placement, moved
 
 View = Callable[[np.ndarray], np.ndarray]
 
@@ -21,7 +25,8 @@ class Value:
     """A tensor, with the strides in elements that it was traced with. With no `dtype`, it is an object that no kernel
     of ours can read.
 
-    It may be a `constant`, or a `view` of its `base`. A view that `pins` holds only for the traced strides of the base.
+    It may be a `constant`, or a `view` of its `base`. A view holds for the `steps` of its root. For others it gives the
+    same elements, or raises `Inexpressible`.
     """
 
     shape: Shape = ()
@@ -30,28 +35,81 @@ class Value:
     constant: np.ndarray | None = None
     base: Value | None = None
     view: View = np.asarray
-    pins: bool = False
 
     @staticmethod
     def of(constant: np.ndarray) -> Value:
         return Value(constant.shape, constant.dtype, steps_of(constant), constant)
 
-    @property
-    def lineage(self) -> list[Value]:
-        return [self, *(self.base.lineage if self.base else ())]
+    @staticmethod
+    def dense(shape: Shape, dtype: np.dtype) -> Value:
+        return Value(shape, dtype, Placement.dense(shape).steps)
 
     @property
     def root(self) -> Value:
         """The one that owns the memory."""
-        return self.lineage[-1]
+        return self.base.root if self.base else self
 
-    def viewed(self, view: View, pins: bool = False) -> Value:
+    def placement(self, root_steps: Shape | None = None) -> Placement:
+        """In its root, which has its own steps unless others are given."""
+        root = self.root
+        whole = stand_in(root.shape, root.dtype, root.steps if root_steps is None else root_steps)
+        seen = self.within(whole)
+        return Placement(seen.shape, steps_of(seen), (seen.ctypes.data - whole.ctypes.data) // seen.itemsize)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has each element of its root once, as a permutation or a reshape does."""
+        root = self.root
+        return (
+            math.prod(self.shape) == math.prod(root.shape) and self.placement().is_dense and root.placement().is_dense
+        )
+
+    def viewed(self, view: View) -> Value:
+        """For a `view` that never copies, whatever the strides."""
         seen = view(stand_in(self.shape, self.dtype, self.steps))
-        return Value(seen.shape, self.dtype, steps_of(seen), None, self, view, pins)
+        return Value(seen.shape, self.dtype, steps_of(seen), None, self, view)
+
+    def at(self, placement: Placement) -> Value:
+        """The elements of its root that lie there."""
+        root = self.root
+        traced = Placement(root.shape, root.steps)
+        if placement.is_same_as(traced):
+            return root
+        if root.constant is not None:
+            return Value.of(placement.of(root.constant))
+        return Value(placement.shape, self.dtype, placement.steps, None, root, partial(_placed, placement, traced))
+
+    def broadcast_to(self, shape: Shape) -> Value:
+        return self if shape == self.shape else self.viewed(partial(np.broadcast_to, shape=shape))
+
+    def unspread(self) -> Value:
+        """With length one along the axes that it is broadcast along."""
+        shape, steps, shift = self.placement()
+        lengths = tuple(length if step else 1 for length, step in zip(shape, steps, strict=True))
+        return self.at(Placement(lengths, steps, shift))
+
+    def permuted(self, *axes: int) -> Value:
+        return self.at(self.viewed(methodcaller("transpose", axes)).placement())
+
+    def transposed(self) -> Value:
+        """With its last two axes swapped."""
+        return self.viewed(methodcaller("swapaxes", -1, -2))
+
+    def reshaped(self, shape: Shape) -> Value:
+        """Raises `Inexpressible` where that takes a copy."""
+        return self.at(moved(Placement.dense(shape), Placement.dense(self.shape), self.placement()))
+
+    def like_root_of(self, whole: Value) -> Value:
+        """Undoes on this tensor the view that gives `whole`, which has its shape. It may raise `Inexpressible`."""
+        return self.at(moved(whole.root.placement(), whole.placement(), self.placement()))
 
     def within(self, root: np.ndarray) -> np.ndarray:
         """This tensor, given its root's array."""
         return self.view(self.base.within(root)) if self.base else root
+
+
+def _placed(placement: Placement, traced: Placement, array: np.ndarray) -> np.ndarray:
+    return moved(placement, traced, Placement(array.shape, steps_of(array))).of(array)
 
 
 def stand_in(shape: Shape, dtype: np.dtype, steps: Shape) -> np.ndarray:
@@ -66,7 +124,8 @@ def steps_of(array: np.ndarray) -> Shape:
 class Term:
     """An elementwise function under NumPy's name for it. An argument is a term, a value or a number.
 
-    "operand" is its one argument, unchanged.
+    "operand" is its one argument, unchanged. A reduction is over the axes that its node names, and "wide_sum" is a sum
+    that is kept in float64.
     """
 
     def __init__(self, function: str, *arguments: Any) -> None:
@@ -122,14 +181,13 @@ class Term:
             if isinstance(operand, Value) and operand in numbers:
                 numbers[part] = numbers[operand]
                 continue
-            numbers[part] = numbers[operand] = len(steps)
             if operand is None:
-                arguments = tuple(numbers[argument] for argument in part.arguments)
-                steps.append(Step(part.function, arguments, BOOL if part.function in COMPARISONS else dtype))
-                continue
-            steps.append(Step("operand", (len(operands),), dtype))
-            with np.errstate(over="ignore"):
-                operands.append(operand if isinstance(operand, Value) else Value.of(np.array(operand, dtype)))
+                steps += _steps_for(part.function, [numbers[each] for each in part.arguments], dtype, len(steps))
+            else:
+                with np.errstate(over="ignore"):
+                    operands.append(operand if isinstance(operand, Value) else Value.of(np.array(operand, dtype)))
+                steps.append(Step("operand", (len(operands) - 1,), operands[-1].dtype))
+            numbers[part] = numbers[operand] = len(steps) - 1
         return Graph(tuple(steps), (numbers[self],)), operands
 
     def __add__(self, other: Any) -> Term:
@@ -143,3 +201,11 @@ class Term:
 
     def __truediv__(self, other: Any) -> Term:
         return Term("divide", self, other)
+
+
+def _steps_for(function: str, arguments: list[int], dtype: np.dtype, first: int) -> list[Step]:
+    """They will be numbered from `first`."""
+    if function == "wide_sum":
+        wide = np.dtype(np.float64)
+        return [Step("cast", tuple(arguments), wide), Step("sum", (first,), wide), Step("cast", (first + 1,), dtype)]
+    return [Step(function, tuple(arguments), BOOL if function in COMPARISONS else dtype)]

@@ -13,21 +13,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import as_strided
 from torch import fx
 
-from perflab.core.layout import Shape
 from perflab.fusion.torch_formulas import FORMULAS
 from perflab.network.nodes import Elementwise, Foreign, Network, Node
+from perflab.network.placement import Placement
 from perflab.network.values import Term, Value
 from perflab.torch.aliasing import Traced, memory_of, tensors_in, written_by, written_memory
 from perflab.torch.calls import Refused
 from perflab.torch.recorder import DEPENDS_ON_VALUES, Recording
-from perflab.torch.rules import RULES
+from perflab.torch.rules import RULES, masks, reductions
 from perflab.torch.rules.site import Site, Unsupported
 from perflab.torch.tensors import copied
 
-DTYPES = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
+DTYPES = {getattr(torch, name): np.dtype(name) for name in ("float32", "float64", "bool", "int64")}
 LONE = "it is one elementwise operation among torch's steps, with nothing to fuse it with"
 WRITTEN = "its tensor is written in place while another view of it is in use"
 
@@ -67,7 +66,8 @@ class _Translator:
                 self.add(node)
         self.leave_lone_formulas()
         nodes = [each for node, foreign in self.in_torch.items() for each in self.ours.get(node, [foreign])]
-        return Network([self.held[node] for node in inputs], nodes, [self.held[node] for node in last.args[0]])
+        written = frozenset(value for node, value in self.held.items() if memory_of(node) & self.written)
+        return Network([self.held[node] for node in inputs], nodes, [self.held[node] for node in last.args[0]], written)
 
     def add(self, node: fx.Node) -> None:
         reads = [each for each in node.all_input_nodes if each not in self.constants]
@@ -133,12 +133,7 @@ class _Translator:
         if "as_strided" in _operator_of(node) or _is_placed_by_a_tensor(node) or memory_of(node) & self.written:
             return True
         shift = node.meta["val"].offset - base.meta["val"].offset
-        if (value.shape, value.steps, shift) == (seen.shape, self.held[base].steps, 0):
-            self.seen[node] = seen
-        else:
-            self.seen[node] = seen.viewed(
-                partial(_strided, shape=value.shape, steps=value.steps, shift=shift), pins=True
-            )
+        self.seen[node] = seen.at(Placement(value.shape, value.steps, seen.placement().shift + shift))
         return True
 
     def nodes_of(self, node: fx.Node, site: Site) -> list[Node]:
@@ -149,14 +144,11 @@ class _Translator:
             self.note_padding(node, site.output)
         if not (layer or name in FORMULAS):
             raise Unsupported(f"perflab has no kernel for {name}")
-        # The parts of a `cat` come to live in its result, and a write to that would reach them.
-        if (reads_written and not layer) or (is_written and layer is RULES["cat"]):
+        if reads_written and not layer:
             raise Unsupported(WRITTEN)
         if all(each in self.constants for each in node.all_input_nodes):
             raise Unsupported("it depends on the weights alone, and each call needs a result of its own")
-        dtypes = {_value_of(each).dtype for each in node.all_input_nodes}
-        if site.output.dtype is None or dtypes != {site.output.dtype}:
-            raise Unsupported("its tensors are not all float32 or all float64, on the CPU and not empty")
+        _check_types(name, site.output, [_value_of(each) for each in node.all_input_nodes])
         copies = {each: self.copy_of(each) for each in node.all_input_nodes if memory_of(each) & self.written}
 
         def operand(each: fx.Node) -> Value | Term:
@@ -171,7 +163,7 @@ class _Translator:
             raise Unsupported(f"perflab has no kernel for {name} with these arguments") from None
         if (result := rule(*arguments, **keywords)) is None:
             raise Unsupported(f"perflab has no kernel for {name} with these arguments")
-        return [*copies.values(), *(site.formula(result) if isinstance(result, Term) else result)]
+        return [*copies.values(), *site.earlier, *(site.formula(result) if isinstance(result, Term) else result)]
 
     def copy_of(self, node: fx.Node) -> Foreign:
         return Foreign(self.name_of(node), ("clone",), _value_of(node), [self.held[node]], copied, WRITTEN)
@@ -191,9 +183,16 @@ class _Translator:
     def leave_lone_formulas(self) -> None:
         """Torch is as quick at one operation, and going between its steps and ours has a cost."""
         makers = {each.output.root for nodes in self.ours.values() for each in nodes}
-        read = {value.root for nodes in self.ours.values() for each in nodes for value in each.inputs}
+        read = {
+            value.root
+            for node, nodes in self.ours.items()
+            for each in nodes
+            for value in each.inputs
+            if value.root is not self.held[node]
+        }
         for node, nodes in list(self.ours.items()):
-            fed = any(value.root in makers for each in nodes for value in each.inputs)
+            own = {each.output.root for each in nodes}
+            fed = any(value.root in makers and value.root not in own for each in nodes for value in each.inputs)
             if all(isinstance(each, Elementwise) for each in nodes) and not fed and self.held[node] not in read:
                 self.in_torch[node].reason = LONE
                 del self.ours[node]
@@ -204,6 +203,15 @@ class _Translator:
         parts = [self.path, inner]
         is_layer = kind.__module__.startswith("torch.nn.modules") and "container" not in kind.__module__ and any(parts)
         return ".".join(filter(None, parts if is_layer else [*parts, node.name]))
+
+
+def _check_types(name: str, output: Value, inputs: list[Value]) -> None:
+    """Some operators also take a mask, or give positions."""
+    dtypes = {value.dtype for value in inputs if not (name in masks.TAKE_MASKS and value.dtype == np.dtype(bool))}
+    if not (name in reductions.GIVE_POSITIONS and output.dtype is not None):
+        dtypes.add(output.dtype)
+    if [getattr(dtype, "kind", None) for dtype in dtypes] != ["f"]:
+        raise Unsupported("its tensors are not all float32 or all float64, on the CPU and not empty")
 
 
 def _operator_of(node: fx.Node) -> str:
@@ -234,8 +242,3 @@ def _value_of(node: fx.Node) -> Value:
     tensor = node.meta.get("val")
     is_readable = isinstance(tensor, Traced) and tensor.is_dense and tensor.dtype in DTYPES and all(tensor.shape)
     return Value(tensor.shape, DTYPES[tensor.dtype], tensor.steps) if is_readable else Value()
-
-
-def _strided(base: np.ndarray, shape: Shape, steps: Shape, shift: int) -> np.ndarray:
-    start = as_strided(base, (shift + 1,), (base.itemsize,))[shift:] if shift else base
-    return as_strided(start, shape, [step * base.itemsize for step in steps])

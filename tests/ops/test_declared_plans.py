@@ -13,6 +13,7 @@ from perflab.backends.cpu.host import host_target
 from perflab.core.operation import OPERATIONS
 
 NAMES = "conv2d", "upsample_trilinear", "upsample_trilinear_backward", "pool", "block_moments", "group_moments"
+NAMES += "product", "attention"
 KERNELS = [(name, kernel.name) for name in NAMES for kernel in OPERATIONS[name].kernels_on("cpu")]
 
 

@@ -1,5 +1,6 @@
 """Norms, and other formulas with a weight for each channel."""
 
+from collections.abc import Sequence
 from operator import itemgetter
 
 import numpy as np
@@ -8,6 +9,7 @@ from perflab.fusion.torch_formulas import parametric_relu
 from perflab.network.nodes import Node, Unary
 from perflab.network.values import Term, Value
 from perflab.ops.moments.problem import BlockMoments, GroupMoments
+from perflab.torch.rules.reductions import Along
 from perflab.torch.rules.site import Rule, Site, Unsupported, by_channel, constant_of
 
 
@@ -80,6 +82,36 @@ def instance_norm(
     return group_norm(site, x, x.shape[1], weight, bias, eps)
 
 
+def layer_norm(
+    site: Site,
+    x: Value,
+    shape: Sequence[int],
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = False,
+) -> list[Node]:
+    site.operator = "layer_norm"
+    along = Along(x, range(-len(shape), 0))
+    deviation = Term.of(x) - along.mean(Term.of(x))
+    term = _normalised(deviation, along, eps, weight)
+    return along.nodes(site, term if bias is None else term + bias)
+
+
+def rms_norm(
+    site: Site, x: Value, shape: Sequence[int], weight: Value | None = None, eps: float | None = None
+) -> list[Node]:
+    along = Along(x, range(-len(shape), 0))
+    return along.nodes(
+        site, _normalised(Term.of(x), along, float(np.finfo(x.dtype).eps) if eps is None else eps, weight)
+    )
+
+
+def _normalised(term: Term, along: Along, eps: float, weight: Value | None) -> Term:
+    term = term * Term("reciprocal", Term("sqrt", along.mean(Term("square", term)) + eps))
+    return term if weight is None else term * weight
+
+
 def prelu(site: Site, x: Value, weight: Value) -> list[Node]:
     return site.formula(parametric_relu(Term.of(x), by_channel(x, constant_of(weight, "weight"))))
 
@@ -89,6 +121,9 @@ RULES: dict[str, Rule] = {
     "_native_batch_norm_legit_no_training": lambda site, x, weight, bias, mean, variance, momentum, eps: batch_norm(
         site, x, weight, bias, mean, variance, False, momentum, eps
     ),
+    "layer_norm": layer_norm,
+    "native_layer_norm": layer_norm,
+    "rms_norm": rms_norm,
     "prelu": prelu,
     "instance_norm": instance_norm,
     "group_norm": group_norm,

@@ -55,19 +55,15 @@ def adaptive_pool(site: Site, x: Value, size: Any) -> list[Node]:
     return _pooling(site, x, "avg" in site.operator, list(map(Windows, _pooled_size(site))), site.output)
 
 
-def over_pixels(site: Site, x: Value, dim: Any = None, keepdim: bool = False) -> list[Node]:
+def over_pixels(site: Site, x: Value, averages: bool, keepdim: bool) -> list[Node]:
     """A mean or a maximum of each channel of an image or a volume."""
-    spatial = list(range(2, len(x.shape)))
-    if len(spatial) not in (2, 3) or sorted(axis % len(x.shape) for axis in dim or ()) != spatial:
-        raise Unsupported("it does not reduce over the pixels of an image")
-    output = site.output if keepdim else site.output.viewed(itemgetter((..., *[None] * len(spatial))))
-    return _pooling(site, x, site.operator == "mean", [Windows(1)] * len(spatial), output)
+    axes = len(x.shape) - 2
+    output = site.output if keepdim else site.output.viewed(itemgetter((..., *[None] * axes)))
+    return _pooling(site, x, averages, [Windows(1)] * axes, output)
 
 
 RULES: dict[str, Rule] = {
     **{f"max_pool{rank}d": max_pool for rank in (2, 3)},
     **{f"avg_pool{rank}d": avg_pool for rank in (2, 3)},
     **{f"adaptive_{kind}_pool{rank}d": adaptive_pool for kind in ("avg", "max") for rank in (2, 3)},
-    "mean": over_pixels,
-    "amax": over_pixels,
 }

@@ -1,14 +1,18 @@
 """What every rule is given, and the helpers that rules share."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from perflab.core.arguments import per_axis
+from perflab.core.layout import Shape
 from perflab.network.nodes import Elementwise, Node
+from perflab.network.placement import Inexpressible
 from perflab.network.values import Term, Value, View
 
 
@@ -18,12 +22,17 @@ class Unsupported(Exception):
 
 @dataclass
 class Site:
-    """`paddings` has, for each tensor that is another with zeros around it, that other and the zeros' widths."""
+    """`paddings` has, for each tensor that is another with zeros around it, that other and the zeros' widths.
+
+    `earlier` has the nodes that run before those that the rule gives. A rule may copy freely, since folding removes
+    each copy that a view can stand in for.
+    """
 
     name: str
     operator: str
     output: Value
     paddings: dict[Value, tuple[Value, Sequence[int]]]
+    earlier: list[Node] = field(default_factory=list)
 
     @property
     def heading(self) -> tuple[str, tuple[str, ...], Value]:
@@ -31,6 +40,23 @@ class Site:
 
     def formula(self, term: Term) -> list[Node]:
         return [Elementwise(*self.heading, term)]
+
+    def copy(self, source: Value, target: Value | None = None) -> list[Node]:
+        """By default, into the whole output."""
+        return [Elementwise(self.name, (self.operator,), target or self.output, Term.of(source))]
+
+    def made(self, shape: Shape, rule: Rule, *arguments: Any) -> Value:
+        """The result of another rule, as a step on the way."""
+        inner = replace(self, output=Value.dense(shape, self.output.dtype))
+        nodes = rule(inner, *arguments)
+        self.earlier += nodes
+        return inner.output
+
+    def reshaped(self, x: Value, shape: Shape) -> Value:
+        try:
+            return x.reshaped(shape)
+        except Inexpressible:
+            return self.made(x.shape, Site.copy, x).reshaped(shape)
 
 
 def constant_of(value: Value, what: str) -> np.ndarray:

@@ -40,6 +40,12 @@ def _exp_factors(x: Vector, greatest: float) -> tuple[Vector, Vector]:
     return polynomial(fma(whole, -by_type(x, LN2)[0], x), EXP_SHORT), power
 
 
+def exp_of_negative(x: Vector) -> Vector:
+    """A softmax's weight, for x up to 0. Subnormal weights would slow the products that they go into."""
+    near_one, power = _exp_factors(x, math.inf)
+    return near_one * power
+
+
 def _one_plus_exp(x: Vector) -> Vector:
     near_one, power = _exp_factors(x, by_type(x, GREATEST_EXPONENT))
     return fma(near_one, power, filled(x, 1.0))
