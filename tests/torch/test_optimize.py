@@ -47,7 +47,8 @@ def test_a_residual_network_is_all_ours_and_fused():
         forward, norms=nn.ModuleList(norm() for _ in range(3)), shortcut=conv(padding=0), head=nn.Linear(16, 16)
     )
     steps = steps_after_checking(module, image())
-    assert [(step.name, " ".join(step.fused)) for step in steps if step.kernel] == [
+    assert [(step.name, " ".join(step.fused)) for step in steps] == [
+        *[("pad", "pad")] * 3,
         ("a", "conv2d batch_norm relu"),
         ("b", "conv2d batch_norm"),
         ("shortcut", "pad conv2d batch_norm add relu6"),
@@ -55,7 +56,7 @@ def test_a_residual_network_is_all_ours_and_fused():
         ("adaptive_avg_pool2d", "adaptive_avg_pool2d"),
         ("head", "linear"),
     ]
-    assert in_torch(steps) == ["perflab has no kernel for pad"]
+    assert in_torch(steps) == []
     assert all(0 < step.seconds < math.inf for step in steps if step.kernel)
 
 
@@ -94,7 +95,7 @@ def test_graphs_that_are_all_ours(forward):
 @pytest.mark.parametrize(
     ("forward", "reason"),
     [
-        (lambda self, x: self.b(F.layer_norm(self.a(x), [6])).softmax(1), "no kernel for layer_norm"),
+        (lambda self, x: self.b(self.a(x).cumsum(1)).softmax(1), "no kernel for cumsum"),
         (lambda self, x: self.b(y) if (y := self.a(x)).sum() > 0 else -self.b(y), "depends on the values"),
         (lambda self, x: self.b(self.a(x.relu_())), "it changes an argument"),
         (lambda self, x: (self.b(self.a(x)), self.a.bias), "returns one of its own weights"),
@@ -324,7 +325,7 @@ def test_a_sum_takes_the_place_of_a_residual_that_nothing_else_reads(monkeypatch
     assert perflab.explain(fast, x).arena_bytes == 2 * x.nbytes
 
 
-@pytest.mark.parametrize("middle", [nn.GroupNorm(4, 16), nn.Softmax(1)])
+@pytest.mark.parametrize("middle", [nn.GroupNorm(4, 16), nn.Softmax(1), nn.Softshrink()])
 def test_several_threads_and_thread_counts(middle):
     module = nn.Sequential(conv(), middle, conv())
     fast, inputs = optimize(module), [image(1 + n % 2, side=48) for n in range(24)]

@@ -30,6 +30,9 @@ LAYERS = [
     "{new} = self.squeeze(torch.cat([{a}, {conv}({b})], 1))",
     "{new} = F.max_pool2d({a}, 3, 1, 1)",
     "{new} = {a}.softmax(1)",
+    "{new} = {a}.cumsum(1) / 8",
+    "{new} = F.layer_norm({a}.permute(0, 2, 3, 1), [32]).permute(0, 3, 1, 2) + {b}",
+    "{new} = F.scaled_dot_product_attention({a}, {b}, {conv}({a}))",
 ]
 ALIASES = [
     "{new} = self.dropout({a})",
