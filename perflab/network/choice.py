@@ -4,7 +4,6 @@ No node only converts: each kernel reads one layout and writes either, and its p
 layouts fixes each node's cheapest kernel, and the search is over the layouts alone.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -19,7 +18,9 @@ from perflab.core.layout import LAYOUTS, Layout, Shape
 from perflab.core.problem import Spec
 from perflab.core.target import Target
 from perflab.dispatch.plan import Candidate
+from perflab.fusion.graph import Graph, Step
 from perflab.fusion.loop import Loop
+from perflab.fusion.problem import FusedProblem
 from perflab.network.layouts import one_for_each_inner_axis, steps_for_images
 from perflab.network.nodes import Attention, Conv, Elementwise, Foreign, Network, Node, Product, Unary
 from perflab.network.placement import Placement
@@ -27,8 +28,6 @@ from perflab.network.values import Value
 from perflab.ops.conv.cpu.convolution import COLD_CALLS
 from perflab.runtime.planner import plan_on
 
-# A fused loop gathers an operand that lies the other way. This is a round figure, as the loop's other costs are.
-SECONDS_PER_GATHERED_ELEMENT = 1e-9
 # One tensor's layout differs from its neighbours' only for a gain that is beyond the cost model's error.
 MIN_GAIN = 0.15
 
@@ -70,16 +69,21 @@ class Choice:
         return min(able, key=attrgetter("seconds"))
 
     def seconds(self, node: Node) -> float:
+        """A kernel's own price assumes that some of its arrays lie like its output. One that does not costs a copy."""
         *inputs, output = self.specs(node)
-        operands = inputs if isinstance(node, Elementwise) else inputs[1:] if isinstance(node, Conv) else []
-        crossed = sum(
-            spec.shape == output.shape and _fastest(spec) not in (None, _fastest(output)) for spec in operands
-        )
+        assumed = inputs[1:] if isinstance(node, Conv) else []
         if isinstance(node, Unary):
-            # Its problem may have no other layout to price than that of its input.
-            crossed = _fastest(node.problem([*inputs, output], self.cold).outputs[0]) != _fastest(output)
-        gathering = crossed * math.prod(output.shape) * SECONDS_PER_GATHERED_ELEMENT / self.target.threads
-        return self.candidate(node).seconds + gathering
+            assumed = [node.problem([*inputs, output], self.cold).outputs[0]]
+        crossed = [
+            spec for spec in assumed if spec.shape == output.shape and _fastest(spec) not in (None, _fastest(output))
+        ]
+        return self.candidate(node).seconds + sum(self._copy_seconds(spec, output) for spec in crossed)
+
+    def _copy_seconds(self, source: Spec, target: Spec) -> float:
+        graph = Graph((Step("operand", (0,), source.dtype),), (0,))
+        results = (Spec(target.shape, tuple(step * source.dtype.itemsize for step in target.steps), source.dtype),)
+        plan = plan_on(FusedProblem(graph, source.shape, (source,), results=results), self.target)
+        return plan[plan.chosen].seconds
 
     def loop(self, node: Elementwise) -> Loop:
         specs = self.specs(node)

@@ -100,7 +100,7 @@ class Elementwise(Node):
     def problem(self, specs: Sequence[Spec], cold: bool) -> Problem:
         shape, axes = self.rows or (self.output.shape, ())
         kept = frozenset([] if shape == self.output.shape else [0])
-        return FusedProblem(self._graph[0], shape, tuple(specs[:-1]), axes=axes, kept=kept)
+        return FusedProblem(self._graph[0], shape, tuple(specs[:-1]), axes=axes, kept=kept, results=(specs[-1],))
 
 
 class Softmax(Elementwise):

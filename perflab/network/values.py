@@ -208,4 +208,6 @@ def _steps_for(function: str, arguments: list[int], dtype: np.dtype, first: int)
     if function == "wide_sum":
         wide = np.dtype(np.float64)
         return [Step("cast", tuple(arguments), wide), Step("sum", (first,), wide), Step("cast", (first + 1,), dtype)]
+    if function in ("argmax", "argmin"):
+        return [Step(function, tuple(arguments), np.dtype(np.int64))]
     return [Step(function, tuple(arguments), BOOL if function in COMPARISONS else dtype)]

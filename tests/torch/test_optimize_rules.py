@@ -42,6 +42,7 @@ def test_reductions_along_any_axes(layout):
         y = self.a(x)
         return [
             y.sum(1), y.mean((0, 3), True), y.sum(), y.amax(-1), y.min(1)[0], y.var((1, 2)), y[:1].std(0, correction=0),
+            y.argmax(1), y.argmin(-1, True), (y * 2).flatten().argmax(),
             y.norm(dim=1), y.softmax(1), y.log_softmax(2), y[:1].softmax(0), F.rms_norm(y, [6, 6]),
             y[:, :1].expand(-1, 5, -1, -1).sum(1), F.layer_norm(y, [6], self.b.bias[:6], self.b.bias[6:12]),
         ]  # fmt: skip
