@@ -106,9 +106,9 @@ def layers_of(*names):
 def models(names, effort):
     """A name may end with a batch and an image size, as resnet18:4:160 does."""
     from perflab.lab.whole_model.experiment import time_engines
-    from perflab.torch.architectures import bundled_model
+    from perflab.torch.architectures import BUILDERS, bundled_model
 
-    for label in names or (*NETWORKS, "unet3d"):
+    for label in names or BUILDERS:
         name, batch, side = (*label.split(":"), 1, 64 if label == "unet3d" else 224)[:3]
         shape = (1, *[int(side)] * 3) if name == "unet3d" else (3, int(side), int(side))
         module, x = bundled_model(name), installed("torch").randn(int(batch), *shape)
