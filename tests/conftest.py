@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 import shutil
 import sys
@@ -15,6 +16,7 @@ from perflab.backends.cpu.gemm import pack
 from perflab.backends.cpu.host import host_target
 from perflab.backends.cuda import device
 from perflab.measure import gpu as gpu_timing
+from perflab.measure import race
 from perflab.runtime import planner, state
 from tests.helpers import guarded_scratch
 from tests.remaining import LACKS
@@ -30,6 +32,8 @@ os.environ.pop("PERFLAB_NUM_THREADS", None)
 os.environ.pop("OMP_NUM_THREADS", None)
 # So that a test of four threads has four, on a machine with two cores too.
 pool.allowed_processors = lambda: pool.MAX_THREADS
+# No test may depend on a time, so a whole model's pass always beats its module.
+race.ROUNDS, race.MARGIN_SECONDS = 0, math.inf
 # Tests run side by side, so the processes that they start always find the host busy.
 os.environ["PYTHONWARNINGS"] = "ignore:The host was busy"
 # Without bytecode, each of those processes would take a second longer to start.

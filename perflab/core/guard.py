@@ -98,14 +98,14 @@ class Guard:
     def _replaced(self, now: list[Any], before: list[Any], labels: list[str]) -> str | None:
         if all(map(is_, now, before)):
             return None
-        return next((label for a, b, label in zip(now, before, labels, strict=False) if not self._is_alike(a, b)), None)
+        return next((label for a, b, label in zip(now, before, labels, strict=False) if not self.is_alike(a, b)), None)
 
-    def _is_alike(self, a: Any, b: Any) -> bool:
+    def is_alike(self, a: Any, b: Any) -> bool:
         """A number that is set again to the same value is no change. 1 is not 1.0, nor 0.0 -0.0."""
         if a is b:
             return True
         if type(a) is tuple and type(b) is tuple:
-            return len(a) == len(b) and all(map(self._is_alike, a, b))
+            return len(a) == len(b) and all(map(self.is_alike, a, b))
         return type(a) is type(b) and type(a) in self._immutable_types and a == b and repr(a) == repr(b)
 
 

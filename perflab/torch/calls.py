@@ -1,7 +1,7 @@
 """One call of a module: its tensors, its kind, and what would keep it in torch whatever the module."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.utils import _pytree as pytree
@@ -47,23 +47,38 @@ class Form(NamedTuple):
 
 
 class Call:
-    """Making one raises `Refused` if torch must run it. Calls of one `kind` differ only in their tensors' values."""
+    """Making one raises `Refused` if torch must run it. Calls of one `kind` differ only in their tensors' values.
+
+    If any of the tensors that it is `given` has a class or attributes of its own, the call `is_dressed`. Its `tensors`
+    are then plain ones on the same memory.
+    """
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
-        self.tensors: Sequence[Any] = args
+        self.given: Sequence[Any] = args
         key = None
         if kwargs or not all(type(value) is torch.Tensor for value in args):
-            form, self.tensors = Form.split((args, kwargs))
+            form, self.given = Form.split((args, kwargs))
             if stranger := form.stranger():
                 raise Refused(f"an argument is a {stranger}")
             key = form.key
+        self.tensors, self.is_dressed = self.given, any(map(_is_dressed, self.given))
+        if self.is_dressed:
+            with torch._C.DisableTorchFunctionSubclass():
+                self.tensors = mapped(_undressed, list(self.given))
+            key = key, *map(type, self.given)
         if reason := _obstacle(self.tensors):
             raise Refused(reason)
         self.kind = key, first_places(self.tensors), *map(kind_of, self.tensors)
 
+    def with_given(self, make: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return cast(tuple[Any, Any], mapped(make, (self.args, self.kwargs)))
+
+    def undressed(self) -> "Call":
+        return Call(*Form.split((self.args, self.kwargs))[0].filled(self.tensors))
+
     def with_tensors(self, make: Callable[[Any], Any]) -> "Call":
-        return Call(*mapped(make, (self.args, self.kwargs)))
+        return Call(*self.with_given(make))
 
 
 def mapped(make: Callable[[Any], Any], nested: Any) -> Any:
@@ -83,16 +98,27 @@ def first_places(things: Sequence[Any]) -> tuple[int, ...]:
     return tuple(map(identities.index, identities))
 
 
+def _is_dressed(tensor: Any) -> bool:
+    return type(tensor) not in (torch.Tensor, torch.nn.Parameter) or bool(vars(tensor))
+
+
+def _undressed(tensor: Any) -> Any:
+    """A shadow must be able to take all else that makes it what it is: see subclasses.py."""
+    kind = type(tensor)
+    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    if has_slots or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or not is_dense(tensor):
+        raise Refused(f"an argument is a {kind.__name__} that is more than a dense tensor with attributes")
+    return torch.Tensor.as_subclass(tensor, torch.Tensor)
+
+
 def _obstacle(tensors: Sequence[Any]) -> str | None:
     if any(map(is_watched, tensors)):
-        return "torch is tracing or transforming this call, or an argument is of a subclass of Tensor"
+        return "torch is tracing or transforming this call"
     for tensor in tensors:
         if not is_dense(tensor):
             return "an argument is not a dense tensor on the CPU"
         if tensor.requires_grad and torch.is_grad_enabled():
             return "an argument requires gradients"
-        if vars(tensor):
-            return "an argument is a tensor with attributes of its own"
     if torch.autograd.forward_ad._current_level >= 0:
         return "forward-mode differentiation is on"
     if torch.is_autocast_enabled("cpu"):

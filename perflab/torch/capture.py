@@ -6,6 +6,7 @@
 3. The pass must agree with the module, on this call's values and on other ones.
 """
 
+import math
 import time
 import timeit
 from collections.abc import Callable, Set
@@ -15,11 +16,13 @@ import torch
 
 from perflab.core.guard import Guard
 from perflab.guards.observer import observed
+from perflab.measure.race import Times
 from perflab.torch.agreement import Comparison, disagreement
 from perflab.torch.calls import Call, Form, Refused, kind_of
 from perflab.torch.reach import ModuleReach
 from perflab.torch.recorder import Kept, Recording, record
 from perflab.torch.snapshots import tensors_of
+from perflab.torch.subclasses import Script
 from perflab.torch.tensors import copied, have_same_bits, memory_id, span_of
 
 # A check for changes may take this share of a recorded call, or else this many seconds.
@@ -37,7 +40,8 @@ class Observation(NamedTuple):
 class Capture(NamedTuple):
     """The recording holds while the guards do, for arguments that are not among the tensors whose ids are `kept`.
 
-    If one of those `has_gradients`, it holds only where grad mode is off.
+    If one of those `has_gradients`, it holds only where grad mode is off. Calls on a subclass of Tensor must follow
+    its `script`.
     """
 
     recording: Recording
@@ -45,11 +49,12 @@ class Capture(NamedTuple):
     outside: Guard
     kept: Set[int]
     has_gradients: bool
+    script: Script | None
 
 
 def observe(module: Any, forward: Callable[..., Any], call: Call, private: Set[int]) -> Observation:
     """Makes the call. `private` has the ids of the objects that only the module's own code can get at."""
-    reach, given = ModuleReach(private), _state_of_arguments(call)
+    reach, given = ModuleReach(private, call.is_dressed), _state_of_arguments(call)
     before = [(tensor, copied(tensor.detach())) for tensor in call.tensors]
     reach.add(module, "")
     reach.add(forward, "forward")
@@ -70,21 +75,23 @@ def observe(module: Any, forward: Callable[..., Any], call: Call, private: Set[i
     return Observation(result, reach, obstacle)
 
 
-def capture(module: Any, forward: Callable[..., Any], call: Call, reach: ModuleReach) -> Capture:
-    """For a call that was observed, with no obstacle."""
+def capture(module: Any, forward: Callable[..., Any], call: Call, reach: ModuleReach, with_script: bool) -> Capture:
+    """For a call on plain tensors that was observed, with no obstacle."""
     weights = set(map(id, tensors_of(module))) | reach.frozen
     state = {key: Kept(tensor, label, key in weights) for key, (tensor, label, _) in reach.tensors.items()}
+    paths = {id(each): path for path, each in module.named_modules() if path}
     started = time.perf_counter()
-    recording = record(forward, call, state, {id(each): path for path, each in module.named_modules() if path})
+    recording = record(forward, call, state, paths, reach.inside.replacements)
     recording_seconds = time.perf_counter() - started
     if min(timeit.repeat(reach.outside.change, number=1, repeat=3)) > max(GUARD_SHARE * recording_seconds, GUARD_FLOOR):
         raise Refused("it can read so much data that a check for changes would cost more than a pass saves")
     has_gradients = any(tensor.requires_grad for tensor in (*recording.constants.values(), *recording.outside))
-    return Capture(recording, reach.inside, reach.outside, frozenset(state), has_gradients)
+    script = Script(forward, call, lambda tensor: id(tensor) in state) if with_script else None
+    return Capture(recording, reach.inside, reach.outside, frozenset(state), has_gradients, script)
 
 
-def verify(run: Callable[[Call], Any], forward: Callable[..., Any], call: Call, expected: Any) -> Any:
-    """Gives `run(call)`, once that has agreed with the `expected` result of `forward`.
+def verify(run: Callable[[Call], Any], forward: Callable[..., Any], call: Call, expected: Any) -> tuple[Any, Times]:
+    """Gives `run(call)`, once that has agreed with the `expected` result of `forward`, and how long each took.
 
     People warm a model up on zeros, which hide most faults. So the two must also agree on values made up for them.
     """
@@ -92,6 +99,7 @@ def verify(run: Callable[[Call], Any], forward: Callable[..., Any], call: Call, 
     generator = torch.Generator().manual_seed(0)
     other = call.with_tensors(lambda tensor: _disturbed(tensor, generator))
     # The pass goes first. If it meets no error and no new shape, `forward` runs only the lines that were observed.
+    times, started = Times(math.inf, math.inf), time.perf_counter()
     try:
         result = run(other)
     except Refused:
@@ -100,10 +108,12 @@ def verify(run: Callable[[Call], Any], forward: Callable[..., Any], call: Call, 
         # The module does not take such values, as when it factorises a matrix.
         pass
     else:
+        between = time.perf_counter()
         comparisons.append(Comparison(result, forward(*other.args, **other.kwargs), other.tensors))
+        times = Times(between - started, time.perf_counter() - between)
     if difference := disagreement(*comparisons):
         raise Refused(f"perflab's pass differed from it in {difference}")
-    return comparisons[0].ours
+    return comparisons[0].ours, times
 
 
 def _disturbed(tensor: Any, generator: Any) -> Any:
@@ -123,9 +133,9 @@ def _change_in(reach: ModuleReach) -> str | None:
 
 def _state_of_arguments(call: Call) -> tuple[Any, ...]:
     form, tensors = Form.split((call.args, call.kwargs))
-    return form.key, [
-        (id(each), memory_id(each), each.storage_offset(), kind_of(each), *vars(each)) for each in tensors
-    ]
+    with torch._C.DisableTorchFunctionSubclass():
+        states = [(id(each), memory_id(each), each.storage_offset(), kind_of(each), *vars(each)) for each in tensors]
+    return form.key, states
 
 
 def _classes_of_containers(call: Call) -> set[type]:
@@ -137,4 +147,4 @@ def _classes_of_containers(call: Call) -> set[type]:
         return False
 
     torch.utils._pytree.tree_leaves((call.args, call.kwargs), is_leaf=note)
-    return classes
+    return {each for each in classes if not issubclass(each, torch.Tensor)}

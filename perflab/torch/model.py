@@ -11,7 +11,7 @@ from perflab.torch.calls import Call, Refused, mapped
 from perflab.torch.parts import Part
 from perflab.torch.snapshots import HOOKS, snapshot, tensors_of, unshared
 from perflab.torch.state import ModelState, Visit
-from perflab.torch.tensors import copied, is_dense
+from perflab.torch.tensors import copied, dressed, is_dense
 
 # Inside a module that torch must run, only children that hold one of these are worth a pass of their own.
 _WORTH_A_PASS = torch.nn.modules.conv._ConvNd, torch.nn.Linear, torch.jit.ScriptModule
@@ -66,7 +66,10 @@ class Model(ModelState):
 
 
 def _copy_of(tensor: Any) -> Any:
-    return copied(tensor) if is_dense(tensor) else tensor.clone()
+    with torch._C.DisableTorchFunctionSubclass():
+        if not is_dense(tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return tensor.clone()
+        return dressed(copied(tensor), type(tensor), dict(vars(tensor))).requires_grad_(tensor.requires_grad)
 
 
 def _is_worth_a_part(module: Any) -> bool:

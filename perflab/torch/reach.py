@@ -3,11 +3,11 @@
 import os
 import sys
 import traceback
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
 from functools import partial
 from itertools import takewhile
 from operator import attrgetter
-from types import CodeType, MethodDescriptorType
+from types import CodeType, FrameType, MethodDescriptorType
 from typing import Any
 
 import numpy as np
@@ -19,10 +19,12 @@ from perflab.guards.bytecode import Line
 from perflab.guards.reach import OWN, Reach
 from perflab.torch import scripted
 from perflab.torch.known import known_in_torch
+from perflab.torch.recomputed import ModuleGuard
 from perflab.torch.tensors import copied, is_dense
 
 # These only pass a name on, which is followed without them.
 _FORWARDING = torch.nn.Module.__getattr__, torch.nn.Module.__setattr__, type(torch._VF).__getattr__
+_OVERRIDING = "__torch_function__", "handle_torch_function"
 _TENSOR_FLAGS = attrgetter("dtype", "requires_grad")
 
 
@@ -40,8 +42,10 @@ class ModuleReach(Reach):
 
     tables = "_parameters", "_buffers", "_modules"
 
-    def __init__(self, private: Set[int]) -> None:
+    def __init__(self, private: Set[int], has_subclasses: bool) -> None:
         super().__init__(known_in_torch(), private)
+        self.inside: ModuleGuard = ModuleGuard(self.known.immutable_types)
+        self._has_subclasses = has_subclasses
         self.tensors: dict[int, tuple[Any, str, Any]] = {}
         self.frozen: set[int] = set()
         self.place = ""
@@ -64,14 +68,15 @@ class ModuleReach(Reach):
         super().run(line, namespace, builtins)
 
     def overlooks(self, code: CodeType) -> bool:
+        """A subclass's own code runs on every call, so it needs no guard."""
+        if self._has_subclasses and any(frame.f_code.co_name in _OVERRIDING for frame, _ in _observed_frames()):
+            return True
         return id(code) in self._overlooked
 
     def _open(self, value: Any, label: str) -> bool:
         if self._open_by_kind(value, label):
             return True
-        stack = traceback.walk_stack(sys._getframe())
-        frames = takewhile(lambda each: each[0].f_code.co_name != "observe", stack)
-        lines = ((frame.f_code.co_filename, number) for frame, number in frames)
+        lines = ((frame.f_code.co_filename, number) for frame, number in _observed_frames())
         ours = str(PACKAGE), os.path.dirname(torch.__file__)
         if line := next((each for each in lines if not each[0].startswith(ours)), None):
             self.place = f"at {os.path.basename(line[0])}:{line[1]} "
@@ -117,3 +122,8 @@ class ModuleReach(Reach):
             self.frozen.add(id(tensor))
             self._queue.append((tensor, "a constant of its graph"))
         return True
+
+
+def _observed_frames() -> Iterator[tuple[FrameType, int]]:
+    """With their lines, from the innermost."""
+    return takewhile(lambda each: each[0].f_code.co_name != "observe", traceback.walk_stack(sys._getframe()))

@@ -48,29 +48,53 @@ class Kept(NamedTuple):
     is_weight: bool
 
 
-class _Stopped(BaseException):
+class Stopped(BaseException):
     """It is no `Exception`, so that `forward` does not catch it."""
 
 
-def record(forward: Callable[..., Any], call: Call, state: Mapping[int, Kept], paths: Mapping[int, str]) -> Recording:
-    """`state` has the tensors that `forward` can reach, and `paths` the names of the modules. Both are by id."""
+class Interceptor(TorchDispatchMode):
+    """Gets each of torch's operators that a function calls on this thread."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or torch would import its compiler, which takes seconds."""
+        return False
+
+    def around(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """The function's result, or None if it was `Stopped`."""
+        # Above this level torch would break `conv2d` and `linear` into smaller operators. The mode is pushed by hand,
+        # because entering it sets a flag for all threads.
+        with torch._C._AutoDispatchBelowADInplaceOrView(), torch.jit.optimized_execution(False):
+            torch._C._push_on_torch_dispatch_stack(self)
+            try:
+                return function(*args, **kwargs)
+            except Stopped:
+                return None
+            finally:
+                torch._C._pop_torch_dispatch_stack(None)
+
+
+def record(
+    forward: Callable[..., Any],
+    call: Call,
+    state: Mapping[int, Kept],
+    paths: Mapping[int, str],
+    stored: Callable[[], list[Any]],
+) -> Recording:
+    """`state` has the tensors that `forward` can reach, and `paths` the names of the modules. Both are by id.
+
+    `stored` gives the tensors that it has put in the place of equal ones.
+    """
     recorder = _Recorder(call, state, paths)
-    # Above this level torch would break `conv2d` and `linear` into smaller operators. The mode is pushed by hand,
-    # because entering it sets a flag for all threads.
-    with torch._C._AutoDispatchBelowADInplaceOrView(), torch.jit.optimized_execution(False):
-        torch._C._push_on_torch_dispatch_stack(recorder)
-        try:
-            result = forward(*call.args, **call.kwargs)
-        except _Stopped:
-            result = None
-        finally:
-            torch._C._pop_torch_dispatch_stack(None)
+    result = recorder.around(forward, call.args, call.kwargs)
     if recorder.refusal:
         raise recorder.refusal
+    for tensor in stored():
+        recorder.note_stored(tensor)
     return recorder.finished(result)
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(Interceptor):
     """After a `refusal`, `forward` is left to run to its end, so that it undoes whatever it has set for the call."""
 
     def __init__(self, call: Call, state: Mapping[int, Kept], paths: Mapping[int, str]) -> None:
@@ -88,17 +112,12 @@ class _Recorder(TorchDispatchMode):
         for tensor in call.tensors:
             self.varying.add(self.placeholder(tensor, "an argument"))
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Or torch would import its compiler, which takes seconds."""
-        return False
-
     def __torch_dispatch__(self, target: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if _draws_random_numbers(target, args, kwargs):
             # The call has had its numbers already, and the next must get the next.
             self.refusal = Refused("it draws random numbers")
-            raise _Stopped
+            raise Stopped
         node = self.unless_refused(self.node_for, target, args, kwargs)
         try:
             result = target(*args, **kwargs)
@@ -223,6 +242,12 @@ class _Recorder(TorchDispatchMode):
                 return self.paths[id(frame.f_locals["self"])], type(frame.f_locals["self"])
             frame = frame.f_back
         return None
+
+    def note_stored(self, tensor: Any) -> None:
+        """A pass does not store it again, which is right for as long as it would be the same."""
+        if tensor not in self.nodes or self.nodes[tensor] in self.varying:
+            raise Refused("it keeps a tensor that it computes from an argument")
+        self.consult(self.nodes[tensor])
 
     def finished(self, result: Any) -> Recording:
         form, tensors = Form.split(result)

@@ -25,6 +25,13 @@ def copied(tensor: Any) -> Any:
     return span_of(tensor).clone().as_strided(tensor.shape, tensor.stride())
 
 
+def dressed(tensor: Any, kind: type, attributes: dict[str, Any]) -> Any:
+    """A tensor of this class on the same memory, whose attributes are this very dictionary."""
+    result = torch.Tensor._make_subclass(kind, tensor)
+    result.__dict__ = attributes
+    return result
+
+
 def have_same_bits(a: Any, b: Any) -> bool:
     return bool(torch.equal(span_of(a.detach()).view(torch.uint8), span_of(b.detach()).view(torch.uint8)))
 

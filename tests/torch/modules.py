@@ -89,4 +89,4 @@ def unchecked_pass(module, x):
     """The pass, whether or not it would agree with torch."""
     call = Call((x,), {})
     reach = capture.observe(module, module.forward, call, frozenset()).reach
-    return passes.Ready(capture.capture(module, module.forward, call, reach), "", type(module), {}, False), call
+    return passes.Ready(capture.capture(module, module.forward, call, reach, False), "", type(module), {}, False), call

@@ -25,7 +25,7 @@ from perflab.core.errors import InputError
 from perflab.core.target import Target
 
 _TIMED_PAUSES = 1000
-_YIELD_CORE = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+_YIELD_CORE = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
 # An alarm is one of the interpreter's own locks, which compiled code can use without the GIL on any system.
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _acquire = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
