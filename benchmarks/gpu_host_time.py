@@ -12,13 +12,12 @@ import torch
 import perflab
 from perflab.backends.cuda.arrays import upload
 from perflab.measure.timing import Effort, best, time_calls
-from tests.emulator import driver
+from tests.emulator import driver, torch_cuda
 from tests.helpers import randn
 
 
 def as_tensor(array):
-    host = torch.from_numpy(array)
-    return torch.empty_strided(host.shape, host.stride(), dtype=host.dtype, device=torch.device("cuda", 0)).copy_(host)
+    return torch.from_numpy(array).cuda()
 
 
 def calls(on_gpu):
@@ -45,7 +44,7 @@ def silence(patch):
 
 
 if __name__ == "__main__":
-    with pytest.MonkeyPatch.context() as patch, driver.installed(patch), driver.cuda_tensors(patch, torch):
+    with pytest.MonkeyPatch.context() as patch, driver.installed(patch), torch_cuda.installed(patch):
         result, allocate = [as_tensor(randn(1))], torch.empty_strided
         # A replay keeps the function that it was recorded with, so this one is told when to stop allocating.
         is_silent = []

@@ -1,5 +1,6 @@
 """perflab: readable kernels, chosen by predicted cost."""
 
+from perflab.backends.cuda.device import release_graph_memory
 from perflab.core.errors import (
     ArgumentKindError,
     BusyHostWarning,
@@ -81,6 +82,7 @@ __all__ = [
     "load_workload",
     "operation",
     "register",
+    "release_graph_memory",
     "set_num_threads",
     "timeit",
     "unregister",

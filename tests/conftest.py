@@ -130,6 +130,21 @@ def gpu(request):
 
 
 @pytest.fixture
+def cuda_torch(gpu, request, monkeypatch):
+    """PyTorch, with CUDA on the `gpu`."""
+    torch = pytest.importorskip("torch")
+    if request.node.get_closest_marker("emulated"):
+        from tests.emulator import torch_cuda
+
+        with torch_cuda.installed(monkeypatch):
+            yield torch
+        return
+    if not torch.cuda.is_available():
+        (pytest.fail if "PERFLAB_TEST_GPU" in os.environ else pytest.skip)("this PyTorch has no CUDA")
+    yield torch
+
+
+@pytest.fixture
 def transfers(gpu, monkeypatch):
     """The sizes of the copies between the host and the GPU, so far."""
     sizes, copy, runtime = [], gpu.runtime.memcpyAsync, gpu.runtime

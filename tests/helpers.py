@@ -10,10 +10,15 @@ import tracemalloc
 import numpy as np
 
 import perflab
+from perflab.backends.cpu.host import host_target
+from perflab.backends.cuda.work import HOST, modelled_host_rates, modelled_kernel_rates
 from perflab.core.operation import OPERATIONS
+from perflab.core.target import fingerprint
+from perflab.dispatch.rates import Calibration, GpuCalibration
 from perflab.measure.checking import TOLERANCES
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
 from perflab.ops.upsample.op import UPSAMPLE, UPSAMPLE_BACKWARD
+from perflab.runtime import state
 
 # (vector bytes, registers) of NEON, AVX2 and AVX-512. LLVM splits or joins vectors to suit the host.
 VECTOR_UNITS = {"4 lanes": (16, 32), "8 lanes": (32, 16), "16 lanes": (64, 32)}
@@ -63,6 +68,11 @@ def channels_last(array):
 
 def public_call(problem, inputs):
     return OPERATIONS[problem.operation].call(problem, inputs)
+
+
+def calibrate_as_free(spec, kernel="cuda_direct"):
+    rates = {HOST: dict.fromkeys(modelled_host_rates(spec), 0), kernel: dict.fromkeys(modelled_kernel_rates(spec), 0)}
+    state.use_calibration(Calibration(fingerprint(host_target()), {}, GpuCalibration(spec, rates)))
 
 
 def awkward_problems():

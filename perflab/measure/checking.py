@@ -4,6 +4,7 @@ import contextlib
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from perflab.measure.gpu import caller_seconds
 from perflab.measure.inputs import Containers, Inputs, Outcome, host_array
 from perflab.measure.spoiling import FILLS, spoilt_memory
 from perflab.measure.timing import Call, Timer
-from perflab.runtime.arrays import is_on_gpu
+from perflab.runtime.arrays import gpu_of, is_on_gpu
 
 # In relative norm, against an exact reference. For the 16-bit types it is the rounding of the result.
 TOLERANCES = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 2e-5, "float64": 1e-12}
@@ -81,7 +82,10 @@ class Checker:
 
     def timer_on(self, where: Device) -> Timer:
         """Each call that it times gets the arguments as they were. A user's arrays may be on a GPU wherever it runs."""
-        return self.inputs.restoring(caller_seconds if self.is_on_gpu and where.name == "cpu" else where.timer)
+        if not self.is_on_gpu or where.name != "cpu":
+            return self.inputs.restoring(where.timer)
+        gpus = {gpu_of(array) for array in self.example.arrays.values() if is_on_gpu(array)}
+        return self.inputs.restoring(partial(caller_seconds, gpus=list(gpus)))
 
     def _check_twice(self, who: str, call: Call, expected: Expected, uses_gpu: bool) -> tuple[Passed, Outcome]:
         """Also gives the first outcome. The second call shows any state that the first left."""

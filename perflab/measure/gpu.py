@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -43,13 +44,18 @@ def cold_seconds(call: Call) -> float:
     return device_seconds(call, _flush(device.current()))
 
 
-def caller_seconds(call: Call) -> float:
-    """From the call until its result is there, so Python and the launches count too."""
-    gpu = device.current()
-    gpu.synchronize()
+def caller_seconds(call: Call, gpus: Sequence[device.Device] = ()) -> float:
+    """From the call until the `gpus` are idle, or by default the current one. So Python and the launches count too.
+
+    The call may work on any stream, such as torch's or one of its own.
+    """
+    gpus = gpus or [device.current()]
+    for gpu in gpus:
+        gpu.synchronize_all()
     start = time.perf_counter()
     call()
-    gpu.synchronize()
+    for gpu in gpus:
+        gpu.synchronize_all()
     return time.perf_counter() - start
 
 

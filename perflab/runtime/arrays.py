@@ -3,7 +3,6 @@
 import contextlib
 import sys
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,21 +13,22 @@ from perflab.backends.cuda.arrays import is_device_array
 from perflab.core.arguments import items_of
 from perflab.core.errors import InputError
 from perflab.core.problem import Spec
-from perflab.runtime.tensors import is_tensor, memory_of_torch, stream_of_torch, tensor_view
+from perflab.runtime.tensors import as_torch_does, is_tensor, tensor_view
 
 
 def is_on_gpu(value: Any) -> bool:
     return is_device_array(value) or (is_tensor(value) and value.is_cuda)
 
 
+def gpu_of(value: Any) -> device.Device:
+    return device.numbered(value.get_device() if is_tensor(value) else value.data.device_id)
+
+
 def beside(value: Any) -> contextlib.AbstractContextManager[None]:
     """Work goes to the GPU that holds `value`, if one does, with the stream and the memory of its library."""
     if not is_on_gpu(value):
         return contextlib.nullcontext()
-    if not is_tensor(value):
-        return device.numbered(value.data.device_id).selected()
-    gpu = device.numbered(value.get_device())
-    return gpu.selected(stream_of_torch(gpu)().ptr, partial(memory_of_torch, value.device))
+    return as_torch_does(gpu_of(value)) if is_tensor(value) else gpu_of(value).selected()
 
 
 def view_of(name: str, value: Any, on_gpu: bool) -> Any:

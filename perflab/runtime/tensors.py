@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from perflab.backends.cuda import arrays, device
 from perflab.core.arguments import items_of
 from perflab.core.errors import InputError
 
@@ -89,23 +91,42 @@ def like(value: Any, result: Any) -> Any:
 def cuda_tensor(array: Any) -> Any:
     """A CuPy array as a tensor in torch's own memory, since `record_stream` and graphs look after no other."""
     if not is_tensor(getattr(array.data.mem, "_owner", None)) or min(array.strides, default=0) < 0:
-        array = array.copy()
+        array = _copied_for_torch(array)
     torch, owner = sys.modules["torch"], array.data.mem._owner
     storage, steps = owner.untyped_storage(), [stride // array.itemsize for stride in array.strides]
     offset = (array.data.ptr - storage.data_ptr()) // array.itemsize if array.size else 0
     return owner.new_empty(0, dtype=getattr(torch, array.dtype.name)).set_(storage, offset, array.shape, steps)
 
 
-def torch_allocator(device: Any, shape: Sequence[int], steps: Sequence[int], dtype: Any) -> Callable[[], Any]:
-    return partial(sys.modules["torch"].empty_strided, tuple(shape), steps, dtype=dtype, device=device)
+def _copied_for_torch(array: Any) -> Any:
+    """The array is ready on CuPy's current stream. If that is not torch's, the host waits before and after the copy."""
+    gpu = device.numbered(array.data.device_id)
+    with gpu.selected():
+        if is_apart := gpu.stream().ptr != stream_of_torch(gpu)().ptr:
+            gpu.synchronize()
+    with as_torch_does(gpu):
+        copy = arrays.duplicate(array)
+        if is_apart:
+            gpu.synchronize()
+    return copy
 
 
-def memory_of_torch(device: Any, size: int) -> Any:
+def as_torch_does(gpu: device.Device) -> AbstractContextManager[None]:
+    """CuPy's work goes to this GPU, on torch's current stream and in torch's memory."""
+    place = sys.modules["torch"].device("cuda", gpu.number)
+    return gpu.selected(stream_of_torch(gpu)().ptr, partial(_memory_of_torch, place))
+
+
+def torch_allocator(place: Any, shape: Sequence[int], steps: Sequence[int], dtype: Any) -> Callable[[], Any]:
+    return partial(sys.modules["torch"].empty_strided, tuple(shape), steps, dtype=dtype, device=place)
+
+
+def _memory_of_torch(place: Any, size: int) -> Any:
     """An allocator for CuPy."""
-    return _pointer_into(torch_allocator(device, (size,), (1,), sys.modules["torch"].uint8)())
+    return _pointer_into(torch_allocator(place, (size,), (1,), sys.modules["torch"].uint8)())
 
 
-def stream_of_torch(gpu: Any) -> Callable[[], Any]:
+def stream_of_torch(gpu: device.Device) -> Callable[[], Any]:
     """Gives torch's current stream as CuPy's. This is the call that torch's own compiled kernels make."""
     address_on, number = sys.modules["torch"]._C._cuda_getCurrentRawStream, gpu.number
     return lambda: gpu.stream_at(address_on(number))

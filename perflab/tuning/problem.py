@@ -19,9 +19,9 @@ from perflab.core.kernel import Executable, Kernel
 from perflab.core.problem import Facts, Problem
 from perflab.dispatch.choice import describe, flattened
 from perflab.dispatch.coverage import details
-from perflab.runtime.arrays import is_on_gpu, on_host
+from perflab.runtime.arrays import beside, is_on_gpu, on_host, view_of
 from perflab.runtime.foreign import Variant, signature_of
-from perflab.runtime.tensors import is_tensor, like, mark_written
+from perflab.runtime.tensors import cuda_tensor, is_tensor, like, mark_written
 
 DOES_NOT_FIT = "it does not take these arguments"
 
@@ -131,7 +131,7 @@ def user_kernel(variant: Variant) -> Kernel:
         if variant.name != REFERENCE and (first is None or kind is np.ndarray):
             kind, convert = np.ndarray, _to_numpy
         elif variant.name != REFERENCE and first is not None and is_tensor(first):
-            kind, convert = sys.modules["torch"].Tensor, partial(_to_tensor, first.new_empty(0))
+            kind, convert = sys.modules["torch"].Tensor, partial(_to_tensor, first.device)
         return Executable(cast(Callable[..., Any], _converting(function, kind, convert)), [variant])
 
     summary = (inspect.getdoc(variant.function) or "").partition("\n")[0][:80] or "your function"
@@ -162,6 +162,25 @@ def _adapted(variant: Variant, problem: UserProblem) -> Callable[..., Any]:
 def _on_gpu(
     function: Callable[..., Any], signature: inspect.Signature, writes: Sequence[str], /, *args: Any, **keywords: Any
 ) -> Any:
+    """It runs beside the first array that is on a GPU: for a tensor, on torch's stream and in torch's memory."""
+    leader = next((value for _, value in flattened({"": (*args, *keywords.values())}) if is_on_gpu(value)), None)
+
+    def delivered(part: Any) -> Any:
+        return like(leader, part) if arrays.is_device_array(part) else part
+
+    with beside(leader):
+        result = _on_device_arrays(function, signature, writes, args, keywords, is_tensor(leader))
+        return tuple(map(delivered, result)) if isinstance(result, tuple) else delivered(result)
+
+
+def _on_device_arrays(
+    function: Callable[..., Any],
+    signature: inspect.Signature,
+    writes: Sequence[str],
+    args: Sequence[Any],
+    keywords: Mapping[str, Any],
+    on_torchs_stream: bool,
+) -> Any:
     """Host arrays are copied to the GPU, and those that it `writes` are copied back."""
     copies: dict[int, Any] = {}
 
@@ -169,7 +188,8 @@ def _on_gpu(
         if type(value) in (tuple, list):
             return type(value)(map(fetched, value))
         if is_tensor(value) and is_on_gpu(value):
-            return sys.modules["cupy"].from_dlpack(value)
+            # DLPack makes CuPy's stream wait for torch's.
+            return view_of("an argument", value, True) if on_torchs_stream else sys.modules["cupy"].from_dlpack(value)
         if not is_array(value) or is_on_gpu(value):
             return value
         if id(value) not in copies:
@@ -203,9 +223,14 @@ def _converting(function: Callable[..., Any], kind: type, convert: Callable[[Any
 def _to_numpy(array: Any) -> Any:
     if isinstance(array, np.ndarray):
         return array
-    result = array.numpy(force=True) if is_tensor(array) else arrays.download(array)
+    result = array.numpy(force=True) if is_tensor(array) else on_host("the result", array)
     return result if result.ndim else result[()]
 
 
-def _to_tensor(example: Any, array: Any) -> Any:
-    return array if is_tensor(array) else like(example, array).to(example.device)
+def _to_tensor(place: Any, array: Any) -> Any:
+    """`place` is the torch device of the call's first tensor."""
+    if is_tensor(array):
+        return array
+    if place.type == "cuda" and arrays.is_device_array(array):
+        return cuda_tensor(array)
+    return sys.modules["torch"].from_numpy(on_host("the result", array)).to(place)

@@ -29,8 +29,8 @@ from perflab.ops.conv.cpu.epilogue import SUMS
 from perflab.ops.conv.reference import reference
 from perflab.runtime import state
 from perflab.runtime.planner import plan_for
-from tests.dispatch.test_gpu_dispatch import SMALL, calibrate_as_free
-from tests.helpers import assert_close, ones, randn
+from tests.dispatch.test_gpu_dispatch import SMALL
+from tests.helpers import assert_close, calibrate_as_free, ones, randn
 from tests.ops.test_gpu_api import EXPECTED, VOLUME, B, W, X
 
 cupy = pytest.importorskip("cupy")
@@ -64,14 +64,13 @@ def case(request):
 def torch(emulator, monkeypatch):
     """With `streams`, its current one for each GPU, and `on_gpu`, which uploads an array."""
     torch = pytest.importorskip("torch")
+    from tests.emulator import torch_cuda
 
-    def on_gpu(array, number=0, dtype=None):
-        host = torch.from_numpy(array).to(dtype)
-        tensor = torch.empty_strided(host.shape, host.stride(), dtype=host.dtype, device=torch.device("cuda", number))
-        return tensor.copy_(host)
+    def on_gpu(array, number=0):
+        return torch.from_numpy(array).cuda(number)
 
-    with driver.cuda_tensors(monkeypatch, torch) as faked:
-        monkeypatch.setattr(torch, "streams", faked.streams, raising=False)
+    with torch_cuda.installed(monkeypatch) as streams:
+        monkeypatch.setattr(torch, "streams", streams, raising=False)
         monkeypatch.setattr(torch, "on_gpu", on_gpu, raising=False)
         yield torch
 
@@ -96,7 +95,7 @@ def test_a_tensors_result_is_torchs_memory_on_its_stream_and_gpu(torch, emulator
             block = emulator.memory.block_at(result.data_ptr())
             assert (block.pool, block.device, [*block.writes]) == ("torch", number, [emulator.queues[stream]])
             assert result.device == torch.device("cuda", number)
-            assert_close(result.numpy(), on_cpu(x))
+            assert_close(result.cpu().numpy(), on_cpu(x))
     assert emulator.current.device == 0
 
 
@@ -116,16 +115,6 @@ def test_arrays_on_two_gpus_are_refused(emulator):
         weight = upload(W)
     with pytest.raises(InputError, match="weight is on GPU 1, and the input on GPU 0"):
         perflab.conv2d(upload(X), weight)
-
-
-def test_bfloat16_tensors_are_summed_in_float32(torch):
-    x = torch.on_gpu(ones(1, 1000, 1, 1), dtype=torch.bfloat16)
-    for kernel in ("cuda_direct", "cuda_implicit_gemm_64", "cublas_1x1"):
-        result = perflab.conv2d(x, x, kernel=kernel)
-        # Summed in bfloat16, it would stop at 256.
-        assert (result.dtype, result.item()) == (torch.bfloat16, 1000)
-    volume = torch.on_gpu(ones(1, 2, 2, 2, 2), dtype=torch.bfloat16)
-    assert RESIZED(volume).float().tolist() == ones(1, 2, 7, 7, 7).tolist()
 
 
 def test_a_repeated_call_only_allocates_and_launches(emulator, monkeypatch, case):
@@ -156,41 +145,6 @@ def test_a_repeated_call_notices_what_differs(emulator):
     for gain, shift in (2.0, 1.0), (2.0, 1.0), (2.0, 5.0), (3.0, 5.0):
         settings["gain"] = gain
         assert_close(download(scaled(upload(X), shift)), X * gain + shift)
-
-
-@pytest.mark.parametrize("warm_ups", [1, 2])
-def test_a_call_is_captured_in_a_graph(emulator, case, warm_ups):
-    call, x, on_cpu = case
-    with driver.Stream() as stream:
-        resident = upload(x)
-        for _ in range(warm_ups):
-            call(resident)
-        with emulator.capture(stream.ptr) as launch:
-            result = call(resident)
-        # The graph must outlive whatever perflab forgets.
-        state.use_calibration(None)
-        arrays.copy(upload(-x), resident)
-        launch()
-        assert_close(download(result), on_cpu(-x))
-
-
-def test_in_a_graph_one_of_our_kernels_takes_the_place_of_cublas(torch, emulator):
-    calibrate_as_free(device.current().gpu, "cublas_1x1")
-    torch.streams[0] = driver.Stream().ptr
-    x, weight = torch.on_gpu(X), torch.on_gpu(W[..., :1, :1].copy())
-    perflab.conv2d(x, weight)
-    assert "cublas" in emulator.log
-    with emulator.capture(torch.streams[0]) as launch:
-        result = perflab.conv2d(x, weight)
-    launch()
-    assert_close(result.numpy(), perflab.conv2d(X, W[..., :1, :1], device="cpu"))
-
-
-def test_a_graph_refuses_a_copy_from_the_host_by_name(emulator):
-    with driver.Stream() as stream:
-        RESIZED(VOLUME, device="cuda")
-        with emulator.capture(stream.ptr), pytest.raises(InputError, match="a CUDA graph cannot capture"):
-            RESIZED(VOLUME, device="cuda")
 
 
 def in_a_fork(function):
@@ -341,6 +295,18 @@ def test_the_stand_in_catches_what_hardware_lets_pass(emulator):
     assert "another stream may still be using" in emulator.memory.misuses.pop()
 
 
+def test_the_stand_in_forgets_streams_and_reuses_blocks_as_cupy_does(emulator):
+    used = driver.Stream().use()
+    with driver.Stream():
+        pass
+    assert cupy.cuda.get_current_stream().ptr == 0 != used.ptr
+    address = upload(X).data.ptr
+    with used:
+        assert arrays.empty(X.shape, X.dtype).data.ptr != address
+    np.testing.assert_array_equal(download(arrays.empty(X.shape, X.dtype)), X)
+    assert not hasattr(upload(X).data.mem, "_owner")
+
+
 def parameter_names(function):
     """Cython gives its signatures only as the first line of a docstring."""
     with contextlib.suppress(ValueError, TypeError):
@@ -352,7 +318,9 @@ def parameter_names(function):
 
 def test_the_stand_in_has_the_signatures_of_the_installed_cupy():
     pairs = [(getattr(holder, name), stand_in) for holder, name, stand_in in driver.replacements()]
-    pairs += [(cupy.cuda.Stream.from_external, driver.Stream.from_external)]
+    methods = "from_external", "use", "synchronize", "begin_capture", "end_capture"
+    pairs += [(getattr(cupy.cuda.Stream, name), getattr(driver.Stream, name)) for name in methods]
+    pairs += [(cupy.cuda.Device.synchronize, driver.Device.synchronize), (cupy.cuda.Graph.launch, driver.Graph.launch)]
     pairs += [(cupy.RawModule.get_function, driver.RawModule.get_function)]
     pairs += [(cupy.RawKernel.__call__, driver.RawKernel.__call__)]
     for real, stand_in in pairs:

@@ -8,19 +8,17 @@ import numpy as np
 import pytest
 
 import perflab
-from perflab.backends.cpu.host import host_target
 from perflab.backends.cuda import device
 from perflab.backends.cuda.specs import gpu_from_properties, published_gpu, published_gpus
-from perflab.backends.cuda.work import HOST, grid_work, modelled_host_rates, modelled_kernel_rates
+from perflab.backends.cuda.work import HOST, grid_work
 from perflab.cli import main
 from perflab.core.operation import OPERATIONS
-from perflab.core.target import fingerprint
-from perflab.dispatch.rates import Calibration, GpuCalibration, calibration_path
+from perflab.dispatch.rates import Calibration, calibration_path
 from perflab.fusion.samples import FORMULAS
 from perflab.measure import gpu as gpu_timing
 from perflab.measure.checking import check_kernels
 from perflab.runtime import state
-from tests.helpers import assert_close, awkward_problems, ones, python
+from tests.helpers import assert_close, awkward_problems, calibrate_as_free, ones, python
 
 SMALL, LARGE = (ones(1, 4, 6, 6), ones(4, 4, 3, 3)), (ones(8, 256, 56, 56), ones(256, 256, 3, 3))
 
@@ -53,11 +51,6 @@ def test_a_device_describes_itself_as_the_table_does():
     assert replace(found, memory_bandwidth=1555e9) == published_gpu("A100")
 
 
-def calibrate_as_free(spec, kernel="cuda_direct"):
-    rates = {HOST: dict.fromkeys(modelled_host_rates(spec), 0), kernel: dict.fromkeys(modelled_kernel_rates(spec), 0)}
-    state.use_calibration(Calibration(fingerprint(host_target()), {}, GpuCalibration(spec, rates)))
-
-
 def test_host_arrays_go_to_the_gpu_only_once_it_is_calibrated(gpu):
     assert perflab.explain(perflab.conv2d, *LARGE).device == "cpu"
     calibrate_as_free(replace(gpu.gpu, name="another"))
@@ -79,7 +72,7 @@ def test_calibration_covers_the_gpu_and_is_stored(gpu, cache, brief, monkeypatch
     problems = [*convs, *(FORMULAS["gelu"].problem(1 << power) for power in range(3, 12))]
     monkeypatch.setattr("perflab.measure.calibration.calibration_problems", lambda device: problems)
     monkeypatch.setattr("perflab.measure.tiles.tuning_problems", lambda device: {})
-    monkeypatch.setattr(gpu_timing, "COPY_BYTES", (64, 1 << 20))
+    monkeypatch.setattr(gpu_timing, "COPY_BYTES", (64, 16 << 20))
     perflab.calibrate(device="cuda", progress=False)
     stored = Calibration.read(calibration_path())
     assert stored == state.own_calibration()

@@ -1,1 +1,2 @@
-"""A GPU made of host memory and g++: `driver` stands in for CuPy's driver calls, and `kernels` runs the launches."""
+"""A GPU made of host memory and g++: `driver` stands in for CuPy's driver calls, `torch_cuda` for torch's, and
+`kernels` runs the launches."""

@@ -11,12 +11,14 @@ import threading
 import time
 from functools import cache
 from itertools import count
+from pathlib import Path
 from types import SimpleNamespace
 
 import cupy
 import numpy as np
 from cupy_backends.cuda import libs
 
+from perflab.backends.cuda.rtc import RuntimeCompiler
 from tests.emulator import kernels
 from tests.emulator.memory import Memory as Blocks
 from tests.emulator.memory import Misuse, Queue
@@ -31,7 +33,8 @@ _numbers = count(16)
 
 class Current(threading.local):
     def __init__(self):
-        self.device, self.streams = 0, {}
+        # For each device: the current stream, and those that `with` has entered.
+        self.device, self.streams, self.entered = 0, {}, {}
 
 
 class Driver:
@@ -43,6 +46,8 @@ class Driver:
     def __init__(self):
         self.memory, self.current, self.queues, self.events = Blocks(), Current(), {}, {}
         self.backwards, self.failure, self.started_in, self.log, self.lag = False, None, None, [], 0.0
+        # The addresses of pinned host memory, and the text that each cubin was compiled from.
+        self.pinned, self.texts = [], {}
 
     def enter(self):
         if self.failure:
@@ -78,10 +83,15 @@ class Driver:
     def wait(self, queue, position, until):
         self.refuse_capture("waiting")
         queue.finished, self.lag = max(queue.finished, position), self.lag - max(until - self.now(), 0)
+        while queue.uploads and queue.uploads[0][0] <= position:
+            _, address, meant = queue.uploads.pop(0)
+            if ctypes.string_at(address, len(meant)) != meant:
+                raise Misuse("pinned memory was changed before the GPU had read it")
 
-    def synchronize(self):
-        for queue in self.queues.values():
-            self.wait(queue, queue.queued, queue.time)
+    def synchronize(self, device=None):
+        for queue in list(self.queues.values()):
+            if device in (None, queue.device):
+                self.wait(queue, queue.queued, queue.time)
 
     def refuse_capture(self, what):
         if any(queue.graph is not None for queue in self.queues.values()):
@@ -91,19 +101,6 @@ class Driver:
         if size > self.memory.free_bytes:
             raise cupy.cuda.memory.OutOfMemoryError(size, 0)
         return self.memory.allocate(size, self.current.device, pool, self.queue(stream))
-
-    def pool_of(self, address):
-        return self.memory.block_at(address).pool
-
-    @contextlib.contextmanager
-    def capture(self, stream):
-        """Gives a function that launches the graph."""
-        queue = self.queue(stream)
-        queue.graph = graph = []
-        try:
-            yield lambda: [self.submit(name, queue, *command) for name, *command in graph]
-        finally:
-            queue.graph = None
 
 
 DRIVER = Driver()
@@ -124,6 +121,9 @@ class Runtime:
         if kind != 3:
             DRIVER.refuse_capture("a copy with pageable memory")
         DRIVER.submit(names[kind], DRIVER.queue(stream), uses, lambda: ctypes.memmove(dst, src, size) and None)
+        if kind == 1 and any(src in span for span in DRIVER.pinned):
+            queue = DRIVER.queue(stream)
+            queue.uploads.append((queue.queued, src, ctypes.string_at(src, size)))
 
     def memsetAsync(ptr, value, size, stream):
         DRIVER.submit(
@@ -171,9 +171,14 @@ class Device:
     def __exit__(self, *_):
         DRIVER.current.device = self._before
 
+    def synchronize(self):
+        DRIVER.synchronize(self.id)
+
 
 class Stream:
-    def __init__(self, null=False):
+    """No stream waits for the default one, as if all were non-blocking."""
+
+    def __init__(self, null=False, non_blocking=False):
         self.ptr = 0 if null else next(_numbers)
         if not null:
             DRIVER.queue(self.ptr)
@@ -185,42 +190,84 @@ class Stream:
         assert version == 0
         return stream
 
-    def __enter__(self):
-        DRIVER.current.streams.setdefault(DRIVER.current.device, []).append(self)
+    def use(self):
+        DRIVER.current.streams[DRIVER.current.device] = self
         return self
 
+    def __enter__(self):
+        DRIVER.current.entered.setdefault(DRIVER.current.device, []).append(self)
+        return self.use()
+
     def __exit__(self, *_):
-        assert DRIVER.current.streams[DRIVER.current.device].pop() is self
+        """As in CuPy, the last stream that was entered becomes current, and one that was set by `use` is forgotten."""
+        entered = DRIVER.current.entered[DRIVER.current.device]
+        assert entered.pop() is self
+        (entered[-1] if entered else Stream(null=True)).use()
+
+    def synchronize(self):
+        Runtime.streamSynchronize(self.ptr)
+
+    def begin_capture(self, mode=None):
+        assert self.ptr, "the default stream cannot be captured"
+        DRIVER.queue(self.ptr).graph = []
+
+    def end_capture(self):
+        queue = DRIVER.queue(self.ptr)
+        graph, queue.graph = Graph(queue.graph), None
+        return graph
+
+
+class Graph:
+    def __init__(self, commands):
+        self._commands = commands
+
+    def launch(self, stream=None):
+        for name, uses, work in self._commands:
+            DRIVER.submit(name, DRIVER.queue(stream and stream.ptr), uses, work)
 
 
 def get_current_stream(device_id=-1):
-    entered = DRIVER.current.streams.get(DRIVER.current.device if device_id < 0 else device_id)
-    return entered[-1] if entered else Stream(null=True)
+    return DRIVER.current.streams.get(DRIVER.current.device if device_id < 0 else device_id) or Stream(null=True)
 
 
-def _unowned(size, pool):
-    array = DRIVER.allocate(size, pool)
-    return cupy.cuda.UnownedMemory(array.ctypes.data, size, array, DRIVER.current.device)
+class Allocation(cupy.cuda.BaseMemory):
+    """Like CuPy's own, it has no `_owner`, and its address is null if it has no bytes."""
+
+    def __init__(self, size, pool):
+        self._bytes = DRIVER.allocate(size, pool)
+        self.ptr, self.size, self.device_id = self._bytes.ctypes.data if size else 0, size, DRIVER.current.device
 
 
 def Memory(size):
     DRIVER.refuse_capture("cudaMalloc")
-    return _unowned(size, None)
+    return Allocation(size, None)
 
 
 def pooled(size):
-    return cupy.cuda.MemoryPointer(_unowned(size, "cupy"), 0)
+    return cupy.cuda.MemoryPointer(Allocation(size, "cupy"), 0)
+
+
+def alloc_pinned_memory(size):
+    memory = np.zeros(size, np.uint8)
+    DRIVER.pinned.append(range(memory.ctypes.data, memory.ctypes.data + size))
+    return memory
 
 
 class RawModule:
-    def __init__(self, code=None, *, path=None, options=()):
-        assert type(code) is str and type(options) is tuple
-        self._code = code
+    """A cubin cannot run here, so the text that it was compiled from runs in its place."""
+
+    def __init__(self, *, code=None, path=None, options=()):
+        assert {type(code), type(path)} == {str, type(None)} and type(options) is tuple
+        self._code, self._path = code, path
 
     def get_function(self, name):
         DRIVER.enter()
         DRIVER.refuse_capture("loading a module")
-        return RawKernel(self._code, name)
+        if self._code:
+            return RawKernel(self._code, name)
+        binary = Path(self._path).read_bytes()
+        assert f".text.{name}\0".encode() in binary, "CUDA_ERROR_NOT_FOUND"
+        return RawKernel(DRIVER.texts[binary], name)
 
 
 class RawKernel:
@@ -275,21 +322,31 @@ cublas = SimpleNamespace(gemmStridedBatchedEx=gemmStridedBatchedEx)
 def replacements():
     """(holder, name, stand-in) for all that is replaced, but for `cublas`."""
     yield from ((cupy.cuda.runtime, name, value) for name, value in vars(Runtime).items() if name[0] != "_")
-    yield from ((cupy.cuda, each.__name__, each) for each in (Device, Stream, Memory, get_current_stream))
+    for each in (Device, Stream, Memory, get_current_stream, alloc_pinned_memory):
+        yield cupy.cuda, each.__name__, each
     yield cupy, "RawModule", RawModule
+    yield cupy, "RawKernel", RawKernel
     yield cupy.cuda.device, "get_cublas_handle", get_cublas_handle
+
+
+def _noting_text(compiler, text, *arguments, compile_text=RuntimeCompiler.compile, **keywords):
+    compiled = compile_text(compiler, text, *arguments, **keywords)
+    # What comes before the user's own text imposes a launch bound, which g++ does not know.
+    DRIVER.texts[compiled.binary] = text.rpartition("#line 1\n")[2]
+    return compiled
 
 
 @contextlib.contextmanager
 def installed(monkeypatch):
+    monkeypatch.setattr(RuntimeCompiler, "compile", _noting_text)
     for replacement in replacements():
         monkeypatch.setattr(*replacement)
     # Even to look up CuPy's own module would load NVIDIA's library, which need not be installed.
     monkeypatch.setitem(vars(libs), "cublas", cublas)
     # CuPy's own kernels cannot run here, so it is no peer.
     monkeypatch.setattr(cupy, "fuse", lambda function: None)
-    vars(DRIVER).update(backwards=False, failure=None, log=[])
-    vars(DRIVER.memory).update(misuses=[], freed=[], reuses=False, free_bytes=1 << 32, at_end=True)
+    vars(DRIVER).update(backwards=False, failure=None, log=[], pinned=[], texts={}, current=Current())
+    vars(DRIVER.memory).update(misuses=[], freed={}, reuses=True, free_bytes=1 << 32, at_end=True)
     before = cupy.cuda.get_allocator()
     cupy.cuda.set_allocator(pooled)
     try:
@@ -298,33 +355,3 @@ def installed(monkeypatch):
         cupy.cuda.set_allocator(before)
         DRIVER.synchronize()
     assert DRIVER.memory.misuses == []
-
-
-@contextlib.contextmanager
-def cuda_tensors(monkeypatch, torch):
-    """Makes a CPU tensor a CUDA tensor if its memory is the stand-in's. Gives torch's current streams, by device."""
-    streams, on_cpu, empty_on_cpu = {0: 0, 1: 0}, torch.Tensor.device, torch.empty_strided
-    held_by_graphs = []
-
-    def get_device(tensor):
-        block = DRIVER.memory.block_at(tensor.untyped_storage().data_ptr())
-        return block.device if block else -1
-
-    def empty_strided(size, stride, *, dtype=None, device=None):
-        if torch.device(device or "cpu").type != "cuda":
-            return empty_on_cpu(size, stride, dtype=dtype, device=device)
-        reach = 0 if 0 in size else 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
-        with Device(device.index):
-            array = DRIVER.allocate(reach * dtype.itemsize, "torch", streams[device.index])
-            held_by_graphs.extend([array] * (DRIVER.queue(streams[device.index]).graph is not None))
-        return torch.empty(0, dtype=dtype).set_(torch.from_numpy(array).untyped_storage(), 0, size, stride)
-
-    def device(tensor):
-        return torch.device("cuda", number) if (number := get_device(tensor)) >= 0 else on_cpu.__get__(tensor)
-
-    monkeypatch.setattr(torch.Tensor, "get_device", get_device)
-    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda tensor: get_device(tensor) >= 0))
-    monkeypatch.setattr(torch.Tensor, "device", property(device))
-    monkeypatch.setattr(torch, "empty_strided", empty_strided)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", streams.__getitem__, raising=False)
-    yield SimpleNamespace(streams=streams)

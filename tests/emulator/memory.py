@@ -17,7 +17,8 @@ class Misuse(AssertionError):
 class Queue:
     """A stream's work. The host knows that the first `finished` of its `queued` commands are done.
 
-    `time` is when it will be idle. `graph` gathers its commands while it is being captured.
+    `time` is when it will be idle. `graph` gathers its commands while it is being captured. `uploads` are those from
+    pinned memory that may not have begun: each one's position, its address, and the bytes that it was meant to copy.
     """
 
     device: int
@@ -25,6 +26,7 @@ class Queue:
     finished: int = 0
     time: float = 0.0
     graph: list | None = None
+    uploads: list = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -40,24 +42,25 @@ class Block:
 
 
 class Memory:
-    """New memory is full of NaN, which shows what a kernel leaves unwritten. While it `reuses`, CuPy's pool instead
-    hands out the smallest freed block of that stream that is large enough, with what it held, as the real one does."""
+    """New memory is full of NaN, which shows what a kernel leaves unwritten. While it `reuses`, a pool hands out the
+    last block of that size that was freed on that stream, with what it held, as CuPy's and torch's do.
+
+    Theirs would also split a larger block. That would move the array away from its guard page.
+    """
 
     def __init__(self):
         self.blocks, self.misuses, self.free_bytes, self.at_end = {}, [], 1 << 32, True
-        self.reuses, self.freed = False, []
+        self.reuses, self.freed = True, {}
 
     def allocate(self, size, device, pool, stream):
         """Bytes that are freed with the array. A guard page can be up to 15 bytes off, for alignment."""
-        fitting = [(len(each), at) for at, (each, on) in enumerate(self.freed) if on is stream and len(each) >= size]
-        if pool == "cupy" and fitting:
-            backing = self.freed.pop(min(fitting)[1])[0]
-        else:
-            backing = guarded_bytes(round_up(max(size, 1), 16), self.at_end)
+        padded = round_up(max(size, 1), 16)
+        kind = pool, stream, padded, self.at_end
+        backing = self.freed[kind].pop() if self.reuses and self.freed.get(kind) else guarded_bytes(padded, self.at_end)
         # Views of the array keep it alive, and the memoryview keeps them from skipping to its backing.
         array, address = np.frombuffer(backing.data, np.uint8), backing.ctypes.data
         self.blocks[address] = Block(range(address, address + max(size, 1)), device, pool, stream)
-        weakref.finalize(array, self._free, backing)
+        weakref.finalize(array, self._free, backing, kind)
         return array
 
     def block_at(self, address):
@@ -73,10 +76,10 @@ class Memory:
             raise Misuse("memory that is not ready: another stream may still be using it")
         (block.writes if writes else block.reads)[stream] = stream.queued + 1
 
-    def _free(self, backing):
+    def _free(self, backing, kind):
         block = self.blocks.pop(backing.ctypes.data)
-        if self.reuses and block.pool == "cupy":
-            self.freed.append((backing, block.stream))
+        if self.reuses and block.pool:
+            self.freed.setdefault(kind, []).append(backing)
         if block.pool and (_unfinished(block.reads, block.stream) or _unfinished(block.writes, block.stream)):
             self.misuses.append(f"{block.pool}'s pool got back memory that another stream may still be using")
 

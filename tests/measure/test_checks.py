@@ -234,7 +234,6 @@ def test_a_search_may_rely_on_its_table_being_in_order():
 
 @pytest.fixture
 def pool(emulator):
-    emulator.memory.reuses = True
     cupy = device.current().cupy
     arrays.upload(ar(9))
     assert arrays.download(cupy.empty(9, "f4")).tolist() == ar(9).tolist()

@@ -199,8 +199,6 @@ def test_checks_are_paid_once_for_a_problem_and_only_for_so_many_problems(monkey
 
 @pytest.mark.emulated
 def test_a_gpu_kernel_cannot_pass_on_what_the_pool_still_holds(emulator):
-    emulator.memory.reuses = True
-
     def unwritten(x, weight, bias, *options):
         right = perflab.conv2d(x, weight, bias, *options, kernel="cuda_direct")
         shape, dtype, steps = right.shape, right.dtype, tuple(step // 4 for step in right.strides)

@@ -364,8 +364,8 @@ def test_gpu_arrays_are_restored_checked_and_waited_for(gpu, clock, monkeypatch)
         arrays.copy(None, x)
         queued.append(1e-3)
 
-    wait = gpu.synchronize
-    monkeypatch.setattr(gpu, "synchronize", synchronize)
+    wait = gpu.synchronize_all
+    monkeypatch.setattr(gpu, "synchronize_all", synchronize)
     assert list(timeit([clears, clears], x[1:, ::2]).results.seconds) == pytest.approx([1e-3, 1e-3])
     assert seen == {host[1:, ::2].tobytes()} and np.array_equal(arrays.download(x), host)
     outcome = timeit(lambda: queued.append(2e-3) or x)

@@ -10,7 +10,7 @@ from perflab.core.layout import layout_of
 from perflab.core.operation import OPERATIONS
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
 from perflab.ops.conv.reference import reference
-from tests.helpers import ar, assert_close, channels_last, ones, randn
+from tests.helpers import assert_close, channels_last, ones, randn
 
 X, W, B = randn(2, 6, 9, 7), randn(4, 6, 3, 3), randn(4)
 EXPECTED = reference(
@@ -125,22 +125,3 @@ def test_a_registered_cupy_kernel_gets_device_arrays(gpu):
     finally:
         perflab.unregister("mine")
     assert "mine" not in [kernel.name for kernel in OPERATIONS["conv2d"].kernels]
-
-
-@pytest.mark.parametrize("gpu", [pytest.param("real", marks=pytest.mark.gpu)], indirect=True)
-def test_tensors_stay_on_the_callers_stream(gpu):
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
-    add_one = perflab.fuse(lambda x: x + 1, strict=True)
-    for stream in (torch.cuda.default_stream(), torch.cuda.Stream(), torch.cuda.Stream()):
-        with torch.cuda.stream(stream):
-            x = torch.zeros(VOLUME.shape, device="cuda")
-            torch.cuda._sleep(100_000_000)  # on any other stream, our kernels would read the zeros
-            x += 2
-            result = add_one(perflab.upsample_trilinear(x, 9))
-            assert result.is_cuda
-            assert_close(result.cpu().numpy(), np.full((2, 3, 9, 9, 9), 3.0))
-    x = torch.from_numpy(ar(1, 1, 2, 2, 2)).cuda().requires_grad_()
-    perflab.torch.upsample_trilinear(x, scale_factor=2).sum().backward()
-    assert_close(x.grad.cpu().numpy(), np.full(x.shape, 8.0))

@@ -43,6 +43,8 @@ def check(gpu, name, problem):
     expected = operation.reference(problem, *inputs)
     for again in (False, True):
         DRIVER.backwards, DRIVER.memory.at_end = again, not again
+        # Scratch from the pool might hold the right values of an earlier call.
+        DRIVER.memory.reuses = False
         resident = [arrays.upload(array) for array in inputs]
         out = arrays.upload(arranged(np.full(expected.shape, np.nan, problem.dtype), problem.layout))
         assert public_call(problem, resident)(kernel=name, out=out) is out

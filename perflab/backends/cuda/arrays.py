@@ -59,7 +59,10 @@ def duplicate(array: DeviceArray, layout: Layout = "channels_first") -> DeviceAr
 
 def copy(source: DeviceArray | None, target: DeviceArray) -> None:
     """Between views of one shape that do not overlap. With no source, it writes zeros."""
-    if target.size:
+    if target.dtype.name not in C_TYPES:
+        # A user's kernel may work on a type that ours do not have, such as a complex one.
+        target[...] = 0 if source is None else source
+    elif target.size:
         like = target if source is None else source
         _copier(target.shape, like.strides, like.dtype, target.strides, target.dtype)(source, target)
 

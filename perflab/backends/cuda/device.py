@@ -7,6 +7,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,12 +27,14 @@ OPTIONS = ("--std=c++17",)
 # Called when `is_started` may have a new answer.
 ON_START: list[Callable[[], None]] = []
 _DELAY = HEADERS / "delay.cu"
+# The byte that new memory is filled with, while an answer is being checked.
+_FILL: ContextVar[int | None] = ContextVar("fill", default=None)
 
 
 class Device:
     """One GPU. Work goes to CuPy's current stream, and memory comes from its current allocator.
 
-    `captured` holds memory that CUDA graphs use. Nothing tells us when a graph has gone, so it is never freed.
+    `captured` holds memory that CUDA graphs use. Nothing tells us when a graph has gone, so only the user can free it.
     """
 
     def __init__(self, number: int) -> None:
@@ -40,9 +43,10 @@ class Device:
         self.cupy, self.runtime, self.number = cupy, cupy.cuda.runtime, number
         self.captured: dict[int, Any] = {}
         self._foreign_streams: dict[int, Any] = {}
+        self._cupy_device = cupy.cuda.Device(number)
         with self.selected():
             properties = self.runtime.getDeviceProperties(number)
-            self.gpu = gpu_from_properties(properties, cupy.cuda.Device(number).attributes, _has_cublas())
+            self.gpu = gpu_from_properties(properties, self._cupy_device.attributes, _has_cublas())
             # A broken installation may get as far as its first allocation, or its first compile.
             self.allocate(1)
             self._delay = self.load(Source.read(_DELAY), "delay")
@@ -52,9 +56,9 @@ class Device:
         """Another library gives the address of its stream, and its allocator."""
         with self.cupy.cuda.Device(self.number), contextlib.ExitStack() as stack:
             if stream is not None:
-                stack.enter_context(self.stream_at(stream))
+                stack.enter_context(self._on_stream(self.stream_at(stream)))
             if allocator:
-                stack.enter_context(self.cupy.cuda.using_allocator(allocator))
+                stack.enter_context(self.cupy.cuda.using_allocator(self._filled(allocator)))
             yield
 
     def stream(self) -> Any:
@@ -85,26 +89,20 @@ class Device:
             recording.allocations.append((memory, size))
         return memory
 
-    def filling(self, byte: int) -> contextlib.AbstractContextManager[None]:
-        """Each block that this thread gets from CuPy's allocator is first filled with `byte`."""
-        allocator = self.cupy.cuda.get_allocator()
-
-        def allocate(size: int) -> Any:
-            memory = allocator(size)
-            if size:
-                self.runtime.memsetAsync(memory.ptr, byte, size, self.cupy.cuda.get_current_stream().ptr)
-            return memory
-
-        return self.cupy.cuda.using_allocator(allocate)
+    @contextlib.contextmanager
+    def filling(self, byte: int) -> Iterator[None]:
+        """Each block that this thread gets through CuPy, from its own pool or another library's, is first filled."""
+        token = _FILL.set(byte)
+        try:
+            with self.cupy.cuda.using_allocator(self._filled(self.cupy.cuda.get_allocator())):
+                yield
+        finally:
+            _FILL.reset(token)
 
     def write(self, target: DeviceArray, address: int, kept: bool = False) -> None:
-        """From pageable memory, which the driver has finished reading when this returns.
-
-        What is `kept` is ready for every stream by then.
-        """
+        """It waits for the stream, because the GPU reads pinned memory only when the copy's turn comes."""
         self._transfer(target.data.ptr, address, target.nbytes, self.runtime.memcpyHostToDevice, is_constant=kept)
-        if kept:
-            self.synchronize()
+        self.synchronize()
 
     def read(self, source: DeviceArray, address: int) -> None:
         self._transfer(address, source.data.ptr, source.nbytes, self.runtime.memcpyDeviceToHost)
@@ -116,6 +114,10 @@ class Device:
 
     def synchronize(self) -> None:
         self.runtime.streamSynchronize(self.stream().ptr)
+
+    def synchronize_all(self) -> None:
+        """Waits for every stream on this GPU, another library's too."""
+        self._cupy_device.synchronize()
 
     def submit(self, command: Command, arguments: Sequence[Any]) -> None:
         """The command gets each array's address in its place."""
@@ -132,16 +134,14 @@ class Device:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "kernel.cubin"
             path.write_bytes(binary)
-            kernel = self.cupy.RawModule(path=str(path)).get_function(symbol)
-            kernel.compile()
-        return kernel
+            return self.cupy.RawModule(path=str(path)).get_function(symbol)
 
     def gemm(self, *arguments: Any) -> None:
         """cublasGemmStridedBatchedEx, less its handle."""
         from cupy_backends.cuda.libs import cublas
 
         def multiply(values: Sequence[int], stream: Any) -> None:
-            with stream:
+            with contextlib.nullcontext() if stream is self.stream() else self._on_stream(stream):
                 cublas.gemmStridedBatchedEx(self.cupy.cuda.device.get_cublas_handle(), *values)
 
         if recording := RECORDING.get():
@@ -166,6 +166,31 @@ class Device:
         finally:
             runtime.eventDestroy(start)
             runtime.eventDestroy(end)
+
+    @contextlib.contextmanager
+    def _on_stream(self, stream: Any) -> Iterator[None]:
+        """At the end of a `with`, CuPy goes back to the last stream that was entered, and forgets one set by `use`.
+
+        So `use` alone would not do either: a `with` in a user's kernel would end on another stream than this one.
+        """
+        before = self.stream()
+        try:
+            with stream:
+                yield
+        finally:
+            before.use()
+
+    def _filled(self, allocator: Callable[[int], Any]) -> Callable[[int], Any]:
+        if (byte := _FILL.get()) is None:
+            return allocator
+
+        def allocate(size: int) -> Any:
+            memory = allocator(size)
+            if size:
+                self.runtime.memsetAsync(memory.ptr, byte, size, self.cupy.cuda.get_current_stream().ptr)
+            return memory
+
+        return allocate
 
     def _transfer(self, target: int, source: int, size: int, kind: int, is_constant: bool = False) -> None:
         self._refuse_capture()
@@ -204,6 +229,20 @@ def numbered(number: int | None) -> Device:
     if isinstance(found, str):
         raise GpuUnavailableError(f"device='cuda' is not available: {found}")
     return found
+
+
+def release_graph_memory() -> None:
+    """Free the weights, tables and scratch that perflab keeps for CUDA graphs. It takes no arguments.
+
+    No graph that captured one of perflab's calls before this may be launched after it. It waits for the GPUs first.
+
+    Example:
+        >>> perflab.release_graph_memory()
+    """
+    for gpu in Process.devices.values():
+        if gpu.captured and not Process.is_late_fork:
+            gpu.synchronize_all()
+            gpu.captured.clear()
 
 
 def why_unavailable(number: int | None = None) -> str | None:

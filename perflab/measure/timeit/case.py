@@ -166,7 +166,7 @@ class Case:
 
     def _note_device(self, array: Array) -> None:
         if is_device_array(array):
-            self._gpu_waits[array.data.device_id] = device.numbered(array.data.device_id).synchronize
+            self._gpu_waits[array.data.device_id] = device.numbered(array.data.device_id).synchronize_all
         elif is_tensor(array) and not array.is_cpu:
             self._gpu_waits[array.device] = partial(sys.modules["torch"].accelerator.synchronize, array.device)
 
