@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perflab.backends.cuda import arrays
+from perflab.backends.cuda import arrays, device
 from perflab.core.errors import InputError, WrongAnswerError
 from perflab.dispatch.coverage import overlap
 from perflab.measure.timing import Call, Timer
+from perflab.runtime.arrays import beside
 from perflab.runtime.tensors import is_tensor
 
 
@@ -38,13 +39,22 @@ def element_at(index: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 class Inputs:
-    """A call may write the arrays in `written`. The `outputs` are those of them whose old values do not matter."""
+    """A call may write the arrays in `written`. The `outputs` are those of them whose old values do not matter.
 
-    def __init__(self, named: Mapping[str, Any], written: Collection[str] = (), outputs: Collection[str] = ()) -> None:
+    `copies` have what the arrays held. They are made on the host, unless the caller has dense ones already.
+    """
+
+    def __init__(
+        self,
+        named: Mapping[str, Any],
+        written: Collection[str] = (),
+        outputs: Collection[str] = (),
+        copies: Mapping[str, Any] | None = None,
+    ) -> None:
         self.named = named
         self.written = written
         self.outputs = outputs
-        self.copies = {name: host_array(array).copy("K") for name, array in named.items()}
+        self.copies = copies or {name: host_array(array).copy("K") for name, array in named.items()}
         for name in written:
             if not self.may_change(name):
                 raise InputError(f"{name} is in writes, so it cannot be read-only, broadcast or a map of a file")
@@ -55,7 +65,7 @@ class Inputs:
             returned = self._detached(call())
             return Outcome(returned, {name: host_array(self.named[name]).copy("K") for name in self.written})
         finally:
-            self._restore(self.written)
+            self.restore(self.written)
 
     def restoring(self, timer: Timer) -> Timer:
         """A timer that puts back what each call wrote, once the clock has stopped."""
@@ -64,7 +74,7 @@ class Inputs:
             try:
                 return timer(call)
             finally:
-                self._restore(self.written)
+                self.restore(self.written)
 
         return timed if self.written else timer
 
@@ -80,7 +90,7 @@ class Inputs:
             if (changed := (after != before) & ((after == after) | (before == before))).any():
                 place = element_at(np.argmax(changed), before.shape)
                 message = f"{who} changed its input {name}: element {place} was {before[place]} and is {after[place]}"
-                self._restore(self.named)
+                self.restore(each for each in self.named if self._differs(each))
                 raise WrongAnswerError(message)
 
     @contextlib.contextmanager
@@ -92,8 +102,12 @@ class Inputs:
                 self._write(name, values[name])
             yield
         finally:
-            for name in names:
-                self._write(name, self.copies[name])
+            self.restore(names)
+
+    def restore(self, names: Iterable[str]) -> None:
+        """Puts back what these arrays held."""
+        for name in names:
+            self._write(name, self.copies[name])
 
     def may_change(self, name: str) -> bool:
         """Not if it maps a file, which a crash would leave with our values in it."""
@@ -112,28 +126,28 @@ class Inputs:
             return result
         return result.clone() if is_tensor(result) else host_array(result).copy("K")
 
+    def _differs(self, name: str) -> bool:
+        return not np.array_equal(host_array(self.named[name]), self.copies[name])
+
     def _is_writable(self, name: str) -> bool:
         """A broadcast view is not, and nor is a view of memory that is read-only."""
-        array, host = self.named[name], self.copies[name]
+        array, shape = self.named[name], self.copies[name].shape
         steps = array.stride() if is_tensor(array) else array.strides
-        if host.size and any(step == 0 and length > 1 for step, length in zip(steps, host.shape, strict=True)):
+        if 0 not in shape and any(step == 0 and length > 1 for step, length in zip(steps, shape, strict=True)):
             return False
         return not isinstance(array, np.ndarray) or array.flags.writeable or array.flags.owndata
 
-    def _restore(self, names: Collection[str]) -> None:
-        for name in names:
-            if name in self.written or not np.array_equal(host_array(self.named[name]), self.copies[name]):
-                self._write(name, self.copies[name])
-
-    def _write(self, name: str, values: np.ndarray) -> None:
+    def _write(self, name: str, values: Any) -> None:
         array = self.named[name]
         # An array that a candidate has resized cannot be put back. `check_unchanged` reports it.
         if tuple(array.shape) != values.shape or not self._is_writable(name):
             return
         if is_tensor(array):
-            array.detach().copy_(array.new_tensor(values))
+            array.detach().copy_(values if is_tensor(values) else array.new_tensor(values))
         elif not isinstance(array, np.ndarray):
-            arrays.transfer(values, array)
+            with beside(array):
+                transfer = device.current().copy if arrays.is_device_array(values) else arrays.transfer
+                transfer(values, array)
         elif array.flags.writeable:
             np.asarray(array)[...] = values
         else:

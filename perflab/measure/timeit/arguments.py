@@ -1,7 +1,7 @@
 """A copy of a call's arguments, which functions may write to, and which can be put back as it was given.
 
 Pickle does the walking, so an argument may be any object that pickles. The arrays in it are kept out of the pickle,
-and `memory` copies them. So every contender works at the same addresses, and none has better luck than another.
+and `Inputs` puts their memory back in place. So every contender works at the same addresses, and none has better luck.
 """
 
 import io
@@ -15,8 +15,8 @@ import numba.typed
 import numpy as np
 
 from perflab.core.errors import InputError
-from perflab.measure.inputs import host_array
-from perflab.measure.timeit.memory import Array, copy_memory, is_plain_array
+from perflab.measure.inputs import Inputs, host_array
+from perflab.measure.timeit.memory import Array, blocks_under, is_plain_array
 from perflab.runtime.tensors import is_tensor
 
 # A long list holds millions of these, so they are passed over quickly.
@@ -29,9 +29,14 @@ class Arguments:
     def __init__(self, given: Sequence[object]) -> None:
         self._originals: dict[int, Any] = {}
         self._pickled, arrays_in = self._take_apart(given)
-        self._blocks = copy_memory(filter(is_plain_array, self._originals.values()))
-        self._blocks_of = [{self._blocks[id(array)] for array in found} for found in arrays_in]
-        self.nbytes = sum(block.nbytes for block in set(self._blocks.values()))
+        self._blocks = blocks_under(filter(is_plain_array, self._originals.values()))
+        names = {block: f"block {number}" for number, block in enumerate(dict.fromkeys(self._blocks.values()))}
+        self._blocks_of = [{names[self._blocks[id(array)]] for array in found} for found in arrays_in]
+        # The caller's memory is never written, so it serves as the record of what ours held.
+        ours = {name: block.copy for block, name in names.items()}
+        self._memory = Inputs(ours, copies={name: block.original for block, name in names.items()})
+        self._memory.restore(ours)
+        self.nbytes = sum(each.nbytes for each in ours.values())
         self.written: set[int] = set()
         self._rebuild()
         self._as_given = [_state(value) for value in self.values]
@@ -50,8 +55,7 @@ class Arguments:
     def restore(self) -> None:
         """Only what is `written` is copied again, since copying the rest would push it out of the caches."""
         if self.written:
-            for block in {block for place in self.written for block in self._blocks_of[place]}:
-                block.restore()
+            self._memory.restore({name for place in self.written for name in self._blocks_of[place]})
             self._rebuild()
 
     def _take_apart(self, given: Sequence[object]) -> tuple[bytes, list[list[Array]]]:

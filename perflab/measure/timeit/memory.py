@@ -1,4 +1,4 @@
-"""Copies of the memory under arrays. A copy keeps its array's strides, its alignment and what it overlaps."""
+"""Room for a copy of the memory under arrays, which keeps their strides, their alignment and what they overlap."""
 
 import ctypes
 import sys
@@ -19,15 +19,13 @@ BYTE = np.dtype(np.uint8)
 
 
 class Block(Protocol):
-    """A copy of one stretch of the caller's memory."""
+    """One stretch of the caller's memory and its copy, as arrays of bytes. The copy is not yet filled."""
 
-    nbytes: int
+    original: Array
+    copy: Array
 
     def view_like(self, array: Array) -> Array:
         """A new array that lies in the copy as `array` lies in the original."""
-
-    def restore(self) -> None:
-        """Copies the original over whatever has been written."""
 
 
 def is_plain_array(value: object) -> bool:
@@ -42,7 +40,7 @@ def is_plain_array(value: object) -> bool:
     return arrays.is_device_array(value) and array.size > 0
 
 
-def copy_memory(originals: Iterable[Array]) -> dict[int, Block]:
+def blocks_under(originals: Iterable[Array]) -> dict[int, Block]:
     """The block of each array, by the array's `id`. Arrays that overlap share one."""
     on_host, on_gpu, by_storage = [], [], {}
     blocks: dict[int, Block] = {}
@@ -78,21 +76,17 @@ def _overlapping(spans: list[tuple[range, Array]]) -> Iterator[tuple[range, list
 
 class _HostBlock:
     def __init__(self, span: range) -> None:
-        self.nbytes, self._start = len(span), span.start
-        self._original = np.asarray((ctypes.c_ubyte * self.nbytes).from_address(span.start))
+        self._start, size = span.start, len(span)
+        self.original = np.asarray((ctypes.c_ubyte * size).from_address(span.start))
         # An array's place within a page decides which cache sets it uses, and so can decide its speed.
-        alignment = PAGE_BYTES if self.nbytes >= PAGE_BYTES else CACHE_LINE_BYTES
-        room = np.empty(self.nbytes + alignment, BYTE)
-        self._copy = room[(span.start - room.ctypes.data) % alignment :][: self.nbytes]
-        self.restore()
+        alignment = PAGE_BYTES if size >= PAGE_BYTES else CACHE_LINE_BYTES
+        room = np.empty(size + alignment, BYTE)
+        self.copy = room[(span.start - room.ctypes.data) % alignment :][:size]
 
     def view_like(self, array: np.ndarray) -> np.ndarray:
-        view = np.ndarray(array.shape, array.dtype, self._copy, array.ctypes.data - self._start, array.strides)
+        view = np.ndarray(array.shape, array.dtype, self.copy, array.ctypes.data - self._start, array.strides)
         view.flags.writeable = array.flags.writeable
         return view
-
-    def restore(self) -> None:
-        self._copy[...] = self._original
 
 
 class _CupyBlock:
@@ -100,36 +94,27 @@ class _CupyBlock:
         self._gpu = device.numbered(member.data.device_id)
         # An allocation starts on a cache line, so a copy from the line's start keeps the alignment.
         self._start = max(span.start - span.start % CACHE_LINE_BYTES, member.data.mem.ptr)
-        self.nbytes = span.stop - self._start
-        self._original = self._gpu.cupy.ndarray((self.nbytes,), BYTE, member.data + (self._start - member.data.ptr))
+        shape = (span.stop - self._start,)
+        self.original = self._gpu.cupy.ndarray(shape, BYTE, member.data + (self._start - member.data.ptr))
         with self._gpu.selected():
-            self._copy = arrays.empty((self.nbytes,), BYTE)
-        self.restore()
+            self.copy = arrays.empty(shape, BYTE)
 
     def view_like(self, array: Array) -> Array:
-        memory = self._copy.data + (array.data.ptr - self._start)
+        memory = self.copy.data + (array.data.ptr - self._start)
         return self._gpu.cupy.ndarray(array.shape, array.dtype, memory, array.strides)
-
-    def restore(self) -> None:
-        with self._gpu.selected():
-            self._gpu.copy(self._original, self._copy)
 
 
 class _TensorBlock:
     def __init__(self, tensor: Array) -> None:
-        self._original = tensor.untyped_storage()
-        self._copy = self._original.clone()
-        self.nbytes = self._original.nbytes()
+        self.original = tensor.new_empty(0, dtype=sys.modules["torch"].uint8).set_(tensor.untyped_storage())
+        self.copy = self.original.new_empty(self.original.shape)
 
     def view_like(self, tensor: Array) -> Array:
-        view = tensor.new_empty(0).set_(self._copy, tensor.storage_offset(), tensor.shape, tensor.stride())
+        storage = self.copy.untyped_storage()
+        view = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
         if isinstance(tensor, sys.modules["torch"].nn.Parameter):
             view = type(tensor)(view, requires_grad=False)
         view.requires_grad_(tensor.requires_grad)
         if tensor.is_leaf and tensor.grad is not None:
             view.grad = tensor.grad.clone()
         return view
-
-    def restore(self) -> None:
-        # A call with `out=` may have made the storage longer.
-        self._copy[: self.nbytes].copy_(self._original)
