@@ -29,6 +29,7 @@ class Replay:
         self.is_unconditional = not tape.written and all(is_one for _, _, is_one in self._identities)
 
         self._returned = {id(leaf): leaf for leaf in leaves(tape.result) if type(leaf) is View}
+        self._returns_just_them = type(tape.result) is tuple and [*map(id, tape.result)] == [*self._returned]
         uses = ((each, at) for at, stage in enumerate(tape.stages) for each in stage.arrays)
         last_use = {each.slot: at for each, at in uses if type(each) is View}
         # Each stage, with the slots that are freed after it.
@@ -62,13 +63,17 @@ class Replay:
             run(*self._arrays(sources, slots))
             for slot in freed:
                 slots[slot] = None
+        if (result := self.tape.result) is None:
+            return None
         arrays = self._arrays(self._returned.values(), slots)
         if self.on_tensors:
             arrays = [*map(sys.modules["torch"].from_numpy, arrays)]
-        if type(result := self.tape.result) is View:
+        if type(result) is View:
             return arrays[0]
+        if self._returns_just_them:
+            return tuple(arrays)
         made = dict(zip(self._returned, arrays, strict=True))
-        return None if result is None else mapped(lambda leaf: made.get(id(leaf), leaf), result)
+        return mapped(lambda leaf: made.get(id(leaf), leaf), result)
 
     def _arrays(self, sources: Iterable[Source], slots: list[Any]) -> list[Any]:
         """A slot gets its memory when it is first used."""
