@@ -26,7 +26,7 @@ from perflab.ops.conv.activation import Activation
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
 from perflab.ops.upsample.problem import UpsampleProblem
 from perflab.runtime.planner import plan_for
-from tests.fusion.test_gpu import exact_functions, transcendentals
+from tests.fusion.helpers import exact_functions, transcendentals
 from tests.helpers import python
 
 

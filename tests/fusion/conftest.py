@@ -1,5 +1,6 @@
 import pytest
 
+import perflab
 from perflab.fusion.binding import BoundPart
 from perflab.fusion.executor import Executor
 from perflab.fusion.shortcut import Shortcut
@@ -11,6 +12,13 @@ def interpret(patch):
     patch.setattr(Executor, "missing", lambda self, variants: [])
     patch.setattr(BoundPart, "run", property(lambda self: self.part.interpret))
     patch.setattr(Shortcut, "suits", lambda *arguments: False)
+
+
+@pytest.fixture(params=[False, True], ids=["lenient", "strict"])
+def fuse(request, monkeypatch):
+    """Whatever can be fused is, from the first call."""
+    monkeypatch.setattr(Executor, "waits", False)
+    return perflab.fuse(strict=request.param)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from scipy.special import ndtr
 import perflab
 from perflab.fusion import loop
 from perflab.fusion.executor import Executor
-from tests.fusion.test_numpy import assert_same, check, strictly
+from tests.fusion.helpers import assert_same, check, strictly
 from tests.helpers import VECTOR_UNITS, guarded, randn
 
 
@@ -76,11 +76,9 @@ def gated(x):
 
 
 ROWS, LINE = (7, 70), (70,)
-ORDINARY = {
-    softmax: [ROWS], softmax_in_place: [ROWS], layer_norm: [ROWS, LINE, LINE], rms_norm: [ROWS, LINE],
-    group_norm: [(3, 4, 35)], adam: [ROWS] * 4, black_scholes: [LINE] * 3, grey: [(7, 70, 3)], stencil: [ROWS],
-    piecewise: [ROWS], gated: [ROWS],
-}  # fmt: skip
+NORMS = {layer_norm: [ROWS, LINE, LINE], rms_norm: [ROWS, LINE], group_norm: [(3, 4, 35)]}
+OF_ROWS = {function: [ROWS] for function in (softmax, softmax_in_place, stencil, piecewise, gated)}
+ORDINARY = NORMS | OF_ROWS | {adam: [ROWS] * 4, black_scholes: [LINE] * 3, grey: [(7, 70, 3)]}
 
 
 @pytest.fixture
@@ -283,10 +281,10 @@ def test_groups_are_fused_around_what_is_not(eager):
     make, fused = arrays((7, 70), (70, 9)), eager(layers)
     plan = perflab.explain(fused, *make())
     first = layers.__code__.co_firstlineno
-    assert [(group.operations[0], group.line) for group in plan.groups] == [
-        ("multiply", ""), ("matmul", f"line {first + 1} of layers"), ("add", ""),
-        ("sort", f"line {first + 2} of layers"), ("uniform_filter", f"line {first + 2} of layers"), ("add", ""),
-    ]  # fmt: skip
+    operations, lines = [group.operations[0] for group in plan.groups], [group.line for group in plan.groups]
+    one, two = f"line {first + 1} of layers", f"line {first + 2} of layers"
+    assert operations == ["multiply", "matmul", "add", "sort", "uniform_filter", "add"]
+    assert lines == ["", one, "", two, two, ""]
     assert f"break  the unsupported function sort, at line {first + 2} of layers" in str(plan)
     compare(layers, fused, make, lambda got, expected: np.testing.assert_allclose(got[0], expected[0], 1e-3, 1e-6))
     assert (fused.stats.fused_calls, fused.stats.fallbacks) == (3, {"the unsupported function matmul": 3})

@@ -1,46 +1,21 @@
 """A fused function's Python runs once for each call, and no other code ever meets a lazy array."""
 
 import contextlib
-import dataclasses
-import functools
 import gc
 import threading
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numba
 import numpy as np
 import pytest
 
 import perflab
-from tests.fusion.test_numpy import assert_same
+from tests.fusion.helpers import assert_same, history
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 X = np.array([1.0, -2, 3, 4])
-
-
-def history(source, decorate):
-    """Of three calls of `f(x)`: each result or error, and then the argument and `seen()`."""
-    scope = {"np": np, "G": np.ones(4), "box": SimpleNamespace(), "log": [], "seen": lambda: None, "count": 0}
-    scope |= {"contextlib": contextlib, "dataclasses": dataclasses, "functools": functools, "threading": threading}
-    exec(source, scope)
-    function, events = decorate(scope["f"]), []
-    for call in range(3):
-        try:
-            result = function(x := X + call)
-        except Exception as error:
-            result = error.args
-        events.append(described(scope.get("use", lambda result: result)(result)))
-        events.append(described([x, scope["G"], vars(scope["box"]), scope["log"], scope["count"], scope["seen"]()]))
-    return function, events
-
-
-def described(value):
-    if type(value) in (list, tuple, dict):
-        return type(value), [described(item) for item in (value.items() if type(value) is dict else value)]
-    return type(value), repr(value)
 
 
 PROGRAMS = {

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import perflab
-from tests.fusion.test_effects import history
+from tests.fusion.helpers import history
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 Side = enum.Enum("Side", "LEFT RIGHT")

@@ -8,16 +8,14 @@ import pytest
 import perflab
 from perflab.backends.cuda import arrays
 from perflab.fusion.tracing.scope import Scope
-from tests.fusion import test_maths as maths
-from tests.fusion.test_numpy import (
-    BINARY,
+from tests.fusion.helpers import (
     DTYPES,
-    UNARY,
-    accepts,
     assert_same,
     awkward_values,
+    exact_functions,
     random_function,
     strictly,
+    transcendentals,
 )
 from tests.helpers import ar, randn
 
@@ -38,21 +36,6 @@ def normal_values(dtype, count, rng):
     if values.dtype == np.float32:
         values[np.isin(values, [np.finfo("f4").smallest_subnormal, np.finfo("f4").max])] = 1e9
     return values
-
-
-def exact_functions(dtype):
-    a = np.ones(1, dtype)
-    unary, binary = [f for f in UNARY if accepts(f, a)], [f for f in BINARY if accepts(f, a, a)]
-    if a.dtype.kind == "f":
-        unary, binary = [*unary, np.reciprocal, np.signbit], [*binary, np.copysign]
-    return lambda a, b: [*(f(a) for f in unary), *(f(a, b) for f in binary), a**2]
-
-
-def transcendentals(a, b):
-    return [
-        *(maths.ufunc(name)(a) for name in [*maths.UNARY, "erfc", "ndtr"]),
-        *(maths.ufunc(name)(a, b) for name in [*maths.BINARY, "logaddexp"]),
-    ]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

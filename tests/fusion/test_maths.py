@@ -8,18 +8,13 @@ import pytest
 import scipy.special
 
 import perflab
-from perflab.fusion.graph import TRANSCENDENTAL, Graph, Step
+from perflab.fusion.graph import Graph, Step
 from perflab.fusion.op import fused as run_graph
 from perflab.fusion.torch_formulas import ACTIVATIONS
+from tests.fusion.helpers import BINARY_MATHS, UNARY_MATHS, ufunc
 
-BINARY = ["arctan2", "hypot", "power"]
-UNARY = sorted(TRANSCENDENTAL - {*BINARY, *ACTIVATIONS, "power_by_scalar", "logaddexp", "erfc", "ndtr"})
 # Every 1021st bit pattern reaches each binade 8,000 times. PERFLAB_TEST_SWEEP_STEP=1 tries every float32.
 STEP = int(os.environ.get("PERFLAB_TEST_SWEEP_STEP", 1021))
-
-
-def ufunc(name):
-    return getattr(scipy.special if name in ("erf", "erfc", "ndtr", "expit") else np, name)
 
 
 def special_values(dtype):
@@ -58,7 +53,7 @@ def worst_ulps(name, fused, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", UNARY)
+@pytest.mark.parametrize("name", UNARY_MATHS)
 def test_float32_sweep(name):
     fused, chunk = perflab.fuse(ufunc(name), strict=True), STEP << 22
     worst = worst_ulps(name, fused, np.concatenate([special_values(np.float32), samples(np.float32)]))
@@ -70,7 +65,7 @@ def test_float32_sweep(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", UNARY)
+@pytest.mark.parametrize("name", UNARY_MATHS)
 def test_float64_samples(name):
     x = np.concatenate([special_values(np.float64), samples(np.float64)])
     worst = worst_ulps(name, perflab.fuse(ufunc(name), strict=True), x)
@@ -80,7 +75,7 @@ def test_float64_samples(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("name", BINARY)
+@pytest.mark.parametrize("name", BINARY_MATHS)
 def test_two_arguments(name, dtype):
     grid = np.meshgrid(special_values(dtype), special_values(dtype))
     pair = [np.concatenate([edges.ravel(), samples(dtype, seed)]) for seed, edges in enumerate(grid)]

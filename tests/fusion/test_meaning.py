@@ -10,19 +10,11 @@ import numpy as np
 import pytest
 
 import perflab
-from perflab.fusion.executor import Executor
-from tests.fusion.test_numpy import assert_same, check, f32, strictly
+from tests.fusion.helpers import assert_same, check, f32, strictly
 from tests.helpers import ar, assert_close, randn
 
 X = f32(1, 2, 3, 4)
 Pair = namedtuple("Pair", "first second")
-
-
-@pytest.fixture(params=[False, True], ids=["lenient", "strict"])
-def fuse(request, monkeypatch):
-    """Whatever can be fused is, from the first call."""
-    monkeypatch.setattr(Executor, "waits", False)
-    return perflab.fuse(strict=request.param)
 
 
 def test_a_local_array_is_read_where_the_function_read_it(fuse):

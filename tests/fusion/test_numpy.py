@@ -11,63 +11,19 @@ import perflab
 from perflab.backends.cpu.host import host_target
 from perflab.runtime import planner
 from perflab.runtime.state import Cache, State
+from tests.fusion.helpers import (
+    BINARY,
+    DTYPES,
+    UNARY,
+    accepts,
+    assert_same,
+    awkward_values,
+    check,
+    f32,
+    random_function,
+    strictly,
+)
 from tests.helpers import VECTOR_UNITS, ar, awkward_views, channels_last, guarded, randn
-
-DTYPES = ["bool", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)), "f2", "f4", "f8"]
-UNARY = [
-    np.negative, np.positive, np.absolute, np.fabs, np.sign, np.sqrt, np.square, np.floor, np.ceil, np.trunc, np.rint,
-    np.round, np.invert, np.logical_not, np.isnan, np.isinf, np.isfinite, np.zeros_like,
-]  # fmt: skip
-BINARY = [
-    np.add, np.subtract, np.multiply, np.divide, np.floor_divide, np.remainder, np.fmod, np.maximum, np.minimum,
-    np.fmax, np.fmin, np.heaviside, np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal,
-    np.logical_and, np.logical_or, np.logical_xor, np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.left_shift,
-    np.right_shift,
-]  # fmt: skip
-
-
-def strictly(function):
-    return perflab.fuse(function, strict=True)
-
-
-def awkward_values(dtype, count, rng):
-    dtype = np.dtype(dtype)
-    if dtype.kind == "f":
-        info = np.finfo(dtype)
-        edges = [0.0, -0.0, 0.1, 0.5, 1, -1, 2.5, -7, np.inf, -np.inf, np.nan, info.max, info.smallest_subnormal]
-        return np.where(rng.random(count) < 0.5, rng.choice(edges, count), 10 * rng.standard_normal(count)).astype(
-            dtype
-        )
-    if dtype.kind == "b":
-        return rng.random(count) < 0.5
-    extremes = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max, 64, 8], dtype)
-    return np.where(rng.random(count) < 0.2, rng.choice(extremes, count), rng.integers(-7, 8, count).astype(dtype))
-
-
-def assert_same(got, expected, note=""):
-    assert type(got) is type(expected), note
-    if isinstance(expected, tuple | list):
-        for place, (one, other) in enumerate(zip(got, expected, strict=True)):
-            assert_same(one, other, f"{note} output {place}")
-    else:
-        np.testing.assert_array_equal(got, expected, note, strict=True)
-
-
-def check(function, *arguments, note=""):
-    with np.errstate(all="ignore"):
-        expected = function(*arguments)
-    fused = strictly(function)
-    for _ in range(3):  # later calls take shorter paths
-        assert_same(fused(*arguments), expected, note)
-
-
-def accepts(function, *arguments):
-    try:
-        with np.errstate(all="ignore"):
-            function(*arguments)
-    except (TypeError, OverflowError, ValueError):
-        return False
-    return True
 
 
 @pytest.mark.slow
@@ -96,37 +52,6 @@ def test_float64_rounds_to_float16_once():
     check(lambda x: x.astype(np.float16), np.array([halfway + 1e-12, halfway, halfway - 1e-12, -1e9, 1e-300, np.nan]))
 
 
-def random_function(rng, arrays):
-    """Steps are tried in NumPy first, so that the graph has only those that NumPy allows."""
-    values, steps = list(arrays), []
-    while len(steps) < 9:
-        function, arity = rng.choice(
-            [(rng.choice(UNARY), 1), *[(rng.choice(BINARY), 2)] * 3, (np.where, 3), (np.clip, 3), (operator.add, 2)]
-        )
-        picks = [
-            rng.randrange(max(len(values) - 4, 0), len(values)),
-            *(rng.randrange(len(values)) for _ in range(arity - 1)),
-        ]
-        scalar = rng.choice([None, None, 3, -2, 300, 0.5, True, np.float32(1.5), np.int16(-3)]) if arity > 1 else None
-
-        def step(values, function=function, picks=(*picks,), scalar=scalar):
-            return function(*(values[n] for n in picks[:-1]), values[picks[-1]] if scalar is None else scalar)
-
-        if accepts(step, values):
-            with np.errstate(all="ignore"):
-                values.append(step(values))
-            steps.append(step)
-
-    steps = tuple(steps)  # with nothing mutable in reach, the arrays are read where they lie
-
-    def function(*values):
-        for step in steps:
-            values = (*values, step(values))
-        return values[-1], values[-2]
-
-    return function
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(30))
 def test_random_graphs_types_and_layouts(seed, monkeypatch):
@@ -142,10 +67,6 @@ def test_random_graphs_types_and_layouts(seed, monkeypatch):
         array = rng.choice([array[: array.size // 2], array[array.size // 2 :], array[::2], array[::-2]])
         arrays.append(array.reshape(shape[::-1]).T if rng.random() < 0.3 else array.reshape(shape))
     check(random_function(rng, arrays), *arrays)
-
-
-def f32(*values):
-    return np.array(values, np.float32)
 
 
 NAN, INF = np.nan, np.inf

@@ -1,74 +1,14 @@
 """An array is read as it stands at each use, however the function then writes to it."""
 
-import ctypes
-import operator
 import tracemalloc
 
 import numpy as np
 import pytest
-from scipy import linalg, ndimage, special
 
 import perflab
-from tests.fusion.test_meaning import fuse  # noqa: F401
-from tests.fusion.test_numpy import assert_same
+from tests.fusion.helpers import SCOPE, WRITES, assert_same
 
-# Each changes `c`, which is [3, 5, 2, 7].
-WRITES = """
-c.clip(0, 1, c)
-c.cumsum(0, None, c)
-c.cumprod(0, None, c)
-(c / 2).round(0, c)
-(c + 1).take([3, 2, 1, 0], 0, c)
-(c + 1).compress([True] * 4, 0, c)
-(c + 1).conj(c)
-np.eye(4).sum(0, None, c)
-np.eye(4).mean(0, None, c)
-np.eye(4).prod(0, None, c)
-np.eye(4).std(0, None, c)
-np.eye(4).max(0, c)
-np.eye(4).dot(np.ones(4), c)
-np.ones((2, 2, 4)).trace(0, 0, 1, None, c)
-np.add.accumulate(c, 0, None, c)
-np.add.reduce(np.eye(4), 0, None, c)
-np.add.reduceat(c + 1, [0, 1, 2, 3], 0, None, c)
-np.add.at(c, [0, 0, 1], 1)
-np.negative(c, c)
-np.negative(*(c, c))
-np.clip(*[c, 0, 1, c])
-np.add(c, 1, **{"o" + "ut": c})
-np.cumsum(c, out=c)
-np.put(c, [0], 9)
-np.copyto(c, 9)
-np.place(c, c > 2, 9)
-np.putmask(c, c > 2, 9)
-np.fill_diagonal(c.reshape(2, 2), 9)
-np.median(c, overwrite_input=True)
-np.apply_along_axis(lambda row: row.clip(0, 1, row), 0, c)
-c.fill(9)
-c.sort()
-c.put(0, 9)
-c.byteswap(True)
-c[1:3] = 9
-c[::-1].clip(0, 1, c[::-1])
-c.reshape(2, 2).T.cumsum(0, None, c.reshape(2, 2).T)
-c.view(np.int64).clip(0, 0, c.view(np.int64))
-c.real.clip(0, 1, c.real)
-c.flat[0] = 9
-c.flat = 9
-c.data[0] = 9.0
-memoryview(c)[0] = 9.0
-ctypes.memset(c.ctypes.data, 0, 8)
-operator.iadd(c, 1)
-c.__imul__(2)
-special.expit(c, c)
-ndimage.uniform_filter(c, 3, output=c)
-ndimage.uniform_filter(c, 3, c)
-linalg.blas.dscal(2, c)
-linalg.blas.daxpy(np.ones(4), c)
-np.random.default_rng(0).shuffle(c)
-""".strip().splitlines()
 X = np.array([1.0, 2, 3, 4])
-SCOPE = {"np": np, "ctypes": ctypes, "operator": operator, "linalg": linalg, "ndimage": ndimage, "special": special}
 
 
 def function_with(write, read):
@@ -93,7 +33,7 @@ def test_a_read_is_not_changed_by_a_later_write(interpreted, strict, write):
 @pytest.mark.parametrize(
     "read", ["x * c", "x * (x @ c)", "np.where(x > 2, c, x)", "(x * c[::-1]).sum()", "x[:, None] + c"]
 )
-def test_it_is_still_fused_wherever_the_array_is_read(fuse, read):  # noqa: F811
+def test_it_is_still_fused_wherever_the_array_is_read(fuse, read):
     function = function_with("c.clip(0, 1, c)", read)
     fused = fuse(function)
     for _ in range(4):
@@ -105,7 +45,7 @@ def test_it_is_still_fused_wherever_the_array_is_read(fuse, read):  # noqa: F811
     "write", ["x.clip(0, 1, c)", "x.cumsum(0, None, c)", "np.copyto(c, x)", "np.add.at(c, 0, x[0])"]
 )
 @pytest.mark.parametrize("fuse", [False], indirect=True)
-def test_a_write_of_traced_values_is_not_lost_on_the_copy(fuse, write):  # noqa: F811
+def test_a_write_of_traced_values_is_not_lost_on_the_copy(fuse, write):
     function = function_with(write, "x * c")
     fused = fuse(function)
     for _ in range(4):
@@ -127,7 +67,7 @@ def test_any_array_may_be_written_by_any_route(interpreted, write, made):
     np.testing.assert_allclose(history(perflab.fuse), history(lambda function: function), rtol=1e-12)
 
 
-def test_a_large_array_from_outside_is_not_copied(fuse):  # noqa: F811
+def test_a_large_array_from_outside_is_not_copied(fuse):
     weight = np.ones(1_000_000)
     fused = fuse(lambda x: (x * weight).max())
     fused(weight[:1])

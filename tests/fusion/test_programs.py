@@ -14,7 +14,7 @@ import perflab
 from perflab.fusion import executor
 from perflab.fusion.executor import Executor
 from tests.fusion.conftest import interpret
-from tests.fusion.test_outside_arrays import SCOPE, WRITES
+from tests.fusion.helpers import SCOPE, WRITES
 
 # A count, or a slice of the seeds such as 500:1000.
 *FIRST, LAST = map(int, os.environ.get("PERFLAB_TEST_PROGRAMS", "40").split(":"))
@@ -42,12 +42,21 @@ UPDATES = ["t += y", "t += y", "t = t + y", "np.add(t, y, out=t)"]
 RESULTS = ["u", "u", "u, before", "[u, u]", "u, x"]
 CONDITIONS = [*["h > 0"] * 8, "x is y", "x is captured", "isinstance(t, np.ndarray)", "type(x) is np.ndarray"]
 BUFFER_WRITES = ["buffer *= 2", "buffer[...] = h", "buffer.fill(5)", "np.negative(buffer, buffer)"]
-DISTURBANCES = [
-    "captured[...] += 1", "state.m *= 2", "np.add(captured, 1, captured)", "alias = state.m; alias -= 1",
-    "refill()", "state.rng.random(out=state.m, dtype=DTYPE)", "state.table['m'] = state.table['m'] + 1",
-    "state.calls += 1", "state.log.append(h)", "state.log.append(t if 't' in dir() else x * 1)",
-    "state.kept = x * 2", "x += 1", "h = h + float(x.sum())",
-]  # fmt: skip
+DISTURBANCES = """
+captured[...] += 1
+state.m *= 2
+np.add(captured, 1, captured)
+alias = state.m; alias -= 1
+refill()
+state.rng.random(out=state.m, dtype=DTYPE)
+state.table['m'] = state.table['m'] + 1
+state.calls += 1
+state.log.append(h)
+state.log.append(t if 't' in dir() else x * 1)
+state.kept = x * 2
+x += 1
+h = h + float(x.sum())
+""".strip().splitlines()
 # Each counts the runs of the function's Python in its own way.
 COUNTS = ["pass", "pass", "runs += 1", "state.calls += 1", "state.log.append(0)", "next(state.ticks)", "tally[0] += 1"]
 # What a write by any route may be aimed at. Each has four elements.
@@ -139,21 +148,40 @@ def test_programs_do_the_same_decorated(monkeypatch):
 
 VIEWS = ["{}", "{}", "{}[::-1]", "{}.T", "{}[:, ::-1]", "{}.reshape(4, 4)", "{}[None][0]", "np.asarray({})"]
 PIECES = [("[1:]", "[:-1]"), ("[0]", "[:, 1]"), ("[::2, 1:]", "[1::2, :3]"), ("[2, 3]", "[0, 1]"), ("[...]", "[1]")]
-REDUCED = [
-    "{}.sum(1, keepdims=True)", "{}.sum(0)", "{}.max(1)[:, None]", "{}.min()", "{}.sum(1)", "({} > 3).any(0)",
-]  # fmt: skip
-STATEMENTS = [
-    "{new} = {a} + {b}", "{new} = {a} + {b}", "{new} = {a}", "{new} = {a}.copy()", "{new} = {a} + {reduced}",
-    "{new} = np.zeros_like({a})", "{new} = np.zeros((4, 4), 'f4')", "{new} = np.sort({a}) + {b}", "{new} = {a} @ x",
-    "{new} = np.select([{a} > 3], [{b}], 1)", "{name} += {a}", "{name} += {reduced}", "{a}[...] = {b}",
-    "{name}{to} = {a}{of}", "{name}{to} += {a}{of}", "{name}{to} = 2", "{name}[{a} > 3] = 1",
-    "m = {a} > 3; {name}[m] = {b}[m] + 1", "{name}[{a}[0] > 3] += 1", "np.add({a}, {b}, out={name})",
-    "{name}.ravel()[3] = 5", "{new} = np.nan_to_num({a}) * (ndtr({b}) < 0.9)", "{new} = {a} + {b}.mean(0) * 4",
-    "{new} = {a} * 2 if {b}.sum() > 48 else {a}", "{a}.sort()", "np.copyto({a}, {b} + 1)",
-    "{a}.cumsum(0, None, {name})",
-    "for i in range(3): {name}[i] += {a}[i + 1]", "{name}[[0, 2]] = {a}[1]", "{new} = np.asfortranarray({a}) + 1",
-    "{new} = {a} + ({b} % 8).var(1, keepdims=True) * 16",
-]  # fmt: skip
+REDUCED = ["{}.sum(1, keepdims=True)", "{}.sum(0)", "{}.max(1)[:, None]", "{}.min()", "{}.sum(1)", "({} > 3).any(0)"]
+STATEMENTS = """
+{new} = {a} + {b}
+{new} = {a} + {b}
+{new} = {a}
+{new} = {a}.copy()
+{new} = {a} + {reduced}
+{new} = np.zeros_like({a})
+{new} = np.zeros((4, 4), 'f4')
+{new} = np.sort({a}) + {b}
+{new} = {a} @ x
+{new} = np.select([{a} > 3], [{b}], 1)
+{name} += {a}
+{name} += {reduced}
+{a}[...] = {b}
+{name}{to} = {a}{of}
+{name}{to} += {a}{of}
+{name}{to} = 2
+{name}[{a} > 3] = 1
+m = {a} > 3; {name}[m] = {b}[m] + 1
+{name}[{a}[0] > 3] += 1
+np.add({a}, {b}, out={name})
+{name}.ravel()[3] = 5
+{new} = np.nan_to_num({a}) * (ndtr({b}) < 0.9)
+{new} = {a} + {b}.mean(0) * 4
+{new} = {a} * 2 if {b}.sum() > 48 else {a}
+{a}.sort()
+np.copyto({a}, {b} + 1)
+{a}.cumsum(0, None, {name})
+for i in range(3): {name}[i] += {a}[i + 1]
+{name}[[0, 2]] = {a}[1]
+{new} = np.asfortranarray({a}) + 1
+{new} = {a} + ({b} % 8).var(1, keepdims=True) * 16
+""".strip().splitlines()
 
 
 def array_program(rng):

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import perflab
-from tests.fusion.test_meaning import fuse  # noqa: F401
-from tests.fusion.test_numpy import strictly
+from tests.fusion.helpers import strictly
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -89,7 +88,7 @@ def test_promotion_is_torchs_even_when_strict():
         assert_same(fused(NOISE, other), NOISE * other)
 
 
-def test_float_arithmetic_is_fused(fuse):  # noqa: F811
+def test_float_arithmetic_is_fused(fuse):
     def function(a, b):
         return (a * b + 0.1) / 3 - 3 / abs(a) * (b > 0.1) + np.maximum(a, 0).clip(max=1), a
 
@@ -102,14 +101,14 @@ def test_float_arithmetic_is_fused(fuse):  # noqa: F811
 
 
 @pytest.mark.parametrize("function", [lambda v: np.where(v > 0, v * 0.5, 0), lambda v: ~np.isnan(v), np.asarray])
-def test_numpys_functions_do_as_they_would_undecorated(fuse, function):  # noqa: F811
+def test_numpys_functions_do_as_they_would_undecorated(fuse, function):
     fused = fuse(function)
     for _ in range(3):
         assert_same(fused(INTEGERS), function(INTEGERS))
 
 
 @pytest.mark.parametrize("step", ["v.astype(np.float64)", "v[::-1]", "np.var(v, axis=1, keepdims=True)", "1 - (v > 0)"])
-def test_a_function_that_fails_on_tensors_has_its_effects_once(fuse, step):  # noqa: F811
+def test_a_function_that_fails_on_tensors_has_its_effects_once(fuse, step):
     scope, v = {"np": np, "calls": []}, V.clone()
     exec(f"def function(v):\n    calls.append(1)\n    v += 1\n    return {step}", scope)
     with pytest.raises(Exception) as undecorated:
@@ -194,7 +193,7 @@ def test_a_repeated_write_to_a_tensor_is_made_once_with_no_copy(monkeypatch):
     assert v.tolist() == [5] * 4
 
 
-def test_gradients_flow(fuse):  # noqa: F811
+def test_gradients_flow(fuse):
     x, fused = V.clone().requires_grad_(), fuse(lambda v: v * v)
     fused(x).sum().backward()
     assert_same(x.grad, 2 * V)

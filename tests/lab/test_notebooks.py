@@ -153,11 +153,11 @@ def test_controls_and_mistakes_in_live_jupyterlab(workspace, browser):
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), "live.ipynb")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port, token = probe.getsockname()[1], secrets.token_hex()
-    command = [
-        sys.executable, "-m", "jupyterlab", "--no-browser", "--ip=127.0.0.1", f"--port={port}",
-        f"--IdentityProvider.token={token}", "--LabApp.news_url=", "--LabApp.extension_manager=readonly",
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate", *["--allow-root"] * (os.geteuid() == 0),
-    ]  # fmt: skip
+    server = ["--no-browser", "--ip=127.0.0.1", f"--port={port}", f"--IdentityProvider.token={token}"]
+    offline = ["--LabApp.news_url=", "--LabApp.extension_manager=readonly"]
+    offline.append("--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate")
+    as_root = ["--allow-root"] if os.geteuid() == 0 else []
+    command = [sys.executable, "-m", "jupyterlab", *server, *offline, *as_root]
     private = {name: str(workspace / name) for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR")}
     server = subprocess.Popen(command, env=os.environ | private)
     try:

@@ -84,10 +84,9 @@ def test_foreign_lines_are_refused(tmp_path, line, message):
 
 def test_regret_of_each_policy():
     base = read_measurements(SAMPLE)[0]
-    times = {
-        ("a", "direct_channels"): 4, ("a", "gemm_im2col"): 5, ("a", "winograd_f4"): 8, ("a", "torch"): 1,
-        ("b", "direct_channels"): 3, ("b", "gemm_im2col"): 1, ("b", "torch"): 7,
-    }  # fmt: skip
+    on_a = {"direct_channels": 4, "gemm_im2col": 5, "winograd_f4": 8, "torch": 1}
+    on_b = {"direct_channels": 3, "gemm_im2col": 1, "torch": 7}
+    times = {(layer, name): time for layer, row in (("a", on_a), ("b", on_b)) for name, time in row.items()}
     table = as_table(
         [
             replace(

@@ -12,10 +12,9 @@ from perflab.cudalab.timing import timed
 from perflab.measure.checking import check_answer
 from perflab.ops.conv.op import CONV2D
 from perflab.ops.conv.samples import awkward
-from perflab.tuning.rig import Rig
 from perflab.workloads.workload import Layer, Workload
 from tests.helpers import ar, randn
-from tests.tuning.test_operation import doubling, judged, vector, with_element
+from tests.tuning.helpers import checked_here, doubling, judged, read_only, vector, with_element
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -163,19 +162,6 @@ def test_a_candidate_that_is_right_only_once_fails():
     failures = failures_of(scale)
     assert set(failures) == set(reasons)
     assert [name for name, reason in reasons.items() if reason not in failures[name]] == []
-
-
-def checked_here(operation, point):
-    """The worker's checks in this process, which has the emulator and starts at once."""
-    rig = Rig(operation._definition)
-    contenders = rig.prepare(point).contenders
-    rig.expect()
-    return [rig.check(name).error for name in contenders][-1]
-
-
-def read_only(array):
-    array.flags.writeable = False
-    return array
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from perflab.runtime import state
 from perflab.runtime.foreign import REGISTERED
 from perflab.tuning import shipped
 from tests.helpers import assert_close, eligible, randn
+from tests.tuning.helpers import matmul, plain_1x1
 
 X, W = randn(1, 8, 6, 6), randn(4, 8, 1, 1)
 
@@ -32,15 +33,6 @@ def forget_kernels(monkeypatch):
     yield
     for name in set(map(plain_name, registered())):
         perflab.unregister(name)
-
-
-def plain_1x1(problem):
-    plain = problem.weight_shape[2:] == problem.stride == (1, 1) and not problem.is_padded and problem.groups == 1
-    return None if plain else "needs a plain 1x1 filter"
-
-
-def matmul(x, weight, bias, *options):
-    return np.einsum("nchw,oc->nohw", x, weight[:, :, 0, 0]) + bias[:, None, None]
 
 
 @numba.njit

@@ -26,11 +26,10 @@ from perflab.tuning import search, tunable
 from perflab.tuning.findings import Trial
 from perflab.tuning.regions import checked_regions
 from tests.helpers import python, randn
-from tests.tuning.test_operation import doubling, tuned_on
+from tests.tuning.helpers import COSTS, doubling, exported, tuned_on
 
 pytestmark = [pytest.mark.usefixtures("cache"), pytest.mark.filterwarnings("error::perflab.TuningWarning")]
 SAMPLES = Path(__file__).parents[1] / "samples"
-COSTS = {"reference": lambda **sizes: 1e-3, "fast": lambda **sizes: 1e-6}
 
 
 class Mode(enum.Enum):
@@ -42,11 +41,6 @@ def tuned_fast(reference, fast, inputs, **sizes):
     operation.kernel(fast, name="fast")
     tuned_on(operation, COSTS, inputs, count=60)
     return operation
-
-
-def exported(operation, folder):
-    operation.export(folder / "chooser.py")
-    return runpy.run_path(str(folder / "chooser.py"))["choose"]
 
 
 def test_a_total_that_overflows_beyond_the_tuned_sizes_is_not_run_there(tmp_path):

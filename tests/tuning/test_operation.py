@@ -7,50 +7,25 @@ import subprocess
 import sys
 import time
 import warnings
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import perflab
-from perflab.core.example import Tolerance
-from perflab.measure.answers import Rounded
-from perflab.measure.inputs import Inputs, Outcome
 from perflab.measure.journal import Journal
-from perflab.runtime.state import use_tuning
 from perflab.tuning import search, trials
 from perflab.tuning.findings import Findings, Trial
-from perflab.tuning.report import conclude
 from perflab.tuning.sizes import Sizes
 from tests.helpers import python, randn
+from tests.tuning.helpers import doubling, judged, tuned_on, vector, with_element
 
 pytestmark = [pytest.mark.usefixtures("cache"), pytest.mark.filterwarnings("error::perflab.TuningWarning")]
-
-
-def vector(n):
-    return (randn(n),)
-
-
-def doubling(sizes=(1, 300)):
-    return perflab.operation(lambda x: x * 2, inputs=vector, sizes={"n": sizes}, name="double")
 
 
 @pytest.fixture(autouse=True)
 def few_sizes(monkeypatch):
     """A tuning ends when it runs out of sizes, so no test depends on the clock."""
     monkeypatch.setattr(search, "MAX_SIZES", 24)
-
-
-def judged(answer, reference, *arguments, **tolerance):
-    inputs = Inputs(dict(enumerate(arguments)))
-    call = lambda: reference(*arguments)  # noqa: E731
-    return Rounded(inputs.run(call), call, inputs, Tolerance(**tolerance)).check("it", Outcome(answer))
-
-
-def with_element(array, place, value):
-    array = array.copy()
-    array[place] = value
-    return array
 
 
 X, BIG = randn(300, 500), np.arange(5) + 2**60
@@ -153,28 +128,6 @@ def test_check_with_scalars_tuples_and_a_function_that_cannot_be_pickled():
     assert divide(np.arange(5), by=3, kernel="in_c")[1] == 4
     with pytest.raises(perflab.InputError, match="does not take these arguments"):
         divide(np.arange(5), 3, 1, kernel="in_c")
-
-
-def tuned_on(operation, costs, inputs=vector, count=200):
-    """Gives it the tuning that these times would lead to."""
-    subject, rng = operation._definition, np.random.default_rng(0)
-    findings = Findings(subject.sizes, Journal())
-    for point, _ in zip(
-        [*subject.sizes.awkward(), *subject.sizes.ladders(), *subject.sizes.scattered()], range(count), strict=False
-    ):
-        problem = operation.problem(inputs(**subject.sizes.values(point)), {})
-        kind, numbers, details = problem.facts(None)
-        trial = Trial(point, kind, numbers, "", "here", {"name": "a model"}, details=details)
-        for kernel in operation.kernels:
-            if not kernel.rejects(problem, None):
-                seconds = costs[kernel.name](**point) * rng.lognormal(0, 0.02)
-                trial.rounds[kernel.name], trial.work[kernel.name] = [[seconds]], dict(kernel.work(problem, None))
-                trial.errors[kernel.name] = trial.first_seconds[kernel.name] = 0.0
-                trial.parameters[kernel.name] = {key: p.value for key, p in kernel.parameters(problem, None).items()}
-        findings.trials.append(trial)
-    tuned, tuning = conclude(subject, findings, {kernel.name: kernel.digest for kernel in operation.kernels}, None)
-    use_tuning(operation, operation.basis, replace(tuned, libraries=operation.libraries()))
-    return tuning
 
 
 def matrices(m, n, k):

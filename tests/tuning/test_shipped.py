@@ -12,7 +12,7 @@ from perflab.runtime import state
 from perflab.tuning import shipped, subjects, trials
 from perflab.tuning.rig import Rig
 from tests.helpers import assert_close, randn
-from tests.measure.test_register import matmul, plain_1x1
+from tests.tuning.helpers import matmul, plain_1x1
 
 pytestmark = pytest.mark.filterwarnings("error::perflab.TuningWarning")
 

@@ -7,9 +7,7 @@ import perflab
 from perflab.backends.cuda import arrays
 from perflab.tuning import search
 from tests.helpers import randn
-from tests.measure.test_checks import checked_here, read_only
-from tests.tuning.test_coverage import COSTS, exported
-from tests.tuning.test_operation import tuned_on
+from tests.tuning.helpers import COSTS, checked_here, exported, read_only, tuned_on
 
 pytestmark = [pytest.mark.usefixtures("cache"), pytest.mark.filterwarnings("error::perflab.TuningWarning")]
 
