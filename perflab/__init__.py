@@ -31,7 +31,9 @@ from perflab.measure.timeit.call import timeit
 from perflab.measure.timeit.outcome import Timing
 from perflab.ops.conv.op import Conv1d, Conv2d, Conv3d, conv1d, conv2d, conv3d
 from perflab.ops.conv.transposed_op import conv_transpose2d, conv_transpose3d
+from perflab.ops.upsample.interpolate_op import interpolate, interpolate_argmax
 from perflab.ops.upsample.op import upsample_trilinear, upsample_trilinear_backward
+from perflab.ops.upsample.zoom_op import resample, zoom
 from perflab.runtime.explain import explain
 from perflab.runtime.state import get_num_threads, set_num_threads
 from perflab.tuning.operation import operation
@@ -76,6 +78,8 @@ __all__ = [
     "fusion_disabled",
     "gate",
     "get_num_threads",
+    "interpolate",
+    "interpolate_argmax",
     "launch_bounds",
     "load_bounds",
     "load_results",
@@ -83,11 +87,13 @@ __all__ = [
     "operation",
     "register",
     "release_graph_memory",
+    "resample",
     "set_num_threads",
     "timeit",
     "unregister",
     "upsample_trilinear",
     "upsample_trilinear_backward",
+    "zoom",
 ]
 
 

@@ -36,6 +36,7 @@ class Operation:
     - `call(problem, inputs)` is what a user would write, still open to `kernel=`.
     - `peers(problem, inputs, cleanup)` are other libraries' calls, on the device that holds `inputs`.
     - An `elementwise` operation follows NumPy's ufuncs: `out=` may be an input itself, or have another type.
+    - `settled(*arguments)` gives all of the call's arguments in their usual form, if it takes them in others too.
 
     A tuning prices the kernels on the problems that it covers. For any other problem a calibration's rates do, if the
     operation `has_rates`. A user's has none, since nothing but its tuning vouches for its kernels.
@@ -51,6 +52,7 @@ class Operation:
     awkward: Callable[[], Iterable[Problem]] = lambda: ()
     peers: Callable[[Any, Sequence[Any], ExitStack], Mapping[str, Peer]] = lambda problem, inputs, cleanup: {}
     elementwise: bool = False
+    settled: Callable[..., tuple[Any, ...]] = lambda *arguments: arguments
     has_rates: ClassVar[bool] = True
 
     def __post_init__(self) -> None:

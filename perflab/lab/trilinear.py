@@ -21,7 +21,8 @@ from perflab.lab.base.notebook import Notebook
 from perflab.measure.limits import FLOAT32
 from perflab.ops.upsample.coordinates import Axis
 from perflab.ops.upsample.op import upsample_trilinear
-from perflab.ops.upsample.problem import FLOPS_PER_ELEMENT, UpsampleProblem
+from perflab.ops.upsample.problem import UpsampleProblem
+from perflab.ops.upsample.volumes import FLOPS_PER_ELEMENT
 from perflab.runtime.planner import plan_for
 from perflab.workloads.workload import Layer, Workload
 

@@ -60,7 +60,16 @@ def folded_batch(operator: Any) -> Callable[..., tuple[torch.Tensor, int]]:
         if not any(isinstance(axis, int) for axis in axes[1:]):
             x = x.movedim(axes[0], 0)
             return operator(x.flatten(0, 1), *rest).unflatten(0, x.shape[:2]), 0
-        mapped = list(zip((x, *rest), axes, strict=False))
+        return one_by_one(operator)(info, axes, x, *rest)
+
+    return rule
+
+
+def one_by_one(operator: Any) -> Callable[..., tuple[torch.Tensor, int]]:
+    """A vmap rule that loops over the mapped axes."""
+
+    def rule(info: Any, axes: Sequence[Any], *given: Any) -> tuple[torch.Tensor, int]:
+        mapped = list(zip(given, axes, strict=False))
         each = (
             [a.select(axis, n) if isinstance(axis, int) else a for a, axis in mapped] for n in range(info.batch_size)
         )

@@ -30,7 +30,7 @@ def explain(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan
         known, gpu = operation_of(operation), kwargs.pop("gpu", None)
         bound = inspect.signature(operation).bind(*args, **kwargs)
         bound.apply_defaults()
-        *arguments, out, kernel, device = bound.arguments.values()
+        *arguments, out, kernel, device = known.settled(*bound.arguments.values())
         values, options = arguments[: len(known.arrays)], arguments[len(known.arrays) :]
         return plan_of_call(known, values, options, None, out=out, kernel=kernel, device=device, gpu=gpu)
 

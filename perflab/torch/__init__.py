@@ -1,4 +1,4 @@
-"""For PyTorch: whole models for inference, and a trilinear upsample whose backward pass is repeatable.
+"""For PyTorch: whole models for inference, and resampling whose backward pass is repeatable.
 
 Importing this defines perflab's operators, which a saved graph needs before it is loaded.
 """
@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 import perflab.ops.conv.torch_operator  # noqa: F401
-from perflab.ops.upsample.torch_operator import FORWARD, resampled
+from perflab.ops.upsample.torch_operator import INTERPOLATE, TRILINEAR, through_operator
 from perflab.torch.optimized import optimize
 
-__all__ = ["optimize", "upsample_trilinear"]
+__all__ = ["interpolate", "optimize", "upsample_trilinear"]
 
 
 def upsample_trilinear(
@@ -23,6 +23,34 @@ def upsample_trilinear(
     recompute_scale_factor: bool = False,
 ) -> Any:
     """A differentiable `torch.nn.functional.interpolate(x, ..., mode="trilinear")` for CPU and CUDA tensors."""
+    return _through(TRILINEAR, x, size, scale_factor, align_corners, recompute_scale_factor)
+
+
+def interpolate(
+    input: Any,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+) -> Any:
+    """A differentiable `torch.nn.functional.interpolate` for CPU and CUDA tensors, in its nearest and linear modes.
+
+    Args:
+        input: (N, C, L), (N, C, H, W) or (N, C, D, H, W).
+        size: The result's lengths after N and C: one number, or one for each axis.
+        scale_factor: In place of `size`, what to multiply the lengths by.
+        mode: "nearest", "nearest-exact", "linear", "bilinear" or "trilinear".
+        align_corners: In the linear modes, whether the first and last outputs fall on the first and last inputs.
+        recompute_scale_factor: Whether coordinates come from the ratio of the lengths, and not from `scale_factor`.
+
+    Example:
+        features = perflab.torch.interpolate(features, scale_factor=2, mode="bilinear")
+    """
+    return _through(INTERPOLATE, input, size, scale_factor, mode, align_corners, recompute_scale_factor)
+
+
+def _through(name: str, x: Any, *options: Any) -> Any:
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"x must be a torch tensor, got {type(x).__name__}")
-    return resampled(FORWARD, x, (size, scale_factor, align_corners, recompute_scale_factor), None, None, None)
+    return through_operator(name, x, options, None, None, None)

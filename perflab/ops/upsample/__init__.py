@@ -1,1 +1,1 @@
-"""Trilinear resampling of volumes, and its transpose."""
+"""Separable resampling: a table of taps for each axis. Trilinear upsample and its transpose are a case of it."""

@@ -1,22 +1,17 @@
 """upsample_trilinear and its backward pass."""
 
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from perflab.core.arguments import frozen
 from perflab.core.operation import Operation, Peer
 from perflab.ops.upsample import cpu, cuda
 from perflab.ops.upsample.problem import UpsampleProblem
 from perflab.ops.upsample.reference import reference
 from perflab.ops.upsample.samples import awkward, samples
-from perflab.runtime.call import call
+from perflab.ops.upsample.spelling import resampled
 from perflab.runtime.peers import in_torch
-from perflab.runtime.tensors import DYNAMO, is_watched
 
 
 def upsample_trilinear(
@@ -51,7 +46,7 @@ def upsample_trilinear(
         [0.0, 1.0, 3.0, 4.0]
     """
     options = size, scale_factor, align_corners, recompute_scale_factor
-    return _resampled(UPSAMPLE, x, options, out, kernel, device)
+    return resampled(UPSAMPLE, x, options, out, kernel, device)
 
 
 def upsample_trilinear_backward(
@@ -86,15 +81,7 @@ def upsample_trilinear_backward(
         [2.0, 2.0]
     """
     options = input_shape, scale_factor, align_corners, recompute_scale_factor
-    return _resampled(UPSAMPLE_BACKWARD, grad, options, out, kernel, device)
-
-
-def _resampled(operation: Operation, source: Any, options: tuple[Any, ...], out: Any, kernel: Any, device: Any) -> Any:
-    if (type(source) is not np.ndarray or DYNAMO in sys.modules) and is_watched(source):
-        from perflab.ops.upsample.torch_operator import resampled
-
-        return resampled(operation.name, source, options, out, kernel, device)
-    return call(operation, (source,), frozen(*options), out, kernel, device)
+    return resampled(UPSAMPLE_BACKWARD, grad, options, out, kernel, device)
 
 
 def _call(problem: UpsampleProblem, inputs: Sequence[Any]) -> Callable[..., Any]:

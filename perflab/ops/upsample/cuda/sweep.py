@@ -43,7 +43,7 @@ def _sweep(problem: UpsampleProblem, gpu: Gpu, planes: int = 0) -> dict[str, Any
 
 
 def work(problem: UpsampleProblem, gpu: Gpu, planes: int = 0) -> Work:
-    sweep, (depth, *plane) = _sweep(problem, gpu, planes), (axis.outputs / axis.inputs for axis in problem.axes)
+    sweep, (depth, *plane) = _sweep(problem, gpu, planes), (axis.outputs / axis.inputs for axis in problem.volumes.axes)
     written = sweep["planes_per_piece"]
     if problem.backward:
         read = (written + 1) * depth
@@ -72,7 +72,7 @@ def build(problem: UpsampleProblem, gpu: Gpu, strides: object, planes: int = 0) 
     index_type = np.dtype(np.int32 if types["offset"] == "int" else np.int64)
     source = Source.read(FILE, one_voxel=sweep["inner"] % WIDTH == 0, **types)
     makers = [neighbour_tables, contributor_tables][: 1 + problem.backward]
-    tables = cache(lambda: [table for make in makers for table in make(problem, index_type)])
+    tables = cache(lambda: [table for make in makers for table in make(problem.volumes, index_type)])
     launch = Launch.of(source, "sweep_backward" if problem.backward else "sweep_forward", sweep["threads"], sweep)
     return on_dense_arrays(problem, gpu, lambda volume, out: launch(volume, out, *tables()), launch)
 

@@ -4,23 +4,21 @@ import numpy as np
 
 from perflab.backends.cuda import arrays
 from perflab.backends.cuda.device import DeviceArray
-from perflab.core.layout import compute_type
-from perflab.ops.upsample.problem import UpsampleProblem
+from perflab.ops.upsample.volumes import Volumes
 
 
-def neighbour_tables(problem: UpsampleProblem, index_type: np.dtype) -> list[DeviceArray]:
+def neighbour_tables(volumes: Volumes, index_type: np.dtype) -> list[DeviceArray]:
     """Each output's two inputs, and their two weights."""
-    problem.check_tables_fit()
-    axes = [axis.neighbours(compute_type(problem.dtype)) for axis in problem.axes]
+    axes = [axis.neighbours(volumes.arithmetic) for axis in volumes.axes]
     neighbours = np.concatenate([np.stack([axis.low, axis.high], 1) for axis in axes]).astype(index_type)
     weights = np.concatenate([np.stack([axis.low_weight, axis.high_weight], 1) for axis in axes])
     return [arrays.upload(neighbours, kept=True), arrays.upload(weights, kept=True)]
 
 
-def contributor_tables(problem: UpsampleProblem, index_type: np.dtype) -> list[DeviceArray]:
+def contributor_tables(volumes: Volumes, index_type: np.dtype) -> list[DeviceArray]:
     """Each input's first output and where its weights start and end; then the weights."""
-    reach, shares = [], np.empty(0, compute_type(problem.dtype))
-    for first, start, weight in (axis.contributors(shares.dtype) for axis in problem.axes):
+    reach, shares = [], np.empty(0, volumes.arithmetic)
+    for first, start, weight, _ in (axis.contributors for axis in volumes.axes):
         reach.append(np.stack([first, start[:-1] + len(shares), start[1:] + len(shares)], 1))
-        shares = np.concatenate([shares, weight])
+        shares = np.concatenate([shares, weight], dtype=shares.dtype)
     return [arrays.upload(np.concatenate(reach).astype(index_type), kept=True), arrays.upload(shares, kept=True)]

@@ -58,7 +58,8 @@ def build(problem: UpsampleProblem, gpu: Gpu, strides: object, bound: int = 0, o
     tensors = [{"sizes": shape, "strides": dense_strides(shape, problem.layout)} for shape in shapes]
     name = "voxel_backward" if problem.backward else "voxel_forward"
     launch = Launch.of(source, name, math.prod(problem.size), *tensors, block=bound)
-    tables, sum_type = cache(partial(neighbour_tables, problem, np.dtype(np.int32))), compute_type(problem.dtype)
+    tables = cache(partial(neighbour_tables, problem.volumes, np.dtype(np.int32)))
+    sum_type = compute_type(problem.dtype)
 
     def scatter(grad: DeviceArray, out: DeviceArray) -> None:
         sums = out if out.dtype == sum_type else arrays.empty_in(problem.layout, out.shape, sum_type)
