@@ -21,8 +21,8 @@ from perflab.dispatch.choice import describe
 from perflab.dispatch.coverage import checked_on
 from perflab.measure import journal, records
 from perflab.runtime.state import stored_tuning
+from perflab.tuning import libraries, search, tunable
 from perflab.tuning import operation as operations
-from perflab.tuning import search, tunable
 from perflab.tuning.findings import Trial
 from perflab.tuning.regions import checked_regions
 from tests.helpers import python, randn
@@ -171,6 +171,7 @@ def test_a_candidate_lapses_when_its_package_is_upgraded(source, version, tmp_pa
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     install(tmp_path / "site", "1.0", 2)
     monkeypatch.syspath_prepend(tmp_path / "site")
+    libraries._packages_by_module.cache_clear()
     tuned_on(first := defined(), COSTS, count=3)
     stored_tuning(first).write(tunings.tuning_path(first))
     assert exported(first, tmp_path)(randn(3)) == perflab.explain(defined(), randn(3)).chosen == "fast"
