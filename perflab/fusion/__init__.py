@@ -1,6 +1,7 @@
 """Fusion: a NumPy function runs on lazy arrays, and each group of its steps becomes one loop.
 
 fuse.py, profile.py, repeats.py     the decorator; when it compiles; the calls that skip their Python
+arguments.py, refusals.py           a call's arrays and its `out=`; why work is left to NumPy
 tracing/                            from the function to its groups
 executor.py, part.py, binding.py    a group, run by NumPy or by its loop
 replay.py, shortcut.py              a call's loops, run again

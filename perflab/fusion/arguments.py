@@ -136,21 +136,16 @@ def _copy_in_torch(results: Sequence[Any], outs: Sequence[Any]) -> None:
 def numpy_forbidden_while_recording() -> contextlib.AbstractContextManager[Any]:
     """What NumPy made of a tensor would be a constant, in a recorded graph or to forward mode."""
     torch: Any = sys.modules.get("torch")
-    if torch is None:
+    if torch is None or not is_recording():
         return contextlib.nullcontext()
-    is_recording = torch.jit.is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
-    if not (
-        is_recording or torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-    ):
-        return contextlib.nullcontext()
+    makes_a_graph = torch.jit.is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    reason = "torch cannot record a function that hands a tensor to NumPy; use torch's functions"
 
     class Forbidding(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if function in (torch.Tensor.__array__, torch.Tensor.__dlpack__, torch.Tensor.numpy):
-                if is_recording:
-                    raise FusionError(
-                        "torch cannot record a function that hands a tensor to NumPy; use torch's functions"
-                    )
+                if makes_a_graph:
+                    raise FusionError(reason)
                 check_not_transformed("a tensor that the function hands to NumPy", args[0])
             return function(*args, **(kwargs or {}))
 

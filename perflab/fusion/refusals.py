@@ -53,12 +53,16 @@ def fusion_disabled() -> Iterator[None]:
 
 
 def passing_refusal() -> Break | None:
-    """Why nothing is fused on this thread just now. A compiled loop cannot act on a floating-point error."""
-    global _harmless_state
+    """Why nothing is fused on this thread just now."""
     if _is_off():
         return Break("fusion is switched off", excused=True)
-    if _error_state() is not _harmless_state:
-        if not {*np.geterr().values()} <= {"ignore", "warn"}:
-            return Break("an errstate that raises", excused=True)
-        _harmless_state = _error_state()
-    return None
+    return None if _error_state() is _harmless_state else errstate_refusal()
+
+
+def errstate_refusal() -> Break | None:
+    """A compiled loop cannot act on a floating-point error, so it must not run where NumPy would."""
+    global _harmless_state
+    if (state := _error_state()) is _harmless_state or {*np.geterr().values()} <= {"ignore", "warn"}:
+        _harmless_state = state
+        return None
+    return Break("an errstate that raises", excused=True)

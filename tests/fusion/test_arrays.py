@@ -237,6 +237,16 @@ def test_writes_have_numpys_meaning(function):
     compare(function, strictly(function), arrays((5, 70)), assert_same)
 
 
+def casts_a_selection(x):
+    low = x < 0
+    x[low] = x[low].astype(np.float64) * 2 + np.ones_like(x[low], dtype=np.int8)
+
+
+@pytest.mark.usefixtures("interpreted")
+def test_a_selection_is_cast_without_a_break():
+    compare(casts_a_selection, strictly(casts_a_selection), arrays((5, 70)), assert_same)
+
+
 def test_arguments_that_share_memory_or_are_read_only():
     def function(a, b):
         early, total = b * 2, b.sum()

@@ -67,6 +67,20 @@ def f(x):
   nonlocal y; y = y + 1
  np.vectorize(step, otypes=[object])(x); y = y * 2; step(0); return y, lambda: y
 use = lambda result: (result[0], result[1]() is result[0])""",
+    "a closure that calls itself": """
+def f(x):
+ def g(n): return g(n - 1) * x if n else type(x) is np.ndarray
+ return g
+use = lambda g: g(2)""",
+    "a closure's variable that is deleted": """
+def f(x):
+ y = x * 2
+ def g():
+  try: return y
+  except NameError: return 0
+ log.append(np.vectorize(lambda _: g()[0])(x)); del y; return g
+use = lambda g: g()""",
+    "a selection that is kept": "def f(x):\n global G; s = x[x > 0]; t = s * 2; G = s; s += 1; return t, s is G, t + s",
     "a function's attributes": """
 def f(x):
  def g(k: np.ndarray): pass

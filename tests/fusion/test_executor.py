@@ -10,6 +10,7 @@ import pytest
 
 import perflab
 from perflab.fusion import executor
+from perflab.fusion.tracing.trace import single_loop
 from perflab.fusion.variant import Variant
 from tests.helpers import assert_close, channels_last, eligible, python, randn
 
@@ -178,6 +179,11 @@ def test_switching_off():
     assert (fused.stats.fused_calls, fused.stats.fallbacks) == (3, {"fusion is switched off": 1})
     code = "import numpy, perflab; f = perflab.fuse(abs, strict=True); f(numpy.ones(3)); print(f.stats.compiles)"
     assert python(code, env={**os.environ, "PERFLAB_FUSION": "0"}) == "0"
+
+
+def test_a_formula_for_other_code_is_traced_while_fusion_is_off():
+    with perflab.fusion_disabled():
+        assert single_loop(lambda x: x + x, [X]).graph.steps[-1].function == "add"
 
 
 def test_pickling(tmp_path):

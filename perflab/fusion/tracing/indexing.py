@@ -32,8 +32,10 @@ def _check_beside(memory: Memory, shape: Shape, mask: Any, value: Any) -> None:
     if _is_selection(value):
         mine, theirs = memory.read_all([mask, value.mask])
         is_alike = (mine.step, mine.shape, shape) == (theirs.step, theirs.shape, value.shape)
+    elif type(value) in (Array, np.ndarray):
+        is_alike = len(value.shape) <= len(shape) - len(mask.shape)
     else:
-        is_alike = items_in(value) is None and len(getattr(value, "shape", ())) <= len(shape) - len(mask.shape)
+        is_alike = items_in(value) is None
     if not is_alike:
         raise Unsupported(BY_MASK)
 

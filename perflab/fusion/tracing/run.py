@@ -14,7 +14,7 @@ import numpy as np
 from perflab.core.guard import ABSENT
 from perflab.fusion.arguments import Arguments
 from perflab.fusion.part import Part
-from perflab.fusion.refusals import Break, passing_refusal
+from perflab.fusion.refusals import Break, errstate_refusal
 from perflab.fusion.tracing import functions, torch_rules
 from perflab.fusion.tracing.arrays import LazyArrays
 from perflab.fusion.tracing.boundary import Boundary, is_immutable
@@ -174,7 +174,9 @@ class Run:
         """Raises for a call that is not fused."""
         function, memory, on_tensors = call.function, self.memory, self._library == "torch"
         rule, is_elementwise = (torch_rules if on_tensors else functions).rule_for(function)
-        if refusal := Break(self._arrays.leak) if self._arrays.leak else passing_refusal():
+        if self._arrays.leak:
+            raise Unsupported(self._arrays.leak)
+        if refusal := errstate_refusal():
             raise Unsupported(refusal.reason, refusal.excused)
         selection = next((each for each in call.lazy if each.mask), None)
         if selection and not is_elementwise and function is not operator.setitem:
