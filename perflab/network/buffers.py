@@ -73,5 +73,6 @@ def _adds_inline(conv: Conv, choice: Choice) -> bool:
     """Whether the microkernel itself adds its one residual."""
     subject: Any = choice.candidate(conv).subject
     epilogue, (_, *operands, output) = conv.with_epilogue(subject[1], choice.target).epilogue, choice.specs(conv)
-    is_able = epilogue and epilogue.inline and issubclass(subject[0].code, Im2col | DirectChannels)
-    return bool(is_able) and operands == [output] and output == Spec.dense(output.shape, output.dtype, "channels_last")
+    is_able = issubclass(subject[0].code, Im2col | DirectChannels)
+    adds = is_able and epilogue and epilogue.inline and epilogue.inline.addend
+    return bool(adds) and operands[-1] == output == Spec.dense(output.shape, output.dtype, "channels_last")

@@ -24,6 +24,7 @@ from perflab.fusion.problem import FusedProblem
 from perflab.network.layouts import one_for_each_inner_axis, steps_for_images
 from perflab.network.nodes import Attention, Conv, Elementwise, Foreign, Network, Node, Product, Unary
 from perflab.network.placement import Placement
+from perflab.network.pricing import formula_seconds
 from perflab.network.values import Value
 from perflab.ops.conv.cpu.convolution import COLD_CALLS
 from perflab.runtime.planner import plan_on
@@ -42,8 +43,8 @@ class Choice:
         self._placements: dict[tuple[Value, Shape | None], Placement] = {}
         self._temporaries: dict[Node, list[Value]] = {}
         weights = sum(node.weight.nbytes for node in self._nodes if isinstance(node, Conv))
-        # The tensors, the scratch and whatever else runs on this processor want the rest of the last cache.
-        self.cold = weights > target.l3_bytes / 4
+        # Even from the last cache, which all else on this processor shares, weights arrive too late unless prefetched.
+        self.cold = weights > target.l2_bytes
         self._choose_layouts(network.fixed())
 
     def spec(self, value: Value) -> Spec:
@@ -62,10 +63,10 @@ class Choice:
 
         A piece of a band runs on one thread.
         """
-        plan = plan_on(
-            node.problem(self.specs(node), self.cold), replace(self.target, threads=1) if is_piece else self.target
-        )
-        able = (_in_chain(each) for each in plan.candidates if not each.rejected and _can_join(each))
+        target = replace(self.target, threads=1) if is_piece else self.target
+        problem = node.problem(self.specs(node), self.cold)
+        plan, formulas = plan_on(problem, target), formula_seconds(node, problem, target)
+        able = (_in_chain(each, formulas) for each in plan.candidates if not each.rejected and _can_join(each))
         return min(able, key=attrgetter("seconds"))
 
     def seconds(self, node: Node) -> float:
@@ -138,8 +139,8 @@ class Choice:
                 self.steps[root] = usual[root]
 
 
-def _in_chain(candidate: Candidate) -> Candidate:
-    terms = {term: seconds for term, seconds in candidate.terms.items() if term != COLD_CALLS}
+def _in_chain(candidate: Candidate, formulas: dict[str, float]) -> Candidate:
+    terms = {term: seconds for term, seconds in candidate.terms.items() if term != COLD_CALLS} | formulas
     return replace(candidate, seconds=sum(terms.values()), terms=terms)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from perflab.network.attention import with_attention
 from perflab.network.nodes import Conv, Elementwise, Foreign, Network, Node
+from perflab.network.pooling import averaged_first
 from perflab.network.resizing import with_labels
 from perflab.network.values import Term, Value
 from perflab.network.views import reframed, without_copies
@@ -38,7 +39,7 @@ def folded(network: Network) -> Network:
     network is folded once.
     """
     network = _merged(reframed(with_labels(pruned(network))), Elementwise, only=_scales_or_shifts)
-    network = _merged(network, Conv, epilogues=False)
+    network = averaged_first(_merged(network, Conv, epilogues=False))
     network = _merged(with_attention(_merged(network, Elementwise)), Conv)
     return without_copies(_merged(network, Elementwise, only=lambda node: True))
 

@@ -65,9 +65,9 @@ def linked(node: Node, choice: Choice, store: Store, is_piece: bool = False) -> 
 
 
 def _linked_bands(node: Banded, choice: Choice, store: Store) -> Link:
-    def pieces_of(band: list[Conv]) -> list[Piece]:
+    def pieces_of(band: Sequence[Node]) -> list[Piece]:
         places = {root: (place, 0) for place, root in enumerate(node.arrays)}
-        places |= {piece.output: (BUFFER, start) for piece, start in zip(band[:-1], starts, strict=False)}
+        places |= {piece.output: (BUFFER, start) for piece, start in zip(band, starts[:-1], strict=False)}
         pieces = []
         for piece in band:
             link = linked(piece, choice, store, is_piece=True)
@@ -76,7 +76,7 @@ def _linked_bands(node: Banded, choice: Choice, store: Store) -> Link:
             kept.append((link, link.packed()))
         return pieces
 
-    by_member = list(zip(*node.bands, strict=True))[:-1]
+    by_member = [pieces for pieces in zip(*node.bands, strict=True) if not pieces[0].output.base]
     sizes = [round_up(max(choice.spec(piece.output).nbytes for piece in pieces), CACHE_LINE) for pieces in by_member]
     starts, kept = [0, *accumulate(sizes)], list[Any]()
     job = job_of_bands(list(map(pieces_of, node.bands)), starts[-1], choice.target.threads, kept)

@@ -17,6 +17,7 @@ from perflab.backends.cpu.pool import current_target
 from perflab.network.bands import banded
 from perflab.network.buffers import arrange, extent, lifetimes
 from perflab.network.choice import Choice
+from perflab.network.gates import with_prologues
 from perflab.network.linking import Link, Store, links_of
 from perflab.network.nodes import Foreign, Network, Node
 from perflab.network.plan import Step, steps_of_node
@@ -41,7 +42,7 @@ class Pass:
     def __init__(self, network: Network, library: Library, store: Store) -> None:
         self.library, self.inputs, self.outputs, self._store = library, network.inputs, network.outputs, store
         self.choice, self.shared = Choice(network, current_target()), network.shared()
-        self.nodes = banded(network, self.choice)
+        self.nodes = with_prologues(banded(network, self.choice), self.shared, self.choice)
         self.offsets, self.arena_bytes = arrange(self.nodes, self.shared, self.choice)
         self._steps = [steps_of_node(node, self.choice) for node in self.nodes]
         self.steps = tuple(step for steps in self._steps for step in steps)

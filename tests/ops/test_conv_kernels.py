@@ -224,6 +224,58 @@ def test_an_epilogue_reads_a_residual_and_a_value_for_each_channel(machine, kern
     assert_close(out, np.maximum(reference(problem, *inputs) + residual, 0) * scale)
 
 
+def with_depth(problem, taps, stride):
+    """The same conv on volumes of five planes."""
+    (*outer, rows, columns), (*filters, down, across) = problem.input_shape, problem.weight_shape
+    options = (stride, *problem.stride), ((taps // 2,) * 2, *problem.padding), (1, *problem.dilation), problem.groups
+    checked = ConvOptions.checked((*filters, taps, down, across), *options)
+    return ConvProblem.of(checked, (*outer, 5, rows, columns), problem.dtype, problem.layout, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", ["direct_channels", "gemm_im2col", "gemm_taps", "gemm_1x1", "winograd_f2"])
+@settings(max_examples=8)
+@given(data=st.data(), small_caches=st.booleans(), depth_stride=st.integers(0, 2))
+def test_a_prologue_makes_the_input_but_not_its_padding(machine, kernel, data, small_caches, depth_stride):
+    """From a gate for each image and channel, and a whole array. A bright spot has Winograd pack its window again."""
+    machine(**TINY_CACHES if small_caches else {})
+    problem = replace(data.draw(problems(kernel)), layout="channels_last")
+    if depth_stride:
+        problem = with_depth(problem, 1 if kernel in ("gemm_taps", "gemm_1x1") else 3, depth_stride)
+    (x, weight, bias), shape = problem.random_inputs(), problem.input_shape
+    x[(0,) * x.ndim] = 1e4
+    gate = np.broadcast_to(guarded(randn(*shape[:2], *[1] * problem.rank)), shape)
+    other, residual = (guarded(channels_last(randn(*each, seed=1))) for each in (shape, problem.output_shape))
+
+    def formula(function, places):
+        part = single_loop(function, [randn(3) for _ in places])
+        operands = tuple(places[each] if isinstance(each, int) else each.tobytes() for each in part.operands)
+        return epilogue_of(part.graph, operands, 256)
+
+    prologue = formula(lambda x, gate, other: x * gate + other + 1, (SUMS, 3, 4))
+    planned = replace(problem, prologue=prologue, epilogue=formula(np.add, (SUMS, 5)))
+    answers, quickest = [], offered(kernel, planned)[0]
+    for threads in (1, 3):
+        perflab.set_num_threads(threads)
+        out = guarded(arranged(np.full(problem.output_shape, np.nan, np.float32), problem.layout))
+        arrays = [guarded(x), weight, bias, gate, other, residual, out]
+        executable = plan_for(planned, quickest)[quickest].build([Spec.of(array).steps for array in arrays])
+        for place, packing in executable.packings.items():
+            arrays[place] = packing.pack(arrays[place])
+        executable.run(*arrays)
+        answers.append(out)
+    made = x * gate + other + 1
+    terms = reference(problem, abs(made), abs(weight), abs(bias)) + abs(residual)
+    assert (abs(answers[0] - reference(problem, made, weight, bias) - residual) <= 1e-4 * terms).all()
+    np.testing.assert_array_equal(*answers)
+
+
+@pytest.mark.parametrize("kernel", ["direct_pixels", "gemm_1x1_pixels", "depthwise_3x3", "grouped_3x3"])
+def test_a_kernel_that_cannot_apply_a_prologue_says_so(kernel):
+    prologue = epilogue_of(single_loop(np.negative, [randn(3)]).graph, (SUMS,), 64)
+    assert "prologue" in plan_for(replace(awkward_problem(kernel), prologue=prologue))[kernel].rejected
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["direct_channels", "gemm_1x1", "winograd_f4", "depthwise_3x3"])
 def test_a_residual_and_a_clamp_need_no_loop_of_their_own(machine, kernel):

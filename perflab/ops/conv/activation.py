@@ -1,21 +1,26 @@
 """A traced function as the last step of a conv kernel."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
+from perflab.backends.cpu.compiler import Routine
 from perflab.backends.cpu.pool import current_target
+from perflab.core.layout import ceil_divide
 from perflab.fusion.arguments import delivered
 from perflab.fusion.fuse import FusedFunction, fuse
 from perflab.fusion.graph import Graph, Step
 from perflab.fusion.refusals import Break, passing_refusal
 from perflab.fusion.tracing.trace import rehearse_loop
-from perflab.fusion.variant import Variant, span_of
+from perflab.fusion.variant import Motion, Variant, span_of
 from perflab.ops.conv.cpu.epilogue import CONSTANT, SUMS, Epilogue, Inline
 from perflab.ops.conv.cuda.finish import finish_in_place
 from perflab.runtime.arrays import beside, is_on_gpu, on_host, view_of
+
+# What a step of a loop costs beside its lanes, as a share of the widest step.
+STEP_OVERHEAD = 0.1
 
 
 class Activation:
@@ -87,7 +92,7 @@ def epilogue_of(graph: Graph, operands: tuple[int | bytes, ...], span_bytes: int
     itemsizes = tuple(dtype.itemsize for dtype in (*graph.operand_types, *graph.output_types))
     constants = np.frombuffer(b"".join(words), np.int64)
     return Epilogue(
-        lambda motions: Variant(graph, motions, span_bytes).routine(),
+        partial(_loop, graph, span_bytes),
         places,
         itemsizes,
         constants,
@@ -95,6 +100,19 @@ def epilogue_of(graph: Graph, operands: tuple[int | bytes, ...], span_bytes: int
         graph,
         finish_in_place,
     )
+
+
+def _loop(graph: Graph, span_bytes: int, motions: tuple[Motion, ...], length: int | None) -> Routine:
+    """Short rows would leave most of a wide step empty, so those of a known `length` get the span that suits them."""
+    widest = Variant(graph, motions, span_bytes)
+    if length is None:
+        return widest.routine()
+
+    def cost(variant: Variant) -> float:
+        return ceil_divide(length, variant.lanes) * (variant.lanes + STEP_OVERHEAD * widest.lanes)
+
+    spans = [span for span in (span_bytes // 2, span_bytes // 4) if span >= current_target().vector_bytes]
+    return min([widest, *(widest._replace(span_bytes=span) for span in spans)], key=cost).routine()
 
 
 def _inline(graph: Graph, operands: tuple[int | bytes, ...]) -> Inline | None:

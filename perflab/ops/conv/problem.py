@@ -101,7 +101,7 @@ class ConvProblem(ConvOptions, Problem):
     `epilogue` is the compiled activation. It changes what is built, but not which kernel is chosen.
 
     Inside a forward pass a layer may write the other layout, and its weights may be `cold`: pushed out of the caches
-    by the other layers' since it last ran.
+    by the other layers' since it last ran. It may also have a `prologue`: a formula that turns x into the conv's input.
     """
 
     input_shape: Shape
@@ -111,6 +111,7 @@ class ConvProblem(ConvOptions, Problem):
     epilogue: Any = field(default=None, repr=False)
     changes_layout: bool = field(default=False, repr=False)
     cold: bool = field(default=False, repr=False)
+    prologue: Any = field(default=None, repr=False)
 
     @property
     def operation(self) -> str:

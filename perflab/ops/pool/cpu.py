@@ -27,6 +27,10 @@ def larger(so_far: Vector, value: Vector) -> Vector:
     return where(value != value, value, max(value, so_far))
 
 
+def add_four(a: Vectors, b: Vectors) -> Vectors:
+    return a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]
+
+
 class Rows(NamedTuple):
     """The output, whose volumes have `size`, as so many `tasks`. Its `channels` make so many `runs` of `run`."""
 
@@ -101,16 +105,21 @@ class Pooling(Design):
         deep, down = self.deep + 3 * plane, self.down + 3 * row
         x += image * self.x[0] + first * self.x[1] + deep[0] * self.x[2] + down[0] * self.x[3]
         out += image * self.out[0] + first * self.out[1] + plane * self.out[2] + row * self.out[3]
-        in_fours = channels - channels % (4 * lanes) if self.x[1] == self.out[1] == 1 and not self.averages else 0
+        in_fours = channels - channels % (4 * lanes) if self.x[1] == self.out[1] == 1 else 0
         for column in range(width):
             across = self.across + 3 * column
             window, target, taps = x + across[0] * self.x[4], out + column * self.out[4], (deep[1], down[1], across[1])
+            divisor = deep[2] * down[2] * across[2]
             for c in starts(in_fours, 4 * lanes):
-                store_each(target + c, lanes, self.four_largest(window + c, taps))
+                if self.averages:
+                    p, q, r, s = self.four_totals(window + c, taps)
+                    store_each(target + c, lanes, (p / divisor, q / divisor, r / divisor, s / divisor))
+                else:
+                    store_each(target + c, lanes, self.four_largest(window + c, taps))
             for rest in starts(channels - in_fours, lanes):
                 c, count = in_fours + rest, channels - in_fours - rest
                 if self.averages:
-                    result = self.total(window + c * self.x[1], taps, count) / (deep[2] * down[2] * across[2])
+                    result = self.total(window + c * self.x[1], taps, count) / divisor
                 else:
                     result = self.largest(window + c * self.x[1], taps, count)
                 if self.out[1] == 1:
@@ -131,6 +140,21 @@ class Pooling(Design):
                     row += self.tap(window + self.offset(d, i, j), count)
                 plane += row
             total += plane
+        return total
+
+    @compiled
+    def four_totals(self, window: Pointer, taps: Shape) -> Vectors:
+        """Of four whole vectors at once, each added up as `total` does."""
+        zero = splat(window, 0.0)
+        total = zero, zero, zero, zero
+        for d in range(taps[0]):
+            plane = zero, zero, zero, zero
+            for i in range(taps[1]):
+                row = zero, zero, zero, zero
+                for j in range(taps[2]):
+                    row = add_four(row, load_each(window + self.offset(d, i, j), lanes_of(window), 4))
+                plane = add_four(plane, row)
+            total = add_four(total, plane)
         return total
 
     @compiled

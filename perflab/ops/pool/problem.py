@@ -15,7 +15,10 @@ from perflab.core.problem import Problem, Spec
 
 
 class Windows(NamedTuple):
-    """Along one axis. With no `size` the windows are adaptive: they share the input among the `outputs`."""
+    """Along one axis. With no `size` the windows are adaptive: they share the input among the `outputs`.
+
+    Such windows may have a `divisor` in place of their lengths, when they are one part of a longer average.
+    """
 
     outputs: int
     size: int = 0
@@ -23,6 +26,7 @@ class Windows(NamedTuple):
     padding: int = 0
     dilation: int = 1
     counts_padding: bool = False
+    divisor: int = 0
 
     def table(self, inputs: int) -> np.ndarray:
         """For each output: its first input, its number of inputs, and this axis's factor of an average's divisor."""
@@ -30,7 +34,7 @@ class Windows(NamedTuple):
         if not self.size:
             first = at * inputs // self.outputs
             taps = -(-(at + 1) * inputs // self.outputs) - first
-            return np.stack([first, taps, taps], axis=1)
+            return np.stack([first, taps, np.full_like(taps, self.divisor) if self.divisor else taps], axis=1)
         start = at * self.stride - self.padding
         skipped = np.maximum(-(start // self.dilation), 0)
         taps = np.minimum(-((start - inputs) // self.dilation), self.size) - skipped

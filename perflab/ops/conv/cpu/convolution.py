@@ -28,7 +28,7 @@ from perflab.backends.cpu.traffic import summed, threads_for, traffic
 from perflab.core.kernel import Executable, Packing, Work
 from perflab.core.layout import Layout, Shape, arranged, ceil_divide, dense_strides, layout_of, round_up
 from perflab.core.target import Target
-from perflab.ops.conv.cpu.epilogue import NO_SWEEP
+from perflab.ops.conv.cpu.epilogue import NO_SWEEP, Sweep
 from perflab.ops.conv.cpu.grid import Blocking, Coordinates, Grid, Strides
 from perflab.ops.conv.cpu.operands import BlockEpilogue, Input, Results, WeightForm, Weights, Window
 from perflab.ops.conv.cpu.stack import Stack
@@ -41,25 +41,28 @@ ROWS_TO_HIDE_MEMORY = 32
 MAX_ROWS_TO_PREFETCH = 256
 # A calibration calls cold layers from Python, which is then cold too. A chain of jobs does not pay that.
 COLD_CALLS = "cold calls"
+# The place of the first array after x, the weights and the bias.
+FIRST_OPERAND = 3
 # The bias, as an array of the output's shape.
 _BIAS = Strides(volume=0, plane=0, channel=1, row=0, column=0)
 
 
 @dataclass(frozen=True)
 class Arrays:
-    """The strides of x, of the epilogue's further `operands`, and of the output.
+    """The strides of x, of the prologue's operands `beside_x`, of the epilogue's `operands`, and of the output.
 
-    That of x's planes leads to the first that the next plane of the output sees. Its own lie `x_plane` apart.
+    That of an input's planes leads to the first that the next plane of the output sees. x's own lie `x_plane` apart.
     """
 
     x: Strides
     x_plane: int
+    beside_x: Sequence[Strides]
     operands: Sequence[Strides]
     out: Strides
 
 
 class Convolution(Design):
-    """The `task` takes x, the weights, the bias, all arrays for the epilogue, and the output.
+    """The `task` takes x, the weights, the bias, all arrays for the prologue and the epilogue, and the output.
 
     `given` is the problem as it was posed, with so many `channels` in a group. `problem` is that of its planes, as a
     batch of images. If it `converts`, the arrays have a narrower type than the arithmetic.
@@ -91,8 +94,10 @@ class Convolution(Design):
         self.converts = self.dtype != given.dtype
         # With one channel or one tap the two orders are the same, and count as channels-first.
         self.weight_layout = layout_of(given.weight_shape, strides[1]) if given.channels > 1 else "channels_first"
-        x, *operands, out = map(_by_planes, (strides[0], *strides[3:]))
-        self.arrays = Arrays(x._replace(plane=x.plane * self.stack.stride), x.plane, operands, out)
+        x, *further, out = map(_by_planes, (strides[0], *strides[FIRST_OPERAND:]))
+        count = given.prologue.array_count if given.prologue else 0
+        strided, *beside_x = (each._replace(plane=each.plane * self.stack.stride) for each in (x, *further[:count]))
+        self.arrays = Arrays(strided, x.plane, beside_x, further[count:], out)
 
     def needs_flat_filter(self) -> None:
         if not self.stack.is_flat:
@@ -167,7 +172,22 @@ class Convolution(Design):
         )
         reads = x.row * skip[0], x.column * skip[1], x.channel
         box = Box(extents, reads, strides, (self.stored, self.computed) if size else ())
-        return Window(source, box, strides, size, skip, packs, next_tap or extents[2] * strides[2])
+        if problem.prologue and (grid.is_depthwise or self.converts or not size or strides[2] != 1):
+            raise Rejected("a prologue needs a kernel that packs all its input, with vectors along the channels")
+        prologue = problem.prologue.sweep(box, self.steps_beside_x(), skip) if problem.prologue else NO_SWEEP
+        next_tap = next_tap or extents[2] * strides[2]
+        return Window(source, box, strides, size, skip, packs, next_tap, prologue, self.reserve_table(prologue))
+
+    def steps_beside_x(self) -> dict[int, Coordinates]:
+        """By place, for a position in the input."""
+        return {
+            place: Coordinates(volume, plane // self.stack.stride, channel * self.channels, row, column, channel)
+            for place, (volume, plane, channel, row, column) in enumerate(self.arrays.beside_x, FIRST_OPERAND)
+        }
+
+    def reserve_table(self, sweep: Sweep) -> int:
+        """Three 64-bit words for each array."""
+        return self.reserve(6 * sweep.length)
 
     def place_results(self, grid: Grid, strides: Shape, size: int, in_place: bool) -> Results:
         """Results have `strides` in `size` elements of scratch, unless they can be written `in_place`."""
@@ -247,15 +267,18 @@ class Convolution(Design):
     ) -> BlockEpilogue:
         """Takes the epilogue into the kernel's own arithmetic if it can. `can_add` is asked of a residual's steps."""
         epilogue = self.problem.epilogue
-        operands = [self.grid.steps_of(operand) for operand in self.arrays.operands]
+        operands = dict(
+            enumerate(map(self.grid.steps_of, self.arrays.operands), FIRST_OPERAND + len(self.arrays.beside_x))
+        )
         if epilogue and epilogue.inline and can_clamp:
             addend, bounds = epilogue.inline
-            steps = operands[addend - 3] if addend else Coordinates()
+            steps = operands[addend] if addend else Coordinates()
             if not addend or (not self.converts and can_add(steps)):
                 return BlockEpilogue(True, addend, steps, np.array(bounds, self.dtype), NO_SWEEP, 0)
-        sweep = epilogue.sweep(self.results.box, operands) if epilogue else NO_SWEEP
+        block = Box(self.results.box.extents, self.results.strides, self.results.strides, ())
+        sweep = epilogue.sweep(block, operands) if epilogue else NO_SWEEP
         unbounded = np.array(UNBOUNDED, self.dtype)
-        return BlockEpilogue(False, 0, Coordinates(), unbounded, sweep, self.reserve(6 * sweep.length))
+        return BlockEpilogue(False, 0, Coordinates(), unbounded, sweep, self.reserve_table(sweep))
 
     def link_gemm(
         self, gemm: Gemm, epilogue: BlockEpilogue, channels: np.ndarray, rows: np.ndarray, columns: np.ndarray

@@ -29,7 +29,7 @@ from perflab.ops.conv.cpu.convolution import Convolution
 from perflab.ops.conv.cpu.depthwise_blocks import block_depthwise
 from perflab.ops.conv.cpu.depthwise_tiles import ARGUMENTS, Along, DepthwiseTile, depthwise_schedule
 from perflab.ops.conv.cpu.grid import Block, Grid
-from perflab.ops.conv.cpu.operands import BlockEpilogue, Results, Weights, Window
+from perflab.ops.conv.cpu.operands import BlockEpilogue, Results, Source, Weights, Window
 
 # Eight accumulators keep the multiply-add units busy. Seven divides the sizes that halving 224 gives.
 TILE_LENGTHS = (8, 7, 4, 1)
@@ -253,7 +253,7 @@ class Depthwise(Convolution):
             if is_padded:
                 clear(scratch, self.window.size)
             rows, columns = source.seen_by(block)
-            self.window.pack(block, x, scratch, (0, 0), (rows, columns, block.filters))
+            self.window.pack(block, Source(x, arrays, scratch), scratch, (0, 0), (rows, columns, block.filters))
             image = Image(scratch, self.in_window, 0, 0, (rows, columns))
 
         results = self.results.of(block, out, scratch)

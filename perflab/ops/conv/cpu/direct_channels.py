@@ -14,13 +14,18 @@ import numpy as np
 
 from perflab.backends.cpu.gemm.macrokernel import BLOCK_SIZES, Gemm, Macrokernel, Product, choose_tile
 from perflab.backends.cpu.gemm.pack import Packer
+from perflab.backends.cpu.memory import odd_lines
 from perflab.backends.cpu.records import compiled
 from perflab.backends.cpu.types import Pointer
 from perflab.core.kernel import Executable, Work
+from perflab.core.layout import Shape
 from perflab.ops.conv.cpu.blocks import block_output
 from perflab.ops.conv.cpu.convolution import Convolution
 from perflab.ops.conv.cpu.grid import Grid
-from perflab.ops.conv.cpu.operands import BlockEpilogue, Results, Weights, Window
+from perflab.ops.conv.cpu.operands import BlockEpilogue, Results, Source, Weights, Window
+
+# Each plane of a window is one more cache line for every row of the filter.
+MAX_PLANES = 12
 
 
 class DirectChannels(Convolution):
@@ -46,20 +51,27 @@ class DirectChannels(Convolution):
         self.weights = self.packed_weights(self.grid, packer, tile.k)
 
         rows, columns = problem.window_of(blocking.block)
-        pixel = self.tap_pitch()
-        row = columns * pixel
-        self.window = self.place_window(self.grid, (rows, columns, self.channels), (row, pixel, 1), rows * row)
+        row, pixel, channel = strides = self.window_strides(rows, columns)
+        size = rows * row if channel == 1 else problem.channels * channel
+        self.window = self.place_window(self.grid, (rows, columns, self.channels), strides, size)
         self.results = self.place_results_by_pixel(self.grid)
         products = [Product(shape.columns, shape.filters, shape.rows * shape.times) for shape in blocking.shapes()]
         self.gemm = Gemm(tile, products, (stride_y * row, stride_x * pixel), self.results.strides[:2])
+
+    def window_strides(self, rows: int, columns: int) -> Shape:
+        """A first layer's few planes stay apart. They are then copied by vectors, and not element by element."""
+        x, problem = self.arrays.x, self.problem
+        if x.column == 1 and problem.channels <= MAX_PLANES and not problem.prologue:
+            return columns, 1, odd_lines(rows * columns, self.lanes)
+        return columns * self.tap_pitch(), self.tap_pitch(), 1
 
     def arithmetic(self) -> Iterator[Work]:
         return self.gemm.work()
 
     def build(self) -> Executable:
         tap_rows, tap_columns = self.problem.tap_positions
-        row, column, _ = self.window.strides
-        offsets = np.arange(self.channels), tap_rows * row, tap_columns * column
+        row, column, channel = self.window.strides
+        offsets = np.arange(self.channels) * channel, tap_rows * row, tap_columns * column
         self.epilogue = self.place_epilogue(can_add=lambda steps: steps.filter == 1)
         self.macrokernel = self.link_gemm(self.gemm, self.epilogue, *offsets)
         return self.executable()
@@ -71,7 +83,7 @@ class DirectChannels(Convolution):
         block = self.grid.locate(index, 0)
         rows, columns = self.window.input.seen_by(block)
         self.window.clear_padding(block, scratch)
-        self.window.pack(block, x, scratch, (0, 0), (rows, columns, self.channels))
+        self.window.pack(block, Source(x, arrays, scratch), scratch, (0, 0), (rows, columns, self.channels))
 
         results = self.results.of(block, out, scratch)
         weights, bias = self.weights.of(block, weights, bias)

@@ -29,7 +29,7 @@ from perflab.core.layout import Shape, pieces, round_up
 from perflab.ops.conv.cpu.blocks import block_output
 from perflab.ops.conv.cpu.convolution import Convolution
 from perflab.ops.conv.cpu.grid import Grid
-from perflab.ops.conv.cpu.operands import BlockEpilogue, Results, Weights, Window
+from perflab.ops.conv.cpu.operands import BlockEpilogue, Results, Source, Weights, Window
 
 # Copying a result out costs about as much as so many steps of its sum.
 COPY_STEPS = 6
@@ -141,7 +141,7 @@ class DirectPixels(Convolution):
         extents = block.rows + phases.reach[0], block.columns + phases.reach[1], self.channels
         for phase in range(self.window.packs):
             shift = phases.shifts[2 * phase], phases.shifts[2 * phase + 1]
-            self.window.pack(block, x, scratch + phase * phases.size, shift, extents)
+            self.window.pack(block, Source(x, arrays, scratch), scratch + phase * phases.size, shift, extents)
 
         results = self.results.of(block, out, scratch)
         weights, bias = self.weights.of(block, weights, bias)

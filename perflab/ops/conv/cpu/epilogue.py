@@ -2,10 +2,12 @@
 
 The loop's other operands are constants, or further arrays of the job. Those are read at the block's coordinates, so
 one can be a residual, or a value for each channel.
+
+A prologue is the same kind of loop over the input. It packs a block's window, in place of the plain copy.
 """
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,13 +32,13 @@ class Inline(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Epilogue:
-    """`loop(motions)` gives the routine of a fused loop, for arrays that move so along its rows.
+    """`loop(motions, length)` gives the routine of a fused loop, for arrays that move so along rows of that length.
 
-    It has an entry in `places` and in `itemsizes` for each operand and then for its result. A place is `SUMS`,
-    `CONSTANT` for the operand's word of `constants`, or the position of an array among the job's. Such arrays come
-    between the bias and the output, broadcast to the output's shape. If the loop does no more than a kernel can do
-    `inline`, it need not run. GPU kernels are compiled with its `graph`, and `on_gpu(problem, result)` applies it
-    to another kernel's result.
+    It has an entry in `places` and in `itemsizes` for each operand and then for its result. A place is `SUMS`
+    (x, in a prologue), `CONSTANT` for the operand's word of `constants`, or the position of an array among the job's.
+    Such arrays come between the bias and the output: first the prologue's, broadcast to x's shape, and then the
+    epilogue's, broadcast to the output's. If the loop does no more than a kernel can do `inline`, it need not run. GPU
+    kernels are compiled with its `graph`, and `on_gpu(problem, result)` applies it to another kernel's result.
     """
 
     loop: Callable[..., Any]
@@ -51,21 +53,33 @@ class Epilogue:
         """For results that no task of ours has made. There must be no further arrays."""
         result, table = np.array(values, dtype, order="C"), np.zeros((len(self.places), 3), np.int64)
         table[:, 0] = [self._constant(i) if place else result.ctypes.data for i, place in enumerate(self.places)]
-        loop = self.loop(tuple("broadcast" if place else "contiguous" for place in self.places))
+        loop = self.loop(tuple("broadcast" if place else "contiguous" for place in self.places), None)
         ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(int(loop))(1, result.size, table.ctypes.data)
         return result
 
-    def sweep(self, results: Box, steps: Sequence[Coordinates]) -> "Sweep":
-        """`steps` are those of the job's further arrays."""
-        axes = tuple(sorted(range(3), key=lambda axis: (results.extents[axis] > 1, -abs(results.reads[axis]))))
-        table, motions = [], []
+    @property
+    def array_count(self) -> int:
+        return len({place for place in self.places if place > 0})
+
+    def sweep(self, box: Box, steps: Mapping[int, Coordinates], skip: Shape = (1, 1)) -> "Sweep":
+        """From the side of the `box` that is read to the side that is written.
+
+        `steps` are those of the job's further arrays, by place. The box holds every `skip`-th row and column of them.
+        """
+        axes = tuple(sorted(range(3), key=lambda axis: (box.extents[axis] > 1, -abs(box.writes[axis]))))
+        table, motions, length, one_row = [], [], box.extents[axes[2]], True
         for i, (place, size) in enumerate(zip(self.places, self.itemsizes, strict=True)):
-            own = steps[place - 3] if place > 0 else Coordinates()
-            plane, row, step = in_order(results.reads if place == SUMS else own.within_block, axes)
+            own = steps.get(place, Coordinates())
+            strides = own.row * skip[0], own.column * skip[1], own.filter
+            if place == SUMS:
+                strides = box.writes if i == len(self.places) - 1 else box.reads
+            plane, row, step = in_order(strides, axes)
             table.append((place, self._constant(i), plane * size, row, step, *(each * size for each in own)))
             motions.append("contiguous" if step == 1 else "strided" if step or place == SUMS else "broadcast")
-        apply = routine(apply_epilogue, NO_SWEEP, tuple(Coordinates()), axes, 0, INTEGERS, INTEGERS)
-        return Sweep(apply, self.loop(tuple(motions)), np.array(table, np.int64), len(table), axes, self.constants)
+            one_row &= row == length * step
+        apply = routine(run_sweep, NO_SWEEP, tuple(Coordinates()), axes, 0, 0, INTEGERS, INTEGERS)
+        loop = self.loop(tuple(motions), None if one_row else length)
+        return Sweep(apply, loop, np.array(table, np.int64), len(table), axes, self.constants)
 
     def _constant(self, operand: int) -> int:
         return self.constants.ctypes.data + 8 * operand
@@ -89,12 +103,17 @@ class Sweep(NamedTuple):
 NO_SWEEP = Sweep(0, 0, np.zeros(0, np.int64), 0, (0, 1, 2), np.zeros(0, np.int64))
 
 
-def apply_epilogue(sweep: Sweep, at: Shape, extents: Shape, sums: int, arrays: Pointer, table: Pointer) -> int:
+def run_sweep(
+    sweep: Sweep, at: Shape, extents: Shape, source: int, target: int, arrays: Pointer, table: Pointer
+) -> int:
     """`table` is scratch for what the loop takes: each array's address, row stride and step."""
     (planes, rows, length), one_row = in_order(extents, sweep.axes), True
     for i in range(sweep.length):
         array, entry = sweep.arrays + 11 * i, table + 3 * i
-        entry[0] = sums if array[0] == SUMS else array[1] if array[0] == CONSTANT else data_of(arrays[array[0]])
+        if array[0] == SUMS:
+            entry[0] = target if i == sweep.length - 1 else source
+        else:
+            entry[0] = array[1] if array[0] == CONSTANT else data_of(arrays[array[0]])
         entry[1], entry[2] = array[3], array[4]
         for axis, coordinate in enumerate(at):
             entry[0] += coordinate * array[5 + axis]

@@ -14,13 +14,16 @@ from perflab.ops.conv.problem import ConvProblem
 
 
 def flattened(design: Convolution) -> tuple[ConvProblem, Arrays]:
-    problem, x = design.problem, design.arrays.x
+    problem, given = design.problem, design.arrays
     if design.given.taps > 1:
         raise Rejected("needs a 1x1 filter")
     if design.given.is_padded:
         raise Rejected("needs no padding")
-    x = x._replace(row=x.row * problem.stride[0], column=x.column * problem.stride[1])
-    arrays = [x, *design.arrays.operands, design.arrays.out]
+    stride_y, stride_x = problem.stride
+    inputs = [
+        each._replace(row=each.row * stride_y, column=each.column * stride_x) for each in (given.x, *given.beside_x)
+    ]
+    arrays = [*inputs, *given.operands, given.out]
     planes, _, rows, columns = problem.output_shape
     lengths = {"row": rows, "plane": planes}
     for axis, length in lengths.items():
@@ -32,8 +35,8 @@ def flattened(design: Convolution) -> tuple[ConvProblem, Arrays]:
         elif length > 1:
             break
     shape = lengths["plane"], problem.input_shape[1], lengths["row"], columns
-    x, *operands, out = arrays
-    return replace(problem, input_shape=shape, stride=(1, 1)), replace(design.arrays, x=x, operands=operands, out=out)
+    (x, *beside_x), (*operands, out) = arrays[: len(inputs)], arrays[len(inputs) :]
+    return replace(problem, input_shape=shape, stride=(1, 1)), Arrays(x, given.x_plane, beside_x, operands, out)
 
 
 class AlongChannels(Im2col):

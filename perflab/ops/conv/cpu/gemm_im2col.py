@@ -23,7 +23,7 @@ from perflab.core.layout import Shape
 from perflab.ops.conv.cpu.blocks import block_output
 from perflab.ops.conv.cpu.convolution import Convolution
 from perflab.ops.conv.cpu.grid import Grid
-from perflab.ops.conv.cpu.operands import BlockEpilogue, Results, Weights, Window
+from perflab.ops.conv.cpu.operands import BlockEpilogue, Results, Source, Weights, Window
 
 
 class Patch(NamedTuple):
@@ -66,7 +66,7 @@ class Im2col(Convolution):
         rows, columns, _ = blocking.block
         x_steps = x.row * problem.stride[0], x.column * problem.stride[1], x.channel
         is_pointwise = self.given.taps == 1 and not self.given.is_padded
-        in_place = is_pointwise and not self.converts and is_one_run(blocking.block, x_steps)
+        in_place = is_pointwise and not (self.converts or problem.prologue) and is_one_run(blocking.block, x_steps)
         self.patch = Patch(problem.filter_size, problem.dilation, self.tap_pitch())
         patch = problem.taps * self.patch.tap_pitch
         extents, strides = (rows, columns, self.channels), (columns * patch, patch, 1)
@@ -97,7 +97,13 @@ class Im2col(Convolution):
         taps_across = patch.filter_size[1]
         for tap in range(window.packs if window.box.copier else 0):
             shift = tap // taps_across * patch.dilation[0], tap % taps_across * patch.dilation[1]
-            window.pack(block, x, patches + tap * patch.tap_pitch, shift, (block.rows, block.columns, self.channels))
+            window.pack(
+                block,
+                Source(x, arrays, scratch),
+                patches + tap * patch.tap_pitch,
+                shift,
+                (block.rows, block.columns, self.channels),
+            )
 
         results = self.results.of(block, out, scratch)
         weights, bias = self.weights.of(block, weights, bias)

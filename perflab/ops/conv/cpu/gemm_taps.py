@@ -23,7 +23,7 @@ from perflab.core.layout import Shape
 from perflab.ops.conv.cpu.blocks import block_output
 from perflab.ops.conv.cpu.convolution import Convolution
 from perflab.ops.conv.cpu.grid import Grid
-from perflab.ops.conv.cpu.operands import BlockEpilogue, Results, Weights, Window
+from perflab.ops.conv.cpu.operands import BlockEpilogue, Results, Source, Weights, Window
 from perflab.ops.conv.cpu.stack import inside
 
 # With less padding than this, whole microkernels matter more.
@@ -125,7 +125,13 @@ class GemmTaps(Convolution):
             top, rows = inside(block.top + down, window.input.stride[0], block.rows, window.input.size[0])
             left, columns = inside(block.left + across, window.input.stride[1], block.columns, window.input.size[1])
             if rows and columns:
-                window.pack(block, x, scratch, (down, across), (block.rows, block.columns, self.channels))
+                window.pack(
+                    block,
+                    Source(x, arrays, scratch),
+                    scratch,
+                    (down, across),
+                    (block.rows, block.columns, self.channels),
+                )
                 a = scratch + (top * window.strides[0] + left * self.channels)
                 b = weights + tap * self.weights.steps.group
                 c = results + (top * row + left * column)

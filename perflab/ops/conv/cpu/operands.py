@@ -51,12 +51,21 @@ class Input(NamedTuple):
         return x + (offset(block, self.steps) + corner)
 
 
+class Source(NamedTuple):
+    """What a task packs its window from. A prologue also needs all the job's `arrays`, and the task's `scratch`."""
+
+    x: Pointer
+    arrays: Pointer
+    scratch: Pointer
+
+
 class Window(NamedTuple):
     """A block's `input`, packed with `strides` into the first `size` elements of scratch. With no size, x is read
     where it lies.
 
     A task `packs` so many boxes for each plane. A `box` holds every `skip`-th row and column of one plane, and that of
-    the next tap in depth starts `next_tap` further on.
+    the next tap in depth starts `next_tap` further on. A `prologue` does the box's copying, with its table in scratch
+    at `table_at`.
     """
 
     input: Input
@@ -66,6 +75,8 @@ class Window(NamedTuple):
     skip: Shape
     packs: int
     next_tap: int
+    prologue: Sweep
+    table_at: int
 
     @compiled
     def clear_padding(self, block: Block, scratch: Pointer) -> None:
@@ -74,17 +85,18 @@ class Window(NamedTuple):
             clear(scratch, self.size)
 
     @compiled
-    def pack(self, block: Block, x: Pointer, target: Pointer, shift: Shape, extents: Shape) -> None:
+    def pack(self, block: Block, source: Source, target: Pointer, shift: Shape, extents: Shape) -> None:
         """The same box of each plane under the filter."""
         stack = self.input.stack
         first, taps = stack.taps_inside(block.front)
         for tap in range(first, first + taps):
-            source = x + tap * stack.dilation * self.input.plane
-            self.pack_plane(block, source, target + tap * self.next_tap, shift, extents)
+            self.pack_plane(block, source, tap * stack.dilation, target + tap * self.next_tap, shift, extents)
 
     @compiled
-    def pack_plane(self, block: Block, x: Pointer, target: Pointer, shift: Shape, extents: Shape) -> None:
-        """Copy a box that starts `shift` from the corner of the block's window. What falls on padding is left alone."""
+    def pack_plane(
+        self, block: Block, source: Source, plane: int, target: Pointer, shift: Shape, extents: Shape
+    ) -> None:
+        """Copy a box that starts `shift` from the corner of a `plane` of the block's window. Padding is left alone."""
         skip_y, skip_x = self.skip
         down, across = shift
         rows, columns, channels = extents
@@ -93,10 +105,18 @@ class Window(NamedTuple):
         row, column = max(-(top // skip_y), 0), max(-(left // skip_x), 0)
         rows = min(rows, -((top - height) // skip_y)) - row
         columns = min(columns, -((left - width) // skip_x)) - column
-        if min(rows, columns) > 0:
-            start = (down + row * skip_y) * self.input.strides[0] + (across + column * skip_x) * self.input.strides[1]
-            target += row * self.strides[0] + column * self.strides[1]
-            self.box.copy(self.input.corner(block, x) + start, target, (rows, columns, channels))
+        if min(rows, columns) <= 0:
+            return
+        down, across = down + row * skip_y, across + column * skip_x
+        start = plane * self.input.plane + down * self.input.strides[0] + across * self.input.strides[1]
+        x, extents = self.input.corner(block, source.x) + start, (rows, columns, channels)
+        target += row * self.strides[0] + column * self.strides[1]
+        if self.prologue.apply:
+            at = block.at.volume, block.front + plane, block.at.group, block.top + down, block.left + across, 0
+            table = source.scratch + self.table_at
+            call(self.prologue.apply, self.prologue, at, extents, x, target, source.arrays, table)
+        else:
+            self.box.copy(x, target, extents)
 
 
 @dataclass(frozen=True)
@@ -163,4 +183,4 @@ class BlockEpilogue(NamedTuple):
     def apply(self, block: Block, results: Pointer, arrays: Pointer, scratch: Pointer) -> None:
         if self.sweep.apply:
             extents = block.rows, block.columns, block.filters
-            call(self.sweep.apply, self.sweep, block.at, extents, results, arrays, scratch + self.table_at)
+            call(self.sweep.apply, self.sweep, block.at, extents, results, results, arrays, scratch + self.table_at)

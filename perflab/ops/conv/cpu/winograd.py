@@ -47,7 +47,7 @@ from perflab.core.layout import Shape, ceil_divide, pieces, round_up
 from perflab.ops.conv.cpu.blocks import block_output
 from perflab.ops.conv.cpu.convolution import Convolution
 from perflab.ops.conv.cpu.grid import Block, Blocking, Grid
-from perflab.ops.conv.cpu.operands import BlockEpilogue, Results, Weights, Window
+from perflab.ops.conv.cpu.operands import BlockEpilogue, Results, Source, Weights, Window
 from perflab.ops.conv.cpu.stack import Stack
 from perflab.ops.conv.cpu.winograd_errors import Errors, larger
 from perflab.ops.conv.cpu.winograd_redo import Redo
@@ -263,10 +263,11 @@ class Winograd(Convolution):
         scratch[areas.has_planes] = 0.0 if areas.planes else 1.0
         errors.summarise(group + packer.filters_at, scratch)
 
+        given = Source(x, arrays, scratch)
         self.clear_margins(block, scratch)
         for plane in range(self.stack.window(images)):
             if self.stack.is_seen(plane, images):
-                self.fill_window(block, x, plane, scratch)
+                self.fill_window(block, given, plane, scratch)
                 rows, gains, sizes = transform.down.window(block.rows), group + packer.gains_at, errors.sizes
                 call(sizes.measuring, sizes, scratch, gains, plane, rows, errors.has_whole_filters(scratch))
                 points = inputs + plane * pitch * transform.square
@@ -298,7 +299,7 @@ class Winograd(Convolution):
                             shift = load(bias, square.first, square.filters)
                             energy = self.output_transform(source + f, scratch)
                             if self.is_in_doubt(block, square, source + f, energy, shift, group, scratch):
-                                self.fill_planes(block, x, images, scratch)
+                                self.fill_planes(block, given, images, scratch)
                                 self.redo_square(block, square, group, scratch)
                             self.store_square(block, square, shift, addend + f, target + f, scratch)
                         source += nr
@@ -324,16 +325,15 @@ class Winograd(Convolution):
                 clear(window + row * row_step, columns * pixel)
 
     @compiled
-    def fill_window(self, block: Block, x: Pointer, plane: int, window: Pointer) -> None:
+    def fill_window(self, block: Block, source: Source, plane: int, window: Pointer) -> None:
         if 0 <= block.front + plane < self.stack.length:
             rows, columns = self.transform.down.window(block.rows), self.transform.across.window(block.columns)
-            source = x + plane * self.window.input.plane
-            self.window.pack_plane(block, source, window, (0, 0), (rows, columns, self.channels))
+            self.window.pack_plane(block, source, plane, window, (0, 0), (rows, columns, self.channels))
         else:
             clear(window, self.window.size)
 
     @compiled
-    def fill_planes(self, block: Block, x: Pointer, images: int, scratch: Pointer) -> None:
+    def fill_planes(self, block: Block, source: Source, images: int, scratch: Pointer) -> None:
         """The window of every plane at once, unless this task has them already."""
         if scratch[self.areas.has_planes] == 0:
             scratch[self.areas.has_planes] = 1.0
@@ -341,7 +341,7 @@ class Winograd(Convolution):
                 if self.stack.is_seen(plane, images):
                     window = scratch + (self.areas.planes + plane * self.window.size)
                     self.clear_margins(block, window)
-                    self.fill_window(block, x, plane, window)
+                    self.fill_window(block, source, plane, window)
 
     @compiled
     def input_transform(
