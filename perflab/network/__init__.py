@@ -4,6 +4,7 @@ values.py    tensors, views of them, and elementwise formulas
 placement.py where a view lies, under each layout of its tensor
 nodes.py     what the graph is made of, and the problem that each node poses
 views.py     moves formulas ahead of views, and removes copies
+pointwise.py moves 1x1 convs ahead of resizes, and makes one of two
 attention.py finds attention that is written out
 folding.py   merges nodes: scales and shifts into weights, formulas into each other and into epilogues
 pooling.py   moves an average ahead of a 1x1 conv

@@ -1,6 +1,5 @@
 """Finds attention that a model has written out: a product, a scale and masks, a softmax, and another product."""
 
-from collections import Counter
 from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
@@ -24,7 +23,7 @@ class _Scores(NamedTuple):
 
 def with_attention(network: Network) -> Network:
     """Formulas must have been merged."""
-    reads = Counter(value.root for value in (*network.outputs, *(v for node in network.nodes for v in node.inputs)))
+    reads = network.reads()
     makers = {node.output: node for node in network.nodes if not node.output.base and reads[node.output] == 1}
     replacements: dict[Node, list[Node]] = {}
     for mixing in network.nodes:

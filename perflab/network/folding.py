@@ -8,6 +8,7 @@ import numpy as np
 
 from perflab.network.attention import with_attention
 from perflab.network.nodes import Conv, Elementwise, Foreign, Network, Node
+from perflab.network.pointwise import ahead_of_resizes, composed
 from perflab.network.pooling import averaged_first
 from perflab.network.resizing import with_labels
 from perflab.network.values import Term, Value
@@ -38,10 +39,16 @@ def folded(network: Network) -> Network:
     Formulas with reductions merge last, and take what the epilogues have left. The result takes over the values, so a
     network is folded once.
     """
-    network = _merged(reframed(with_labels(pruned(network))), Elementwise, only=_scales_or_shifts)
-    network = averaged_first(_merged(network, Conv, epilogues=False))
+    network = pruned(ahead_of_resizes(_with_scales_folded(with_labels(pruned(network)))))
+    network = averaged_first(composed(_with_scales_folded(reframed(network))))
     network = _merged(with_attention(_merged(network, Elementwise)), Conv)
     return without_copies(_merged(network, Elementwise, only=lambda node: True))
+
+
+def _with_scales_folded(network: Network) -> Network:
+    """The copies of a `cat` stay apart for now, so that its parts can still be told."""
+    network = _merged(network, Elementwise, only=_scales_or_shifts)
+    return _merged(network, Conv, epilogues=False, only=lambda node: _has_no_rows(node) and not node.output.base)
 
 
 def _has_no_rows(node: Node) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -183,6 +185,12 @@ class Conv(Node):
     def arrays(self) -> list[Value]:
         return [self.x.viewed(self.lift), *map(self.beside_output, self.inputs[1:]), self.output.viewed(self.lift)]
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each output pixel is an affine function of the input pixel in its place."""
+        stays = max(self.options.stride) == 1 and not any(map(any, self.options.padding))
+        return stays and math.prod(self.weight.shape[2:]) == 1 and not self.epilogue
+
     def beside_output(self, operand: Value) -> Value:
         shape, lift = self.output.shape, self.lift
         return operand.viewed(lift if operand.shape == shape else lambda array: lift(np.broadcast_to(array, shape)))
@@ -211,6 +219,10 @@ class Network:
     nodes: list[Node]
     outputs: list[Value]
     written: frozenset[Value] = frozenset()
+
+    def reads(self) -> Counter[Value]:
+        """How often each root is read, by a node or by the caller."""
+        return Counter(value.root for value in (*self.outputs, *(each for node in self.nodes for each in node.inputs)))
 
     def shared(self) -> set[Value]:
         """The tensors that the caller or the other library sees. Each is an object of its own, as it was traced."""

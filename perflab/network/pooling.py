@@ -48,6 +48,4 @@ def is_unlifted(conv: Conv) -> bool:
 
 
 def _is_pointwise(conv: Conv) -> bool:
-    is_plain = is_unlifted(conv) and not conv.epilogue and len(conv.weight) >= MIN_FILTERS * conv.options.groups
-    stays = max(conv.options.stride) == 1 and not any(map(any, conv.options.padding))
-    return is_plain and stays and math.prod(conv.weight.shape[2:]) == 1
+    return conv.is_pointwise and is_unlifted(conv) and len(conv.weight) >= MIN_FILTERS * conv.options.groups

@@ -1,6 +1,5 @@
 """A resize as a node, and as one node with the argmax that follows it."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
@@ -28,7 +27,7 @@ class Resize(Node):
 
 def with_labels(network: Network) -> Network:
     """A linear resize that only an argmax over its channels reads is never stored."""
-    reads = Counter(value.root for value in (*network.outputs, *(v for node in network.nodes for v in node.inputs)))
+    reads = network.reads()
     resizes = {
         node.output: node
         for node in network.nodes

@@ -1,5 +1,6 @@
 """Which nodes of a recorded graph share memory, and which write to it."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -68,3 +69,24 @@ def written_memory(graph: fx.Graph) -> set[int]:
         for memory in memory_of(node):
             last_read[memory] = max([last_read.get(memory, place), *(places[user] for user in node.users)])
     return found
+
+
+def varying_memory(graph: fx.Graph, constants: Collection[fx.Node], written: set[int]) -> set[int]:
+    """The part of the `written` memory that each pass must write anew.
+
+    The rest is filled in from the `constants` alone before anything else reads it, as a mask of windows is.
+    """
+    last_write = {memory: place for place, node in enumerate(graph.nodes) for memory in memory_of(written_by(node))}
+    returned, found = memory_of(graph.output_node().args), set[int]()
+    while True:
+        varying, known = set[fx.Node](), len(found)
+        for place, node in enumerate(graph.nodes):
+            is_input = node.op == "placeholder" and node not in constants
+            if is_input or memory_of(node) & (found | returned) or not varying.isdisjoint(node.all_input_nodes):
+                varying.add(node)
+                unfinished = {
+                    memory for memory in memory_of(node.all_input_nodes) if last_write.get(memory, -1) >= place
+                }
+                found |= written & (memory_of(node) | unfinished)
+        if len(found) == known:
+            return found

@@ -19,10 +19,10 @@ from perflab.fusion.torch_formulas import FORMULAS
 from perflab.network.nodes import Elementwise, Foreign, Network, Node
 from perflab.network.placement import Placement
 from perflab.network.values import Term, Value
-from perflab.torch.aliasing import Traced, memory_of, tensors_in, written_by, written_memory
+from perflab.torch.aliasing import Traced, memory_of, tensors_in, varying_memory, written_by, written_memory
 from perflab.torch.calls import Refused
 from perflab.torch.recorder import DEPENDS_ON_VALUES, Recording
-from perflab.torch.rules import RULES, masks, reductions
+from perflab.torch.rules import RULES, formulas, reductions
 from perflab.torch.rules.site import Site, Unsupported
 from perflab.torch.tensors import copied
 
@@ -48,7 +48,8 @@ class _Translator:
     def __init__(self, recording: Recording, path: str, kind: type) -> None:
         self.constants = {node: tensor.detach() for node, tensor in recording.constants.items()}
         self.path, self.kind = path, kind
-        self.written, self.returned = written_memory(recording.graph), memory_of(recording.graph.output_node().args)
+        self.in_place, self.returned = written_memory(recording.graph), memory_of(recording.graph.output_node().args)
+        self.written = self.in_place and varying_memory(recording.graph, self.constants, self.in_place)
         self.built_in: set[int] = set()
         self.held: dict[fx.Node, Value] = {}
         self.seen: dict[fx.Node, Value] = {}
@@ -104,7 +105,7 @@ class _Translator:
     def function_of(self, node: fx.Node, reads: list[fx.Node]) -> Callable[..., Any]:
         """Runs the operator in torch, on the objects of `reads`. A write that need not be in place goes to a copy."""
         target, constants = node.target, {n: self.constants[n] for n in node.all_input_nodes if n not in reads}
-        copies = bool(memory_of(written_by(node)) - self.written)
+        copies = bool(memory_of(written_by(node)) - self.in_place)
         later: list[fx.Node] = []
         fx.map_arg((node.args[len(reads) :], node.kwargs), later.append)
         if node.args[: len(reads)] == tuple(reads) and not copies and set(later).isdisjoint(reads):
@@ -207,7 +208,7 @@ class _Translator:
 
 def _check_types(name: str, output: Value, inputs: list[Value]) -> None:
     """Some operators also take a mask, or give positions."""
-    dtypes = {value.dtype for value in inputs if not (name in masks.TAKE_MASKS and value.dtype == np.dtype(bool))}
+    dtypes = {value.dtype for value in inputs if not (name in formulas.TAKE_MASKS and value.dtype == np.dtype(bool))}
     if not (name in reductions.GIVE_POSITIONS and output.dtype is not None):
         dtypes.add(output.dtype)
     if [getattr(dtype, "kind", None) for dtype in dtypes] != ["f"]:

@@ -148,6 +148,9 @@ def test_pooling_is_torchs(layout):
             F.adaptive_avg_pool2d(x, (3, 13)),
             F.adaptive_max_pool2d(x[0], 4),
             x.mean((-1, -2)),
+            F.max_pool1d(x[0], 3, 2, 1),
+            F.avg_pool1d(x[0, 0], 2),
+            F.adaptive_avg_pool1d(x.flatten(2), 1),
         ]
 
     x = torch.randn(2, 19, 8, 9).to(memory_format=layout)

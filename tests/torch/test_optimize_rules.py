@@ -14,6 +14,7 @@ from tests.torch.modules import (  # noqa: E402
     image,
     in_torch,
     nn,
+    norm,
     steps_after_checking,
     unchecked_pass,
 )
@@ -208,3 +209,48 @@ def test_a_copy_that_torch_writes_to_leaves_its_source_alone():
     ready, call = unchecked_pass(module, x := image())
     ready.build("", progress=False)
     assert_same(ready.run(call), module(x))
+
+
+def test_formulas_of_several_tensors():
+    def forward(self, x):
+        y = self.a(x)
+        return F.glu(y, 1), torch.addcmul(x, y, y, value=2), torch.addcdiv(y, x, y * y + 1)
+
+    assert fused(Model(forward), image())
+
+
+def test_a_mask_that_is_filled_in_place_from_numbers_alone_is_made_once():
+    def forward(self, x):
+        mask, early = torch.zeros(6, 6), torch.zeros(6)
+        mask[:3] = 1
+        mask[:, 2:].mul_(3)
+        y = self.a(x) * mask
+        if self.reads_too_early:
+            y = y + early
+            early[:2] = 5
+            y = y * early
+        return y
+
+    assert fused(Model(forward, reads_too_early=False), image()) == ["conv2d mul"]
+    assert "no kernel for fill" in " ".join(
+        in_torch(steps_after_checking(Model(forward, reads_too_early=True), image()))
+    )
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_a_decoder_mixes_its_levels_before_it_enlarges_them(mode):
+    def forward(self, x):
+        levels = [self.a(x), self.b(F.avg_pool2d(x, 2)), F.avg_pool2d(x, 3)]
+        maps = [
+            each(tokens(level)).mT.reshape(2, 64, *level.shape[2:])
+            for each, level in zip(self.project, levels, strict=True)
+        ]
+        return self.norm(self.mix(torch.cat([F.interpolate(each, (12, 12), mode=mode) for each in maps], 1))).relu()
+
+    project = nn.ModuleList(nn.Linear(16, 64) for _ in range(3))
+    module = Model(forward, project=project, mix=conv(192, 32, 1), norm=norm(32))
+    steps = steps_after_checking(module, image(2, side=12))
+    assert in_torch(steps) == []
+    mixes = [step for step in steps if "linear" in step.fused]
+    assert [step.shape for step in mixes] == [(2, 32, 6, 6), (2, 32, 4, 4), (2, 32, 12, 12)]
+    assert mixes[-1].fused == ("linear", "conv2d", "batch_norm", "add", "relu")

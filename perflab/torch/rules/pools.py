@@ -4,17 +4,21 @@ from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
+from perflab.core.arguments import per_axis
 from perflab.core.layout import Shape
 from perflab.core.problem import Spec
 from perflab.network.nodes import Node, Unary
 from perflab.network.values import Value
 from perflab.ops.pool.problem import PoolProblem, Windows
-from perflab.torch.rules.site import Rule, Site, Unsupported, as_image, each_axis
+from perflab.torch.rules.site import Rule, Site, Unsupported, as_image
 
 
 def _pooling(site: Site, x: Value, averages: bool, windows: Sequence[Windows], output: Value) -> list[Node]:
+    """A signal is an image of one row."""
+    along_each = (Windows(1), *windows) if len(windows) == 1 else tuple(windows)
+
     def pose(x: Spec, output: Spec) -> PoolProblem:
-        return PoolProblem(x.shape, averages, tuple(windows), x.dtype, x.layout, output.layout)
+        return PoolProblem(x.shape, averages, along_each, x.dtype, x.layout, output.layout)
 
     return [Unary(site.name, (site.operator,), output, x, pose, as_image(x, len(windows)))]
 
@@ -22,12 +26,13 @@ def _pooling(site: Site, x: Value, averages: bool, windows: Sequence[Windows], o
 def _windows(site: Site, size: Any, stride: Any, padding: Any, dilation: Any, counts_padding: bool) -> list[Windows]:
     """The output's shape already says whether the last window may hang over the edge."""
     outputs = _pooled_size(site)
-    settings = (each_axis(each, len(outputs)) for each in (size, stride or size, padding, dilation, counts_padding))
+    settings = (per_axis("", each, len(outputs)) for each in (size, stride or size, padding, dilation, counts_padding))
     return list(map(Windows, outputs, *settings))
 
 
 def _pooled_size(site: Site) -> Shape:
-    return site.output.shape[-3 if site.operator.endswith("3d") else -2 :]
+    """The operator's name ends in its number of spatial axes, and a "d"."""
+    return site.output.shape[-int(site.operator[-2]) :]
 
 
 def max_pool(
@@ -63,7 +68,7 @@ def over_pixels(site: Site, x: Value, averages: bool, keepdim: bool) -> list[Nod
 
 
 RULES: dict[str, Rule] = {
-    **{f"max_pool{rank}d": max_pool for rank in (2, 3)},
-    **{f"avg_pool{rank}d": avg_pool for rank in (2, 3)},
-    **{f"adaptive_{kind}_pool{rank}d": adaptive_pool for kind in ("avg", "max") for rank in (2, 3)},
+    **{f"max_pool{rank}d": max_pool for rank in (1, 2, 3)},
+    **{f"avg_pool{rank}d": avg_pool for rank in (1, 2, 3)},
+    **{f"adaptive_{kind}_pool{rank}d": adaptive_pool for kind in ("avg", "max") for rank in (1, 2, 3)},
 }

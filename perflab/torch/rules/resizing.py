@@ -14,6 +14,8 @@ Scales = Sequence[float] | None
 
 
 def _resize(site: Site, x: Value, mode: str, align_corners: bool | None, scales: Scales) -> list[Node]:
+    if site.output.shape == x.shape and not scales:
+        return site.copy(x)
     size = None if scales else site.output.shape[2:]
     options = mode, align_corners, False, wide_pixels(x.shape, x.steps)
     return [Resize(*site.heading, x, InterpolateProblem.of(Spec.dense(x.shape, x.dtype), size, scales, *options))]
