@@ -27,11 +27,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 # For a machine with a GPU. It installs nothing, and uses the environment if there is one.
-# For example: make gpu-check STAGES="calls bounds"
 gpu-check: GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
-gpu-check: export PERFLAB_CACHE_DIR = $(CURDIR)/.pytest_cache/gpu-check
 gpu-check:
-	$(GPU_PYTHON) -m benchmarks.gpu_check $(OUT) $(STAGES)
+	$(GPU_PYTHON) -m benchmarks.gpu_check tests $(OUT) $(ARGS); tests=$$?; \
+		$(GPU_PYTHON) -m benchmarks.gpu_check timings $(OUT) $(ARGS) && exit $$tests
 
 # For a maintainer, on an idle machine, before a release. It renews the shipped rates only if they have lapsed.
 default-rates: $(VENV)/.installed-dev

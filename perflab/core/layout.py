@@ -12,7 +12,7 @@ Shape = tuple[int, ...]
 
 
 def compute_type(dtype: np.dtype) -> np.dtype:
-    return np.promote_types(dtype, np.float32)
+    return np.dtype(np.float32) if np.dtype(dtype).name == "bfloat16" else np.promote_types(dtype, np.float32)
 
 
 def layout_of(shape: Sequence[int], strides: Sequence[int]) -> Layout:

@@ -58,13 +58,13 @@ def study(
     return compile_sweep(subject.file, Request(None, architectures, limits, **settings), runner)
 
 
+def subjects(limits: Sequence[int] = BOUNDS) -> dict[Subject, list[int | str]]:
+    """Each with the bounds that the whole study gives it."""
+    return {ORIGINAL: [WRITTEN, *limits], NARROW: [max(limits)], TUNED: [TUNED_BOUND]}
+
+
 def whole_study(architectures: Sequence[str], dtype: str, limits: Sequence[int] = BOUNDS) -> list[BoundRecord]:
-    subjects: dict[Subject, list[int | str]] = {
-        ORIGINAL: [WRITTEN, *limits],
-        NARROW: [max(limits)],
-        TUNED: [TUNED_BOUND],
-    }
-    return [record for subject, own in subjects.items() for record in study(subject, architectures, dtype, own)]
+    return [record for subject, own in subjects(limits).items() for record in study(subject, architectures, dtype, own)]
 
 
 def shipped_sweep() -> Path:

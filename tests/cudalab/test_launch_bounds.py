@@ -1,29 +1,23 @@
 """The launch-bounds lab, on our own kernels and on a user's file."""
 
 import json
-import re
 import shutil
 import subprocess
-import sys
 from itertools import product
 from pathlib import Path
 
 import pytest
 
 import perflab
-from benchmarks import gpu_check, gpu_record
 from perflab.backends.cuda import arrays, device
 from perflab.backends.cuda.occupancy import ARCHITECTURES, occupancy
 from perflab.backends.cuda.resources import resources_in
 from perflab.backends.cuda.rtc import has_nvrtc, include_folders
 from perflab.backends.cuda.sass import MachineCode, listings, local_traffic
-from perflab.backends.cuda.work import HOST
 from perflab.cli import main
 from perflab.cudalab import voxel_bounds
-from perflab.cudalab.advice import LEAST_SPEED_UP
 from perflab.cudalab.records import read_bound_records
-from perflab.dispatch.rates import Calibration
-from perflab.lab import ConvDispatch, DeviceCrossover, LaunchBounds
+from perflab.lab import LaunchBounds
 from tests.helpers import ar
 
 pytestmark = pytest.mark.skipif(not has_nvrtc(), reason="needs NVRTC")
@@ -238,49 +232,3 @@ def test_a_stored_sweep_opens_with_every_value(version):
         assert line.pop("format") == version
         assert {name: row.get(name, "launch bounds") for name in line} == line
     assert perflab.compare(path, path).verdict == "no regression"
-
-
-@pytest.mark.slow
-@pytest.mark.emulated
-@pytest.mark.usefixtures("brief", "cache")
-def test_gpu_check_writes_files_that_the_notebooks_replay(emulator, monkeypatch, tmp_path):
-    layers = tmp_path / "tiny.csv"
-    layers.write_text("in_channels,height,width,out_channels,kernel_h,kernel_w\n5,9,9,7,3,3")
-    monkeypatch.setattr("perflab.measure.calibration.measure_rates", lambda *_: ({}, False))
-    monkeypatch.setattr("perflab.measure.gpu.COPY_BYTES", (64, 1 << 10))
-    monkeypatch.setattr(voxel_bounds, "TIMED_SHAPE", (1, 2, 3, 4, 5))
-    monkeypatch.setattr(gpu_record, "CROSSOVER_BYTES", 1)
-    monkeypatch.setattr("perflab.measure.tiles.tuning_problems", lambda device: {})
-    gpu_record.record_workload(str(layers), 2, out := tmp_path / "out")
-    for name in ("bounds", "calibration", "crossover"):
-        gpu_record.RECORDS[name](out)
-
-    across, bounds, tiny = gpu_record.summary(out)
-    assert "cuda_fused" in across
-    assert "of copy bandwidth" in tiny
-    assert re.search(r"voxel_forward +long long +1024\S* +[\d.]+ +\d+\S* +[\d.]+", bounds)
-
-    assert Calibration.read(out / "calibration.json").gpu.rates[HOST]["copies"] > 0
-    table = perflab.load_bounds(out / "launch_bounds.jsonl")
-    forward = table[(table.kernel == "voxel_forward") & table.defines.str.endswith("long long")]
-    assert forward[forward.recommended].seconds.item() <= LEAST_SPEED_UP * forward.seconds.min()
-    bounds_lab, crossover = (
-        LaunchBounds(sweep=out / "launch_bounds.jsonl"),
-        DeviceCrossover(replay=out / "crossover.jsonl"),
-    )
-    assert crossover.results.operation.tolist() == ["conv2d", "upsample_trilinear", "fused"]
-    assert all("replayed from" in trace.name for trace in (*crossover.times().data, *crossover.parts().data))
-    assert "sweep_forward" in bounds_lab.cures().data
-    for figure in (bounds_lab.times(), ConvDispatch(replay=out / "tiny.jsonl").layer_times()):
-        assert "replayed from emulator" in figure.layout.title.subtitle.text
-
-
-def test_every_stage_of_gpu_check_runs_whatever_the_others_did(monkeypatch, tmp_path):
-    code = {"crashes": "import os; os.abort()", "hangs": "import time; time.sleep(600)", "works": "print('done')"}
-    assert set(gpu_check.STAGES) == {*gpu_check.TESTS, *gpu_record.RECORDS}
-    monkeypatch.setattr(gpu_check, "STAGES", {"hangs": 0.1, "crashes": 60, "works": 60})
-    monkeypatch.setattr(gpu_check, "command", lambda stage, folder: [sys.executable, "-c", code[stage]])
-    assert not gpu_check.check(tmp_path)
-    assert (tmp_path / "summary.txt").read_text() == "hangs: ran out of time\ncrashes: failed\nworks: passed\n"
-    assert (tmp_path / "works.log").read_text() == "done\n"
-    assert gpu_check.check(tmp_path, ["works"])

@@ -73,7 +73,14 @@ def number_at(address, compute):
     return np.frombuffer(ctypes.string_at(address, dtype.itemsize), dtype)[0]
 
 
+def _widened(matrix, dtype):
+    """A bfloat16 is the upper half of a float32. NumPy alone cannot convert it."""
+    if matrix.dtype.name == "bfloat16":
+        return (matrix.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return matrix.astype(dtype)
+
+
 def multiply(alpha, a, b, beta, c):
     with np.errstate(all="ignore"):
-        product = alpha * (a.astype(alpha.dtype) @ b.astype(alpha.dtype))
+        product = alpha * (_widened(a, alpha.dtype) @ _widened(b, alpha.dtype))
         c[...] = product + beta * c if beta else product
