@@ -52,6 +52,7 @@ AS_WRITTEN: list[list[Any]] = [
 # Built-in functions, each with the function that compiled code calls in its place.
 STAND_INS: dict[Any, Any] = {}
 _DECLARED, _LOWERED = templates.Registry(), imputils.Registry()
+_LINKED: dict[tuple[object, str], Any] = {}
 
 
 def check_layouts() -> None:
@@ -291,6 +292,16 @@ def _check_front_end() -> None:
         _Function(lambda count: starts(count, 2), (types.int64,))
     except Exception as error:
         raise RuntimeError(MISMATCH) from error
+
+
+def link_module(context: Any, name: str, make: Callable[[], llvmlite.binding.ModuleRef]) -> None:
+    """Links a module into the function that Numba's own driver is lowering. `make` is called once for a `name`."""
+    key = context.codegen(), name
+    if key not in _LINKED:
+        library = context.codegen().create_library(name)
+        library.add_llvm_module(make())
+        _LINKED[key] = library
+    context.add_linking_libs([_LINKED[key]])
 
 
 def starts(length: int, step: int) -> range:
