@@ -1,11 +1,6 @@
 """Makes the arguments of one size, and checks and times candidates on them. For a user's code it runs in a worker."""
 
-import importlib
-import pickle
-import sys
-from typing import Any, NamedTuple
-
-from numba.core import event
+from typing import NamedTuple
 
 from perflab.core.errors import InputError
 from perflab.core.kernel import Parameter
@@ -13,14 +8,13 @@ from perflab.core.operation import Libraries
 from perflab.core.problem import Facts
 from perflab.measure.checking import Checker, Passed
 from perflab.measure.devices import device_named
+from perflab.measure.sending import Receiver
 from perflab.measure.serving import Watchdog, serve, standard_pipes
 from perflab.measure.timing import take_samples
 from perflab.tuning.libraries import loaded_libraries
 from perflab.tuning.problem import DOES_NOT_FIT
 from perflab.tuning.sizes import Point, spelled
 from perflab.tuning.subjects import Definition, Layers, Subject
-
-COMPILE_SECONDS = 600.0
 
 
 class Prepared(NamedTuple):
@@ -88,45 +82,15 @@ class Rig:
         """Called before each call of a check."""
 
 
-class WorkerRig(Rig):
-    """A forked worker has inherited its subject. Any other is sent it."""
-
-    def __init__(self, inherited: Definition | None = None) -> None:
-        self._inherited = inherited
-
-    def load(self, path: list[str], pickled: bytes | None, torch_threads: int | None) -> None:
-        listener: Any = NoHang()
-        event.register("numba:compile", listener)
-        sys.meta_path.insert(0, listener)
-        sys.path[:] = path
-        importlib.invalidate_caches()
-        super().__init__(self._inherited or pickle.loads(pickled or b""))
-        if torch_threads and "torch" in sys.modules:
-            sys.modules["torch"].set_num_threads(torch_threads)
+class WorkerRig(Receiver, Rig):
+    def take(self, subject: Definition) -> None:
+        Rig.__init__(self, subject)
 
     def libraries(self) -> Libraries:
         return loaded_libraries()
 
     def _on_call(self) -> None:
         Watchdog.restart()
-
-
-class NoHang(event.Listener):
-    """Neither a compile by Numba nor a long import is a hang."""
-
-    depth = 0
-
-    def on_start(self, _: object) -> None:
-        self.depth += 1
-        Watchdog.restart(COMPILE_SECONDS)
-
-    def on_end(self, _: object) -> None:
-        self.depth -= 1
-        self.find_spec()
-
-    def find_spec(self, *_: object) -> None:
-        if not self.depth:
-            Watchdog.restart()
 
 
 def main() -> None:

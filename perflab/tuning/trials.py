@@ -5,30 +5,23 @@ A user's operation runs in a worker, which is replaced when a candidate ends it.
 
 from __future__ import annotations
 
-import contextlib
-import importlib
 import math
-import os
 import socket
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple
 
-import cloudpickle
-
 from perflab.core.errors import InputError, WrongAnswerError
 from perflab.core.example import REFERENCE
-from perflab.core.files import PACKAGE
-from perflab.core.identity import is_library
 from perflab.core.kernel import Parameter
 from perflab.core.kernel import spelled as with_parameters
+from perflab.measure import sending
+from perflab.measure.sending import SET_UP_SECONDS
 from perflab.measure.tiles import Setting, best_setting
 from perflab.measure.timing import best, in_rounds
 from perflab.measure.worker import Worker, WorkerError
-from perflab.runtime.state import get_num_threads
 from perflab.tuning.findings import CHEAP_SECONDS, FINAL_ROUNDS, Findings, Trial
 from perflab.tuning.rig import Rig, WorkerRig
 from perflab.tuning.sizes import Point, spelled
@@ -36,8 +29,6 @@ from perflab.tuning.subjects import Definition, Layers, Subject
 
 # A candidate stays for each further round only while it is within this factor of the fastest.
 STAYS_WITHIN = 3.0, 2.0, 1.5, 1.3, 1.3, 1.15
-# What starting the worker, making arguments or the reference may take.
-SET_UP_SECONDS = 120.0
 # A first call may compile by some means that the worker cannot see.
 FIRST_CALL_SECONDS = 8.0
 # The parameters of so many of the fastest kernels are searched, each over so many values nearest to its own choice.
@@ -52,22 +43,8 @@ class Pace(NamedTuple):
 
 
 def pickled(subject: Definition) -> bytes:
-    """The user's functions travel as they are loaded: their files may have changed, or may tune when imported."""
     functions = [subject.inputs, *(part for v in subject.variants for part in (v.function, v.rejects, v.work))]
-    homes = {sys.modules.get(getattr(function, "__module__", None) or "") for function in functions}
-    by_value = cloudpickle.list_registry_pickle_by_value()
-    with contextlib.ExitStack() as cleanup:
-        for home in filter(None, homes):
-            is_users = not is_library(getattr(home, "__file__", None)) and home.__name__.partition(".")[0] != "perflab"
-            if is_users and home.__name__ not in by_value:
-                cloudpickle.register_pickle_by_value(home)
-                cleanup.callback(cloudpickle.unregister_pickle_by_value, home)
-        return cloudpickle.dumps(subject)
-
-
-def _environment() -> dict[str, str]:
-    path = os.pathsep.join(filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")]))
-    return {"PYTHONPATH": path, "PERFLAB_NUM_THREADS": str(get_num_threads())}
+    return sending.pickled(subject, functions)
 
 
 class _Failure(Exception):
@@ -106,20 +83,9 @@ class Runner:
     def _started(self, subject: Definition) -> Worker:
         if not (self.worker and self.worker.is_alive):
             start, self.has_run = time.monotonic(), set()
-            try:
-                content = pickled(subject)
-                self.worker = Worker.started(["-c", f"from {Rig.__module__} import main; main()"], _environment())
-                if self.pace.budget:
-                    # The fit will need it, and it takes about as long to import as the worker does to start.
-                    importlib.import_module("scipy.optimize")
-                torch_threads = sys.modules["torch"].get_num_threads() if "torch" in sys.modules else None
-                self.worker.ask("load", sys.path, content, torch_threads, timeout=SET_UP_SECONDS)
-            except Exception as error:
-                self.close()
-                if not hasattr(os, "fork"):
-                    raise InputError(f"{self.subject.name} cannot be sent to a worker process: {error}") from error
-                self.worker = Worker.forked(WorkerRig(subject))
-                self.worker.ask("load", sys.path, None, None, timeout=SET_UP_SECONDS)
+            # The fit will need SciPy, which takes about as long to import as the worker does to start.
+            meanwhile = "scipy.optimize" if self.pace.budget else ""
+            self.worker = sending.worker_for(WorkerRig, subject, partial(pickled, subject), meanwhile)
             self.lost += time.monotonic() - start
         return self.worker
 
