@@ -1,5 +1,6 @@
 """perflab: readable kernels, chosen by predicted cost."""
 
+from perflab import maths
 from perflab.backends.cuda.device import release_graph_memory
 from perflab.core.errors import (
     ArgumentKindError,
@@ -20,6 +21,8 @@ from perflab.core.version import VERSION as __version__
 from perflab.cudalab.baseline import compare
 from perflab.cudalab.sweep import launch_bounds
 from perflab.cudalab.tables import load_bounds
+from perflab.diagnosis.call import diagnose
+from perflab.diagnosis.displays import Diagnosis
 from perflab.dispatch.plan import Candidate, Plan
 from perflab.fusion.fuse import fuse
 from perflab.fusion.refusals import fusion_disabled
@@ -52,6 +55,7 @@ __all__ = [
     "Conv1d",
     "Conv2d",
     "Conv3d",
+    "Diagnosis",
     "FusionError",
     "GpuUnavailableError",
     "InputError",
@@ -73,6 +77,7 @@ __all__ = [
     "conv3d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "diagnose",
     "explain",
     "fuse",
     "fusion_disabled",
@@ -84,6 +89,7 @@ __all__ = [
     "load_bounds",
     "load_results",
     "load_workload",
+    "maths",
     "operation",
     "register",
     "release_graph_memory",

@@ -122,7 +122,7 @@ def _reported(result: comparison.Comparison) -> int:
 
 
 def doctor(options: Namespace) -> int:
-    """Describe this machine and its caches, and check every kernel against the reference."""
+    """Describe this machine, measure its peak and bandwidths, and check every kernel against the reference."""
     printing.print_machine()
     failures = 0
     for check in chain(*map(check_kernels, OPERATIONS.values())):

@@ -7,18 +7,22 @@ import tempfile
 from typing import TYPE_CHECKING
 
 from perflab.backends.cpu.compiler import code_folder
-from perflab.backends.cpu.host import usable_cores
+from perflab.backends.cpu.host import host_target, usable_cores
 from perflab.backends.cpu.pool import current_target
 from perflab.backends.cuda import device
 from perflab.backends.cuda.rtc import nvrtc
 from perflab.core.errors import CompileError
+from perflab.core.target import Target
 from perflab.dispatch.rates import Calibration, path_in_use
 from perflab.figures.tables import printable
+from perflab.measure.limits import level_of, measure_limits
 from perflab.measure.records import library_versions
 from perflab.runtime import state
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_NAME_WIDTH = 15
 
 
 def print_results(results: pd.DataFrame) -> None:
@@ -67,6 +71,7 @@ def print_machine() -> None:
         "CPU": f"{target.name}, {target.registers} registers of {target.vector_bytes * 8} bits",
         "CPU caches": caches,
         "Threads": f"{target.threads}, on {usable_cores()} usable core(s)",
+        **_limits(target),
         "Compiled code": f"{code_folder()} ({_code_cache_state()})",
         "Calibration": f"{path_in_use()}, for {counts} thread(s)"
         if counts
@@ -75,7 +80,20 @@ def print_machine() -> None:
         "NVRTC": _nvrtc_state(),
     }
     for name, fact in facts.items():
-        print(f"{name + ':':15}{fact}")
+        print(f"{name + ':':{_NAME_WIDTH}}{fact}")
+
+
+def _limits(target: Target) -> dict[str, str]:
+    """On one thread, and on all. A cache's bandwidth is that for a working set of about half its size."""
+    peaks, bandwidths = [], []
+    for each in (host_target(threads) for threads in dict.fromkeys([1, target.threads])):
+        limits, threads = measure_limits(each), f"on {each.threads} thread(s)"
+        sizes = each.l2_bytes * each.threads // 2, each.l3_bytes // 2, max(limits.bandwidth)
+        levels = {level_of(size, each): limits.bandwidth_at(size) for size in sizes}
+        peaks.append(f"{limits.flops / 1e9:.0f} GFLOP/s in float32 {threads}")
+        bandwidths.append(", ".join(f"{level} {rate / 1e9:.0f} GB/s" for level, rate in levels.items()) + f" {threads}")
+    next_line = "\n" + " " * _NAME_WIDTH
+    return {"Peak": next_line.join(peaks), "Bandwidth": next_line.join(bandwidths)}
 
 
 def _gpu_state(own: Calibration | None) -> str:

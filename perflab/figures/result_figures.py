@@ -1,6 +1,6 @@
 """Figures of a table of measurements, whatever the operation."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from statistics import geometric_mean
 from typing import Any
 
@@ -76,23 +76,31 @@ def roofline(results: pd.DataFrame) -> go.Figure:
     chosen, limits = results[results.chosen], max(results.limits, key=lambda each: each["flops"])
     intensity = chosen.flops / chosen.least_bytes
     figure = go.Figure(by_contender(chosen, intensity, chosen.flops / chosen.seconds / 1e9)[:-1])
-    levels = {
-        "the core's own cache": limits["cache_bandwidth"],
-        "main memory": limits["memory_bandwidth"],
-    }
+    levels = {"the core's own cache": limits["cache_bandwidth"], "main memory": limits["memory_bandwidth"]}
     for (level, bandwidth), dash in zip(levels.items(), ("solid", "dash"), strict=True):
-        ridge = limits["flops"] / bandwidth
-        x = np.array([min(intensity.min(), ridge) / 2, ridge, max(intensity.max(), ridge) * 2])
-        figure.add_scatter(
-            x=list(x),
-            y=list(np.minimum(x * bandwidth, limits["flops"]) / 1e9),
-            mode="lines",
-            name=f"limit from {level} ({bandwidth / 1e9:.0f} GB/s)",
-            line={"color": style.GREY, "dash": dash},
-        )
+        add_limit(figure, f"limit from {level}", limits["flops"], bandwidth, list(intensity), dash)
+    return name_roofline_axes(figure, limits["flops"])
+
+
+def name_roofline_axes(figure: go.Figure, flops: float) -> go.Figure:
     return figure.update_layout(
         xaxis=style.log_axis("arithmetic intensity (FLOP per byte)"),
-        yaxis=style.log_axis(f"speed (GFLOP/s; peak {limits['flops'] / 1e9:.0f})"),
+        yaxis=style.log_axis(f"speed (GFLOP/s; peak {flops / 1e9:.0f})"),
+    )
+
+
+def add_limit(
+    figure: go.Figure, name: str, flops: float, bandwidth: float, intensities: Sequence[float], dash: str
+) -> None:
+    """One roof of a roofline, wide enough for points at these `intensities`."""
+    ridge = flops / bandwidth
+    x = np.array([min(*intensities, ridge) / 2, ridge, max(*intensities, ridge) * 2])
+    figure.add_scatter(
+        x=list(x),
+        y=list(np.minimum(x * bandwidth, flops) / 1e9),
+        mode="lines",
+        name=f"{name} ({bandwidth / 1e9:.0f} GB/s)",
+        line={"color": style.GREY, "dash": dash},
     )
 
 

@@ -10,6 +10,7 @@ from perflab.lab.launch_bounds import LaunchBounds
 from perflab.lab.loop_schedules import LoopSchedules
 from perflab.lab.trilinear import Trilinear
 from perflab.lab.whole_model import WholeModel
+from perflab.lab.why_slow import WhySlow
 from perflab.lab.your_operation import YourOperation
 
 __all__ = [
@@ -23,5 +24,6 @@ __all__ = [
     "LoopSchedules",
     "Trilinear",
     "WholeModel",
+    "WhySlow",
     "YourOperation",
 ]

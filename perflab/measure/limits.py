@@ -60,10 +60,20 @@ class Limits:
         }
         return {"flops": self.flops, **bandwidths}
 
+    def peak(self, dtype: np.dtype) -> float:
+        return self.flops / (self.float64_slowdown if dtype == np.float64 else 1)
+
     def seconds(self, flops: int, size_bytes: int, dtype: np.dtype, result_bytes: int = 0) -> float:
         """The longest of the arithmetic at peak, the traffic at full speed, and the filling of the result."""
-        peak = self.flops / (self.float64_slowdown if dtype == np.float64 else 1)
-        return max(flops / peak, size_bytes / self.bandwidth_at(size_bytes), self.fills.get(result_bytes, 0.0))
+        traffic = size_bytes / self.bandwidth_at(size_bytes)
+        return max(flops / self.peak(dtype), traffic, self.fills.get(result_bytes, 0.0))
+
+
+def level_of(size_bytes: int, target: Target) -> str:
+    """The nearest level of memory that holds so much."""
+    if size_bytes <= target.l2_bytes * target.threads:
+        return "L2 cache"
+    return "L3 cache" if size_bytes <= target.l3_bytes else "main memory"
 
 
 class Span(NamedTuple):

@@ -23,6 +23,7 @@ from perflab.lab import (
     LoopSchedules,
     Trilinear,
     WholeModel,
+    WhySlow,
     YourOperation,
 )
 from perflab.lab.base.parameters import is_unset, literal
@@ -33,6 +34,7 @@ from perflab.report.pages import INDEX
 
 # In the order of the report. Making one of these classes checks its notebook's parameters.
 BUNDLED = {
+    "why_slow": WhySlow,
     "inside_a_kernel": InsideAKernel,
     "conv_dispatch": ConvDispatch,
     "whole_model": WholeModel,

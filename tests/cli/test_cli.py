@@ -54,7 +54,7 @@ def test_doctor_checks_every_kernel(capsys):
     report = capsys.readouterr().out
     checked = {word.rstrip(":") for line in report.splitlines() if line.startswith("ok ") for word in line.split()[1:3]}
     assert checked == {*OPERATIONS, *(kernel.name for each in OPERATIONS.values() for kernel in each.kernels_on("cpu"))}
-    assert all(f"\n{topic}:" in report for topic in ("CPU", "Threads", "Calibration", "GPU"))
+    assert all(f"\n{topic}:" in report for topic in ("CPU", "Threads", "Peak", "Bandwidth", "Calibration", "GPU"))
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,7 @@ def build():
     return model
 """
 FIGURES = {
+    "why_slow": 1,
     "inside_a_kernel": 2,
     "whole_model": 0,
     "conv_dispatch": 6,

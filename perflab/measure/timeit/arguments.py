@@ -126,12 +126,16 @@ class _Pickler(pickle.Pickler):
         return None
 
     def reducer_override(self, value: Any) -> Any:
-        """Numba's typed containers do not pickle themselves."""
-        if isinstance(value, numba.typed.List):
-            return _typed_list, (numba.typeof(value), list(value))
-        if isinstance(value, numba.typed.Dict):
-            return _typed_dict, (numba.typeof(value), list(value.items()))
-        return NotImplemented
+        return reduced_container(value)
+
+
+def reduced_container(value: Any) -> Any:
+    """Numba's typed containers do not pickle themselves."""
+    if isinstance(value, numba.typed.List):
+        return _typed_list, (numba.typeof(value), list(value))
+    if isinstance(value, numba.typed.Dict):
+        return _typed_dict, (numba.typeof(value), list(value.items()))
+    return NotImplemented
 
 
 def _typed_list(kind: numba.types.ListType, items: list[object]) -> numba.typed.List:

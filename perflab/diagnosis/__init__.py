@@ -1,0 +1,1 @@
+"""Why a user's function is slow, and what each remedy gains."""

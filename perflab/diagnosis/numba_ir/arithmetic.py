@@ -1,0 +1,176 @@
+"""The causes that lie in a single statement: where each may be, and the rewrite that removes it."""
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numba import types
+from numba.core import ir
+
+from perflab import maths
+from perflab.diagnosis.causes import Advice
+from perflab.diagnosis.numba_ir.dependence import invariant, reductions
+from perflab.diagnosis.numba_ir.program import Program, Suspect, expression, operands, operator_of, replace_operands
+
+DIVISIONS = operator.truediv, operator.floordiv, operator.mod
+ARITHMETIC = operator.add, operator.sub, operator.mul, operator.truediv, operator.pow, operator.neg
+_VECTOR_MATHS = {
+    function: getattr(maths, name)
+    for name in maths.__all__
+    for function in (getattr(np, name, None), getattr(math, name.replace("arc", "a")))
+    if function
+}
+_SMOOTH = {*_VECTOR_MATHS, *_VECTOR_MATHS.values(), math.sqrt, math.fabs, np.sqrt, np.abs, abs, min, max}
+
+
+def find_divisions(program: Program) -> Iterator[Suspect]:
+    """LLVM can often check a divisor that does not change once, before the loop."""
+    if program.flags.error_model != "python":
+        return
+    advice = Advice(
+        "Each division first checks for zero. That is a way out of the loop, so it is not vectorised.",
+        'Add error_model="numpy" to the decorator.',
+        '@numba.njit(error_model="numpy")',
+    )
+    for statement in program.statements():
+        is_division = operator_of(statement) in DIVISIONS and program.is_a(statement.target, types.Number)
+        if is_division and program.constant(statement.value.rhs) is None:
+            loop = program.loop_of(statement)
+            yield Suspect(statement, advice, not (loop and invariant(program, loop, statement.value.rhs)))
+
+
+def find_bounds_checks(program: Program) -> Iterator[Suspect]:
+    advice = Advice(
+        "Each index is checked against the array's bounds. That is a way out of the loop, so it is not vectorised.",
+        "Take boundscheck=True or debug=True out of the decorator, once the function is right.",
+    )
+    for access in map(program.access, program.statements()):
+        if program.flags.boundscheck and access and access.is_element:
+            yield Suspect(access.statement, advice)
+
+
+def find_scalar_maths(program: Program) -> Iterator[Suspect]:
+    exact = _needed_exactly(program, ())
+    for statement in program.statements():
+        ours = _VECTOR_MATHS.get(_smooth_callee(program, statement))
+        if ours and program.name(statement.target) not in exact and len(statement.value.args) == 1:
+            theirs, kind = program.spelling(statement.value.func), program.type_of(statement.target)
+            if isinstance(kind, types.Float) and program.type_of(statement.value.args[0]) == kind:
+                why = f"{theirs} is a call to the C library, which takes one number at a time."
+                yield Suspect(statement, Advice(why, f"Call perflab.maths.{ours.__name__}, which takes a vector."))
+
+
+def use_vector_maths(program: Program, suspects: Sequence[ir.Stmt]) -> None:
+    for statement in suspects:
+        code = program.code_at(statement)
+        statement.value.func = code.variable(_VECTOR_MATHS[program.callee(statement)])
+        program.insert(code, statement)
+
+
+def find_float64(program: Program) -> Iterator[Suspect]:
+    """Only the statements that bring in a wider number are to blame. The rest follow from them."""
+    widened = _widened(program)
+    names = {program.name(statement.target) for statement in widened}
+    for statement in filter(_is_computed, widened):
+        given = _arguments(statement)
+        wide = [var for var in given if program.type_of(var) != types.float32 and program.name(var) not in names]
+        if wide:
+            constant = program.constant(wide[0])
+            text = program.spelling(wide[0]).replace("...", "..." if constant is None else repr(constant))
+            kind = program.type_of(wide[0])
+            why = f"A number of type {kind} turns float32 arithmetic into float64, with half the lanes and conversions."
+            yield Suspect(statement, Advice(why, f"Write np.float32({text}), and so for any other such number here."))
+
+
+def use_float32(program: Program, suspects: Sequence[ir.Stmt]) -> None:
+    """Each result is converted back, so no variable changes its type. LLVM removes the conversions that cancel."""
+    loops = list(map(program.loop_of, suspects))
+    for statement in [each for each in _widened(program) if _is_computed(each) and program.loop_of(each) in loops]:
+        before, after, target = program.code_at(statement), program.code_at(statement), statement.target
+        given = _arguments(statement)
+        # A whole power is a few products, and a float one is a call.
+        if operator_of(statement) is operator.pow and program.is_a(given[1], types.Integer):
+            given = given[:1]
+        replace_operands(statement, {var.name: before.call(np.float32, var) for var in given})
+        statement.target = program.scope.redefine("$narrow", statement.loc)
+        after.statements.append(ir.Assign(after.call(np.float64, statement.target), target, statement.loc))
+        program.insert(before, statement)
+        program.insert(after, statement, after=True)
+
+
+def _is_computed(statement: ir.Assign) -> bool:
+    return isinstance(statement.value, ir.Expr)
+
+
+def _arguments(statement: ir.Assign) -> list[ir.Var]:
+    if value := expression(statement, "binop", "inplace_binop"):
+        return [value.lhs, value.rhs]
+    return list(call.args) if (call := expression(statement, "call")) else operands(statement)
+
+
+def _smooth_callee(program: Program, statement: ir.Stmt) -> object:
+    callee = program.callee(statement)
+    return callee if callable(callee) and callee in _SMOOTH else None
+
+
+def _widened(program: Program) -> list[ir.Assign]:
+    """The statements that compute in float64 from float32 data, constants and numbers that their loop does not change.
+
+    A sum is left out, since it gains real precision from float64, and so is all that is stored as float64.
+    """
+    sums = {name for loop in program.loops for name in reductions(program, loop)}
+    stores = [access for access in map(program.access, program.statements()) if access and access.is_store]
+    stored = [each.statement.value for each in stores if program.type_of(each.array).dtype == types.float64]
+    exact = _needed_exactly(program, stored) | sums
+
+    def may_narrow(statement: ir.Stmt) -> bool:
+        if not isinstance(statement, ir.Assign) or program.type_of(statement.target) != types.float64:
+            return False
+        is_copy = isinstance(statement.value, ir.Var)
+        is_smooth = is_copy or operator_of(statement) in ARITHMETIC or _smooth_callee(program, statement)
+        are_numbers = all(program.is_a(var, types.Float, types.Integer) for var in _arguments(statement))
+        return bool(is_smooth) and are_numbers and program.name(statement.target) not in exact
+
+    # First all that float32 data reaches, and then less whatever takes float64 data too.
+    found: dict[ir.Assign, None] = {}
+    waiting = [statement for statement in program.statements() if may_narrow(statement)]
+    names: set[str] = set()
+
+    def is_narrow(var: ir.Var) -> bool:
+        return program.type_of(var) == types.float32 or program.name(var) in names
+
+    while reached := [each for each in waiting if each not in found and any(map(is_narrow, _arguments(each)))]:
+        found |= dict.fromkeys(reached)
+        names |= {program.name(each.target) for each in reached}
+    while mixed := [
+        each for each in found if not all(is_narrow(var) or is_fixed(program, each, var) for var in _arguments(each))
+    ]:
+        found = {each: None for each in found if each not in mixed}
+        names -= {program.name(each.target) for each in mixed}
+    return list(found)
+
+
+def is_fixed(program: Program, statement: ir.Stmt, var: ir.Var) -> bool:
+    """Whether `var` is the same throughout the statement's loop, and is not read from memory there."""
+    loop, definition = program.loop_of(statement), program.definition(var)
+    if program.constant(var) is not None or (loop and invariant(program, loop, var)):
+        return True
+    if definition and (operator_of(definition) or _smooth_callee(program, definition)):
+        return all(is_fixed(program, statement, each) for each in _arguments(definition))
+    source = program.definition(program.origin(var))
+    return not loop and source is not None and isinstance(source.value, ir.Arg)
+
+
+def _needed_exactly(program: Program, more: Sequence[ir.Var]) -> set[str]:
+    """The floats that lead to an integer, which may be an index that rounding would put out of bounds, or to `more`."""
+    waiting, names = list(more), set()
+    for statement in program.statements():
+        if isinstance(statement, ir.Assign) and program.is_a(statement.target, types.Integer):
+            waiting += operands(statement)
+    while waiting:
+        var = waiting.pop()
+        if program.is_a(var, types.Float) and program.name(var) not in names:
+            names.add(program.name(var))
+            waiting += [each for step in program.definitions[program.name(var)] for each in operands(step)]
+    return names
