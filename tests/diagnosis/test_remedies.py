@@ -45,7 +45,7 @@ def test_an_index_that_is_negative_after_all_still_counts_from_the_end():
     faster = with_remedies(kernel, ["negative index"], *make(0, 90, 1, 100)())
     for numbers in [(0, 90, 1, 100), (0, 90, 1, -5), (0, 90, 1, 50), (90, -1, -1, 3), (90, 0, -3, -40), (5, 5, 1, 0)]:
         assert_agrees(faster, make(*numbers))
-    assert_agrees(faster, make(150, 199, 7, -150))
+    assert_agrees(faster, make(-9, 60, 7, -100))
 
 
 def test_a_stride_is_checked_and_a_signature_is_kept():
