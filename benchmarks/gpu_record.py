@@ -1,6 +1,7 @@
 """`python -m benchmarks.gpu_record FOLDER NAME`: one job of the GPU check. Each writes its results as it gets them."""
 
 import os
+import shutil
 import subprocess
 import sys
 import traceback
@@ -41,6 +42,8 @@ BATCHES = {"resnet18": 8, "mobilenet_v2": 8, "decoder3d": None}
 def describe_host(folder: Path) -> None:
     print(sys.version, host_target(), sep="\n")
     print(*sorted(f"{each.name} {each.version}" for each in metadata.distributions()), sep=", ")
+    if shutil.which("nvidia-smi"):
+        subprocess.run("nvidia-smi", check=False)
     print(device.current().gpu, nvrtc().version, sep="\n")
     import torch
 
