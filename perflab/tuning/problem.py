@@ -162,51 +162,46 @@ def _adapted(variant: Variant, problem: UserProblem) -> Callable[..., Any]:
 def _on_gpu(
     function: Callable[..., Any], signature: inspect.Signature, writes: Sequence[str], /, *args: Any, **keywords: Any
 ) -> Any:
-    """It runs beside the first array that is on a GPU: for a tensor, on torch's stream and in torch's memory."""
+    """It runs beside the first array that is on a GPU: for a tensor, on torch's stream and in torch's memory.
+
+    Host arrays are copied to the GPU, and those that it `writes` are copied back.
+    """
     leader = next((value for _, value in flattened({"": (*args, *keywords.values())}) if is_on_gpu(value)), None)
-
-    def delivered(part: Any) -> Any:
-        return like(leader, part) if arrays.is_device_array(part) else part
-
-    with beside(leader):
-        result = _on_device_arrays(function, signature, writes, args, keywords, is_tensor(leader))
-        return tuple(map(delivered, result)) if isinstance(result, tuple) else delivered(result)
-
-
-def _on_device_arrays(
-    function: Callable[..., Any],
-    signature: inspect.Signature,
-    writes: Sequence[str],
-    args: Sequence[Any],
-    keywords: Mapping[str, Any],
-    on_torchs_stream: bool,
-) -> Any:
-    """Host arrays are copied to the GPU, and those that it `writes` are copied back."""
-    copies: dict[int, Any] = {}
+    # By their ids: the CuPy array for each argument that is not one, and the reverse for those that are written.
+    on_device: dict[int, Any] = {}
+    originals: dict[int, Any] = {}
 
     def fetched(value: Any) -> Any:
         if type(value) in (tuple, list):
             return type(value)(map(fetched, value))
-        if is_tensor(value) and is_on_gpu(value):
-            # DLPack makes CuPy's stream wait for torch's.
-            return view_of("an argument", value, True) if on_torchs_stream else sys.modules["cupy"].from_dlpack(value)
-        if not is_array(value) or is_on_gpu(value):
+        if not is_array(value) or arrays.is_device_array(value):
             return value
-        if id(value) not in copies:
-            copies[id(value)] = arrays.upload(on_host("an argument", value))
-        return copies[id(value)]
+        if id(value) not in on_device:
+            on_device[id(value)] = _as_device_array(value, leader)
+        return on_device[id(value)]
 
-    result = function(*map(fetched, args), **{name: fetched(value) for name, value in keywords.items()})
-    given = signature.bind(*args, **keywords).arguments if writes else {}
-    originals = {}
-    for name, value in flattened({name: given[name] for name in writes if name in given}):
-        if id(value) in copies:
-            arrays.transfer(copies[id(value)], on_host(name, value))
-            originals[id(copies[id(value)])] = value
-        mark_written(value)
-    if isinstance(result, tuple):
-        return tuple(originals.get(id(part), part) for part in result)
-    return originals.get(id(result), result)
+    def delivered(part: Any) -> Any:
+        if id(part) in originals:
+            return originals[id(part)]
+        return like(leader, part) if arrays.is_device_array(part) else part
+
+    with beside(leader):
+        result = function(*map(fetched, args), **{name: fetched(value) for name, value in keywords.items()})
+        given = signature.bind(*args, **keywords).arguments if writes else {}
+        for name, value in flattened({name: given[name] for name in writes if name in given}):
+            if id(value) in on_device:
+                originals[id(on_device[id(value)])] = value
+                if not is_on_gpu(value):
+                    arrays.transfer(on_device[id(value)], on_host(name, value))
+            mark_written(value)
+        return tuple(map(delivered, result)) if isinstance(result, tuple) else delivered(result)
+
+
+def _as_device_array(value: Any, leader: Any) -> Any:
+    if not is_on_gpu(value):
+        return arrays.upload(on_host("an argument", value))
+    # Beside a CuPy array the call is on CuPy's stream, which DLPack makes wait for torch's.
+    return view_of("an argument", value, True) if is_tensor(leader) else sys.modules["cupy"].from_dlpack(value)
 
 
 def _converting(function: Callable[..., Any], kind: type, convert: Callable[[Any], Any]) -> Converting:

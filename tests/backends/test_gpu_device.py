@@ -29,14 +29,12 @@ from perflab.ops.conv.cpu.epilogue import SUMS
 from perflab.ops.conv.reference import reference
 from perflab.runtime import state
 from perflab.runtime.planner import plan_for
-from tests.dispatch.test_gpu_dispatch import SMALL
+from tests.gpu_cases import EXPECTED, SMALL, VOLUME, B, W, X, conv
 from tests.helpers import assert_close, calibrate_as_free, ones, randn
-from tests.ops.test_gpu_api import EXPECTED, VOLUME, B, W, X
 
 cupy = pytest.importorskip("cupy")
 from tests.emulator import driver  # noqa: E402
 from tests.emulator.memory import Misuse  # noqa: E402
-from tests.ops.test_gpu_kernels import conv  # noqa: E402
 
 pytestmark = pytest.mark.emulated
 RESIZED = partial(perflab.upsample_trilinear, size=7)

@@ -22,11 +22,11 @@ from perflab.core.operation import OPERATIONS
 from perflab.measure.checking import Checker, check_answer
 from perflab.measure.devices import device_named
 from perflab.runtime import state
+from tests.gpu_cases import VOLUME, B, W, X
 from tests.helpers import ar, assert_close, calibrate_as_free, ones, randn
 
 cupy = pytest.importorskip("cupy")
 
-X, W, B, VOLUME = randn(2, 6, 9, 7), randn(4, 6, 3, 3), randn(4), randn(2, 3, 4, 5, 6)
 POINTWISE = W[..., :1, :1].copy()
 # About 30 ms, which is far longer than Python needs to queue a repeated call.
 HOLD_CYCLES = 50_000_000
@@ -310,6 +310,19 @@ def test_a_users_cupy_candidate_returns_each_kind_of_array_that_it_is_given(cuda
     assert not on_cpu.is_cuda
     for answer in (on_cpu.numpy(), download(on_gpu), operation(ar(100), kernel="raw")):
         np.testing.assert_array_equal(answer, 2 * ar(100), strict=True)
+
+
+def test_a_users_cupy_candidate_writes_a_tensor_and_returns_that_tensor(cuda_torch):
+    def there(x, out):
+        arrays.copy(twice(x), out)
+        return out
+
+    operation = perflab.operation(lambda x, out: out, inputs=lambda n: (ar(n), ar(n)), sizes={"n": [9]}, writes="out")
+    operation.kernel(there, device="cuda")
+    with cuda_torch.cuda.stream(cuda_torch.cuda.Stream()):
+        out = cuda_torch.zeros(100).cuda()
+        assert operation(late_tensor(cuda_torch, ar(100)), out, kernel="there") is out
+        np.testing.assert_array_equal(out.cpu().numpy(), 2 * ar(100))
 
 
 @pytest.mark.parametrize("device", ["cuda", "cpu"])

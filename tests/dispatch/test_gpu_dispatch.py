@@ -18,9 +18,10 @@ from perflab.fusion.samples import FORMULAS
 from perflab.measure import gpu as gpu_timing
 from perflab.measure.checking import check_kernels
 from perflab.runtime import state
+from tests.gpu_cases import SMALL
 from tests.helpers import assert_close, awkward_problems, calibrate_as_free, ones, python
 
-SMALL, LARGE = (ones(1, 4, 6, 6), ones(4, 4, 3, 3)), (ones(8, 256, 56, 56), ones(256, 256, 3, 3))
+LARGE = ones(8, 256, 56, 56), ones(256, 256, 3, 3)
 
 
 @pytest.mark.parametrize("name", published_gpus())

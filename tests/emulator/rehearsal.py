@@ -71,7 +71,7 @@ def shrink_scaling(patch, is_small):
     from benchmarks import scaling
 
     if is_small:
-        patch.setattr(scaling, "CASES", dict(list(scaling.CASES.items())[:1]))
+        patch.setattr(scaling, "CASES", {name: make for name, make in scaling.CASES.items() if "depthwise" in name})
     return scaling
 
 

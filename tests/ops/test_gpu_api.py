@@ -8,15 +8,8 @@ from perflab.backends.cuda import arrays
 from perflab.backends.cuda.arrays import download, upload
 from perflab.core.layout import layout_of
 from perflab.core.operation import OPERATIONS
-from perflab.ops.conv.problem import ConvOptions, ConvProblem
-from perflab.ops.conv.reference import reference
+from tests.gpu_cases import EXPECTED, VOLUME, B, W, X
 from tests.helpers import assert_close, channels_last, ones, randn
-
-X, W, B = randn(2, 6, 9, 7), randn(4, 6, 3, 3), randn(4)
-EXPECTED = reference(
-    ConvProblem.of(ConvOptions.checked(W.shape, 1, 1, 1, 1), X.shape, "f4", "channels_first", False), X, W, B
-)
-VOLUME = randn(2, 3, 4, 5, 6)
 
 
 def views(array):

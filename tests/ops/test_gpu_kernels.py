@@ -12,7 +12,7 @@ from perflab.backends.cuda import arrays, source
 from perflab.core.layout import LAYOUTS, arranged
 from perflab.core.operation import OPERATIONS
 from perflab.ops.conv.cuda import cublas
-from perflab.ops.conv.problem import ConvOptions, ConvProblem
+from tests.gpu_cases import conv
 from tests.helpers import assert_close, ones, public_call, randn
 from tests.ops import test_conv_kernels, test_conv_ranks, test_upsample
 
@@ -112,10 +112,6 @@ def test_other_ranks_and_transposed_convs(gpu, operation, data):
     assert kernels
     for kernel in kernels:
         check(gpu, kernel.name, problem)
-
-
-def conv(x, weight, layout, dtype="float32", groups=1, padding=0):
-    return ConvProblem.of(ConvOptions.checked(weight, 1, padding, 1, groups), x, dtype, layout, False)
 
 
 @pytest.mark.slow
