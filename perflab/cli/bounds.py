@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,15 +13,24 @@ from perflab.backends.cuda.symbols import KernelNotFoundError
 from perflab.cli.values import count, counts, names
 from perflab.cudalab.advice import advise
 from perflab.cudalab.baseline import compare_sweeps
-from perflab.cudalab.records import BoundRecord, check_replaceable, grouped, read_bound_records, write_bound_records
+from perflab.cudalab.inputs import file_and_name
+from perflab.cudalab.records import BoundRecord, check_replaceable, read_bound_records, write_bound_records
 from perflab.cudalab.sweep import WRITTEN, Request, macros, sweep
-from perflab.cudalab.tables import bounds_cells, bounds_rows, other_findings
+from perflab.cudalab.tables import (
+    bounds_cells,
+    bounds_rows,
+    configuration_cells,
+    configuration_notes,
+    other_findings,
+    specialisation,
+)
 from perflab.figures.tables import printable
 
 
 def add_bounds_arguments(bounds: argparse.ArgumentParser) -> None:
     add = bounds.add_argument
-    add("sources", nargs="+", metavar="FILE", help="CUDA source; or PTX, a cubin, an object or a library, as built")
+    add("sources", nargs="+", metavar="FILE", help="CUDA source, PTX or a binary; or FILE.py:NAME, of Triton or numba")
+    add("--arguments", metavar="TEXT", help="for FILE.py:NAME, as 'float16[64, 32], 512' (default: its NAME_arguments)")
     add("--kernel", metavar="NAME", help="as in C++, such as 'ns::scale<float>' (default: every kernel)")
     add("--arch", type=names, default=[], metavar="A,B", help="default: those of the build, or else sm_80")
     add("--bounds", type=_bounds, metavar="N,M", help=f"default: {WRITTEN} (its own), 1024, 512, 256, the block size")
@@ -66,22 +75,35 @@ def bounds(options: Namespace) -> int:
 
 
 def print_bounds(records: Sequence[BoundRecord]) -> None:
+    has_several_sources = len({record.source for record in records}) > 1
+    # A table has a kernel's bounds, or for Triton its configurations.
+    tables: dict[tuple[str, ...], list[BoundRecord]] = {}
+    for record in records:
+        setting = "" if record.language == "triton" else record.setting
+        tables.setdefault((record.source, record.kernel, record.arch, setting), []).append(record)
+    for (source, kernel, architecture, setting), rows in tables.items():
+        title = f"{kernel} on {architecture} {setting}".strip()
+        compiler = min(rows, key=lambda record: bool(record.error)).compiler
+        print(printable(f"{source}: {title}, by {compiler}" if has_several_sources else f"{title}, by {compiler}"))
+        if rows[0].language == "triton":
+            _print_table([configuration_cells(record) for record in rows])
+            notes = configuration_notes(rows)
+        else:
+            _print_table([bounds_cells(record) for record in rows])
+            notes = [str(advise(rows)), *other_findings(rows)]
+        print(*map(printable, (*notes, *specialisation(rows))), sep="\n", end="\n\n")
+
+
+def _print_table(rows: Sequence[Mapping[str, str]]) -> None:
     from rich.console import Console
     from rich.table import Table
 
-    console = Console(width=None if os.isatty(1) else 200, markup=False, highlight=False)
-    has_several_sources = len({record.source for record in records}) > 1
-    for rivals in grouped(records):
-        cells, first = [bounds_cells(record) for record in rivals], rivals[0]
-        table = Table(box=None)
-        for heading in cells[0]:
-            table.add_column(heading, justify="left" if heading == "limited by" else "right")
-        for each in cells:
-            table.add_row(*each.values())
-        title = f"{first.source}: " * has_several_sources + f"{first.kernel} on {first.arch} {first.defines}".strip()
-        print(printable(f"{title}, by {first.compiler}"))
-        console.print(table)
-        print(*map(printable, (str(advise(rivals)), *other_findings(rivals))), sep="\n", end="\n\n")
+    table = Table(box=None)
+    for heading in rows[0]:
+        table.add_column(heading, justify="left" if heading in ("configuration", "limited by") else "right")
+    for row in rows:
+        table.add_row(*map(printable, row.values()))
+    Console(width=None if os.isatty(1) else 200, markup=False, highlight=False).print(table)
 
 
 def _swept(options: Namespace) -> list[BoundRecord]:
@@ -97,13 +119,17 @@ def _swept(options: Namespace) -> list[BoundRecord]:
         options.compiler,
         options.compile_commands,
         options.dynamic_shared_bytes,
+        options.arguments,
     )
     sources = list(dict.fromkeys(options.sources))
     records, refusals = [], []
+    files = {file_and_name(source)[0] for source in sources}
     for source in sources:
-        shares_name = [Path(other).name for other in sources].count(Path(source).name) > 1
+        file, name = file_and_name(source)
+        shares_name = [other.name for other in files].count(file.name) > 1
+        label = source.removesuffix(f":{name}") if name else source
         try:
-            records += [replace(record, source=source) if shares_name else record for record in sweep(source, request)]
+            records += [replace(record, source=label) if shares_name else record for record in sweep(source, request)]
         except KernelNotFoundError as error:
             refusals.append(error)  # of a project's files, some hold only host code
     if not records:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from perflab.backends.cuda.launch import MAX_THREADS
-from perflab.backends.cuda.occupancy import occupancy
+from perflab.backends.cuda.occupancy import most_shared_bytes, occupancy
 from perflab.cudalab.records import BoundRecord, Written, spelled_bound
 
 # A smaller gain in a measured time is a tie.
@@ -19,13 +19,20 @@ class Advice(NamedTuple):
     reason: str
 
     def __str__(self) -> str:
-        use = self.best and not self.keeps and f"Use __launch_bounds__({self.best.label}). "
-        return (use or "") + self.reason
+        if self.keeps or not self.best:
+            return self.reason
+        if self.best.language == "cuda":
+            return f"Use __launch_bounds__({self.best.label}). {self.reason}"
+        bound = f"({self.best.label})" if self.best.min_blocks else self.best.label
+        return f"Use cuda.jit(launch_bounds={bound}). {self.reason}"
 
 
 def advise(rivals: Sequence[BoundRecord]) -> Advice:
     """Among compiles that differ only in their bounds."""
-    stated = rivals[0].block_size
+    first, stated = rivals[0], rivals[0].block_size
+    if first.language == "triton" or all(record.error for record in rivals):
+        # Triton sets the bound itself, and only a time can choose among its configurations.
+        return Advice(None, True, " ".join(("It fits." if first.can_launch else why_no_launch(first), *first.findings)))
     valid = [record for record in rivals if record.can_launch]
     if not valid:
         block = f"a block of {stated} threads" if stated else "a block"
@@ -49,6 +56,19 @@ def advise(rivals: Sequence[BoundRecord]) -> Advice:
     return Advice(best, True, " ".join(reason))
 
 
+def why_no_launch(record: BoundRecord) -> str:
+    if record.error:
+        return f"It does not compile: {record.error}"
+    if not record.blocks and "shared memory" in record.limited_by:
+        needed, most = record.all_shared_bytes, most_shared_bytes(record.arch)
+        return f"It does not fit, for want of shared memory: a block needs {needed:,} bytes, and may have {most:,}."
+    if not record.blocks:
+        return f"A block of {record.threads} threads does not fit, for want of {record.limited_by}."
+    if not record.can_launch:
+        return f"Its bound does not allow a block of {record.block_size} threads."
+    return f"As written, it cannot launch a block of {record.block_size or record.threads} threads."
+
+
 def _rank(record: BoundRecord) -> tuple[float, ...]:
     """In a tie the larger bound wins, since it allows every launch that the smaller one does."""
     return record.spill_bytes or 0, -record.occupancy, -(record.bound or MAX_THREADS), record.min_blocks or 0
@@ -66,9 +86,10 @@ def _gains(record: BoundRecord, written: Written | None) -> bool:
         return True
     if record.spill_bytes != written.spill_bytes:
         return (record.spill_bytes or 0) < (written.spill_bytes or 0)
-    shared = record.shared_bytes + record.dynamic_shared_bytes
-    same_block = occupancy(record.arch, record.threads, written.registers, shared).share
-    return record.occupancy > max(written.occupancy, same_block * (record.threads <= (written.bound or MAX_THREADS)))
+    if record.threads > (written.bound or MAX_THREADS):
+        return record.occupancy > written.occupancy
+    same_block = occupancy(record.arch, record.threads, written.registers, record.all_shared_bytes).share
+    return record.occupancy > max(written.occupancy, same_block)
 
 
 def _is_declared(record: BoundRecord) -> bool:

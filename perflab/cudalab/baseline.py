@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from perflab.core.errors import InputError
+from perflab.cudalab.advice import why_no_launch
 from perflab.cudalab.changes import AS_WRITTEN, CANNOT_LAUNCH, FIGURES, Change, changes, findings_compare
 from perflab.cudalab.records import COUNTS_CALLEES, BoundRecord, is_sweep, read_bound_records
 from perflab.measure import comparison
@@ -82,8 +83,13 @@ def compare_sweeps(old: Sequence[BoundRecord], new: Sequence[BoundRecord]) -> Sw
         name for name in ("source", "defines") if any(len({getattr(r, name) for r in s}) > 1 for s in (old, new))
     ]
     after = _indexed(new, telling)
-    before = _following_moves(_indexed(old, telling), after)
-    found = [(key, change) for key, rows in after.items() for change in changes(before.get(key, {}), rows)]
+    before = _following_edits(_following_moves(_indexed(old, telling), after), after)
+    tunable = {_tuner(r) for r in new if r.language == "triton" and r.configuration and r.can_launch}
+    found = [
+        (key, change)
+        for key, rows in after.items()
+        for change in changes(before.get(key, {}), rows, _tuner(_first(rows)) in tunable)
+    ]
     found.sort(key=lambda each: not each[1].faults)
     pairs = [(change.old, change.new) for _, change in found if change.old]
 
@@ -107,10 +113,10 @@ def compare_sweeps(old: Sequence[BoundRecord], new: Sequence[BoundRecord]) -> Sw
 def _indexed(records: Sequence[BoundRecord], telling: Sequence[str]) -> _Index:
     index: _Index = {}
     for record in records:
-        name = (
-            f"{record.source}: " * ("source" in telling) + record.kernel + f" {record.defines}" * ("defines" in telling)
-        )
-        bounds = index.setdefault((name.strip(), record.arch), {})
+        source = f"{record.source}:" if "source" in telling else ""
+        defines = record.defines if "defines" in telling else ""
+        name = " ".join(filter(None, (source, record.kernel, defines, record.configuration)))
+        bounds = index.setdefault((name, record.arch), {})
         bound = AS_WRITTEN if record.as_written else record.label
         bounds[bound] = _worst(record, bounds.get(bound, record))
     return index
@@ -130,7 +136,7 @@ def _following_moves(before: _Index, after: _Index) -> _Index:
     """The baseline, where a kernel that has only changed its file has its new name. It is not a new kernel."""
 
     def without_file(rows: Mapping[str, BoundRecord]) -> tuple[str, ...]:
-        return next(iter(rows.values())).group[1:]
+        return _first(rows).group[1:]
 
     arrivals: dict[tuple[str, ...], list[_Key]] = {}
     for key, rows in after.items():
@@ -141,6 +147,36 @@ def _following_moves(before: _Index, after: _Index) -> _Index:
         places = [] if key in after else arrivals.get(without_file(rows), [])
         followed[places.pop(0) if places else key] = rows
     return followed
+
+
+def _following_edits(before: _Index, after: _Index) -> _Index:
+    """The baseline, where a configuration that is gone has the name of the new one that is most like it.
+
+    A configuration is named by its values, so an edit renames it. As a new kernel it could grow unnoticed.
+    """
+    gone = {key: _first(rows) for key, rows in before.items() if key not in after}
+    arrived = {key: _first(rows) for key, rows in after.items() if key not in before}
+    edits = sorted(
+        (len({*old.configuration.split()} ^ {*new.configuration.split()}), old_key, new_key)
+        for old_key, old in gone.items()
+        if old.language != "cuda"
+        for new_key, new in arrived.items()
+        if (old.kernel, old.arch) == (new.kernel, new.arch) and old.configuration != new.configuration
+    )
+    followed = dict(before)
+    for _, old_key, new_key in edits:
+        if old_key in followed and new_key not in followed:
+            followed[new_key] = followed.pop(old_key)
+    return followed
+
+
+def _first(rows: Mapping[str, BoundRecord]) -> BoundRecord:
+    return next(iter(rows.values()))
+
+
+def _tuner(record: BoundRecord) -> tuple[str, ...]:
+    """Rows that share it are those that one autotuner chooses among."""
+    return record.source, record.kernel, record.arch, record.defines
 
 
 def _doubts(before: _Index, after: _Index) -> Iterator[str]:
@@ -157,30 +193,26 @@ def _doubts(before: _Index, after: _Index) -> Iterator[str]:
 def _causes(found: Sequence[tuple[_Key, Change]]) -> Iterator[str]:
     """Of the faults that the table's figures do not show."""
     for (name, architecture), change in found:
-        where = f"{name} on {architecture}, {change.new.label}"
+        where = f"{name} on {architecture}"
+        if change.new.language != "triton":
+            where += f", {change.new.label}"
         if CANNOT_LAUNCH in change.faults:
-            yield f"{where}: {_why_no_launch(change.new)}"
+            yield f"{where}: {why_no_launch(change.new)}"
         yield from (f"{where}: {finding}" for finding in change.new_findings)
-
-
-def _why_no_launch(record: BoundRecord) -> str:
-    if not record.blocks:
-        return f"A block of {record.threads} threads does not fit, for want of {record.limited_by}."
-    if not record.can_launch:
-        return f"Its bound does not allow a block of {record.block_size} threads."
-    return f"As written, it cannot launch a block of {record.block_size or record.threads} threads."
 
 
 def _table_row(key: _Key, change: Change) -> tuple[object, ...]:
     sides = change.old, change.new
     bound = " → ".join(dict.fromkeys(side.label for side in sides if side))
-    return *key, bound, *(side and getattr(side, name) for name in FIGURES for side in sides), change.verdict
+    return *key, bound, *(side and side.figure(name) for name in FIGURES for side in sides), change.verdict
 
 
 def _differences(pairs: Sequence[tuple[BoundRecord, BoundRecord]]) -> list[str]:
     """In how the two were made. Each can move the figures with no change to the source."""
     settings: dict[str, Callable[[BoundRecord], object]] = {
         "Another compiler": lambda record: record.compiler,
+        "Another configuration": lambda record: record.configuration or "none",
+        "Other arguments": lambda record: record.signature or "none",
         "Other defines": lambda record: record.defines or "none",
         "Other options": lambda record: record.options or "none",
         "Another block size": lambda record: record.block_size or "not stated",
@@ -189,7 +221,7 @@ def _differences(pairs: Sequence[tuple[BoundRecord, BoundRecord]]) -> list[str]:
     notes = [
         f"{what}: {was} then, {now} now. That alone can change the figures."
         for what, setting in settings.items()
-        for was, now in dict.fromkeys((setting(a), setting(b)) for a, b in pairs)
+        for was, now in dict.fromkeys((setting(a), setting(b)) for a, b in pairs if not (a.error or b.error))
         if was != now
     ]
     if any(old.format < COUNTS_CALLEES <= new.format for old, new in pairs):

@@ -31,9 +31,15 @@ class Change(NamedTuple):
         return "unchanged" if is_same else "changed"
 
 
-def changes(old: Rows, new: Rows) -> Iterator[Change]:
-    """One for each row that both have, and for any other that is at fault. `old` is empty for a new kernel."""
+def changes(old: Rows, new: Rows, has_alternative: bool) -> Iterator[Change]:
+    """One for each row that both have, and for any other that is at fault. `old` is empty for a new kernel.
+
+    With `has_alternative`, an autotuner has a configuration that fits, and passes over any that does not.
+    """
     for bound, record in new.items():
+        if has_alternative and bound in old and not (old[bound].can_launch or record.can_launch):
+            yield Change(old[bound], record, ())
+            continue
         # Beside the kernel as written, a bound of ours is an experiment that nobody ships.
         is_shipped = bound == AS_WRITTEN or AS_WRITTEN not in new
         faults = [CANNOT_LAUNCH] if is_shipped and not _can_launch(new) else []
@@ -70,12 +76,20 @@ def _faults_of_new_kernel(record: BoundRecord) -> Iterator[str]:
 
 def _from_baseline(old: BoundRecord, new: BoundRecord, faults: list[str]) -> Change:
     """Where a binary does not tell its spills, the stack that holds them stands in."""
+    if old.error or new.error:
+        if old.can_launch and not faults:
+            faults.append(CANNOT_LAUNCH)
+        return Change(old, new, tuple(faults), ("compiles",) if not new.error else ())
     if old.spill_bytes is None or new.spill_bytes is None:
         memory = new.stack_bytes - old.stack_bytes, "more stack", "less stack"
     else:
         memory = new.spill_bytes - old.spill_bytes, "spills more", "spills less"
+    losses = [memory, (old.occupancy - new.occupancy, "loses occupancy", "gains occupancy")]
+    if new.language != "cuda":
+        # It decides which GPUs can launch the kernel, also where registers hide it from occupancy.
+        losses.append((new.all_shared_bytes - old.all_shared_bytes, "more shared memory", "less shared memory"))
     gains = []
-    for loss, worse, better in (memory, (old.occupancy - new.occupancy, "loses occupancy", "gains occupancy")):
+    for loss, worse, better in losses:
         if loss > 0:
             faults.append(worse)
         elif loss < 0:

@@ -7,18 +7,30 @@ from pathlib import PurePath
 from perflab.backends.cuda.resources import BuiltKernel
 from perflab.backends.cuda.sass import Address, Instruction, MachineCode, Place, local_traffic
 from perflab.backends.cuda.symbols import declaration
+from perflab.cudalab.records import Language
 
 MAX_LINES = 4
 # What sinf and cosf keep on the stack for large arguments.
 ANGLE_REDUCTION_BYTES = 32
 _FLOAT64_ARITHMETIC = "DADD", "DMUL", "DFMA", "DSETP", "DMNMX"
 _TOOLKIT_HEADER = re.compile(r"[/\\](nvidia|cuda[-\d.]*|CUDA|targets)[/\\](.*[/\\])?include[/\\]")
+_COMPILERS_OWN = re.compile(r"[/\\](triton[/\\](language|experimental)|numba[/\\](cuda|core|np|cpython))[/\\]")
+# A notebook names the file of a cell by a hash of its text.
+_CELL = re.compile(r"ipykernel_\d+[/\\]\d+\.py$|<ipython-input-[\w-]+>$")
+_FLOAT64_ARRAY = re.compile(r"\*k?fp64|array\((float64|complex128)")
+_FLOAT64_CAUSES = {
+    "cuda": "A constant such as 0.5, without its f, is a double.",
+    "triton": "A value was made as tl.float64, or converted to it.",
+    "numba-cuda": "A Python float such as 0.5 is a float64, and float32(0.5) is not.",
+}
 _REGISTER = re.compile(r"\bU?R\d+\b")
 _DIVISION_ROUTINE = re.compile(r"__cuda_sm\d+_(div|rem)_[su]\d+")
 
 
-def findings(kernel: BuiltKernel) -> tuple[str, ...]:
-    found = _spills_in_loop(kernel), _local_arrays(kernel), _float64(kernel), _division_in_loop(kernel)
+def findings(kernel: BuiltKernel, language: Language, signature: str) -> tuple[str, ...]:
+    """A kernel in Python has its types in `signature`, and one in C++ has them in its symbol."""
+    float64 = None if _FLOAT64_ARRAY.search(signature) else _float64(kernel, language)
+    found = _spills_in_loop(kernel), _local_arrays(kernel), float64, _division_in_loop(kernel)
     return tuple(sentence for sentence in found if sentence)
 
 
@@ -27,9 +39,14 @@ def kind_of(finding: str) -> str:
     return re.split(r":|, at |\.$", re.sub(r"^.* of local memory that", "Local memory that", finding))[0]
 
 
+def file_label(file: str) -> str:
+    return "cell" if _CELL.search(file) else PurePath(file).name
+
+
 def _own_place(instruction: Instruction) -> Place | None:
-    """The innermost line that is the user's, and not in one of CUDA's headers."""
-    return next((place for place in instruction.places if not _TOOLKIT_HEADER.search(place.file)), None)
+    """The innermost line that is the user's, and not in one of CUDA's headers or a compiler's library."""
+    theirs = _TOOLKIT_HEADER, _COMPILERS_OWN
+    return next((place for place in instruction.places if not any(each.search(place.file) for each in theirs)), None)
 
 
 def _spills(kernel: BuiltKernel) -> set[Address]:
@@ -77,7 +94,7 @@ def _local_arrays(kernel: BuiltKernel) -> str | None:
     return f"Arrays in local memory: {amount} for each thread, indexed at run time{_at(indexed)}."
 
 
-def _float64(kernel: BuiltKernel) -> str | None:
+def _float64(kernel: BuiltKernel, language: Language) -> str | None:
     """A float32 kernel converts to or from float32, and neither names nor stores a double."""
     if not kernel.code or re.search(r"[dD]ouble", "".join(declaration(kernel.symbol))):
         return None
@@ -89,7 +106,7 @@ def _float64(kernel: BuiltKernel) -> str | None:
         return None
     return (
         f"Float64 arithmetic in a float32 kernel: {_counted(len(arithmetic), 'instruction')}{_at(arithmetic)}. "
-        "A constant such as 0.5, without its f, is a double."
+        f"{_FLOAT64_CAUSES[language]}"
     )
 
 
@@ -157,7 +174,7 @@ def _next_register(name: str) -> str:
 
 def _at(instructions: Iterable[Instruction]) -> str:
     places: Sequence[Place] = sorted({place for each in instructions if (place := _own_place(each))})
-    named = [f"{PurePath(place.file).name}:{place.line}" for place in places[:MAX_LINES]]
+    named = [f"{file_label(place.file)}:{place.line}" for place in places[:MAX_LINES]]
     more = f" and {_counted(len(places) - MAX_LINES, 'more line')}" * (len(places) > MAX_LINES)
     return f", at {', '.join(named)}{more}" if named else ""
 

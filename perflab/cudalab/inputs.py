@@ -1,4 +1,4 @@
-"""What a sweep is given: a file of any kind, source text, or one of CuPy's kernels."""
+"""What a sweep is given: a file of any kind, source text, one of CuPy's kernels, or a kernel in Python."""
 
 import codecs
 import os
@@ -8,37 +8,58 @@ from typing import Any, Literal, NamedTuple
 
 from perflab.backends.cuda.binaries import is_ptx
 from perflab.core.errors import ArgumentKindError
+from perflab.cudalab.python.loading import Found, in_file, in_object, is_python_kernel
 
 MAX_NAME = 1024
+_PYTHON_FILE = re.compile(r"(.+\.py)(?::(\w+))?")
 
 
 class Input(NamedTuple):
-    """`path` is only a name unless `is_file`. The last three are what a CuPy kernel says of itself."""
+    """`path` is only a name unless `is_file`. `kernel`, `options` and `prefers_nvrtc` are a CuPy kernel's own."""
 
-    kind: Literal["source", "ptx", "binary"]
+    kind: Literal["source", "ptx", "binary", "python"]
     path: Path
     text: str = ""
     is_file: bool = True
     kernel: str | None = None
     options: tuple[str, ...] = ()
     prefers_nvrtc: bool = False
+    python: Found | None = None
 
 
-def input_of(source: Any) -> Input:
+def input_of(source: Any, kernel: str | None = None) -> Input:
+    """`kernel` picks among those of a Python file."""
+    if isinstance(source, Input):
+        return source
+    if is_python_kernel(source):
+        found = in_object(source)
+        return Input("python", found.kernel.path, python=found)
     if isinstance(source, str) and is_source_text(source):
         return _text(source)
     if isinstance(source, str | os.PathLike):
-        return _file(Path(source))
+        path, name = file_and_name(source)
+        if path.suffix == ".py":
+            return Input("python", path, python=in_file(path, name or kernel))
+        return _file(path)
     if hasattr(source, "code") and hasattr(source, "options"):
         if not source.code:
-            if path := getattr(source, "file_path", None) or getattr(source, "path", None):
-                return _file(Path(path))
+            if file := getattr(source, "file_path", None) or getattr(source, "path", None):
+                return _file(Path(file))
             raise ArgumentKindError("this CuPy kernel has no source: give the file that it was loaded from")
         name, is_nvrtc = getattr(source, "name", None), getattr(source, "backend", "nvrtc") == "nvrtc"
         # CuPy adds this option under either compiler.
-        options = (*source.options, *["-ftz=true"] * (not is_nvrtc))
+        options = tuple(source.options) if is_nvrtc else (*source.options, "-ftz=true")
         return _text(source.code)._replace(kernel=name, options=options, prefers_nvrtc=is_nvrtc)
-    raise ArgumentKindError(f"source takes a path, CUDA source text or a cupy.RawKernel, got a {type(source).__name__}")
+    raise ArgumentKindError(
+        "source takes a path, CUDA source text or a cupy.RawKernel, or a kernel of triton.jit or numba.cuda.jit; "
+        f"got a {type(source).__name__}"
+    )
+
+
+def file_and_name(source: str | os.PathLike[str]) -> tuple[Path, str | None]:
+    """Of FILE.py:NAME. Any other path has no name."""
+    found = _PYTHON_FILE.fullmatch(os.fspath(source))
+    return (Path(found[1]), found[2]) if found else (Path(source), None)
 
 
 def is_source_text(source: str) -> bool:

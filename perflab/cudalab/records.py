@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from perflab.backends.cuda.launch import MAX_THREADS
 from perflab.backends.cuda.occupancy import ARCHITECTURES, plain_architecture
@@ -16,12 +16,17 @@ from perflab.backends.cuda.sass import MachineCode
 from perflab.core.errors import InputError
 from perflab.core.files import read_named, write_atomically
 
-FORMAT, KIND = 3, "launch bounds"
+FORMAT, KIND = 4, "launch bounds"
 # The first format whose figures count the functions that a kernel calls.
 COUNTS_CALLEES = 3
-_TEXT = "source kernel arch defines limited_by compiler options"
+_TEXT = "source kernel arch defines limited_by compiler options language configuration signature error"
 _COUNTS = "threads registers stack_bytes shared_bytes dynamic_shared_bytes blocks"
 _OPTIONAL_COUNTS = "bound min_blocks block_size spill_store_bytes spill_load_bytes loop_local_loads loop_local_stores"
+
+# A compile that failed has none of these. They are null wherever they are shown or stored.
+_OF_THE_CODE = "registers", "stack_bytes", "shared_bytes", "threads"
+
+Language = Literal["cuda", "triton", "numba-cuda"]
 
 
 class Written(NamedTuple):
@@ -68,6 +73,10 @@ class BoundRecord:
     findings: tuple[str, ...] = ()
     written: Written | None = None
     missing_functions: tuple[str, ...] = ()
+    language: Language = "cuda"
+    configuration: str = ""
+    signature: str = ""
+    error: str = ""
     # Of the file that it was read from.
     format: int = field(default=FORMAT, compare=False)
     # For the notebook. It is not recorded.
@@ -89,17 +98,30 @@ class BoundRecord:
         return bool(self.blocks) and self.threads >= (self.block_size or 0)
 
     @property
-    def group(self) -> tuple[str, str, str, str]:
+    def all_shared_bytes(self) -> int:
+        return self.shared_bytes + self.dynamic_shared_bytes
+
+    @property
+    def group(self) -> tuple[str, ...]:
         """Rows that share it differ only in their bounds."""
-        return self.source, self.kernel, self.arch, self.defines
+        return self.source, self.kernel, self.arch, self.defines, self.configuration
+
+    @property
+    def setting(self) -> str:
+        """What tells it from the kernel's other rows on its architecture, apart from its bound."""
+        return f"{self.defines} {self.configuration}".strip()
 
     @property
     def label(self) -> str:
         bound = spelled_bound(self.bound, self.min_blocks)
         return f"as written ({bound})" if self.as_written else bound
 
+    def figure(self, name: str) -> Any:
+        """A field or a property, or None if it is one that a failed compile lacks."""
+        return None if self.error and name in _OF_THE_CODE else getattr(self, name)
+
     def to_dict(self) -> dict[str, Any]:
-        plain = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in ("format", "code")}
+        plain = {each.name: self.figure(each.name) for each in fields(self) if each.name not in ("format", "code")}
         return plain | {"written": self.written and self.written._asdict()}
 
 
@@ -155,6 +177,8 @@ def _record(stored: Any) -> BoundRecord:
     rounds, findings = tuple(map(tuple, stored["rounds"])), tuple(map(str, stored.get("findings", ())))
     nested: dict[str, Any] = {"rounds": rounds, "findings": findings, "written": written, "code": None}
     nested["missing_functions"] = tuple(map(str, stored.get("missing_functions", ())))
+    if stored.get("error"):
+        nested |= dict.fromkeys(_OF_THE_CODE, 0) | {"threads": MAX_THREADS}
     record = BoundRecord(**{"threads": stored["bound"]} | stored | nested)
     if not all(isinstance(getattr(record, name), str) for name in _TEXT.split()):
         raise InputError("it has a name that is not text")

@@ -7,31 +7,32 @@ import os
 import re
 import shlex
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from perflab.backends.cuda import device
 from perflab.backends.cuda.binaries import read_binary, read_ptx
 from perflab.backends.cuda.foreign_source import Compiler, ForeignSource, Target
 from perflab.backends.cuda.launch import MAX_THREADS
 from perflab.backends.cuda.nvcc import Nvcc
-from perflab.backends.cuda.occupancy import occupancy, plain_architecture
-from perflab.backends.cuda.resources import BuiltKernel, Cubin
-from perflab.backends.cuda.sass import local_traffic
+from perflab.backends.cuda.occupancy import plain_architecture
 from perflab.backends.cuda.symbols import KernelNotFoundError
 from perflab.core.arguments import integer, is_sequence
 from perflab.core.errors import CompileError, InputError
 from perflab.cudalab.build_flags import BuildFlags, given_flags, recorded_flags
+from perflab.cudalab.builds import USUAL_BOUNDS, Build, Launch, records_of
 from perflab.cudalab.compilers import assembler, compilers, compilers_for_target, explained
-from perflab.cudalab.findings import findings
+from perflab.cudalab.findings import file_label
 from perflab.cudalab.inputs import Input, input_of
-from perflab.cudalab.records import BoundRecord, Written, check_replaceable, write_bound_records
+from perflab.cudalab.python.building import python_builds
+from perflab.cudalab.python.loading import Found
+from perflab.cudalab.python.triton_files import with_launch_memory
+from perflab.cudalab.records import BoundRecord, check_replaceable, write_bound_records
 from perflab.cudalab.tables import bounds_table
 from perflab.cudalab.targets import as_built, built_targets, with_known_limits
 from perflab.cudalab.timing import Runner, timed, users_call
@@ -41,7 +42,6 @@ if TYPE_CHECKING:
 
 # Among bounds, it stands for the kernel's own.
 WRITTEN = "written"
-USUAL_BOUNDS = 1024, 512, 256
 # For a source whose options name no architecture.
 USUAL_ARCHITECTURE = "sm_80"
 
@@ -50,6 +50,7 @@ def launch_bounds(
     source: Any,
     kernel: str | None = None,
     *,
+    arguments: Any = None,
     architectures: Any = None,
     bounds: Any = USUAL_BOUNDS,
     min_blocks: Any = None,
@@ -66,18 +67,22 @@ def launch_bounds(
     """Compile a CUDA kernel under several launch bounds, and give the registers, spills and occupancy of each.
 
     No GPU is needed, and the source is not changed. `architectures`, `bounds`, `min_blocks` and each value in `defines`
-    take one value or a list, and every combination is compiled.
+    take one value or a list, and every combination is compiled. A Triton kernel sets its own bound, so it has a row for
+    each of its autotuner's configurations instead.
 
     Args:
         source: A CUDA file, source text or a `cupy.RawKernel`; or PTX, a cubin, an object or a library, which are
-            reported as built.
+            reported as built; or a kernel of Triton or numba-cuda, as itself or as "FILE.py:NAME".
         kernel: A C++ or mangled name. By default each kernel is reported.
+        arguments: For a kernel of Triton or numba-cuda, examples of what a launch passes: a tuple, which may end with
+            a mapping of keywords; a mapping by name; or text such as "float16[64, 32], 512, BLOCK=64". NumPy arrays
+            and CPU tensors will do. Triton specialises on their alignment and on their integers, as in a launch.
         architectures: Such as "sm_80,sm_90". By default they are those of the build, or else sm_80.
         bounds: The most threads in a block. The default also gives a row for the kernel as written, and one for
             `block_size`.
         min_blocks: The second argument of `__launch_bounds__`.
         block_size: The block that you launch. Occupancy is taken at it, and no bound below it is advised.
-        defines: Macros, by name.
+        defines: Macros, by name. For Triton, keywords of the launch, such as constexprs and `num_warps`.
         include: Folders of headers.
         options: For the compiler, as text or a list.
         compiler: "nvcc", "nvrtc" or the path of an nvcc.
@@ -88,7 +93,7 @@ def launch_bounds(
         out: A file to record the sweep in, for `load_bounds` and `compare`.
 
     Returns:
-        A DataFrame with a row for each way that each kernel was compiled.
+        A DataFrame with a row for each way that each kernel was compiled. `fits` says whether it can be launched.
 
     Example:
         >>> source = "__global__ void scale(float* x) { x[threadIdx.x] *= 2; }"
@@ -101,9 +106,19 @@ def launch_bounds(
     if is_sequence(bounds) and tuple(bounds) == USUAL_BOUNDS:
         bounds = None
     request = Request(
-        kernel, architectures, bounds, min_blocks, block_size, defines or {}, include, options, compiler,
-        compile_commands, dynamic_shared_bytes,
-    )  # fmt: skip
+        kernel=kernel,
+        architectures=architectures,
+        bounds=bounds,
+        min_blocks=min_blocks,
+        block_size=block_size,
+        defines=defines or {},
+        include=include,
+        options=options,
+        compiler=compiler,
+        compile_commands=compile_commands,
+        dynamic_shared_bytes=dynamic_shared_bytes,
+        arguments=arguments,
+    )
     records = sweep(source, request, None if run is None else partial(users_call, run))
     if out is not None:
         write_bound_records(Path(out), records)
@@ -125,35 +140,38 @@ class Request:
     compiler: Any = None
     compile_commands: Any = None
     dynamic_shared_bytes: int = 0
-
-
-class _Build(NamedTuple):
-    """With no `bound`, it is as written. `is_shown` is false when that only serves the advice."""
-
-    cubin: Cubin
-    defines: str = ""
-    options: str = ""
-    bound: tuple[int, ...] = ()
-    is_shown: bool = True
+    arguments: Any = None
 
 
 def sweep(source: Any, request: Request, runner: Runner | None = None) -> list[BoundRecord]:
-    given = input_of(source)
+    given = input_of(source, request.kernel)
     request = replace(
         request,
         kernel=request.kernel or given.kernel,
         block_size=None if request.block_size is None else _block_threads(request.block_size),
         dynamic_shared_bytes=integer("dynamic_shared_bytes", request.dynamic_shared_bytes, 0),
     )
+    if given.python and runner:
+        raise InputError("run launches CUDA C++ kernels only. Time a kernel in Python with its own launch")
+    if request.arguments is not None and not given.python:
+        raise InputError(f"arguments is for a kernel of Triton or numba-cuda, and {given.path} is not one")
     here = device.current().gpu.architecture if runner else None
     # A variant that is run is loaded by CuPy, so its own compiler is the one sure to suit the driver.
     given = given._replace(prefers_nvrtc=given.prefers_nvrtc or bool(runner))
-    builds = _compiled(given, request) if given.kind == "source" else _as_built(given, request)
+    if given.python:
+        builds = _from_python(given.python, request)
+    else:
+        builds = _compiled(given, request) if given.kind == "source" else _as_built(given, request)
     targets = list(dict.fromkeys(plain_architecture(build.cubin.architecture) for build in builds))
     if runner and here not in targets:
         raise InputError(f"run needs this GPU's architecture, {here}, among architectures={targets}")
 
-    rows = {record: (build, symbol) for record, build, symbol in _records(given.path.name, builds, request)}
+    launch = Launch(request.block_size, request.dynamic_shared_bytes)
+    if given.python and given.python.kernel.language == "triton":
+        launch = Launch(None, 0)
+    # A kernel that a library holds twice, as it may a template's instance, comes once if the two are alike.
+    made = records_of(file_label(str(given.path)), builds, launch)
+    rows = {record: (build, symbol) for record, build, symbol in made}
     for kernel, missing in dict.fromkeys((r.kernel, r.missing_functions) for r in rows if r.missing_functions):
         warnings.warn(f"the figures of {kernel} leave out {', '.join(missing)}, in another file", stacklevel=3)
     calls = {
@@ -165,9 +183,9 @@ def sweep(source: Any, request: Request, runner: Runner | None = None) -> list[B
     return [with_times.get(record, record) for record in rows]
 
 
-def _compiled(given: Input, request: Request) -> list[_Build]:
+def _compiled(given: Input, request: Request) -> list[Build]:
     variants = _variants(request)
-    settings = list(product(*(_settings(name, values) for name, values in request.defines.items())))
+    settings = _all_settings(request)
     include = [Path(folder) for folder in (request.include if is_sequence(request.include) else [request.include])]
     if missing := [str(folder) for folder in include if not folder.is_dir()]:
         raise InputError(f"include has no such folder: {', '.join(missing)}")
@@ -212,7 +230,7 @@ def _each_variant(
     setting: Sequence[str],
     variants: Sequence[tuple[int, ...]],
     request: Request,
-) -> list[_Build]:
+) -> list[Build]:
     """The kernel as written is always compiled, since advice is a change from it."""
     jobs = {
         bound: pool.submit(source.compile, compiler, target, bound, setting, request.kernel, bound in variants)
@@ -223,7 +241,7 @@ def _each_variant(
         # Its own bound may be the one thing that does not compile, as when the build defines a macro in it.
         if isinstance(error := jobs[()].exception(), CompileError) and len(jobs) > 1:
             del jobs[()]
-        builds = [_Build(job.result(), *described, bound, bound in variants) for bound, job in jobs.items()]
+        builds = [Build(job.result(), *described, bound, bound in variants) for bound, job in jobs.items()]
     finally:
         for job in jobs.values():
             job.cancel()
@@ -237,7 +255,22 @@ def _gist(error: BaseException) -> str:
     return next((line for line in lines if "error" in line), lines[0])
 
 
-def _as_built(given: Input, request: Request) -> list[_Build]:
+def _from_python(found: Found, request: Request) -> list[Build]:
+    unused = {name: getattr(request, name) for name in ("include", "options", "compiler", "compile_commands")}
+    variants = _variants(request)
+    if found.kernel.language == "triton":
+        # Its launch has the block and the shared memory that it was compiled for.
+        unused |= {name: getattr(request, name) for name in ("min_blocks", "block_size", "dynamic_shared_bytes")}
+        unused["bounds"] = request.bounds is not None and variants != [()]
+        variants = [()]
+    if given := [name for name, value in unused.items() if value]:
+        without = " and ".join(given)
+        warnings.warn(f"{found.kernel.language} compiles {found.kernel.name} without the {without} given", stacklevel=4)
+    architectures = [target.real for target in _targets(request, [])] or [USUAL_ARCHITECTURE]
+    return python_builds(found, request.arguments, architectures, _all_settings(request), variants)
+
+
+def _as_built(given: Input, request: Request) -> list[Build]:
     flags = given_flags(request.options)
     for_source = {
         "bounds": request.bounds is not None and _variants(request) != [()],
@@ -253,9 +286,11 @@ def _as_built(given: Input, request: Request) -> list[_Build]:
     targets = [target.real for target in _targets(request, built)] or None
     nvcc = partial(assembler, request.compiler)
     if given.kind == "binary":
-        return [_Build(cubin) for cubin in read_binary(given.path, request.kernel, targets, nvcc)]
-    cubins = read_ptx(given.path, [given.text], request.kernel, targets, nvcc, flags.options)
-    return [_Build(cubin, options=shlex.join(flags.options)) for cubin in cubins]
+        builds = [Build(cubin) for cubin in read_binary(given.path, request.kernel, targets, nvcc)]
+    else:
+        cubins = read_ptx(given.path, [given.text], request.kernel, targets, nvcc, flags.options)
+        builds = [Build(cubin, options=shlex.join(flags.options)) for cubin in cubins]
+    return [with_launch_memory(build, given.path, given.text, request.dynamic_shared_bytes) for build in builds]
 
 
 def _targets(request: Request, built: Sequence[Target]) -> list[Target]:
@@ -264,47 +299,6 @@ def _targets(request: Request, built: Sequence[Target]) -> list[Target]:
         return with_known_limits(built)
     names = [name.strip() for each in _listed("architectures", request.architectures) for name in str(each).split(",")]
     return [as_built(name, built) for name in dict.fromkeys(names)]
-
-
-def _records(source: str, builds: Sequence[_Build], request: Request) -> Iterator[tuple[BoundRecord, _Build, str]]:
-    """A kernel that a library holds twice, as it may a template's instance, comes once if the two are alike."""
-    overloads = Counter(name for name, _ in {(k.name, k.symbol) for build in builds for k in build.cubin.kernels})
-    made = [
-        (
-            _record(source, kernel.symbol if overloads[kernel.name] > 1 else kernel.name, kernel, build, request),
-            build,
-            kernel,
-        )
-        for build in builds
-        for kernel in build.cubin.kernels
-    ]
-    written = {
-        r.group: Written(r.bound, r.min_blocks, r.registers, r.spill_bytes, r.occupancy)
-        for r, _, _ in made
-        if r.as_written
-    }
-    for record, build, kernel in made:
-        if build.is_shown:
-            yield replace(record, written=written.get(record.group)), build, kernel.symbol
-
-
-def _record(source: str, name: str, kernel: BuiltKernel, build: _Build, request: Request) -> BoundRecord:
-    architecture, used = build.cubin.architecture, kernel.resources
-    bound, least = (*build.bound, None)[:2] if build.bound else (kernel.bound, kernel.min_blocks)
-    fit = partial(occupancy, architecture, registers=used.registers)
-    shared = used.shared_bytes + request.dynamic_shared_bytes
-    if bound or request.block_size:
-        threads = min(bound or MAX_THREADS, request.block_size or MAX_THREADS)
-    else:
-        threads = max(USUAL_BOUNDS, key=lambda size: fit(size, shared_bytes=shared).share)
-    blocks, share, limits = fit(threads, shared_bytes=shared)
-    loads, stores = local_traffic(kernel.code.inner_loop) if kernel.code else (None, None)
-    return BoundRecord(
-        source, name, architecture, build.defines, bound, least, *used, request.dynamic_shared_bytes,
-        blocks, share, " and ".join(limits), loads, stores, build.cubin.compiler, threads,
-        as_written=not build.bound, block_size=request.block_size, options=build.options,
-        findings=findings(kernel), missing_functions=kernel.missing_functions, code=kernel.code,
-    )  # fmt: skip
 
 
 def _variants(request: Request) -> list[tuple[int, ...]]:
@@ -335,6 +329,10 @@ def _listed(name: str, values: Any) -> list[Any]:
     if not listed:
         raise InputError(f"{name} is empty")
     return listed
+
+
+def _all_settings(request: Request) -> list[tuple[str, ...]]:
+    return list(product(*(_settings(name, values) for name, values in request.defines.items())))
 
 
 def _settings(name: str, values: Any) -> list[str]:

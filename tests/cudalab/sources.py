@@ -1,5 +1,13 @@
 """Small CUDA kernels, each with one thing for the launch-bounds lab to notice."""
 
+import os
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+PYTHON_KERNELS = Path(__file__).parent / "kernels"
+
 
 def hungry(held=100, bound="", name="hungry"):
     """Keeps `held` floats live across its loop, whose body is on line 8."""
@@ -73,3 +81,14 @@ K clean_constant(unsigned* x, int n) { EACH(int) x[i] = x[i] / 7 + __umulhi(x[i]
 K clean_hoisted(int* x, int n, int width) { int row = threadIdx.x / width; EACH(int) x[i] += row; }
 K clean_prints(float* x) { printf("%f %d", x[0], threadIdx.x); }
 """
+
+
+def needs(package):
+    """Skips a file of tests without the package, unless CI has said that it must be there."""
+    return import_module(package) if "PERFLAB_TEST_PYTHON_KERNELS" in os.environ else pytest.importorskip(package)
+
+
+def line_of(path, comment):
+    """Where the file has that comment, as a finding names it."""
+    (number,) = (n for n, line in enumerate(path.read_text().splitlines(), start=1) if line.endswith(f"# {comment}"))
+    return f"{path.name}:{number}"

@@ -224,11 +224,12 @@ def test_a_users_variant_that_disagrees_is_not_timed(emulator, monkeypatch, mine
         perflab.launch_bounds(mine, "halves", run=lambda kernel, threads: arrays.upload(ar(4) * threads), **options)
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_stored_sweep_opens_with_every_value(version):
     path = Path(__file__).parents[1] / "samples" / f"bounds_format_{version}.jsonl"
     lines, table = [json.loads(line) for line in path.read_text().splitlines()], perflab.load_bounds(path)
-    for line, row in zip(lines, json.loads(table.to_json(orient="records")), strict=True):
+    rows = json.loads(json.dumps(table.to_dict("records")), parse_constant=lambda _: None)
+    for line, row in zip(lines, rows, strict=True):
         assert line.pop("format") == version
         assert {name: row.get(name, "launch bounds") for name in line} == line
     assert perflab.compare(path, path).verdict == "no regression"

@@ -42,9 +42,13 @@ def is_ptx(text: str) -> bool:
 
 
 def read_ptx(
-    name: Path, texts: Sequence[str], kernel: str | None, architectures: Sequence[str] | None,
-    assembler: Assembler, options: Sequence[str],
-) -> list[Cubin]:  # fmt: skip
+    name: Path,
+    texts: Sequence[str],
+    kernel: str | None,
+    architectures: Sequence[str] | None,
+    assembler: Assembler,
+    options: Sequence[str],
+) -> list[Cubin]:
     """Assembled for `architectures`, or else for its own target. The driver would do the same as it loads."""
     cubins, everything = [], []
     with tempfile.TemporaryDirectory() as scratch:
@@ -76,6 +80,13 @@ def read_binary(
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             read = list(pool.map(partial(_read_cubin, kernel=kernel), files))
     return _with_kernels([cubin for cubin, _ in read], kernel, path, [s for _, symbols in read for s in symbols])
+
+
+def read_cubin(binary: bytes, architecture: str, kernel: str | None = None) -> Cubin:
+    """Of machine code that is in memory."""
+    with tempfile.TemporaryDirectory() as scratch:
+        (path := Path(scratch, f"kernel.{architecture}.cubin")).write_bytes(binary)
+        return _read_cubin(path, kernel)[0]
 
 
 def _with_kernels(cubins: list[Cubin], kernel: str | None, path: Path, symbols: Sequence[str]) -> list[Cubin]:

@@ -52,6 +52,12 @@ def capability(architecture: str) -> int:
     return int(plain_architecture(architecture).removeprefix("sm_"))
 
 
+def most_shared_bytes(architecture: str) -> int:
+    """For one block, if its launch opts in to more than 48 KiB."""
+    limits = ARCHITECTURES[plain_architecture(architecture)]
+    return (limits.shared_kib << 10) - limits.reserved_shared_bytes
+
+
 def occupancy(architecture: str, threads: int, registers: int, shared_bytes: int) -> Occupancy:
     limits, warps = ARCHITECTURES[plain_architecture(architecture)], ceil_divide(threads, WARP)
     # A warp takes its registers, in whole units, from just one partition. Plain division would overcount.

@@ -3,6 +3,7 @@
 import functools
 import html
 import inspect
+import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -42,6 +43,8 @@ FINDING, USED = "perflab_finding", "perflab_parameters"
 PLOT_CONFIG = {"displaylogo": False, "showSendToCloud": False, "responsive": True}
 # These say where the samples are, and not what was measured.
 _PLACES = "results", "replay", "run", "old_run", "new_run"
+# The label of a larger array is its type and shape.
+_MOST_LISTED = 64
 
 
 def shows_progress() -> bool:
@@ -171,6 +174,11 @@ def _keeping_labels(initialise: Callable[..., None]) -> Callable[..., None]:
     def label(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return list(map(label, value))
+        if isinstance(value, dict):
+            return {key: label(each) for key, each in value.items()}
+        is_array = hasattr(value, "dtype") and isinstance(getattr(value, "shape", None), tuple)
+        if is_array and math.prod(value.shape) > _MOST_LISTED:
+            return f"{value.dtype}{list(value.shape)}"
         return value.name if isinstance(value, Workload) else parameters.literal(value)
 
     @functools.wraps(initialise)

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
-from IPython.display import HTML
+from IPython.display import HTML, display
 
 from perflab.backends.cuda.launch import MAX_THREADS
 from perflab.backends.cuda.occupancy import ARCHITECTURES
@@ -20,22 +20,25 @@ from perflab.cudalab import voxel_bounds
 from perflab.cudalab.advice import advise
 from perflab.cudalab.build_flags import given_flags
 from perflab.cudalab.compilers import compilers, supported_architectures
-from perflab.cudalab.inputs import input_of, is_source_text
+from perflab.cudalab.inputs import file_and_name, input_of, is_source_text
 from perflab.cudalab.records import BoundRecord, read_bound_records
 from perflab.cudalab.sweep import WRITTEN, Request, macros
 from perflab.cudalab.sweep import sweep as compile_sweep
-from perflab.cudalab.tables import bounds_cells, bounds_table, other_findings
+from perflab.cudalab.tables import bounds_cells, bounds_table, other_findings, specialisation
 from perflab.cudalab.voxel_bounds import BOUNDS, NARROW, ORIGINAL, TUNED, TUNED_BOUND, Subject
 from perflab.figures.tables import as_text, paragraphs
 from perflab.lab.base import parameters
 from perflab.lab.base.controls import explore
 from perflab.lab.base.notebook import Notebook
-from perflab.lab.launch_bounds import bounds_figures, bounds_text
+from perflab.lab.launch_bounds import bounds_figures, bounds_text, fit_map
 from perflab.lab.launch_bounds.bounds_figures import Pair
 
 USUAL_ARCHITECTURES = "sm_70,sm_80,sm_90"
+# For kernels in Python: two cards for servers, and two for desks, which have much less shared memory.
+PYTHON_ARCHITECTURES = "sm_80", "sm_86", "sm_90", "sm_120"
 # The kernels that change most are drawn, and of those the first few are listed.
 MAX_DRAWN, MAX_LISTED = 6, 3
+_NO_BOUNDS = "Triton sets the bound itself, from num_warps, so no other is tried. The map has its configurations."
 _CURES = (
     "The pressure in the trilinear kernels comes from 64-bit addresses, so 32-bit indices relieve it with no lower "
     "bound. The tuned forward kernel has no channel loop to unroll, and reuses each blended plane. The tuned backward "
@@ -51,6 +54,7 @@ class LaunchBounds(Notebook):
         *,
         source: Any = None,
         kernel: Any = None,
+        arguments: Any = None,
         architectures: Any = USUAL_ARCHITECTURES,
         dtype: Any = "float32",
         before: Any = WRITTEN,
@@ -66,10 +70,11 @@ class LaunchBounds(Notebook):
         super().__init__(None, "standard")
         self._source = None if parameters.is_unset(source) else source
         is_path = isinstance(source, Path) or (isinstance(self._source, str) and not is_source_text(source))
-        if is_path and not Path(source).is_file():
-            raise InputError(f"parameter source: there is no file {source}{where_sought(source)}")
-        self._input = None if self._source is None else input_of(self._source)
-        self._kernel = _text_or_none(kernel)
+        if is_path and not (file := file_and_name(source)[0]).is_file():
+            raise InputError(f"parameter source: there is no file {file}{where_sought(str(file))}")
+        self._input = None if self._source is None else input_of(self._source, _text_or_none(kernel))
+        self._python = self._input.python.kernel if self._input and self._input.python else None
+        self._kernel = None if self._python else _text_or_none(kernel)
         self._has_usual_architectures = parameters.is_unset(architectures) or architectures == USUAL_ARCHITECTURES
         named = USUAL_ARCHITECTURES if self._has_usual_architectures else architectures
         self._architectures = parameters.several("architectures", named, _architecture)
@@ -77,6 +82,7 @@ class LaunchBounds(Notebook):
         self._before = WRITTEN if _is_word(before, WRITTEN, "as written") else _bound("before", before)
         self._afters = [] if _is_word(after, "advised") else parameters.several("after", after, _bound, [1, 2])
         self._settings: dict[str, Any] = {
+            "arguments": None if parameters.is_unset(arguments) else arguments,
             "defines": _defines(defines),
             "include": [] if parameters.is_unset(include) else parameters.several("include", include, _folder),
             "options": () if parameters.is_unset(options) else options,
@@ -97,7 +103,7 @@ class LaunchBounds(Notebook):
         self._is_ours = (
             any(r.source == ORIGINAL.file.name for r in self._recorded) if self._recorded else not self._input
         )
-        self._is_built = bool(self._input and self._input.kind != "source" and not self._recorded)
+        self._is_built = bool(self._input and self._input.kind in ("ptx", "binary") and not self._recorded)
 
     @property
     def results(self) -> pd.DataFrame:
@@ -110,6 +116,9 @@ class LaunchBounds(Notebook):
         return has_nvrtc()
 
     def finding(self) -> None:
+        if self._is_triton:
+            self._finding(fit_map.summary(self._records))
+            return
         (first, *others), count = self._drawn, len(self._kernels)
         lead = max(self._pairs(first), key=bounds_text.change_size)
         pairs = [(first, lead)] + [
@@ -122,6 +131,8 @@ class LaunchBounds(Notebook):
         self._finding(" ".join(sentences))
 
     def kernel_source(self) -> Any:
+        if self._python:
+            return HTML(bounds_text.python_source(self._python.function))
         given = self._input
         texts = {given.path.name: given.text} if given and given.kind == "source" else {}
         listed = {kernel: self._pair_with_code(kernel)[0] for kernel in self._drawn[:MAX_LISTED]}
@@ -130,14 +141,33 @@ class LaunchBounds(Notebook):
         blocks = [bounds_text.kernel_source(self._short_names[k], record, texts) for k, record in distinct.values()]
         return HTML("".join(reversed(blocks)))
 
+    def what_fits(self) -> go.Figure:
+        """A map by architecture: of a Triton kernel's configurations, or else of the bounds of the drawn kernels."""
+        if self._is_triton:
+            records = self._records
+            labels = fit_map.configuration_labels(records)
+        else:
+            records = [record for name in self._drawn for record in self._records if _name(record) == name]
+            labels = [bounds_text.row_label(self._short_names[_name(record)], record) for record in records]
+        return fit_map.figure(records, labels, self._subtitle)
+
+    def specialisation(self) -> Any:
+        """What the example arguments made of a kernel in Python."""
+        sentences = specialisation(self._records)
+        return HTML(paragraphs(sentences)) if sentences else None
+
     def spills(self) -> Any:
         """What `before_and_after` draws, in words."""
+        if self._is_triton:
+            return HTML(paragraphs([_NO_BOUNDS]))
         sentences = [bounds_text.where_it_spills(self._short_names[k], self._pairs(k)) for k in self._drawn]
         if len(self._kernels) > len(self._drawn):
             sentences.append(f"These are the {len(self._drawn)} of {len(self._kernels)} kernels that change most.")
         return HTML(paragraphs(sentences))
 
-    def before_and_after(self) -> go.Figure:
+    def before_and_after(self) -> go.Figure | None:
+        if self._is_triton:
+            return None
         return bounds_figures.before_and_after(
             {self._short_names[k]: self._pairs(k) for k in self._drawn}, self._subtitle
         )
@@ -148,14 +178,20 @@ class LaunchBounds(Notebook):
 
     def trends(self) -> Any:
         """What `against_bound` draws, in words."""
+        if self._is_triton:
+            return None
         return HTML(paragraphs([bounds_text.trend(self._short_names[k], self._sweeps[k]) for k in self._drawn]))
 
-    def against_bound(self) -> go.Figure:
+    def against_bound(self) -> go.Figure | None:
+        if self._is_triton:
+            return None
         return bounds_figures.against_bound(
             {self._short_names[k]: self._sweeps[k] for k in self._drawn}, self._subtitle
         )
 
     def recommendations(self) -> Any:
+        if self._is_triton:
+            return HTML(paragraphs(bounds_text.by_architecture(self._records)))
         rows, notes = [], []
         for kernel in self._kernels:
             advised: dict[str, list[str]] = {}
@@ -194,10 +230,15 @@ class LaunchBounds(Notebook):
         return bounds_figures.times({self._short_names[k]: own for k, own in timed.items()}, self._provenance)
 
     def explore(self) -> None:
+        if self._is_triton:
+            display(HTML(paragraphs([_NO_BOUNDS])))
+            return
+
         def draw(architecture: str, bound: int | str, dtype: str = self._dtype) -> list[Any]:
             records = [r for r in self._records if r.arch == architecture and _is_at(r, bound) and dtype == self._dtype]
             records = records or self._swept(ORIGINAL, [architecture], dtype, [bound])
-            shown = {self._short_names[k]: r for k in self._drawn for r in reversed(records) if r.kernel == k}
+            built = [record for record in reversed(records) if not record.error]
+            shown = {self._short_names[k]: r for k in self._drawn for r in built if _name(r) == k}
             title = f"{'As written' if bound == WRITTEN else f'A bound of {bound}'} on {architecture}"
             return [bounds_figures.at_one_bound(shown, title, self._compiled_by(records, dtype))]
 
@@ -222,6 +263,8 @@ class LaunchBounds(Notebook):
         bounds: list[int | str] = [WRITTEN, *self._imposed] if self._before == WRITTEN else [*self._imposed]
         if self._recorded or not (self._input and self._has_usual_architectures):
             return self._swept(ORIGINAL, self._architectures, self._dtype, bounds)
+        if self._python:
+            return self._swept(ORIGINAL, PYTHON_ARCHITECTURES, self._dtype, bounds)
         if self._is_built or self._settings["compile_commands"] or given_flags(self._settings["options"]).targets:
             return self._swept(ORIGINAL, None, self._dtype, bounds)
         # One compiler for all, where that can be had: nvcc 13 has no sm_70.
@@ -233,12 +276,14 @@ class LaunchBounds(Notebook):
         self, subject: Subject, architectures: Any, dtype: str, limits: Sequence[int | str]
     ) -> list[BoundRecord]:
         if self._input and not self._recorded:
-            request = Request(self._kernel, architectures, [WRITTEN] if self._is_built else limits, **self._settings)
-            return compile_sweep(self._source, request)
+            is_fixed = self._is_built or (self._python and self._python.language == "triton")
+            request = Request(self._kernel, architectures, [WRITTEN] if is_fixed else limits, **self._settings)
+            return compile_sweep(self._input, request)
         if self._recorded:
             ours = [r for r in self._recorded if subject.holds(r, dtype)] if self._is_ours else self._recorded
             # A recording from a GPU has that GPU's architecture alone.
-            records = [r for r in ours if r.arch in architectures] or ours
+            shows_all = self._has_usual_architectures and len(limits) > 1 and all(r.language != "cuda" for r in ours)
+            records = [r for r in ours if shows_all or r.arch in architectures] or ours
             records = [r for r in records if len(limits) > 1 or _is_at(r, limits[0])]
         else:
             records = voxel_bounds.study(subject, architectures, dtype, limits, **self._settings)
@@ -250,6 +295,10 @@ class LaunchBounds(Notebook):
             )
         return sorted(chosen, key=lambda record: record.kernel.endswith("backward"))
 
+    @property
+    def _is_triton(self) -> bool:
+        return all(record.language == "triton" for record in self._records)
+
     def _compilable(self) -> list[str]:
         return supported_architectures(compilers(self._settings["compiler"]))
 
@@ -257,8 +306,8 @@ class LaunchBounds(Notebook):
     def _sweeps(self) -> dict[str, list[list[BoundRecord]]]:
         """By kernel, its rows on each architecture. Of a sweep over defines too, the first setting."""
         found: dict[str, dict[str, list[BoundRecord]]] = {}
-        for record in self._records:
-            rivals = found.setdefault(record.kernel, {}).setdefault(record.arch, [])
+        for record in (each for each in self._records if not each.error):
+            rivals = found.setdefault(_name(record), {}).setdefault(record.arch, [])
             if not rivals or rivals[0].group == record.group:
                 rivals.append(record)
         return {kernel: list(own.values()) for kernel, own in found.items()}
@@ -274,6 +323,8 @@ class LaunchBounds(Notebook):
 
     @cached_property
     def _short_names(self) -> dict[str, str]:
+        if self._is_triton:  # its names head listings only, where there is room
+            return {name: name for name in self._drawn}
         return bounds_figures.short_names(self._drawn)
 
     def _pairs(self, kernel: str) -> list[Pair]:
@@ -296,7 +347,8 @@ class LaunchBounds(Notebook):
 
     def _compiled_by(self, records: Sequence[BoundRecord], dtype: str) -> str:
         how = "replayed from a recorded compile" if self._recorded else "built" if self._is_built else "compiled here"
-        versions = " and ".join(dict.fromkeys(record.compiler for record in records))
+        # A kernel in Python has one compiler, whichever assembler each architecture takes.
+        versions = " and ".join(dict.fromkeys(record.compiler.partition(",")[0] for record in records))
         return f"{how} by {versions}, in {dtype}" if self._is_ours else f"{how} by {versions}"
 
     @property
@@ -312,6 +364,11 @@ class LaunchBounds(Notebook):
             else "No times were taken."
         )
         return f"{self._subtitle[0].upper()}{self._subtitle[1:]}. {timing}"
+
+
+def _name(record: BoundRecord) -> str:
+    """Each configuration is drawn as a kernel of its own."""
+    return f"{record.kernel} {record.setting if record.language == 'triton' else record.configuration}".strip()
 
 
 def _is_at(record: BoundRecord, bound: int | str) -> bool:

@@ -1,14 +1,18 @@
 """The words and listings of the launch_bounds notebook. Each sentence is made from the rows that are drawn."""
 
 import html
+import inspect
 import re
 from collections.abc import Mapping, Sequence
 from itertools import groupby, pairwise
 from pathlib import Path
+from types import FunctionType
 
 from perflab.backends.cuda.sass import Instruction, local_traffic
 from perflab.cudalab.advice import advise
+from perflab.cudalab.findings import file_label
 from perflab.cudalab.records import BoundRecord
+from perflab.cudalab.tables import configuration_notes
 from perflab.figures import style
 from perflab.figures.tables import as_text, paragraphs
 from perflab.lab.launch_bounds.bounds_figures import Pair
@@ -108,8 +112,35 @@ def kernel_source(label: str, record: BoundRecord, texts: Mapping[str, str]) -> 
             opened or (last >= max(numbers) and code.rstrip().endswith((")", ";")) and "__" not in code)
         ):
             break
-    listing = "\n".join(f"{number:4}  {html.escape(lines[number - 1].rstrip())}" for number in range(first, last + 1))
-    return f'<p><b>{as_text(label)}</b>, in {as_text(Path(places[0].file).name)}</p><pre style="{_BOX}">{listing}</pre>'
+    return _numbered(label, places[0].file, lines[first - 1 : last], first)
+
+
+def python_source(function: FunctionType) -> str:
+    try:
+        lines, first = inspect.getsourcelines(function)
+    except OSError:
+        return paragraphs([f"{function.__name__}: its source is not at hand."])
+    return _numbered(function.__name__, function.__code__.co_filename, lines, first)
+
+
+def _numbered(label: str, file: str, lines: Sequence[str], first: int) -> str:
+    listing = "\n".join(f"{number:4}  {html.escape(line.rstrip())}" for number, line in enumerate(lines, first))
+    return f'<p><b>{as_text(label)}</b>, in {as_text(file_label(file))}</p><pre style="{_BOX}">{listing}</pre>'
+
+
+def row_label(label: str, record: BoundRecord) -> str:
+    bound = "as written" if record.as_written else f"at {record.label}"
+    return " ".join(filter(None, (label, record.defines, bound)))
+
+
+def by_architecture(records: Sequence[BoundRecord]) -> list[str]:
+    """What there is to say of Triton's configurations, each thing once."""
+    architectures: dict[str, list[str]] = {}
+    for record in records:
+        for note in configuration_notes([record]):
+            architectures.setdefault(note, []).append(record.arch)
+    notes = [f"{note} ({', '.join(own)})" for note, own in architectures.items()]
+    return notes or ["Every configuration fits, and the machine code shows nothing to mend."]
 
 
 def inner_loops(label: str, pair: Pair) -> str:
