@@ -39,10 +39,24 @@ def with_attention(network: Network) -> Network:
                 continue
             if scoring.output.shape == softmax.output.shape and (scores := _as_scores(term, scoring.output)):
                 members = [scoring, *([formula] if formula else []), softmax, mixing]
+                query, scale = scoring.left, scores.scale
+                if scaling := _as_scaling(makers.get(query), scale):
+                    members.insert(0, makers[query])
+                    query, scale = scaling
                 replacements |= {member: [] for member in members}
-                replacements[mixing] = _attention(members, scoring, scores, mixing)
+                replacements[mixing] = _attention(members, query, scoring, scores._replace(scale=scale), mixing)
                 break
     return replace(network, nodes=[each for node in network.nodes for each in replacements.get(node, [node])])
+
+
+def _as_scaling(node: Node | None, scale: float) -> tuple[Value, float] | None:
+    """If the node only scales a tensor: that tensor, and the scale with this one's."""
+    if not isinstance(node, Elementwise) or node.rows or [value.shape for value in node.inputs] != [node.output.shape]:
+        return None
+    scores = _as_scores(node.term, node.inputs[0])
+    if not scores or scores.masks or not LEAST_SCALE <= abs(scale * scores.scale) <= MOST_SCALE:
+        return None
+    return node.inputs[0], scale * scores.scale
 
 
 def _as_scores(term: Term, product: Value) -> _Scores | None:
@@ -65,7 +79,7 @@ def _as_scores(term: Term, product: Value) -> _Scores | None:
     return _Scores(scale) if LEAST_SCALE <= abs(scale) <= MOST_SCALE else None
 
 
-def _attention(members: list[Node], scoring: Product, scores: _Scores, mixing: Product) -> list[Node]:
+def _attention(members: list[Node], query: Value, scoring: Product, scores: _Scores, mixing: Product) -> list[Node]:
     name, parts = scoring.name, tuple(part for member in members for part in member.parts)
     mask, nodes = scores.masks[0] if scores.masks else None, list[Node]()
     constants = [each.constant for each in scores.masks if each.constant is not None]
@@ -77,7 +91,7 @@ def _attention(members: list[Node], scoring: Product, scores: _Scores, mixing: P
         nodes.append(Elementwise(name, ("add",), mask, reduce(Term.__add__, map(Term.of, scores.masks))))
     key, mask = scoring.right.transposed(), mask and mask.broadcast_to(scoring.output.shape)
     options = AttentionOptions(scores.scale)
-    return [*nodes, Attention(name, parts, mixing.output, scoring.left, key, mixing.right, mask, options)]
+    return [*nodes, Attention(name, parts, mixing.output, query, key, mixing.right, mask, options)]
 
 
 def constant_mask(mask: np.ndarray) -> Value:

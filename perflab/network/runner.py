@@ -20,6 +20,7 @@ from perflab.network.choice import Choice
 from perflab.network.gates import with_prologues
 from perflab.network.linking import Link, Store, links_of
 from perflab.network.nodes import Foreign, Network, Node
+from perflab.network.placement import Placement
 from perflab.network.plan import Step, steps_of_node
 from perflab.network.values import Value, steps_of
 
@@ -134,7 +135,9 @@ class Workspace:
             given = link.given(fixed)
             chain.give(number, given)
             places = [0, *range(len(given) - len(fixed) + 1, len(given))]
-            if holes := [(at, v, v.root) for at, v in zip(places, link.arrays, strict=True) if v.root in shared]:
+            if holes := [
+                (at, _start_of(v), v.root) for at, v in zip(places, link.arrays, strict=True) if v.root in shared
+            ]:
                 exposed.append((number, given, holes))
                 allocators |= {root: _allocator(root) for _, _, root in holes}
 
@@ -148,8 +151,8 @@ class Workspace:
                     objects[root] = to_tensor(arrays[root])
             for number, given, holes in exposed:
                 filled = list(given)
-                for at, value, root in holes:
-                    filled[at] = value.within(arrays[root])
+                for at, start, root in holes:
+                    filled[at] = start.of(arrays[root]) if start.shift else arrays[root]
                 chain.give(number, tuple(filled))
             chain.run(numbers.start, numbers.stop)
             # The caller's tensors must not be kept alive.
@@ -161,6 +164,11 @@ class Workspace:
 
 def _run_foreign(node: Foreign, objects: dict[Value, Any]) -> None:
     objects[node.output] = node.function(*[objects[value] for value in node.reads])
+
+
+def _start_of(value: Value) -> Placement:
+    """A job reads only where an array starts, since it was built for the strides."""
+    return Placement((), (), value.placement().shift)
 
 
 def _array_in(memory: np.ndarray, offset: int, root: Value, steps: Sequence[int]) -> np.ndarray:

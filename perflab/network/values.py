@@ -86,7 +86,7 @@ class Value:
         """With length one along the axes that it is broadcast along."""
         shape, steps, shift = self.placement()
         lengths = tuple(length if step else 1 for length, step in zip(shape, steps, strict=True))
-        return self.at(Placement(lengths, steps, shift))
+        return self if lengths == shape else self.at(Placement(lengths, steps, shift))
 
     def permuted(self, *axes: int) -> Value:
         return self.at(self.viewed(methodcaller("transpose", axes)).placement())

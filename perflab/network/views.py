@@ -43,17 +43,19 @@ def _is_movable(node: Node) -> bool:
     return isinstance(node, Elementwise) and (node.rows is None or isinstance(node, Softmax))
 
 
-def plain(value: Value) -> Value:
+def _plain(value: Value) -> Value:
     """One view in place of a chain of them, and none if they undo one another."""
     return value.at(value.placement()) if value.base else value
 
 
 def _with_plain_views(node: Node) -> Node:
     if isinstance(node, Elementwise):
-        return replace(node, term=node.term.replaced({value: Term.of(plain(value)) for value in node.inputs}))
+        return replace(
+            node, term=node.term.replaced({value: Term.of(_plain(value).unspread()) for value in node.inputs})
+        )
     if isinstance(node, Product):
-        return replace(node, left=plain(node.left), right=plain(node.right))
-    return replace(node, x=plain(node.x)) if isinstance(node, Conv) else node
+        return replace(node, left=_plain(node.left), right=_plain(node.right))
+    return replace(node, x=_plain(node.x)) if isinstance(node, Conv) else node
 
 
 def _on_root_of(whole: Value, formula: Elementwise, may_rehome: bool) -> Elementwise:

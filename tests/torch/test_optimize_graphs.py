@@ -82,6 +82,8 @@ def layer(rng, shape, other):
         "F.avg_pool2d(x, 2)",
         "F.interpolate(x, scale_factor=2.0, mode='bilinear')",
         "F.group_norm(x, 1, eps=0.1)",
+        f"F.conv2d(F.interpolate(F.conv2d(x, weight(32, {channels}, 1, 1), weight(32)), (5, 7)), weight(8, 32, 1, 1))",
+        f"F.conv2d(torch.cat([F.interpolate(F.avg_pool2d(x, 2), {shape[2:]}), y], 1), weight(4, {2 * channels}, 1, 1))",
     ])  # fmt: skip
 
 
@@ -90,6 +92,7 @@ def reduction(rng, shape, other):
     return rng.choice([
         f"x.{rng.choice(['sum', 'mean', 'amax', 'amin'])}({axes}, {rng.random() < 0.5})",
         f"x - x.mean({axes}, True)",
+        f"F.normalize(x, dim={axes[0]}, eps=0.1)",
         f"x.var({axes}, False, True)",
         f"x.{rng.choice(['softmax', 'log_softmax'])}({axes[0]})",
         f"F.layer_norm(x, {list(shape[-len(axes) :])}, eps=0.1)",
@@ -107,11 +110,12 @@ def product(rng, shape, other):
         "torch.einsum('...ik,...jk->j...i', x, y) / 4",
         "torch.baddbmm(x[..., :1], x, y.mT, alpha=0.25)",
         "(x @ y.mT * 0.3).softmax(-1) @ y",
+        "(x * 0.3 @ y.mT).softmax(-1) @ y",
         f"(x @ y.mT / 3 + {mask}).softmax(-1) @ y",
         f"F.scaled_dot_product_attention(x, y, y, is_causal={rng.random() < 0.5})",
         f"F.scaled_dot_product_attention(x, y, y, {mask}, scale=0.2)",
         f"F.scaled_dot_product_attention(x, y, y, {mask} > 0)",
-        "F.scaled_dot_product_attention(x, y, y, (x @ y.mT).floor() > 1e9)",
+        f"F.scaled_dot_product_attention(x, y, y, (x @ y.mT).clamp(0, 1) + {mask} * 1e9 > 0)",
     ])  # fmt: skip
 
 

@@ -102,6 +102,7 @@ def by_einsum(self, q, k, v):
         written_out,
         with_two_masks,
         by_bmm,
+        lambda self, q, k, v: (q * 0.3 @ k.mT).softmax(-1) @ v,
         by_einsum,
         lambda self, *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True, scale=0.2),
         lambda self, *qkv: F.scaled_dot_product_attention(*qkv, self.bias > 0),
@@ -131,13 +132,13 @@ def test_masks_that_come_with_the_call():
 @pytest.mark.parametrize("norm_first", [False, True])
 def test_the_attention_layers_of_torch(norm_first):
     def forward(self, x, padding):
-        x = self.layer(tokens(x), src_key_padding_mask=padding)
+        x = self.layer(self.layer(tokens(x), src_key_padding_mask=padding), torch.full((36, 36), -math.inf).triu(2))
         return self.attention(x, x, x, key_padding_mask=padding)[0], self.attention(x, x[:, :5], x[:, 5:10])[0]
 
     layer = nn.TransformerEncoderLayer(16, 2, 32, activation="gelu", batch_first=True, norm_first=norm_first)
     module = Model(forward, layer=layer, attention=nn.MultiheadAttention(16, 2, batch_first=True))
     steps = steps_after_checking(module, image(2), torch.arange(72).view(2, 36) % 5 == 3)
-    assert [step.kernel for step in steps].count("gemm_attention") >= 2
+    assert [step.kernel for step in steps].count("gemm_attention") >= 3
     assert all(step.kernel or len(step.shape) < 3 or step.shape[-1] != 16 for step in steps)
 
 
@@ -209,6 +210,12 @@ def test_a_copy_that_torch_writes_to_leaves_its_source_alone():
     ready, call = unchecked_pass(module, x := image())
     ready.build("", progress=False)
     assert_same(ready.run(call), module(x))
+
+
+def test_a_formula_joins_the_reduction_that_it_expands():
+    assert fused(Model(lambda self, x: self.b(F.normalize(self.a(x)))), image())[1:-1] == [
+        "linalg_vector_norm clamp_min div"
+    ]
 
 
 def test_formulas_of_several_tensors():

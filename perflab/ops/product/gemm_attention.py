@@ -13,12 +13,13 @@ scaled down to match, as in Milakov and Gimelshein's online softmax.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from perflab.backends.cpu.boxes import Box, clear
 from perflab.backends.cpu.design import Design
-from perflab.backends.cpu.gemm.macrokernel import Gemm, Macrokernel, Product, choose_tile
+from perflab.backends.cpu.gemm.macrokernel import Gemm, Macrokernel, Product, Tile, choose_tile
 from perflab.backends.cpu.internals import starts
 from perflab.backends.cpu.machine import data_of, integers_at, retyped
 from perflab.backends.cpu.maths.activations import exp_of_negative
@@ -75,11 +76,37 @@ def scale_column(column: Pointer, step: int, rows: int, factor: Vector) -> None:
         store(column, row * step, load(column, row * step) * factor)
 
 
-class Attention(Design):
-    """A task takes a `block` of queries through all the keys, a `chunk` at a time.
+class Panel(NamedTuple):
+    """So many `lanes` of queries: how they, their mask and their results are copied, and their products.
 
-    Scratch has the queries' panel, the scores, the sums, and each query's `most` and total. All their rows are `block`
-    long. `rows` has the stride from one matrix row to the next in the query, the key, the value and the output.
+    The `mixings` are for a whole chunk of keys, and for any shorter one at the end.
+    """
+
+    lanes: int
+    queries: Box
+    mask: Box
+    results: Box
+    scoring: Gemm
+    mixings: list[Gemm]
+
+
+class LinkedPanel(NamedTuple):
+    """A `Panel` as the task gets it."""
+
+    lanes: int
+    queries: Box
+    mask: Box
+    results: Box
+    scoring: Macrokernel
+    mixing: Macrokernel
+    last_mixing: Macrokernel
+
+
+class Attention(Design):
+    """A task takes a `block` of queries through all the keys, a `chunk` at a time. The last block may be narrower.
+
+    Scratch has the queries' panel, the scores, the sums, and each query's `most` and total. All their rows are as long
+    as the panel is wide. `rows` has the stride between matrix rows in the query, the key, the value and the output.
     """
 
     problem: AttentionProblem
@@ -101,18 +128,13 @@ class Attention(Design):
     sums_at: int
     most_at: int
     totals_at: int
-    panel: Box
-    mask: Box
-    results: Box
-    scoring_gemm: Gemm
-    mixing_gemms: dict[int, Gemm]
     tasks: int
     threads: int
+    _panels: list[tuple[Panel, float]]
     # From `build`.
     starts: np.ndarray
-    scoring: Macrokernel
-    mixing: Macrokernel
-    last_mixing: Macrokernel
+    whole: LinkedPanel
+    last: LinkedPanel
 
     def plan(self) -> None:
         problem, lanes = self.problem, self.lanes
@@ -124,11 +146,8 @@ class Attention(Design):
         self.rows = query[0], key[0], value[0], out[0]
         self.mask_steps = mask[0] if mask else (0, 0)
 
-        # The last block is filled up with idle lanes, so a narrower one may do less. It loads more for each product.
-        widths = range(lanes, (self.target.registers // 8 + 1) * lanes, lanes)
-        widest = min(widths, key=lambda width: round_up(self.queries, width) * (1 + (lanes / width) ** 2))
-        tile = choose_tile(self, self.keys, widest, self.depth)
-        self.block = block = min(tile.nr, widest)
+        tile = choose_tile(self, self.keys, self.queries, self.depth)
+        self.block = block = min(tile.nr, round_up(self.queries, lanes))
         self.blocks = ceil_divide(self.queries, block)
         fitting = int(self.target.l1_bytes * SCORES_SHARE) // (block * self.dtype.itemsize)
         self.chunk = min(round_up(ceil_divide(self.keys, ceil_divide(self.keys, fitting)), tile.mr), self.keys)
@@ -138,49 +157,52 @@ class Attention(Design):
         self.reserve(self.depth * block)
         self.scores_at, self.sums_at = self.reserve(self.chunk * block), self.reserve(self.width * block)
         self.most_at, self.totals_at = self.reserve(block), self.reserve(block)
-        pointers, packed, filled = (self.computed, self.computed), (0, block, 1), min(block, self.queries)
-        self.panel = Box((1, self.depth, filled), (0, *query[::-1]), packed, pointers)
-        self.results = Box((1, self.width, filled), packed, (0, *out[::-1]), pointers)
-        mask_reads = 0, *self.mask_steps[::-1]
-        self.mask = Box((1, self.chunk, filled), mask_reads, packed, pointers if self.mask_steps[0] else ())
+        share = ceil_divide(self.tasks, self.threads) / self.blocks
+        self._panels = [(self._panel(tile, queries), times * share) for queries, times in pieces(self.queries, block)]
 
-        chunks = [(keys, times * self._passes()) for keys, times in pieces(self.keys, self.chunk)]
-        products = [Product(keys, block, times) for keys, times in chunks]
-        self.scoring_gemm = Gemm(tile, products, (0, key[0]), (0, block), accumulates=self.is_masked)
-        self.mixing_gemms = {
-            keys: Gemm(
-                tile._replace(k=keys, kc=keys, chunks=1),
-                [Product(self.width, block, times)],
-                (0, value[1]),
-                (0, block),
-                accumulates=True,
-            )
-            for keys, times in chunks
-        }
+    def _panel(self, tile: Tile, queries: int) -> Panel:
+        query, key, value, *_, out = (tuple(steps[-2:]) for steps in self.strides)
+        lanes, chunks = round_up(queries, self.lanes), pieces(self.keys, self.chunk)
+        pointers, packed = (self.computed, self.computed), (0, lanes, 1)
 
-    def _passes(self) -> float:
-        """How often the busiest thread goes through all the keys."""
-        turns = ceil_divide(self.tasks, self.threads)
-        return turns * min((self.queries + self.chunk) / 2 / self.keys, 1) if self.is_causal else turns
+        def mixing(keys: int, times: int) -> Gemm:
+            one_chunk = tile._replace(k=keys, kc=keys, chunks=1)
+            return Gemm(one_chunk, [Product(self.width, lanes, times)], (0, value[1]), (0, lanes), accumulates=True)
+
+        scores = [Product(keys, lanes, times) for keys, times in chunks]
+        mask_pointers = pointers if self.mask_steps[0] else ()
+        return Panel(
+            lanes=lanes,
+            queries=Box((1, self.depth, queries), (0, *query[::-1]), packed, pointers),
+            mask=Box((1, self.chunk, queries), (0, *self.mask_steps[::-1]), packed, mask_pointers),
+            results=Box((1, self.width, queries), packed, (0, *out[::-1]), pointers),
+            scoring=Gemm(tile, scores, (0, key[0]), (0, lanes), accumulates=self.is_masked),
+            mixings=[mixing(keys, times) for keys, times in chunks],
+        )
 
     def work(self) -> Work:
-        turns = ceil_divide(self.tasks, self.threads)
-        return summed(
-            {"tasks": turns, "exponentials": self._passes() * self.keys * self.block / self.lanes},
-            traffic(self.problem.least_bytes, self.threads, self.target),
-            self.panel.work(self.lanes, turns),
-            self.results.work(self.lanes, turns),
-            self.mask.work(self.lanes, self._passes() * self.keys / self.chunk),
-            *self.scoring_gemm.work(),
-            *(work for gemm in self.mixing_gemms.values() for work in gemm.work()),
-        )
+        seen = min((self.queries + self.chunk) / 2 / self.keys, 1) if self.is_causal else 1
+        parts: list[Work] = [traffic(self.problem.least_bytes, self.threads, self.target)]
+        for panel, times in self._panels:
+            through_keys = summed(
+                {"exponentials": self.keys * panel.lanes / self.lanes},
+                panel.mask.work(self.lanes, self.keys / self.chunk),
+                *(work for gemm in (panel.scoring, *panel.mixings) for work in gemm.work()),
+            )
+            parts += [{"tasks": times}, panel.queries.work(self.lanes, times), panel.results.work(self.lanes, times)]
+            parts.append({term: count * times * seen for term, count in through_keys.items()})
+        return summed(*parts)
 
     def build(self) -> Executable:
         query, key, value, *mask, out = self.strides
+
+        def linked(panel: Panel) -> LinkedPanel:
+            scoring = panel.scoring.link(np.arange(self.depth) * key[-1])
+            mixings = [gemm.link(np.arange(gemm.tile.k) * value[-2]) for gemm in panel.mixings]
+            return LinkedPanel(panel.lanes, panel.queries, panel.mask, panel.results, scoring, mixings[0], mixings[-1])
+
         self.starts = starts_of_matrices(self.problem.batch, [query, key, value, out, *(mask or [out])])
-        self.scoring = self.scoring_gemm.link(np.arange(self.depth) * key[-1])
-        mixing = [gemm.link(np.arange(keys) * value[-2]) for keys, gemm in self.mixing_gemms.items()]
-        self.mixing, self.last_mixing = mixing[0], mixing[-1]
+        self.whole, self.last = linked(self._panels[0][0]), linked(self._panels[-1][0])
         job = self.job([*[self.computed] * 3, ..., *[self.computed] * 2], self.tasks, self.threads)
         return Executable(job.run, job.routines)
 
@@ -190,71 +212,72 @@ class Attention(Design):
     ) -> int:
         at, first = self.starts + index // self.blocks * 5, index % self.blocks * self.block
         queries = min(self.block, self.queries - first)
+        panel = self.whole if queries == self.block else self.last
         mask = retyped(integers_at(data_of(arrays[3])), scratch) + (at[4] + first * self.mask_steps[0])
-        scores, sums, zeros = scratch + self.scores_at, scratch + self.sums_at, retyped(self.scoring.zeros, scratch)
-        self.begin(query + (at[0] + first * self.rows[0]), queries, scratch)
+        scores, sums, zeros = scratch + self.scores_at, scratch + self.sums_at, retyped(panel.scoring.zeros, scratch)
+        self.begin(panel, query + (at[0] + first * self.rows[0]), queries, scratch)
 
         for start in starts(min(self.keys, first + queries) if self.is_causal else self.keys, self.chunk):
             keys = min(self.chunk, self.keys - start)
             if self.is_masked:
-                self.copy_mask(mask + start * self.mask_steps[1], scores, keys, queries)
+                self.copy_mask(panel, mask + start * self.mask_steps[1], scores, keys, queries)
             some_keys, some_values = key + (at[1] + start * self.rows[1]), value + (at[2] + start * self.rows[2])
-            self.scoring.multiply(some_keys, scratch, zeros, scores, zeros, keys, self.block, 1)
+            panel.scoring.multiply(some_keys, scratch, zeros, scores, zeros, keys, panel.lanes, 1)
             if self.is_causal:
-                self.hide_later_keys(scores, keys, start - first)
-            self.soften(scratch, keys, start > 0)
-            mixing = self.mixing if keys == self.chunk else self.last_mixing
-            mixing.multiply(some_values, scores, zeros, sums, zeros, self.width, self.block, 1)
+                self.hide_later_keys(scores, panel.lanes, keys, start - first)
+            self.soften(scratch, panel.lanes, keys, start > 0)
+            mixing = panel.mixing if keys == self.chunk else panel.last_mixing
+            mixing.multiply(some_values, scores, zeros, sums, zeros, self.width, panel.lanes, 1)
 
-        for j in starts(self.block, lanes_of(scratch)):
+        for j in starts(panel.lanes, lanes_of(scratch)):
             total = load(scratch, self.totals_at + j)
             factor = where(total == 0, 0.0, 1 / total) if self.zeroes_blind_queries else 1 / total
-            scale_column(sums + j, self.block, self.width, factor)
-        self.results.copy(sums, out + (at[3] + first * self.rows[3]), (1, self.width, queries))
+            scale_column(sums + j, panel.lanes, self.width, factor)
+        panel.results.copy(sums, out + (at[3] + first * self.rows[3]), (1, self.width, queries))
         return 0
 
     @compiled
-    def begin(self, query: Pointer, queries: int, scratch: Pointer) -> None:
+    def begin(self, panel: LinkedPanel, query: Pointer, queries: int, scratch: Pointer) -> None:
         """`most` starts from a finite number, so that a hidden key weighs zero even before any other is seen."""
         numbers = retyped(self.numbers, scratch)
-        if queries < self.block:
-            clear(scratch, self.sums_at)
-        self.panel.copy(query, scratch, (1, self.depth, queries))
-        clear(scratch + self.sums_at, self.width * self.block)
-        clear(scratch + self.totals_at, self.block)
-        for j in starts(self.block, lanes_of(scratch)):
-            scale_column(scratch + j, self.block, self.depth, broadcast(numbers, SCALE))
+        if queries < panel.lanes:
+            clear(scratch, self.sums_at if self.is_masked else self.scores_at)
+        panel.queries.copy(query, scratch, (1, self.depth, queries))
+        clear(scratch + self.sums_at, self.width * panel.lanes)
+        clear(scratch + self.totals_at, panel.lanes)
+        for j in starts(panel.lanes, lanes_of(scratch)):
+            scale_column(scratch + j, panel.lanes, self.depth, broadcast(numbers, SCALE))
             store(scratch, self.most_at + j, broadcast(numbers, LOWEST))
 
     @compiled
-    def copy_mask(self, mask: Pointer, scores: Pointer, keys: int, queries: int) -> None:
-        if self.mask.copier:
-            self.mask.copy(mask, scores, (1, keys, queries))
+    def copy_mask(self, panel: LinkedPanel, mask: Pointer, scores: Pointer, keys: int, queries: int) -> None:
+        if panel.mask.copier:
+            panel.mask.copy(mask, scores, (1, keys, queries))
             return
         # All the queries share one row.
         for key in range(keys):
-            for j in starts(self.block, lanes_of(scores)):
-                store(scores, key * self.block + j, broadcast(mask, key * self.mask_steps[1]))
+            for j in starts(panel.lanes, lanes_of(scores)):
+                store(scores, key * panel.lanes + j, broadcast(mask, key * self.mask_steps[1]))
 
     @compiled
-    def hide_later_keys(self, scores: Pointer, keys: int, lead: int) -> None:
+    def hide_later_keys(self, scores: Pointer, step: int, keys: int, lead: int) -> None:
         """The chunk's first key comes `lead` places after the block's first query."""
         hidden = broadcast(retyped(self.numbers, scores), HIDDEN)
         for key in range(max(-lead, 0), keys):
-            for j in starts(min(lead + key, self.block), lanes_of(scores)):
-                store(scores, key * self.block + j, hidden, lead + key - j)
+            for j in starts(min(lead + key, step), lanes_of(scores)):
+                store(scores, key * step + j, hidden, lead + key - j)
 
     @compiled
-    def soften(self, scratch: Pointer, keys: int, has_sums: bool) -> None:
-        for j in starts(self.block, lanes_of(scratch)):
+    def soften(self, scratch: Pointer, step: int, keys: int, has_sums: bool) -> None:
+        for j in starts(step, lanes_of(scratch)):
             scores, earlier = scratch + (self.scores_at + j), load(scratch, self.most_at + j)
-            most = largest(scores, self.block, keys, earlier)
+            most = largest(scores, step, keys, earlier)
             decay = exp_of_negative(earlier - most)
-            total = load(scratch, self.totals_at + j) * decay + weigh(scores, self.block, keys, most)
+            total = load(scratch, self.totals_at + j) * decay + weigh(scores, step, keys, most)
             store(scratch, self.most_at + j, most)
             store(scratch, self.totals_at + j, total)
             if has_sums:
-                scale_column(scratch + (self.sums_at + j), self.block, self.width, decay)
+                scale_column(scratch + (self.sums_at + j), step, self.width, decay)
 
 
 KERNEL = Attention.kernel("gemm_attention", "two matrix products and a softmax, on scores that stay in the cache")
