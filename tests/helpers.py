@@ -50,6 +50,24 @@ def guarded(array, at_end=True):
     return copy
 
 
+def scattered(rng, shape, dtype, like=None):
+    """Small integers, with axes in any order, some of them backwards, and perhaps gaps. Or with the strides of `like`.
+
+    Its first or its last element in memory lies at a guard page.
+    """
+    dtype, strides = np.dtype(dtype), [0] * len(shape)
+    step = dtype.itemsize * int(rng.choice([1, 1, 1, 1, 1, 1, 2, 3, 11]))
+    for axis in rng.permutation(len(shape)):
+        strides[axis] = -step if rng.random() < 0.15 else step
+        step *= shape[axis] + (rng.random() < 0.15)
+    strides = strides if like is None else like.strides
+    reaches = [step * (length - 1) for step, length in zip(strides, shape, strict=True)]
+    memory = guarded_bytes(sum(map(abs, reaches)) + dtype.itemsize, at_end=rng.random() < 0.7)
+    array = np.ndarray(shape, dtype, memory.data, -sum(reach for reach in reaches if reach < 0), strides)
+    array[...] = rng.integers(0 if dtype.kind == "u" else -9, 10, shape)
+    return array
+
+
 def ar(*shape):
     return np.arange(math.prod(shape), dtype=np.float32).reshape(shape)
 

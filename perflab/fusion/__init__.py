@@ -6,4 +6,5 @@ tracing/                            from the function to its groups
 executor.py, part.py, binding.py    a group, run by NumPy or by its loop
 replay.py, shortcut.py              a call's loops, run again
 loop.py, passes.py, variant.py      from a group's graph to machine code; gpu_loop.py is for CUDA
+work.py, positions.py               what a loop costs; argmax as plain reductions
 """

@@ -1,7 +1,7 @@
 """What a graph costs in NumPy, fused, and to compile.
 
-Those for NumPy and for a loop are round figures, which `explain` shows. They only tell a group that cannot gain from
-one that may. When to compile, and whether to go on fusing, come from timing the calls.
+Those for NumPy and for a loop are round figures, which only tell a group that cannot gain from one that may. A loop's
+price comes from `work.py`. When to compile, and whether to go on fusing, come from timing the calls.
 """
 
 import math
@@ -17,6 +17,8 @@ SECONDS_PER_BYTE = 1 / 30e9
 NUMPY_STEP_SECONDS, FUSED_CALL_SECONDS = 0.5e-6, 1.5e-6
 NUMPY_TRANSCENDENTAL_SECONDS, FUSED_TRANSCENDENTAL_SECONDS = 1e-9, 0.25e-9
 NUMPY_REDUCTION_SECONDS = 2e-6
+# What NumPy loses on each element where arrays differ in order, or rows are short.
+NUMPY_AWKWARD_SECONDS = 0.5e-9
 # For a loop, each of its steps, and each reduction or kind of transcendental. A process's first also starts Numba.
 COMPILE_SECONDS, COMPILE_STEP_SECONDS, COMPILE_HEAVY_SECONDS, FIRST_COMPILE_SECONDS = 0.05, 0.004, 0.06, 0.3
 
@@ -36,7 +38,9 @@ class Costs(NamedTuple):
 
 
 @lru_cache(256)
-def costs_of(graph: Graph, operand_shapes: tuple[Shape, ...], shape: Shape, axes: Shape, kept: frozenset[int]) -> Costs:
+def costs_of(
+    graph: Graph, operand_shapes: tuple[Shape, ...], shape: Shape, axes: Shape, kept: frozenset[int], is_awkward: bool
+) -> Costs:
     kept_shape = tuple(1 if axis in axes else length for axis, length in enumerate(shape))
     # NumPy makes no wide copy of what it sums.
     widened = {n for at in graph.reductions for n in graph.steps[at].arguments if graph.steps[n].function == "cast"}
@@ -69,6 +73,7 @@ def costs_of(graph: Graph, operand_shapes: tuple[Shape, ...], shape: Shape, axes
             "calls": calls * NUMPY_STEP_SECONDS + len(graph.reductions) * NUMPY_REDUCTION_SECONDS,
             "memory traffic": unfused * SECONDS_PER_BYTE,
             "transcendentals": transcendentals * NUMPY_TRANSCENDENTAL_SECONDS,
+            "strides": elements * NUMPY_AWKWARD_SECONDS if is_awkward else 0.0,
         },
         {
             "calls": FUSED_CALL_SECONDS,

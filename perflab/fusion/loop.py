@@ -20,7 +20,7 @@ from perflab.fusion.positions import positions_of, with_positions
 from perflab.fusion.problem import FusedProblem
 from perflab.fusion.variant import Variant, span_of
 from perflab.fusion.walk import walk_over
-from perflab.fusion.work import CYCLES, bytes_moved, cycles_of, loop_work, scattered_runs
+from perflab.fusion.work import bytes_moved, in_cycles, loop_work, scattered_runs
 from perflab.loops.walk import Walk
 
 # Fewer would not repay compiling another loop.
@@ -34,7 +34,7 @@ POSITIONS = -1
 
 
 class Stage(NamedTuple):
-    """One job as it is planned. `work` is that of all its threads, and lacks the terms for memory."""
+    """One job as it is planned. `work` counts the cycles of all its threads."""
 
     tiling: Tiling
     variant: Variant
@@ -90,11 +90,11 @@ class Loop:
         return tiling.blocks == self.walk.lengths[2] == 1 and not (tiling.tiled or self._problem.axes)
 
     def work(self) -> Work:
-        parts = [dict.fromkeys(CYCLES, 0.0)]
+        parts = list[Work]()
         for stage, threads in self._stages:
             share = ceil_divide(stage.tiling.tasks, threads) / stage.tiling.tasks
             parts.append({term: count * share for term, count in stage.work.items()})
-            parts.append(dict(traffic(bytes_moved(stage.tiling), threads, self._target)))
+            parts.append(traffic(bytes_moved(stage.tiling), threads, self._target))
         return summed(*parts)
 
     def build(self) -> Executable:
@@ -179,7 +179,7 @@ class Loop:
         for tiling in tilings(walk.with_rank(3), self._target, inputs, reduced, whole, counted):
             variant = self._variant(graph, tiling, moving)
             is_copy = len(graph.steps) == len(graph.outputs) == 1 and bool(tiling.tiled)
-            work = summed(
+            work = in_cycles(
                 sweep_work(tiling, is_copy), scattered_runs(tiling), {} if is_copy else loop_work(variant, tiling)
             )
             stages.append(Stage(tiling, variant, is_copy, work))
@@ -215,7 +215,7 @@ class Loop:
 
 
 def _cycles(stage: Stage) -> float:
-    return cycles_of(stage.work)
+    return sum(stage.work.values())
 
 
 def _reduced_axes(walk: Walk) -> tuple[Walk, list[int]]:

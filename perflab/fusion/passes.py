@@ -11,6 +11,8 @@ from perflab.loops.index import Index, size, stride
 from perflab.loops.nest import Buffer, Defined, Element, Nest, Value, axis, elementwise_nest, prefetching, reducing
 
 ROW, X = axis("row", size("rows")), axis("x", size("length"))
+# The very next strip would be too near: unless the array is aligned, it shares a cache line with this one.
+STRIPS_AHEAD = 3
 
 
 def element_of(name: str, motion: str) -> Element:
@@ -48,11 +50,11 @@ class Passes:
 
         passes = [nest for nest in self.nests if len(nest.axes) == 2]
         streams = [name for name in moving if motions[name] == "contiguous"]
+        # The later passes read nothing from memory, so they ask for what comes next meanwhile. A lone pass over a strip
+        # must ask too, since the hardware's prefetchers do not follow it.
         if strip:
-            # The hardware's prefetchers do not follow one strip at a time, so the first pass asks for the next.
-            prefetching(passes[0], *_ahead(streams, ROW, X + strip))
+            prefetching(passes[:2][-1], *_ahead(streams, ROW, X + STRIPS_AHEAD * strip))
         elif passes[1:]:
-            # The later passes read nothing from memory, so they ask for the next row meanwhile.
             prefetching(passes[1], *_ahead(streams, ROW + 1, X))
 
     def _element(self, name: str) -> Element:

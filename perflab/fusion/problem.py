@@ -13,7 +13,10 @@ from perflab.core.layout import Shape
 from perflab.core.problem import Problem, Spec
 from perflab.fusion.costs import Costs, costs_of
 from perflab.fusion.graph import Graph
-from perflab.fusion.walk import memory_order, spread, strides_in_order
+from perflab.fusion.walk import memory_order, spread, strides_in_order, walk_over
+
+# NumPy spends more on starting a shorter row than on its elements.
+_SHORT_ROW = 32
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,11 @@ class FusedProblem(Problem):
 
     @cached_property
     def costs(self) -> Costs:
-        return costs_of(self.graph, tuple(spec.shape for spec in self.operands), self.shape, self.axes, self.kept)
+        walk = walk_over(self.shape, [*self.operands, *self.outputs])
+        is_short = walk.lengths[0] < _SHORT_ROW and walk.lengths[1] > 1
+        is_awkward = is_short or "strided" in walk.motions([False] * len(walk.steps))
+        shapes = tuple(spec.shape for spec in self.operands)
+        return costs_of(self.graph, shapes, self.shape, self.axes, self.kept, is_awkward)
 
     @property
     def flops(self) -> int:

@@ -104,8 +104,9 @@ def _cpu_samples(rng: np.random.Generator) -> Iterator[FusedProblem]:
     def array(rows: int, length: int, row_step: int, step: int = 1) -> Spec:
         return Spec((rows, length), (row_step * dtype.itemsize, step * dtype.itemsize), dtype)
 
-    for power in range(10, 24, 2):
-        for length in int(rng.choice([3, 4])), int(rng.integers(9, 60)), int(rng.integers(200, 1000)):
+    for power in range(10, 24):
+        lengths = rng.integers([3, 9, 200], [5, 60, 1000])
+        for length in map(int, rng.permutation(lengths)[:2]):
             rows = max(int(2**power * rng.uniform(0.7, 1.4)) // length, 2)
             shape, plain, turned = (rows, length), array(rows, length, length), array(rows, length, 1, rows)
             yield FusedProblem(gated if rng.random() < 0.5 else add, shape, (plain, plain))
@@ -115,10 +116,6 @@ def _cpu_samples(rng: np.random.Generator) -> Iterator[FusedProblem]:
                 yield FusedProblem(softmax, shape, (plain,), axes=axes)
             else:
                 yield FusedProblem(dot, shape, (plain, plain), axes=axes, kept=frozenset({0}))
-        if power < 20:
-            # With its neighbours along a row far apart, and no others near, an operand is read element by element.
-            side = 2 ** (power // 2) - 3
-            yield FusedProblem(add, (side, side), (array(side, side, side), array(side, side, 0, 11)))
 
 
 def samples(rng: np.random.Generator, device: str) -> list[FusedProblem]:

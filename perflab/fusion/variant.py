@@ -97,7 +97,10 @@ def _identity(variant: Variant) -> str:
 
 def _signature(variant: Variant) -> Signature:
     packed = [name + part for name in variant.buffers for part in ("", "_row", "_step")]
-    return Signature("fused", ["rows", "length"], variant.buffers | variant.scratch, [*packed, *variant.scratch])
+    types = variant.buffers | variant.scratch
+    # A strip is several vectors wide already, so unrolling the loop down it would only lengthen the compile.
+    unroll = 1 if variant.down else None
+    return Signature("fused", ["rows", "length"], types, [*packed, *variant.scratch], unroll=unroll)
 
 
 @lru_cache(256)

@@ -15,15 +15,15 @@ def spread(shape: Shape, own_shape: Shape, strides: Shape) -> Shape:
 
 
 def memory_order(shape: Shape, strides: Sequence[Shape]) -> list[int]:
-    """Outermost first. As in NumPy, an axis moves out only if every operand that moves along both agrees."""
+    """Outermost first. As in NumPy's ufuncs, an axis moves in only if every operand that moves along both agrees."""
     order: list[int] = []
-    for axis in range(len(shape)):
-        place = len(order)
-        for at in reversed(range(len(order))):
-            votes = [abs(steps[axis]) > abs(steps[order[at]]) for steps in strides if steps[axis] and steps[order[at]]]
+    for axis in reversed(range(len(shape))):
+        place = 0
+        for at, inner in enumerate(order):
+            votes = [abs(steps[axis]) < abs(steps[inner]) for steps in strides if steps[axis] and steps[inner]]
             if not all(votes):
                 break
-            place = at if votes else place
+            place = at + 1 if votes else place
         order.insert(place, axis)
     return order
 

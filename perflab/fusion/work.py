@@ -1,37 +1,39 @@
-"""What a fused loop does, counted by term. A calibration gives each term its rate."""
+"""What a fused loop does, counted by term."""
 
 import math
 from functools import lru_cache
 
 from perflab.backends.cpu.memory import CACHE_LINE
-from perflab.backends.cpu.tiling import Tiling
-from perflab.backends.cpu.traffic import missed_share
+from perflab.backends.cpu.tiling import LONG_RUN, Tiling
+from perflab.backends.cpu.traffic import missed_share, summed
 from perflab.core.kernel import Work
 from perflab.core.layout import ceil_divide
 from perflab.fusion.graph import TRANSCENDENTAL, Step
 from perflab.fusion.variant import Variant
 
-# Round figures that choose among tilings. A calibration must not: it would change the order of a sum, and so its bits.
-CYCLES = {
-    "block calls": 50.0,
-    "rows": 2.0,
-    "sums across lanes": 20.0,
-    "vector operations": 0.4,
-    "gathered elements": 3.0,
-    "scattered runs": 20.0,
-    "copied runs": 3.0,
-    "copied vectors": 1.0,
-    "copied elements": 1.2,
-    "transposed vectors": 3.5,
+# Round figures of cycles, which choose among tilings. A calibration must not do that: it would change the order of a
+# sum, and so its bits. It gives a rate to each group, since it could not tell the terms within one apart.
+_CYCLES = {
+    "loop cycles": {
+        "block calls": 60.0,
+        "rows": 2.0,
+        "sums across lanes": 5.0,
+        "waits for a sum": 20.0,
+        "vector operations": 0.3,
+        "gathered elements": 1.5,
+    },
+    "copy cycles": {"copied runs": 3.0, "copied vectors": 1.0, "copied elements": 1.2, "transposed vectors": 5.0},
+    "waiting cycles": {"scattered runs": 20.0},
 }
 # In simple vector operations. Any other transcendental counts as the first figure, and any other step as one.
-_TRANSCENDENTAL_OPERATIONS = 36
+_TRANSCENDENTAL_OPERATIONS = 32
 _OPERATIONS = {
-    **dict.fromkeys(("maximum", "minimum", "max", "min", "fmax", "fmin"), 3),
-    **dict.fromkeys(("divide", "reciprocal", "compensated_sum"), 7),
-    **dict.fromkeys(("exp", "exp2"), 20),
+    **dict.fromkeys(("maximum", "minimum", "max", "min", "fmax", "fmin"), 4),
+    **dict.fromkeys(("divide", "reciprocal", "compensated_sum"), 10),
+    **dict.fromkeys(("exp", "exp2"), 26),
     **dict.fromkeys(("erf", "erfc", "ndtr", "logaddexp", "arcsinh", "arccosh", "arctan2"), 64),
-    "sqrt": 10,
+    **dict.fromkeys(("operand", "store"), 0.5),
+    "sqrt": 14,
     "power": 140,
     # The exponent is nearly always one of those that take a multiplication or two.
     "power_by_scalar": 4,
@@ -40,29 +42,32 @@ _OPERATIONS = {
 _LANE_OPERATIONS = {"floor_divide": 30, "remainder": 30, "fmod": 30}
 
 
-def cycles_of(work: Work) -> float:
-    return sum(count * CYCLES[term] for term, count in work.items())
+def in_cycles(*parts: Work) -> Work:
+    """Every group is named, even at zero, so that a calibration gives it a rate."""
+    work = summed(*parts)
+    return {
+        group: sum(work.get(term, 0) * cycles for term, cycles in terms.items()) for group, terms in _CYCLES.items()
+    }
 
 
 def bytes_moved(tiling: Tiling) -> int:
     """An element that has a cache line to itself brings all of that line."""
     walk, total = tiling.walk, 0
     for array, steps in enumerate(walk.steps):
-        if array not in tiling.counted and (axes := walk.in_memory_order(array)):
-            each = CACHE_LINE if abs(steps[axes[0]]) >= CACHE_LINE else walk.itemsizes[array]
-            total += each * math.prod(walk.lengths[axis] for axis in axes)
+        if array not in tiling.counted:
+            is_alone = min((abs(step) for step in steps if step), default=0) >= CACHE_LINE
+            total += walk.size_of(array) * (CACHE_LINE // walk.itemsizes[array] if is_alone else 1)
     return total
 
 
 def scattered_runs(tiling: Tiling) -> Work:
     """The sweeps that start far from where the last one ended, each of which waits for memory."""
     walk, runs = tiling.walk, 0.0
-    advancing = next((axis for axis, pieces in enumerate(tiling.pieces) if pieces > 1), None)
     for array in range(len(walk.steps)):
-        size = walk.itemsizes[array] * math.prod(walk.lengths[axis] for axis in walk.in_memory_order(array))
+        size = walk.size_of(array)
         run, onward = tiling.run_of(array, tiling.block)
-        if array not in tiling.counted and (onward != advancing or run < 16 * CACHE_LINE):
-            runs += size / run * missed_share(size, tiling.target.l2_bytes)
+        if array not in tiling.counted and (onward != tiling.advancing or run < LONG_RUN):
+            runs += size / max(run, CACHE_LINE) * missed_share(size, tiling.target.l2_bytes)
     return {"scattered runs": runs}
 
 
@@ -76,7 +81,13 @@ def loop_work(variant: Variant, tiling: Tiling) -> Work:
     if variant.down:
         work["vector operations"] += steps / height * once
         return work | {"rows": steps / height * passes}
-    return work | {"rows": rows * passes, "sums across lanes": rows * len(variant.graph.reductions)}
+    # A later pass cannot start until the lanes of the last have been combined.
+    waits = rows * (passes - 1)
+    return work | {
+        "rows": rows * passes,
+        "sums across lanes": rows * len(variant.graph.reductions),
+        "waits for a sum": waits,
+    }
 
 
 @lru_cache(1024)

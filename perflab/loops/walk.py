@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
@@ -47,6 +48,11 @@ class Walk(NamedTuple):
         """The axes along which an array moves, from its shortest step to its longest."""
         steps = self.steps[array]
         return sorted((axis for axis, step in enumerate(steps) if step), key=lambda axis: abs(steps[axis]))
+
+    def size_of(self, array: int) -> int:
+        """The bytes of an array's distinct elements."""
+        moving = (length for length, step in zip(self.lengths, self.steps[array], strict=True) if step)
+        return self.itemsizes[array] * math.prod(moving)
 
     def motions(self, moving: Sequence[bool]) -> tuple[Motion, ...]:
         """With a single element any motion will do, so `moving` picks those that more elements would have."""

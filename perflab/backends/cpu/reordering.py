@@ -11,12 +11,12 @@ from typing import NamedTuple
 from llvmlite import ir
 from numba import types
 
-from perflab.backends.cpu.boxes import copy_runs, copy_strided, copy_transposing
+from perflab.backends.cpu.boxes import copy_runs, copy_strided
 from perflab.backends.cpu.compiler import Routine
 from perflab.backends.cpu.machine import address_of
 from perflab.backends.cpu.records import routine
 from perflab.backends.cpu.types import I64, Emitter, Pointer, PointerType, primitive
-from perflab.backends.cpu.vectors import lanes_of, load, read_lanes, store, write_lanes
+from perflab.backends.cpu.vectors import lanes_of, load, prefetch, read_lanes, store, transpose, write_lanes
 from perflab.core.kernel import Work
 from perflab.core.layout import Shape, ceil_divide
 
@@ -78,8 +78,8 @@ def plan_copy(
         fields, spacing = extents[write], reads[write]
         # Along this axis the target runs on, from one group of fields to the next.
         onward = next((axis for axis in moving if axis != write and writes[axis] == fields), None)
-        if onward is not None and reads[onward] == 0:
-            work = {"copied elements": min(fields * whole, elements), "copied vectors": elements / whole}
+        if onward is not None and reads[onward] == 0 and extents[onward] >= 4 * whole:
+            work = {"copied elements": elements * whole / extents[onward], "copied vectors": elements / whole}
             return copy(copy_repeating, (onward, write), work, whole, whole)
         if onward is not None and reads[onward] == 1 and fields <= most_fields:
             return copy(copy_zipping, (write, onward), in_vectors(onward, lanes, fields / 2), lanes, fields * lanes)
@@ -93,10 +93,39 @@ def plan_copy(
         if read != write and reads[read] == 1:
             squares = extents[3 - read - write] * ceil_divide(extents[read], lanes) * ceil_divide(fields, lanes)
             if elements >= LEAST_SQUARE_SHARE * squares * lanes**2:
-                return copy(copy_transposing, (write, read), {"transposed vectors": squares * lanes}, lanes, lanes)
+                # Narrow vectors take about half the time.
+                vectors = squares * lanes if lanes == whole else squares * lanes / 2
+                return copy(copy_squares, (write, read), {"transposed vectors": vectors}, lanes, lanes)
     along = write if extents[write] >= lanes else max(moving, key=extents.__getitem__)
     work = {"copied runs": elements / extents[along], "copied elements": elements}
     return copy(copy_strided, (along,), work, lanes, lanes)
+
+
+def copy_squares(source: Pointer, target: Pointer, extents: Shape, reads: Shape, writes: Shape) -> int:
+    """For a last axis that is contiguous in the source, and a middle one that is in the target.
+
+    It goes in bands along the side whose lines lie further apart, and asks for the next band meanwhile.
+    """
+    lanes, (planes, rows, length) = lanes_of(source), extents
+    follows_source = abs(reads[1]) >= abs(writes[2])
+    bands, band = (rows, length) if follows_source else (length, rows)
+    apart = reads[1] if follows_source else writes[2]
+    for plane in range(planes):
+        first_read, first_write = source + plane * reads[0], target + plane * writes[0]
+        far = first_read if follows_source else first_write
+        for start in range(0, bands, lanes):
+            # After the last band comes the first again, in the block that lies further along it.
+            coming, further = (start + lanes, 0) if start + lanes < bands else (0, band)
+            for along in range(0, band, lanes):
+                if abs(apart) > 4 * lanes:
+                    for line in range(coming, min(coming + lanes, bands)):
+                        prefetch(far, line * apart + further + along)
+                row, i = (start, along) if follows_source else (along, start)
+                # A square at the edge moves back to be whole, and copies some elements again.
+                row, i = max(min(row, rows - lanes), 0), max(min(i, length - lanes), 0)
+                read, write = first_read + (row * reads[1] + i), first_write + (i * writes[2] + row)
+                transpose(read, reads[1], write, writes[2], rows - row, length - i)
+    return 0
 
 
 def copy_unzipping(source: Pointer, target: Pointer, extents: Shape, reads: Shape, writes: Shape) -> int:

@@ -55,11 +55,10 @@ def moves_of(tiling: Tiling, is_copy: bool) -> list[Move]:
 
 def sweep_work(tiling: Tiling, is_copy: bool) -> Work:
     """All that the job does beside the loop itself, on all threads together."""
-    walk, parts = tiling.walk, list[Work]()
+    walk, advancing, parts = tiling.walk, tiling.advancing, list[Work]()
     # Those at the edges are smaller.
     whole_blocks = math.prod(walk.lengths) / math.prod(tiling.block)
     for source, _, copy in moves_of(tiling, is_copy):
-        advancing = next((axis for axis, pieces in enumerate(tiling.pieces) if pieces > 1), 0)
         stays = source < tiling.inputs and not is_copy and walk.steps[source][advancing] == 0
         times = whole_blocks / min(tiling.blocks_per_task, tiling.pieces[advancing]) if stays else whole_blocks
         parts.append({"block calls": times} | {term: count * times for term, count in copy.work.items()})
@@ -99,7 +98,7 @@ class Sweep(Record):
         self.buffer_count = len(buffers)
         self.starts_at = 3 * len(arrays) + len(buffers)
         words = self.starts_at + 2 * len(arrays) + 3 + LAST_WORDS * len(moves)
-        tiles = [tiling.tile_bytes(array) if loop and array in tiling.tiled else 0 for array in arrays]
+        tiles = [tiling.tile_bytes(array, tiling.block) if loop and array in tiling.tiled else 0 for array in arrays]
         *offsets, total = accumulate(round_up(size, CACHE_LINE) for size in (8 * words, *buffers, *tiles))
         self.offsets, self._scratch_bytes, self._tasks = _table(offsets), total, tiling.tasks
 

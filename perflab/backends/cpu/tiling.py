@@ -55,6 +55,8 @@ class Tiling:
         self.block = self._block_with_tiles() if is_flat or {*tiled} - {*counted} else self._plain_block()
         self.pieces = [*map(ceil_divide, walk.lengths, self.block), *walk.lengths[3:]]
         self.blocks = math.prod(self.pieces)
+        # The axis along which each block follows the last.
+        self.advancing = next((axis for axis, pieces in enumerate(self.pieces) if pieces > 1), 0)
         # A task fills a tile again only when its source moves, so a longer one fills it less often.
         task_elements = 4 * TASK_ELEMENTS if tiled and math.prod(walk.lengths) > 64 * TASK_ELEMENTS else TASK_ELEMENTS
         self.blocks_per_task = max(task_elements // math.prod(self.block), 1)
@@ -63,7 +65,9 @@ class Tiling:
     @cached_property
     def seen(self) -> Walk:
         """A whole block as the loop sees it, tiles and all: its length, its rows and its planes."""
-        steps = [self._tile_steps(n) if n in self.tiled else own[:3] for n, own in enumerate(self.walk.steps)]
+        steps = [own[:3] for own in self.walk.steps]
+        for array in self.tiled:
+            steps[array] = self._tile_steps(array, self.block)
         if not self.is_flat:
             return Walk([*self.block], steps, self.walk.itemsizes)
         lengths = [self.block[0] * self.block[1], self.block[2], 1]
@@ -74,7 +78,7 @@ class Tiling:
         """For each array that is tiled, the copy into its tile, or out of it."""
         copies = {}
         for array in self.tiled:
-            own, tile = self.walk.steps[array], self._tile_steps(array)
+            own, tile = self.walk.steps[array], self._tile_steps(array, self.block)
             copies[array] = self.copy(array, own, tile) if array < self.inputs else self.copy(array, tile, own)
         return copies
 
@@ -84,8 +88,8 @@ class Tiling:
         reads, writes = ([step // itemsize for step in steps[:3]] for steps in (reads, writes))
         return plan_copy(self.block, reads, writes, itemsize, self.target.vector_bytes, array in self.counted)
 
-    def tile_bytes(self, array: int) -> int:
-        spans = (step * extent for step, extent in zip(self._tile_steps(array), self.block, strict=True))
+    def tile_bytes(self, array: int, block: Sequence[int]) -> int:
+        spans = (step * extent for step, extent in zip(self._tile_steps(array, block), block, strict=True))
         return max(*spans, self.walk.itemsizes[array])
 
     def run_of(self, array: int, block: Sequence[int]) -> tuple[int, int | None]:
@@ -93,14 +97,16 @@ class Tiling:
         walk, run = self.walk, self.walk.itemsizes[array]
         for axis in walk.in_memory_order(array):
             step = abs(walk.steps[array][axis])
-            if axis > 2 or step > run + CACHE_LINE:
+            if step > run + CACHE_LINE:
                 break
+            if axis > 2:
+                continue
             run = max(run, step * block[axis])
             if block[axis] < walk.lengths[axis]:
                 return run, axis
         return run, None
 
-    def _tile_steps(self, array: int) -> list[int]:
+    def _tile_steps(self, array: int, block: Sequence[int]) -> list[int]:
         """A tile has no copies of what is broadcast, except within a flat row."""
         moves = [step != 0 for step in self.walk.steps[array][:3]]
         if self.is_flat and (moves[0] or moves[1]):
@@ -109,7 +115,7 @@ class Tiling:
         for axis in range(3):
             if moves[axis]:
                 steps[axis] = size
-                size *= self.block[axis]
+                size *= block[axis]
                 if moves[0] and not (self.is_flat and axis == 0):
                     # Rows that lay a power of two apart would fight over a few sets of the cache.
                     size = (ceil_divide(size, CACHE_LINE) | 1) * CACHE_LINE
@@ -138,14 +144,17 @@ class Tiling:
         if self.reduced is not None:
             least[self.reduced] = max(least[self.reduced], LEAST_HEIGHT)
         block = [lengths[axis] if axis == self._whole else min(least[axis], lengths[axis]) for axis in range(3)]
-        element_bytes = sum(walk.itemsizes[array] for array in self.tiled)
+        large = [array for array in range(len(walk.steps)) if walk.size_of(array) > self.target.l1_bytes]
         while unfinished := [axis for axis in range(3) if block[axis] < lengths[axis]]:
-            runs = [self.run_of(array, block) for array in range(len(walk.steps))]
+            runs = [self.run_of(array, block) for array in large]
             run, axis = min(((run, axis) for run, axis in runs if axis is not None), default=(LONG_RUN, unfinished[0]))
             grown = [*block]
             grown[axis] = min(2 * block[axis], lengths[axis])
             room = self.target.l2_bytes // 8 if run < LONG_RUN else self.target.l1_bytes // 2
-            if math.prod(grown) * element_bytes > room or math.prod(grown) > 2 * TASK_ELEMENTS:
+            if (
+                sum(self.tile_bytes(array, grown) for array in self.tiled) > room
+                or math.prod(grown) > 2 * TASK_ELEMENTS
+            ):
                 break
             block = grown
         return tuple(block)

@@ -225,17 +225,14 @@ def interleave(e: Emitter, even: ir.Value, odd: ir.Value) -> ir.Value:
 def transpose(
     e: Emitter, source: Any, source_step: Any, target: Any, target_step: Any, rows: Any, columns: Any
 ) -> None:
-    """Copy up to lanes x lanes elements, so that the source's rows become the target's columns."""
+    """Copy from one to lanes x lanes elements, so that the source's rows become the target's columns."""
     b, lanes = e.builder, e.types[0].lanes
 
-    def count(index: int, lines: ir.Value, length: ir.Value) -> ir.Value:
-        return b.select(b.icmp_signed("<", I64(index), lines), length, I64(0))
-
     def copy(whole: bool) -> None:
-        vectors = [
-            read_lanes(e, source, b.mul(source_step, I64(i)), lanes, None if whole else count(i, rows, columns))
-            for i in range(lanes)
-        ]
+        # Past the last row it is read again, so that one mask serves every load.
+        last = I64(lanes - 1) if whole else b.sub(rows, I64(1))
+        offsets = [b.mul(source_step, e.call("llvm.smin.i64", I64, I64(i), last)) for i in range(lanes)]
+        vectors = [read_lanes(e, source, offset, lanes, None if whole else columns) for offset in offsets]
         # Each round swaps the off-diagonal blocks of one size: 1, 2, 4 and so on.
         for block in (1 << power for power in range(lanes.bit_length() - 1)):
             upper = [lanes + n - block if n & block else n for n in range(lanes)]
