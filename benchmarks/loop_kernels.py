@@ -177,6 +177,18 @@ def row_maxima(a):
     return out
 
 
+@given(SLOW, lambda n: (square(n, np.float64),))
+@njit
+def column_norms(a):
+    out = np.empty(a.shape[1])
+    for j in range(a.shape[1]):
+        total = 0.0
+        for i in range(a.shape[0]):
+            total += a[i, j] ** 2  # strided access, reduction
+        out[j] = math.sqrt(total)
+    return out
+
+
 @given(SLOW, in_and_out)
 @njit
 def polynomial(x, out):
@@ -209,6 +221,12 @@ given(SLOW, two_in_and_out)(make_blend(0.25))
 def exponentials(x, out):
     for i in range(len(x)):
         out[i] = math.exp(x[i])  # scalar maths
+
+
+@given(SLOW, lambda n: (vector(n),))
+@njit
+def array_tanh(x):
+    return x * np.tanh(x)  # scalar maths
 
 
 @given(SLOW, lambda n: (vector(n, np.float64),))
@@ -264,7 +282,7 @@ def windows(x, out):
 @given(SLOW, lambda n: (vector(n),))
 @njit
 def iterated_sum(x):
-    total = 0.0
+    total = 0.0  # float64
     for value in x:  # unknown layout
         total += value  # reduction
     return total

@@ -80,6 +80,7 @@ class Counts:
     spans: list[Span] = field(default_factory=list)
     walks: list[Walk] = field(default_factory=list)
     candidates: list[Candidate] = field(default_factory=list)
+    wide_sums: list[Candidate] = field(default_factory=list)
     pranges: list[tuple[Function, Site]] = field(default_factory=list)
     uncounted: set[Place] = field(default_factory=set)
 
@@ -124,6 +125,9 @@ def remedies_for(counts: Counts, call: Call) -> list[Remedy]:
             remedies += _layouts(function, candidates, walks, call)
         else:
             remedies.append(Remedy(cause, function, _sites(candidates)))
+    for function in dict.fromkeys(each.function for each in counts.wide_sums if each.runs >= least):
+        own = [each for each in counts.wide_sums if each.function == function and each.runs >= least]
+        remedies.append(Remedy(Cause.FLOAT64, function, _sites(own), is_proven=False))
     return remedies
 
 

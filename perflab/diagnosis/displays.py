@@ -70,7 +70,9 @@ def _in_text(report: Report) -> str:
 
 
 def before_and_after(report: Report) -> str:
-    table = f'<div style="overflow-x:auto">{tables.in_html(report.steps(), 1, [])}</div>'
+    # On a narrow screen a time stays with its unit.
+    rows = [[name, time.replace(" ", "\N{NO-BREAK SPACE}"), *others] for name, time, *others in report.steps()]
+    table = f'<div style="overflow-x:auto">{tables.in_html(rows, 1, [])}</div>'
     return table + paragraphs([*_changes(report), *report.notes, *report.method()])
 
 
@@ -126,7 +128,7 @@ def _width(loop: Loop) -> str:
 
 def _changes(report: Report) -> list[str]:
     if report.changes:
-        return [f"What faster changes, for {change}." for change in report.changes]
+        return [" ".join(["The answers of faster can differ.", *report.changes])]
     return ["faster changes nothing but the time."] if report.speedup != 1 else []
 
 
@@ -156,7 +158,9 @@ def _roofline(report: Report) -> go.Figure:
     colours = style.RED, style.ORANGE, style.SKY, style.BLUE, style.GREEN, style.PINK, style.INDIGO
     symbols = "circle", "square", "diamond", "triangle-up", "pentagon", "star"
     for number, ((name, _, _), speed) in enumerate(zip(points, speeds, strict=True)):
-        marker = {"color": colours[number % len(colours)], "symbol": symbols[number % len(symbols)], "size": 11}
+        # The markers are hollow, since a step that gains nothing yet lies on the one before.
+        symbol = f"{symbols[number % len(symbols)]}-open"
+        marker = {"color": colours[number % len(colours)], "symbol": symbol, "size": 13, "line": {"width": 2}}
         figure.add_scatter(x=[intensity], y=[speed], mode="markers", name=style.text(name), marker=marker)
     roofs = {roof.target.threads: roof for _, _, roof in points}
     for roof, dash in zip(roofs.values(), ("solid", "dash"), strict=False):

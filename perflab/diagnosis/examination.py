@@ -11,7 +11,7 @@ from perflab.backends.cpu.host import host_target, usable_cores
 from perflab.diagnosis import plain
 from perflab.diagnosis.causes import Cause, Function, Remedies, Work
 from perflab.diagnosis.displays import Diagnosis
-from perflab.diagnosis.numba_ir.builds import Dispatcher, remedied
+from perflab.diagnosis.numba_ir.builds import remedied
 from perflab.diagnosis.numba_ir.listing import thread_setting
 from perflab.diagnosis.rig import Survey
 from perflab.diagnosis.roof import Roof
@@ -103,6 +103,5 @@ def _dtype(arguments: Sequence[object]) -> np.dtype:
 def _faster(function: Callable[..., Any], remedies: Remedies) -> Callable[..., Any]:
     if not remedies:
         return function
-    if isinstance(function, Dispatcher):
-        return remedied(function, remedies)
-    return plain.COMPILERS[next(iter(remedies)).cause](function)
+    compiler = plain.COMPILERS.get(next(iter(remedies)).cause)
+    return compiler(function) if compiler else remedied(function, remedies)

@@ -72,7 +72,7 @@ class _Block:
 
 
 def loops_in(listing: Listing, remarks: str) -> list[Loop]:
-    blocks, reasons = list(_blocks(listing.assembly)), _reasons(listing, remarks)
+    blocks, callers = list(_blocks(listing.assembly)), dict[Function, SourceLoop]()
     # LLVM makes several versions of a loop. The widest is the one that long arrays take.
     versions: dict[SourceLoop, list[tuple[str, str]]] = {loop: [] for loop in listing.loops}
     for head in (block for block in blocks if block.label and block.header == block.label):
@@ -80,7 +80,11 @@ def loops_in(listing: Listing, remarks: str) -> list[Loop]:
         members = [block for block in blocks if block.header in within]
         if loop := _source_of(head, members, blocks, listing):
             versions.setdefault(loop, []).append((_vector_body(head, listing.llvm), _text(members)))
+            if loop.is_innermost:
+                tags = (listing.tags.get(line) for block in members for _, line in block.instructions)
+                callers |= {tag.function: loop for tag in tags if tag and tag.function != loop.function}
 
+    reasons = _reasons(listing, remarks, callers)
     loops: dict[Place, Loop] = {}
     for loop, found in versions.items():
         body, assembly = max(found, key=lambda version: (_lanes(version[0]), len(version[1])), default=("", ""))
@@ -89,10 +93,16 @@ def loops_in(listing: Listing, remarks: str) -> list[Loop]:
         elif not loop.is_innermost:
             reason = "it holds another loop"
         else:
-            reason = "; ".join(reasons[loop.place]) if found else "LLVM unrolled it, or replaced it by a library call"
+            reason = (
+                "; ".join(reasons[loop.place])
+                if found
+                else "no loop in the machine code matches it: LLVM may have unrolled or replaced it"
+            )
         if not found:
-            tags = {line for line, tag in listing.tags.items() if tag.loop == loop}
-            assembly = "\n".join(f"    {text}" for block in blocks for text, line in block.instructions if line in tags)
+            lines = {line for line, tag in listing.tags.items() if tag.loop == loop}
+            assembly = "\n".join(
+                f"    {text}" for block in blocks for text, line in block.instructions if line in lines
+            )
         if loop.place not in loops or lanes > loops[loop.place].lanes:
             loops[loop.place] = Loop(*loop.place, loop.function.name, lanes, reason, assembly, loop.is_innermost)
     return [loops[place] for place in sorted(loops)]
@@ -171,23 +181,23 @@ def _text(blocks: Sequence[_Block]) -> str:
     return "\n".join(lines)
 
 
-def _reasons(listing: Listing, remarks: str) -> Mapping[Place, dict[str, None]]:
-    """LLVM gives a loop's reasons, each at the statement to blame, and then its verdict, at the loop."""
-    reasons: dict[Place, dict[str, None]] = defaultdict(dict)
-    waiting: list[tuple[str, SourceLoop | None]] = []
+def _reasons(listing: Listing, remarks: str, callers: Mapping[Function, SourceLoop]) -> Mapping[Place, list[str]]:
+    """LLVM gives a loop's reasons, each at the statement to blame, and then its verdict, at the loop's start.
+
+    `callers` has the loop into which each helper was inlined.
+    """
+    reasons: dict[Place, list[str]] = defaultdict(list)
+    waiting: list[tuple[str, list[SourceLoop | None]]] = []
     for line, remark in re.findall(r":(\d+):\d+: (.+)", remarks):
         tag = listing.tags.get(int(line))
-        loop = tag and (tag.starts or tag.loop)
-        if not remark.startswith(("loop not vectorized", "the cost-model")):
-            waiting = []
-        elif remark == "loop not vectorized":
-            for reason, own in waiting:
-                if owner := loop or own:
-                    reasons[owner.place][reason] = None
-            waiting = []
-        elif "interleaving" not in remark:
+        loops = [tag.starts, tag.loop or callers.get(tag.function)] if tag else []
+        if remark.startswith(("loop not vectorized: ", "the cost-model")) and "interleaving" not in remark:
             reason = remark.removeprefix("loop not vectorized: ").partition(". ")[0].rstrip(".")
-            waiting.append((reason[0].lower() + reason[1:], loop))
-            if remark.startswith("the cost-model") and loop:
-                reasons[loop.place][waiting.pop()[0]] = None
+            waiting.append((reason[0].lower() + reason[1:], loops))
+        if not remark.startswith("loop not vectorized: "):
+            for reason, own in waiting:
+                owner = next((loop for loop in (*own, *loops) if loop and loop.is_innermost), None)
+                if owner and reason not in reasons[owner.place]:
+                    reasons[owner.place].append(reason)
+            waiting = []
     return reasons

@@ -2,7 +2,7 @@
 
 import inspect
 import linecache
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -59,7 +59,7 @@ class Finding:
         if self.other_lines:
             words += f", together with line(s) {', '.join(map(str, self.other_lines))}"
         if self.needs:
-            words += f", on top of the remedies for {' and '.join(self.needs)}"
+            words += f", on top of the remedies for {_listed(self.needs)}"
         return f"{words}." if self.is_in_faster else f"{words}. It is not in faster: make this change yourself."
 
 
@@ -83,9 +83,11 @@ class Report:
         self.flops, self.bytes, self.counted, _ = roofs[0].work
         self.speedup = self._steps[-1].speedup.estimate if self._steps else 1.0
         causes = dict.fromkeys(step.remedy.cause for step in self._steps)
-        self.changes = [f"{cause}: {CHANGES[cause]}" for cause in causes if cause in CHANGES]
+        self.changes = [f"With the remedy for {cause}, {CHANGES[cause]}." for cause in causes if cause in CHANGES]
 
-        found = [each for each in remedies if each in outcome.gains or not each.needs_gain]
+        # A signature may refuse the copies by which an edit would have been measured.
+        unmeasured = [each for each in remedies if not each.needs_gain or (each.orders and each in outcome.faults)]
+        found = [each for each in remedies if each in outcome.gains or each in unmeasured]
         findings = [finding for remedy in found for finding in _findings(remedy, outcome)]
         self.findings = sorted(findings, key=lambda finding: -(finding.gain or 0))
         self.notes = [*self._tried([each for each in remedies if each not in found], outcome), *notes]
@@ -105,11 +107,11 @@ class Report:
         if self._steps:
             last, causes = self._steps[-1], dict.fromkeys(str(step.remedy.cause) for step in self._steps)
             sentences.append(
-                f"With the remedies for {', '.join(causes)} it is {ratio(self.speedup)} times as fast, and takes "
+                f"With the remedies for {_listed(causes)}, it is {ratio(self.speedup)} times as fast, and takes "
                 f"{duration(last.seconds)}{self._share(self._roofs[-1], last.seconds)}."
             )
         if edits := dict.fromkeys(each.cause for each in self.findings if not each.is_in_faster):
-            sentences.append(f"An edit of yours would deal with: {', '.join(edits)}.")
+            sentences.append(f"An edit of yours would deal with {_listed(edits)}.")
         if not self.findings and self.counted:
             sentences.append(f"There is nothing to gain here{self._why_nothing()}.")
         return sentences
@@ -170,8 +172,8 @@ class Report:
 
         if idle := [named(remedy) for remedy in remedies if remedy not in outcome.faults]:
             yield f"Tried, with no clear gain: {', '.join(idle)}."
-        for remedy, fault in outcome.faults.items():
-            yield f"The remedy for {named(remedy)} was set aside, because {fault}."
+        for remedy in (remedy for remedy in remedies if remedy in outcome.faults):
+            yield f"The remedy for {named(remedy)} was set aside, because {outcome.faults[remedy]}."
 
 
 def _findings(remedy: Remedy, outcome: Outcome) -> Iterator[Finding]:
@@ -188,6 +190,11 @@ def _findings(remedy: Remedy, outcome: Outcome) -> Iterator[Finding]:
             other_lines=tuple(site.place.line for site in remedy.sites if site.place != place),
             is_in_faster=any(step.remedy == remedy for step in outcome.steps),
         )
+
+
+def _listed(words: Iterable[str]) -> str:
+    *others, last = words
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _percent(share: float) -> str:

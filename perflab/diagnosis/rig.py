@@ -85,6 +85,8 @@ class Rig(Receiver):
             check_function("it", _seeded(build), *self.subject.arguments, reference=_seeded(self.function))
         except WrongAnswerError as error:
             return f"its answer differs: {error}"
+        except Exception as error:
+            return f"it raised {type(error).__name__} ({_first_sentence(error)})"
         return ""
 
     def sample(self, builds: Collection[Remedies]) -> dict[Remedies, Sampled]:
@@ -131,9 +133,9 @@ class Rig(Receiver):
         return self._builds[remedies]
 
     def _build(self, remedies: Remedies) -> Callable[..., Any]:
-        first = next(iter(remedies))
+        first = min(remedies, key=lambda remedy: not remedy.orders)
         if first.orders:
-            return _with_copies(self.function, self.subject, first)
+            return _with_copies(self._built(remedies - {first}), self.subject, first)
         if not self.is_compiled:
             return plain.COMPILERS[first.cause](self.function)
         build = Build()

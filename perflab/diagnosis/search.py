@@ -74,6 +74,14 @@ class _Times:
             return Gain(min(self.speedup(others, among), self.speedup(AS_WRITTEN, among)), others)
         return None
 
+    def gains_over(self, kept: Remedies, extra: Remedies) -> dict[Remedy, Gain]:
+        """Those of some remedies that were added together."""
+        whole, gains = kept | extra, {}
+        for remedy in extra:
+            if self.gains(kept, whole) and self.gains(others := whole - {remedy}, whole):
+                gains[remedy] = Gain(min(self.speedup(others, whole), self.speedup(kept, whole)), others)
+        return gains
+
     def earns_its_place(self, remedy: Remedy, among: Remedies) -> bool:
         does_harm = among not in self.sampled or self.gains(among, among - {remedy})
         return not does_harm and self.gain_of(remedy, among) is not None
@@ -86,42 +94,47 @@ def search(remedies: Sequence[Remedy], bench: Bench) -> Outcome:
     usable = [remedy for remedy in measurable if remedy not in faults]
     if not usable:
         return Outcome(None, {}, [], faults)
-    # A parallel loop has no division checks, so threads would take the credit of other remedies.
-    threads = [remedy for remedy in usable if remedy.cause == Cause.ONE_THREAD]
-    singles = [remedy for remedy in usable if remedy not in threads]
-    kept = frozenset(remedy for remedy in singles if remedy.is_proven)
+    # Edits are tried on top of the rest. So are threads, which drop division checks and would take the credit for it.
+    late = [remedy for remedy in usable if remedy.cause == Cause.ONE_THREAD or not remedy.is_proven]
+    proven = frozenset(usable) - frozenset(late)
 
-    first = _Times(bench, [*_each_alone(singles), kept])
-    promising = [remedy for remedy in singles if first.gains(AS_WRITTEN, frozenset({remedy}))]
+    first = _Times(bench, [*_each_alone(proven), proven])
+    promising = frozenset(remedy for remedy in proven if first.gains(AS_WRITTEN, frozenset({remedy})))
     # Of two remedies, every combination has now been timed.
-    if len(kept) < 3 and not first.gains(AS_WRITTEN, kept):
-        kept &= frozenset(promising)
-    kept = _pruned(kept, bench)
-    threaded = _Times(bench, [kept, *(kept | {remedy} for remedy in threads)]) if threads else first
-    threads = [remedy for remedy in threads if threaded.gains(kept, kept | {remedy})]
+    kept = _pruned(proven if len(proven) > 2 or first.gains(AS_WRITTEN, proven) else promising, bench)
+    extras = [extra for remedy in late if (extra := _on_top(remedy, kept, proven, bench))]
 
-    gains: dict[Remedy, Gain] = {}
-    while kept or promising or threads:
+    while kept or promising or extras:
         order = sorted(kept, key=lambda remedy: (-first.speedup(AS_WRITTEN, frozenset({remedy})).estimate, remedy))
-        path = [frozenset(order[: count + 1]) for count in range(len(order))]
-        builds = [*_each_alone([*promising, *kept]), *_each_left_out(kept), *path]
-        last = _Times(bench, [*builds, *(kept | {remedy} for remedy in threads)])
-        gains = {remedy: gain for remedy in {*promising, *kept} if (gain := last.gain_of(remedy, kept))}
+        builds = [*_each_alone(promising | kept), *_each_left_out(kept), *_path(order)]
+        for extra in extras:
+            builds += [kept | part for part in (extra, *_each_left_out(extra))]
+        last = _Times(bench, builds)
+        gains = {remedy: gain for remedy in promising | kept if (gain := last.gain_of(remedy, kept))}
         if unconfirmed := kept - gains.keys():
             kept -= unconfirmed
             continue
-        for remedy in threads:
-            if last.gains(kept, kept | {remedy}):
-                gains[remedy] = Gain(last.speedup(kept, kept | {remedy}), kept)
-                if remedy.is_proven and len(order) == len(kept):
-                    order, path = [*order, remedy], [*path, kept | {remedy}]
+        for extra in extras:
+            gains = last.gains_over(kept, extra) | gains
+        threads = [remedy for remedy in late if remedy.is_proven and remedy in gains]
+        order += threads[:1]
         steps = [
             Step(remedy, best(last.sampled[build].rounds), last.speedup(AS_WRITTEN, build))
-            for remedy, build in zip(order, path, strict=True)
+            for remedy, build in zip(order, _path(order), strict=True)
             if build in last.sampled
         ]
         return Outcome(best(last.sampled[AS_WRITTEN].rounds), gains, steps, faults)
     return Outcome(best(first.sampled[AS_WRITTEN].rounds), {}, [], faults)
+
+
+def _on_top(remedy: Remedy, kept: Remedies, proven: Remedies, bench: Bench) -> Remedies:
+    """The remedy, if it gains over those `kept`. An edit brings along any others that gain only once it is made."""
+    plain = kept | {remedy}
+    whole = plain if remedy.cause == Cause.ONE_THREAD else proven | {remedy}
+    times = _Times(bench, [kept, plain, whole])
+    if times.gains(plain, whole) and times.gains(kept, whole):
+        return _pruned(whole, bench) - kept
+    return plain - kept if times.gains(kept, plain) else AS_WRITTEN
 
 
 def _pruned(kept: Remedies, bench: Bench) -> Remedies:
@@ -145,3 +158,7 @@ def _each_alone(remedies: Collection[Remedy]) -> list[Remedies]:
 
 def _each_left_out(remedies: Remedies) -> list[Remedies]:
     return [remedies - {remedy} for remedy in remedies]
+
+
+def _path(order: Sequence[Remedy]) -> list[Remedies]:
+    return [frozenset(order[: count + 1]) for count in range(len(order))]

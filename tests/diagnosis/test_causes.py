@@ -115,9 +115,9 @@ def test_operations_and_bytes_are_those_of_the_call():
             if i < 100:
                 out[i] = x[i] * (scale + 1) + x[i]
             i += 1
-        return np.sum(x[500:550] * 2)
+        return np.sum(x[500:550] * 2 + 1)
 
     arguments = np.ones(1000), np.ones(1000), np.ones(1000, np.float32), 2.0
     counts = count(kernel, arguments)
-    assert sum(counts.operations) == 2 * 100 + 2 * 50
+    assert sum(counts.operations) == 2 * 100 + 3 * 50
     assert counts.bytes_of(arguments[:3]) == 8 * 150 + 4 * 100

@@ -89,6 +89,12 @@ def test_an_edit_is_measured_and_is_not_applied():
     assert gains(outcome) == {edit: 2} and not outcome.steps
 
 
+def test_a_remedy_that_gains_only_after_an_edit_is_found_and_is_not_applied():
+    edit = C._replace(is_proven=False)
+    outcome = search([A, B, edit], Bench(lambda build: 0.2 if {A, edit} <= build else 1))
+    assert gains(outcome) == {A: 5, edit: 5} and not outcome.steps
+
+
 def report_of(operations):
     outcome = search([A, B], Bench(lambda build: 0.25 if A in build else 1))
     roof = Roof(Work(operations, 8, "Counted."), np.dtype(np.float32), host_target(), Limits(1e9, {1: 1e9}))

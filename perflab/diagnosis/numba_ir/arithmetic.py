@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numba import types
 from numba.core import ir
+from numba.core.unsafe import eh
 
 from perflab import maths
 from perflab.diagnosis.causes import Advice
@@ -26,7 +27,8 @@ _SMOOTH = {*_VECTOR_MATHS, *_VECTOR_MATHS.values(), math.sqrt, math.fabs, np.sqr
 
 def find_divisions(program: Program) -> Iterator[Suspect]:
     """LLVM can often check a divisor that does not change once, before the loop."""
-    if program.flags.error_model != "python":
+    catches = any(program.callee(statement) is eh.exception_check for statement in program.labels)
+    if program.flags.error_model != "python" or catches:
         return
     advice = Advice(
         "Each division first checks for zero. That is a way out of the loop, so it is not vectorised.",
@@ -43,7 +45,7 @@ def find_divisions(program: Program) -> Iterator[Suspect]:
 def find_bounds_checks(program: Program) -> Iterator[Suspect]:
     advice = Advice(
         "Each index is checked against the array's bounds. That is a way out of the loop, so it is not vectorised.",
-        "Take boundscheck=True or debug=True out of the decorator, once the function is right.",
+        "Take boundscheck=True out of the decorator, once the function is right.",
     )
     for access in map(program.access, program.statements()):
         if program.flags.boundscheck and access and access.is_element:
@@ -56,7 +58,8 @@ def find_scalar_maths(program: Program) -> Iterator[Suspect]:
         ours = _VECTOR_MATHS.get(_smooth_callee(program, statement))
         if ours and program.name(statement.target) not in exact and len(statement.value.args) == 1:
             theirs, kind = program.spelling(statement.value.func), program.type_of(statement.target)
-            if isinstance(kind, types.Float) and program.type_of(statement.value.args[0]) == kind:
+            element = kind.dtype if isinstance(kind, types.Array) and kind.layout == "C" and kind.ndim else kind
+            if isinstance(element, types.Float) and program.type_of(statement.value.args[0]) == kind:
                 why = f"{theirs} is a call to the C library, which takes one number at a time."
                 yield Suspect(statement, Advice(why, f"Call perflab.maths.{ours.__name__}, which takes a vector."))
 
@@ -97,6 +100,35 @@ def use_float32(program: Program, suspects: Sequence[ir.Stmt]) -> None:
         after.statements.append(ir.Assign(after.call(np.float64, statement.target), target, statement.loc))
         program.insert(before, statement)
         program.insert(after, statement, after=True)
+
+
+def find_wide_sums(program: Program) -> Iterator[Suspect]:
+    """The constants that start a float64 sum of float32 terms. That may be meant, so the remedy is only an edit."""
+    for loop in program.loops:
+        for name, steps in reductions(program, loop).items():
+            starts = [each for each in program.definitions[name] if program.labels[each] not in loop.labels]
+            terms = [var for step in steps for var in operands(step) if program.name(var) != name]
+            is_wide = all(program.type_of(step.target) == types.float64 for step in steps)
+            if is_wide and all(program.type_of(term) == types.float32 for term in terms):
+                for start in (each for each in starts if isinstance(_literal(program, each), int | float)):
+                    why = "This makes a float64 sum of float32 terms, which has half the lanes and converts each term."
+                    edit = f"{program.spelling(start.target)} = np.float32({_literal(program, start)!r})"
+                    yield Suspect(
+                        start, Advice(why, "Start it as a float32, if that is exact enough.", edit), loop=loop
+                    )
+
+
+def sum_in_float32(program: Program, suspects: Sequence[ir.Stmt]) -> None:
+    for statement in suspects:
+        code = program.code_at(statement)
+        statement.value = code.call(np.float32, code.assign(statement.value))
+        program.insert(code, statement)
+
+
+def _literal(program: Program, statement: ir.Assign) -> object:
+    if isinstance(statement.value, ir.Var):
+        return program.constant(statement.value)
+    return statement.value.value if isinstance(statement.value, ir.Const) else None
 
 
 def _is_computed(statement: ir.Assign) -> bool:

@@ -168,6 +168,10 @@ class _ApplyRemedies(compiler_machinery.FunctionPass):
         if state.func_ir.is_generator:
             pipeline.made.is_pure = False
             return True
+        if any(remedy.cause == Cause.FLOAT64 and not remedy.is_proven for remedy in pipeline.own):
+            program = Program(state)
+            arithmetic.sum_in_float32(program, [suspect.statement for suspect in arithmetic.find_wide_sums(program)])
+            program.close()
         for cause, rewrite in _REWRITES.items():
             own = [remedy for remedy in pipeline.own if remedy.cause == cause and remedy.is_proven]
             if places := {place for remedy in own for place in remedy.places}:

@@ -15,11 +15,21 @@ from numba.core import cpu_options, ir
 from perflab.diagnosis.causes import Advice, Cause, Function, Site
 from perflab.diagnosis.counts import Candidate, Counts, Span, Walk
 from perflab.diagnosis.numba_ir import nests
-from perflab.diagnosis.numba_ir.arithmetic import is_fixed
+from perflab.diagnosis.numba_ir.arithmetic import find_wide_sums, is_fixed
 from perflab.diagnosis.numba_ir.builds import FINDERS, Build, Dispatcher
 from perflab.diagnosis.numba_ir.dependence import is_pure, is_view
 from perflab.diagnosis.numba_ir.intrinsics import address_of, bounds_of, integers_at, owner_of
-from perflab.diagnosis.numba_ir.program import Access, Code, Loop, Program, expression, operands, operator_of, place_of
+from perflab.diagnosis.numba_ir.program import (
+    Access,
+    Code,
+    Loop,
+    Program,
+    Suspect,
+    expression,
+    operands,
+    operator_of,
+    place_of,
+)
 
 # The fields of a probe's record. A walk is the run of accesses between two starts of any loop.
 RUNS, ELEMENTS, NEW, LOW, HIGH, LAST, STEP, SAME_STEPS, WALKS, WALK_START, ACROSS, STARTS_SEEN = range(12)
@@ -141,9 +151,11 @@ class _Probes:
             elif (expression(statement, "call", "getitem") or operator_of(statement)) and not is_view(program, access):
                 self._allocation(statement)
         for cause, find in FINDERS.items():
-            for statement, advice, is_likely in find(program):
+            for statement, advice, is_likely, _ in find(program):
                 weight = (self.sizes[statement], ELEMENTS) if statement in self.sizes else (self._runs(statement), RUNS)
                 self._candidate(cause, statement, advice, *weight, is_likely)
+        for suspect in find_wide_sums(program):
+            self._wide_sum(suspect)
         pranges = [(self.function, Site(loop.place, nests.IDLE_PRANGE)) for loop in program.loops if loop.is_prange]
         self.read(lambda counts: counts.pranges.extend(pranges))
         for label, block in program.blocks.items():
@@ -152,6 +164,15 @@ class _Probes:
             if any(label in loop.entries for loop in program.loops):
                 code.call(_tick, self.counter.starts.ctypes.data)
             program.insert(code, block.terminator)
+        for statement in self.sizes:
+            self._keep_result(statement)
+
+    def _keep_result(self, statement: ir.Assign) -> None:
+        """Numba would merge an array expression into the next, and leave nothing for the probes to read."""
+        code, target = self.program.code_at(statement), statement.target
+        statement.target = self.program.scope.redefine("$whole", statement.loc)
+        code.statements.append(ir.Assign(statement.target, target, statement.loc))
+        self.program.insert(code, statement, after=True)
 
     def _runs(self, statement: ir.Stmt) -> np.ndarray:
         return self.blocks[self.program.labels[statement]]
@@ -165,6 +186,12 @@ class _Probes:
         loop, site = self.program.loop_of(statement), Site(place_of(statement), advice)
         candidate = Candidate(cause, self.function, loop.place if loop else None, site, is_likely, 0)
         self.read(lambda counts: counts.candidates.append(candidate._replace(runs=int(record[field]))))
+
+    def _wide_sum(self, suspect: Suspect) -> None:
+        assert suspect.loop
+        runs, site = self.blocks[suspect.loop.header], Site(place_of(suspect.statement), suspect.advice)
+        candidate = Candidate(Cause.FLOAT64, self.function, None, site, True, 0)
+        self.read(lambda counts: counts.wide_sums.append(candidate._replace(runs=int(runs[RUNS]))))
 
     def _is_arithmetic(self, statement: ir.Stmt) -> bool:
         """On floats, or on integers that were read from an array. What its loop does not change is left out."""

@@ -59,11 +59,15 @@ class Access(NamedTuple):
 
 
 class Suspect(NamedTuple):
-    """A statement that may cause slowness. One that is not `is_likely` is blamed only if no other is."""
+    """A statement that may cause slowness. One that is not `is_likely` is blamed only if no other is.
+
+    The cost is in the statement itself, unless a `loop` is given.
+    """
 
     statement: ir.Stmt
     advice: Advice
     is_likely: bool = True
+    loop: Loop | None = None
 
 
 def place_of(statement: ir.Stmt) -> Place:
