@@ -18,15 +18,11 @@ _PATHS = {"-I", "--include-path", "-isystem", "--system-include", "-include", "-
 _MACROS = {"-D", "--define-macro", "-U", "--undefine-macro"}
 _FILES = {"-optf", "--options-file"}
 # These say what to make and where to put it, which is ours to choose.
-_OUTPUTS = {
-    "-o", "--output-file", "-odir", "--output-directory", "-keep-dir", "--keep-dir", "-x", "--x",
-    "-MF", "--dependency-output", "-MT", "--dependency-target-name",
-}  # fmt: skip
-_PHASES = {
-    "-c", "--compile", "-cubin", "--cubin", "-ptx", "--ptx", "-fatbin", "--fatbin", "-shared", "--shared",
-    "-keep", "--keep", "-dlto", "--dlink-time-opt", "-MD", "-MMD", "-MP",
-    "--generate-dependencies-with-compile", "--generate-nonsystem-dependencies-with-compile",
-}  # fmt: skip
+_PLACES = {"-o", "--output-file", "-odir", "--output-directory", "-keep-dir", "--keep-dir"}
+_OUTPUTS = _PLACES | {"-x", "--x", "-MF", "--dependency-output", "-MT", "--dependency-target-name"}
+_PRODUCTS = {"-c", "--compile", "-cubin", "--cubin", "-ptx", "--ptx", "-fatbin", "--fatbin", "-shared", "--shared"}
+_DEPENDENCIES = {"--generate-dependencies-with-compile", "--generate-nonsystem-dependencies-with-compile"}
+_PHASES = _PRODUCTS | _DEPENDENCIES | {"-MD", "-MMD", "-MP", "-keep", "--keep", "-dlto", "--dlink-time-opt"}
 _FOR_OTHER_TOOLS = {"-Xcompiler", "--compiler-options", "-Xptxas", "--ptxas-options", "-Xcudafe", "-Xlinker"}
 _OTHER_SETTINGS = {"-std", "--std", "-maxrregcount", "--maxrregcount", "-ccbin", "--compiler-bindir"}
 _VALUED = TARGET_OPTIONS | _PATHS | _MACROS | _FILES | _OUTPUTS | _FOR_OTHER_TOOLS | _OTHER_SETTINGS

@@ -113,3 +113,12 @@ def test_the_gates_rules_for_configurations(old, new, faults):
     assert result.verdict == ("regression" if faults else "no regression")
     assert result.table.verdict.tolist()[: len(faults)] == faults
     assert f"{len(faults)} worse" in result.markdown()
+
+
+def test_a_file_among_installed_packages_leaves_them_loaded(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("installed.py").touch()
+    Path("k.py").write_text("import installed")
+    with pytest.raises(perflab.InputError, match="Kernels found: none"):
+        perflab.launch_bounds("k.py:k")
+    assert sys.modules.pop("installed", None)

@@ -49,7 +49,8 @@ class Nvcc:
         release = re.search(r"release (\d+)\.(\d+)", run_tool([program, "--version"]))
         if not release:
             raise CompileError(f"{program} is not nvcc: it does not say which release it is")
-        self.major, self.version = int(release[1]), f"nvcc {release[1]}.{release[2]}"
+        self.release = int(release[1]), int(release[2])
+        self.major, self.version = self.release[0], f"nvcc {release[1]}.{release[2]}"
         self._capabilities = [int(n) for n in re.findall(r"sm_(\d+)", run_tool([program, "--list-gpu-code"]))]
 
     def capabilities(self) -> list[int]:

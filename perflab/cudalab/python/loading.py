@@ -89,18 +89,20 @@ def _run(path: Path) -> dict[str, object]:
     package = ".".join(file.parent.relative_to(root).parts)
     module = ModuleType(f"{package}.{file.stem}" if package else f"_perflab_{file.stem}")
     module.__file__, module.__package__ = str(file), package
-    earlier, search_path = dict(sys.modules), list(sys.path)
+    earlier, search_path = set(sys.modules), list(sys.path)
     sys.path.insert(0, str(root))
     sys.modules.setdefault(module.__name__, module)
     try:
         exec(compile(read_named(path), file, "exec", dont_inherit=True), vars(module))
     finally:
         sys.path[:] = search_path
-        # Another tree's file, as in a gate, must get its own neighbours.
-        for name in sys.modules.keys() - earlier.keys():
+        # Another tree's file, as in a gate, must get its own neighbours. Installed packages stay loaded.
+        is_importable = root.resolve() in (Path(folder).resolve() for folder in search_path)
+        for name in sys.modules.keys() - earlier:
             own = root.joinpath(*name.split("."))
             origin = getattr(sys.modules[name], "__file__", None)
-            if name == module.__name__ or origin in (f"{own}.py", str(own / "__init__.py")):
+            is_neighbour = origin in (f"{own}.py", str(own / "__init__.py"))
+            if name == module.__name__ or (is_neighbour and not is_importable):
                 del sys.modules[name]
     return vars(module)
 

@@ -17,10 +17,10 @@ from numba.cuda.cudadrv.error import NvvmSupportError
 from numba.cuda.np.numpy_support import from_dtype
 
 from perflab.backends.cuda.binaries import read_cubin, read_ptx
+from perflab.backends.cuda.nvcc import INSTALL_NVCC, installed_nvccs
 from perflab.backends.cuda.occupancy import capability
 from perflab.backends.cuda.resources import Cubin
-from perflab.core.errors import InputError
-from perflab.cudalab.compilers import assembler
+from perflab.core.errors import CompileError, InputError
 from perflab.cudalab.findings import file_label
 from perflab.cudalab.python.examples import Arguments, ExampleArray, is_array
 from perflab.cudalab.python.kernel import Compilation, Configuration, PythonKernel, in_one_line
@@ -149,23 +149,26 @@ class NumbaKernel(PythonKernel):
     def _assembled(self, library: Any, architecture: str, max_registers: int | None) -> Cubin:
         """A launch links with nvJitLink, or else has the driver assemble the PTX, which nvcc does here."""
         ptx = library.get_asm_str()
-        release = re.search(r"release (\d+)\.(\d+)", ptx)
-        if release and _linker_release() >= (int(release[1]), int(release[2])):
+        # Neither tool reads the code of a later NVVM.
+        release = tuple(map(int, re.findall(r"release (\d+)\.(\d+)", ptx)[0]))
+        if _linker_release() >= release:
             return read_cubin(bytes(library.get_cubin().code), architecture, library._entry_name)
+        if not (able := [nvcc for nvcc in installed_nvccs() if nvcc.release >= release]):
+            raise CompileError(f"no nvJitLink or nvcc here is as new as NVVM. To install one: {INSTALL_NVCC}")
         target = re.findall(r"\.target\s+(sm_\w+)", ptx)[0]
         real = target if capability(target) == capability(architecture) else architecture
-        options = [f"-maxrregcount={max_registers}"] if max_registers else []
-        (cubin,) = read_ptx(
-            self.path, [ptx], library._entry_name, [real], partial(assembler, None), ["-lineinfo", *options]
-        )
+        options = ["-lineinfo", f"-maxrregcount={max_registers}"] if max_registers else ["-lineinfo"]
+        (cubin,) = read_ptx(self.path, [ptx], library._entry_name, [real], lambda _: able[0], options)
         return cubin._replace(architecture=architecture)
 
     def explained(self, error: Exception) -> str:
         text = _TERMINAL_STYLE.sub("", str(error))
+        if "ERROR_INVALID_OPTION" in text:
+            return "the installed NVVM or nvJitLink does not take this architecture (ERROR_INVALID_OPTION)"
         place = re.search(r'File "([^"]+)", line (\d+)', text)
         lines = [line for line in text.splitlines() if line.strip() and not line.startswith("Failed in ")]
         where = f"{file_label(place[1])}:{place[2]}: " if place else ""
-        cause = [line for line in lines if "error" in line][:1] if not place else []
+        cause = [line for line in lines if "error" in line or "fatal" in line][:1] if not place else []
         return in_one_line(where + " ".join(cause or _before_context(lines)) or type(error).__name__)
 
 
@@ -178,7 +181,7 @@ def _before_context(lines: Sequence[str]) -> Iterator[str]:
 
 
 def _linker_release() -> tuple[int, ...]:
-    """That of nvJitLink, which does not read the code of a later NVVM. Empty where there is none."""
+    """That of nvJitLink. It is empty where there is none."""
     from cuda.bindings import nvjitlink
 
     return tuple(nvjitlink.version()) if driver._have_nvjitlink() else ()
