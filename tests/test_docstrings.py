@@ -20,6 +20,7 @@ CALLS = [
     *(perflab.conv1d, perflab.conv2d, perflab.conv3d, perflab.Conv1d, perflab.Conv2d, perflab.Conv3d),
     *(perflab.conv_transpose2d, perflab.conv_transpose3d),
     *(perflab.upsample_trilinear, perflab.upsample_trilinear_backward),
+    *(perflab.interpolate, perflab.interpolate_argmax, perflab.resample, perflab.zoom),
     *(perflab.load_workload, perflab.set_num_threads, perflab.get_num_threads, perflab.release_graph_memory),
     *(getattr(schedules, name) for name in schedules.__all__ if name != "ScheduleError"),
     *(method for name, method in vars(schedules.Schedule).items() if inspect.isfunction(method) and name[0] != "_"),

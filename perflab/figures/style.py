@@ -47,6 +47,7 @@ _LOOKS = {
     "gather_separable_channels": (GREEN, "triangle-up"),
     **dict.fromkeys(("cuda_direct", "cuda_voxel", "cuda_scatter"), (SAND, "star-square")),
     **dict.fromkeys(("cuda_implicit_gemm_64", "cuda_sweep", "cuda_gather"), (INDIGO, "star-diamond")),
+    **dict.fromkeys(("cuda_blend", "cuda_argmax"), (OLIVE, "hexagram")),
     "cuda_implicit_gemm_128": (WINE, "hexagram"),
     **dict.fromkeys(("cublas_1x1", "cublas_im2col"), (OLIVE, "octagon")),
     "cuda_depthwise_generic": (SAND, "bowtie"),
@@ -55,6 +56,7 @@ _LOOKS = {
     "numpy": (ORANGE, "square"),
     "numexpr": (GREY, "triangle-up"),
     "torch": (BLACK, "x"),
+    "scipy": (ORANGE, "square"),
     "onnxruntime": (GREY, "cross"),
 }
 _REGISTERED = "#44AA99", "star"

@@ -1,4 +1,4 @@
-"""The trilinear notebook: what resampling does to a volume, and how near it comes to the speed of memory."""
+"""The trilinear notebook: a scan on its way to labels, and how near resampling comes to the speed of memory."""
 
 import math
 from collections.abc import Sequence
@@ -18,6 +18,7 @@ from perflab.figures import result_figures, style
 from perflab.lab.base import parameters
 from perflab.lab.base.controls import explore
 from perflab.lab.base.notebook import Notebook
+from perflab.lab.scan import Scan, costs, costs_figure, generated_scan, slices_figure
 from perflab.measure.limits import FLOAT32
 from perflab.ops.upsample.coordinates import Axis
 from perflab.ops.upsample.op import upsample_trilinear
@@ -74,6 +75,21 @@ class Trilinear(Notebook):
             speed = f"{chosen.seconds * 1e3:.2f} ms, at {chosen.share_of_limit:.0%} of the limit"
             parts.append(f"{direction} takes {speed} ({chosen.contender}{peers})")
         self._finding(f"For a resized volume of {chosen.megabytes:.3g} MB, {' and '.join(parts)}.")
+
+    def scan(self) -> Scan:
+        """It has a slice for each plane of `shape`, and four times its pixels along each side, within limits."""
+        depth, height, width = (min(max(length, 8), 64) for length in self._shape[1:])
+        return generated_scan((4 * width, 4 * height, depth))
+
+    def scan_slices(self, scan: Scan, image: np.ndarray, labels: np.ndarray) -> go.Figure:
+        return slices_figure(scan, image, labels)
+
+    def scan_costs(self, scan: Scan, image: np.ndarray, logits: np.ndarray) -> go.Figure | None:
+        """None in a replay."""
+        if self._replayed:
+            return None
+        with self._on_threads():
+            return costs_figure(costs(scan, image, logits, self._effort_name), self._measured_on)
 
     def slices(self) -> go.Figure:
         return _slices(self._shape[1:], self._scale, self._align_corners)

@@ -69,7 +69,7 @@ def tensor_view(name: str, tensor: Any) -> Any:
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise InputError(
             f"{name} requires gradients, which this call would cut. Pass it with .detach(), call under "
-            "torch.no_grad(), or use perflab.torch.upsample_trilinear, which is differentiable"
+            "torch.no_grad(), or use perflab.torch.interpolate, which is differentiable"
         )
     check_not_transformed(name, tensor)
     tensor = tensor.detach().resolve_neg().resolve_conj()

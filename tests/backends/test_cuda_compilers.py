@@ -24,7 +24,9 @@ from perflab.fusion.samples import FORMULAS
 from perflab.fusion.tracing.trace import single_loop
 from perflab.ops.conv.activation import Activation
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
+from perflab.ops.upsample.interpolate_problem import ArgmaxProblem, InterpolateProblem
 from perflab.ops.upsample.problem import UpsampleProblem
+from perflab.ops.upsample.zoom_problem import ZoomProblem
 from perflab.runtime.planner import plan_for
 from tests.fusion.helpers import exact_functions, transcendentals
 from tests.helpers import python
@@ -38,6 +40,10 @@ def problems(dtype, layout):
         yield ConvProblem.of(ConvOptions.checked((16, 16, 3, 3, 3), 1, 1, 1, 1), (2, 16, 5, 7, 9), dtype, layout, False)
     for backward in (False, True):
         yield UpsampleProblem(backward, (2, 4, 5, 7, 9), (7, 5, 18), None, False, np.dtype(dtype), layout)
+    x = Spec.dense((2, 4, 7, 9), np.dtype(dtype), layout)
+    yield InterpolateProblem.of(x, 11, None, "nearest", None)
+    yield ArgmaxProblem.of_logits(x, 11, None, False)
+    yield ZoomProblem.of(x, (1, 1, 2, 2), np.int16, 1, "constant", 0, True, False)
 
 
 def generated(function, dtype):

@@ -60,14 +60,14 @@ FIGURES = {
     "conv_dispatch": 6,
     "depthwise": 2,
     "loop_schedules": 5,
-    "trilinear": 6,
+    "trilinear": 8,
     "fusion": 5,
     "device_crossover": 3,
     "launch_bounds": 3,
     "your_operation": 4,
     "compare_runs": 2,
 }
-FIGURES_WITH_TORCH = FIGURES | {"whole_model": 2, "trilinear": 7}
+FIGURES_WITH_TORCH = FIGURES | {"whole_model": 2, "trilinear": 9}
 LIVE_CELLS = (
     "from perflab.lab import ConvDispatch\nConvDispatch().explore()",
     "ConvDispatch(workload='absent.csv')",

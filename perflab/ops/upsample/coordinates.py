@@ -97,12 +97,15 @@ class Axis:
         As in SciPy, "constant" allows nothing for rounding: a coordinate one bit beyond the end is outside.
         """
         if self.mode == "constant":
-            places = self.coordinates()
+            coordinates = self.coordinates()
+            sampled = np.flatnonzero((coordinates >= 0) & (coordinates <= self.inputs - 1))
         elif self.mode == "grid-constant" and self.order == 0:
-            places = np.floor(self.coordinates() + 0.5)
+            nearest = np.floor(self.coordinates() + 0.5)
+            sampled = np.flatnonzero((nearest >= 0) & (nearest < self.inputs))
+        elif self.mode == "grid-constant":
+            sampled = np.flatnonzero(np.diff(self.taps.start))
         else:
             return range(self.outputs)
-        sampled = np.flatnonzero((places >= 0) & (places <= self.inputs - 1))
         return range(int(sampled[0]), int(sampled[-1]) + 1) if len(sampled) else range(0)
 
     def neighbours(self, dtype: np.dtype) -> Neighbours:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from perflab.core.operation import Operation, Peer
-from perflab.ops.upsample import cpu
+from perflab.ops.upsample import cpu, cuda
 from perflab.ops.upsample.interpolate_problem import LINEAR_MODES, ArgmaxProblem, InterpolateProblem
 from perflab.ops.upsample.reference import reference
 from perflab.ops.upsample.samples import argmax_samples, awkward_argmaxes, awkward_interpolations, interpolate_samples
@@ -123,7 +123,7 @@ INTERPOLATE = Operation(
     function=interpolate,
     arrays=("x",),
     problem=InterpolateProblem.of,
-    kernels=cpu.INTERPOLATE_KERNELS,
+    kernels=cpu.INTERPOLATE_KERNELS + cuda.GENERAL_KERNELS,
     reference=reference,
     samples=interpolate_samples,
     awkward=awkward_interpolations,
@@ -134,7 +134,7 @@ INTERPOLATE_BACKWARD = Operation(
     function=interpolate_backward,
     arrays=("grad",),
     problem=InterpolateProblem.backward_of,
-    kernels=cpu.BACKWARD_KERNELS,
+    kernels=cpu.BACKWARD_KERNELS + cuda.GENERAL_BACKWARD_KERNELS,
     reference=reference,
     awkward=partial(awkward_interpolations, backward=True),
     call=partial(_call, interpolate_backward),
@@ -143,7 +143,7 @@ INTERPOLATE_ARGMAX = Operation(
     function=interpolate_argmax,
     arrays=("x",),
     problem=ArgmaxProblem.of_logits,
-    kernels=cpu.ARGMAX_KERNELS,
+    kernels=cpu.ARGMAX_KERNELS + cuda.ARGMAX_KERNELS,
     reference=reference,
     samples=argmax_samples,
     awkward=awkward_argmaxes,

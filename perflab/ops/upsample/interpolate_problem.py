@@ -191,5 +191,7 @@ def _check_shape(shape: Shape) -> None:
 
 def wide_pixels(shape: Shape, steps: Shape) -> bool:
     """Whether these are images or volumes of over three channels, stored channels-last with no gaps."""
+    if len(shape) < 4 or steps[1] != 1:
+        return False
     axes = zip(shape, steps, dense_strides(shape, "channels_last"), strict=True)
-    return len(shape) > 3 and shape[1] > 3 and all(length == 1 or step == dense for length, step, dense in axes)
+    return shape[1] > 3 and all(length == 1 or step == dense for length, step, dense in axes)

@@ -30,6 +30,10 @@ class Taps(NamedTuple):
     weight: np.ndarray
     outside: np.ndarray
 
+    def bias(self, cval: float) -> np.ndarray:
+        """What the constant adds to each line. A NaN reaches only those that give it weight."""
+        return self.outside * np.where(self.outside == 0, 0, cval)
+
 
 def spline_taps(positions: np.ndarray, length: int, order: int, mode: str, radius: int) -> Taps:
     """Of order 1 or 3. With a `radius` of 0 there is no prefilter."""

@@ -70,6 +70,11 @@ class Volumes:
         return all(axis.has_neighbours for axis in self.axes)
 
     @property
+    def has_margin(self) -> bool:
+        """Whether some outputs are the constant."""
+        return any(len(axis.inside()) < axis.outputs for axis in self.axes)
+
+    @property
     def arithmetic(self) -> np.dtype:
         if self.takes_argmax:
             # The labels are held in this type too.

@@ -9,7 +9,7 @@ import numpy as np
 
 from perflab.core.errors import InputError
 from perflab.core.operation import Operation, Peer
-from perflab.ops.upsample import cpu
+from perflab.ops.upsample import cpu, cuda
 from perflab.ops.upsample.reference import reference
 from perflab.ops.upsample.samples import awkward_resamplings, awkward_zooms, zoom_samples
 from perflab.ops.upsample.spelling import resampled
@@ -137,7 +137,7 @@ ZOOM = Operation(
     function=zoom,
     arrays=("input",),
     problem=ZoomProblem.of,
-    kernels=cpu.SPLINE_KERNELS,
+    kernels=cpu.SPLINE_KERNELS + cuda.GENERAL_KERNELS,
     reference=reference,
     samples=zoom_samples,
     awkward=awkward_zooms,
@@ -149,7 +149,7 @@ RESAMPLE = Operation(
     function=resample,
     arrays=("input",),
     problem=ResampleProblem.of,
-    kernels=cpu.SPLINE_KERNELS,
+    kernels=cpu.SPLINE_KERNELS + cuda.GENERAL_KERNELS,
     reference=reference,
     awkward=awkward_resamplings,
     call=_resample_call,

@@ -86,13 +86,13 @@ class Picks(NamedTuple):
 
 
 class Runs(NamedTuple):
-    """An axis's `Taps`, over a source of so many `lines`. The sum for line i starts at `bias[i]`."""
+    """An axis's `Taps`, over so many `inputs`. The sum for line i starts at `bias[i]`."""
 
     first: Pointer
     start: Pointer
     weight: Pointer
     bias: Pointer
-    lines: int
+    inputs: int
 
     @compiled
     def taps_of(self, i: int) -> tuple[Pointer, int]:
@@ -101,7 +101,7 @@ class Runs(NamedTuple):
 
     @compiled
     def after(self, line: int) -> int:
-        return 0 if line + 1 == self.lines else line + 1
+        return line + 1
 
     @compiled
     def make_line(self, lines: Pointer, step: int, i: int, out: Pointer, length: int) -> None:
@@ -136,3 +136,11 @@ class Runs(NamedTuple):
             pair, count = source + 2 * at, outputs - at
             outer = fma(0.25, load_even(pair, -1, count), load_even(pair, 2, count) * 0.25)
             store(out, at, fma(0.75, load_even(pair, 0, count), fma(0.75, load_even(pair, 1, count), outer)), count)
+
+
+class WrappingRuns(Runs):
+    """For taps that may go on from the last input to the first."""
+
+    @compiled
+    def after(self, line: int) -> int:
+        return 0 if line + 1 == self.inputs else line + 1

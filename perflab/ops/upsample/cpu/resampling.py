@@ -13,7 +13,7 @@ from perflab.core.kernel import Executable
 from perflab.core.layout import Shape, ceil_divide
 from perflab.core.target import Target
 from perflab.ops.upsample.coordinates import Axis
-from perflab.ops.upsample.cpu.lines import Pairs, Picks, Runs
+from perflab.ops.upsample.cpu.lines import Pairs, Picks, Runs, WrappingRuns
 from perflab.ops.upsample.splines import Taps
 from perflab.ops.upsample.volumes import Resampled, Volumes
 
@@ -137,10 +137,11 @@ class Resampling(Design):
 
     def table_of(self, axis: Axis) -> Pairs | Picks | Runs:
         if self.gathers:
-            first, start, weight, outside = self.taps_along(axis)
-            bias = outside * np.where(outside == 0, 0, self.volumes.cval)
-            lines = axis.outputs if self.volumes.backward else axis.inputs
-            return Runs(first, start, weight.astype(self.dtype), bias.astype(self.dtype), lines)
+            taps = self.taps_along(axis)
+            weight, bias = taps.weight.astype(self.dtype), taps.bias(self.volumes.cval).astype(self.dtype)
+            # One kind for all axes keeps the tasks to compile few.
+            wraps = any(each.mode == "grid-wrap" for each in self.volumes.axes)
+            return (WrappingRuns if wraps else Runs)(taps.first, taps.start, weight, bias, axis.inputs)
         if self.volumes.order == 0:
             nearest = axis.positions().astype(np.int64)
             return Picks(nearest, nearest)
@@ -150,7 +151,7 @@ class Resampling(Design):
         volumes, insides = self.volumes, [axis.inside() for axis in self.volumes.axes]
         self.tables = Tables(*map(self.table_of, volumes.axes))
         self.margin = Margin(
-            is_there=tuple(map(len, insides)) != volumes.resized_shape[2:],
+            is_there=volumes.has_margin,
             starts=tuple(inside.start for inside in insides),
             stops=tuple(inside.stop for inside in insides),
             constant=volumes.constant().view(self.written.element),

@@ -22,3 +22,19 @@ def contributor_tables(volumes: Volumes, index_type: np.dtype) -> list[DeviceArr
         reach.append(np.stack([first, start[:-1] + len(shares), start[1:] + len(shares)], 1))
         shares = np.concatenate([shares, weight], dtype=shares.dtype)
     return [arrays.upload(np.concatenate(reach).astype(index_type), kept=True), arrays.upload(shares, kept=True)]
+
+
+def blend_tables(volumes: Volumes, index_type: np.dtype) -> list[DeviceArray]:
+    """As `neighbour_tables`, for any edge: the two inputs need not be adjacent, and a bias follows their weights."""
+    neighbours, weights = [], []
+    for axis in volumes.axes:
+        first, start, weight, _ = taps = axis.taps
+        counts, padded = np.diff(start), np.append(weight, 0)
+        # A single tap is taken twice, at half its weight. An output with none is the constant, and reads no table.
+        shares = np.where(counts == 1, 0.5, 1)
+        neighbours.append(np.stack([first, (first + counts - 1) % axis.inputs], 1))
+        weights.append(
+            np.stack([shares * padded[start[:-1]], shares * padded[start[1:] - 1], taps.bias(volumes.cval)], 1)
+        )
+    tables = np.concatenate(neighbours, dtype=index_type), np.concatenate(weights, dtype=volumes.arithmetic)
+    return [arrays.upload(table, kept=True) for table in tables]
