@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import perflab
+from perflab.backends.cuda.nvcc import installed_nvccs
 from perflab.cli import main
 from perflab.lab import LaunchBounds
 from tests.cudalab.sources import PYTHON_KERNELS, line_of, needs
@@ -56,9 +57,25 @@ def test_shared_memory_local_arrays_and_device_functions_count_as_a_launch_would
     assert state() == before
 
 
-def test_the_kernels_own_options_hold():
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_arithmetic_on_16_bit_floats_is_linked(dtype):
+    @cuda.jit
+    def kernel(x):
+        x[0] = x[1] / x[2]
+
+    (row,) = perflab.launch_bounds(kernel, arguments=f"{dtype}[4]", bounds="written").itertuples()
+    assert row.fits and not row.missing_functions
+
+
+@pytest.mark.parametrize("has_linker", [True, False])
+def test_the_kernels_own_options_hold(has_linker, monkeypatch):
+    if not has_linker:
+        if not any(nvcc.release >= (12, 9) for nvcc in installed_nvccs()):
+            pytest.skip("needs nvcc")
+        monkeypatch.setattr("perflab.cudalab.python.numba_kernel._linker_release", tuple)
     limited = cuda.jit(max_registers=40)(KERNELS["hungry"].py_func)
     table = perflab.launch_bounds(limited, arguments=(X, 5), bounds=["written", 256])
+    assert ("nvcc" not in table.compiler[0]) == has_linker
     assert table.registers[0] == 40 < table.registers[1]
 
 

@@ -257,8 +257,11 @@ LIMITS = """#include <cuda/devices>
 @pytest.mark.slow
 def test_the_limits_are_those_of_nvidias_header_and_the_newest_architectures_compile():
     claims = [f"HAS({name}, {own.threads}, {own.blocks}, {own.shared_kib})\n" for name, own in ARCHITECTURES.items()]
+    newest = max(installed_nvccs(), key=lambda each: each.release)
+    if newest.release < (13, 2) and not IS_REQUIRED:
+        pytest.skip("needs the headers of a later nvcc")
     Path("limits.cu").write_text(LIMITS + "".join(claims) + SAXPY)
-    table = perflab.launch_bounds("limits.cu", architectures="sm_88,sm_110", bounds=[32], compiler="nvcc")
+    table = perflab.launch_bounds("limits.cu", architectures="sm_88,sm_110", bounds=[32], compiler=newest.program)
     assert dict(zip(table.arch, table.blocks, strict=True)) == {"sm_88": 16, "sm_110": 24}
 
 

@@ -17,7 +17,7 @@ from numba.cuda.cudadrv.error import NvvmSupportError
 from numba.cuda.np.numpy_support import from_dtype
 
 from perflab.backends.cuda.binaries import read_cubin, read_ptx
-from perflab.backends.cuda.nvcc import INSTALL_NVCC, installed_nvccs
+from perflab.backends.cuda.nvcc import installed_nvccs
 from perflab.backends.cuda.occupancy import capability
 from perflab.backends.cuda.resources import Cubin
 from perflab.core.errors import CompileError, InputError
@@ -28,6 +28,8 @@ from perflab.cudalab.python.releases import NUMBA_CUDA
 
 # Where `signatures_deferred` keeps the argument types that a kernel declares.
 _DECLARED = "_perflab_signatures"
+_LINES_FLAG = 'i32 {}, !"Debug Info Version"'
+_SYMBOL = re.compile(r"'_Z\w+'")
 _TERMINAL_STYLE = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -152,9 +154,15 @@ class NumbaKernel(PythonKernel):
         # Neither tool reads the code of a later NVVM.
         release = tuple(map(int, re.findall(r"release (\d+)\.(\d+)", ptx)[0]))
         if _linker_release() >= release:
+            # NVRTC compiles the arithmetic on 16-bit floats. The linker refuses modules that give this flag two ways.
+            library._llvm_strs = [
+                text.replace(_LINES_FLAG.format(2), _LINES_FLAG.format(1)) for text in library.llvm_strs
+            ]
             return read_cubin(bytes(library.get_cubin().code), architecture, library._entry_name)
-        if not (able := [nvcc for nvcc in installed_nvccs() if nvcc.release >= release]):
-            raise CompileError(f"no nvJitLink or nvcc here is as new as NVVM. To install one: {INSTALL_NVCC}")
+        able = [nvcc for nvcc in installed_nvccs() if nvcc.release >= release]
+        if library._linking_files or not able:
+            wheel = "nvidia-nvjitlink" if release[0] >= 13 else "nvidia-nvjitlink-cu12"
+            raise CompileError(f"linking it needs an nvJitLink as new as NVVM. To install it: pip install -U {wheel}")
         target = re.findall(r"\.target\s+(sm_\w+)", ptx)[0]
         real = target if capability(target) == capability(architecture) else architecture
         options = ["-lineinfo", f"-maxrregcount={max_registers}"] if max_registers else ["-lineinfo"]
@@ -162,7 +170,7 @@ class NumbaKernel(PythonKernel):
         return cubin._replace(architecture=architecture)
 
     def explained(self, error: Exception) -> str:
-        text = _TERMINAL_STYLE.sub("", str(error))
+        text = _SYMBOL.sub(self.name, _TERMINAL_STYLE.sub("", str(error)))
         if "ERROR_INVALID_OPTION" in text:
             return "the installed NVVM or nvJitLink does not take this architecture (ERROR_INVALID_OPTION)"
         place = re.search(r'File "([^"]+)", line (\d+)', text)
