@@ -14,7 +14,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import pairwise, product
 from operator import itemgetter
 
 import numpy as np
@@ -33,8 +33,8 @@ BAND_SHARE, JOIN_SHARE = 1 / 2, 1 / 2
 ROUND_TRIP = 1
 # Smaller tensors are in that cache anyway.
 MIN_SHARE = 1 / 8
-# As wide as the widest microkernel.
-CHANNEL_VECTORS = 4
+# As wide as the widest microkernel. With a vector fewer, each channel takes about so many times as long.
+CHANNEL_VECTORS, NARROW_COST = 4, 1.1
 # A first layer, which widens an image's few channels, is as short of arithmetic as a 1x1.
 MAX_STEM_CHANNELS = 4
 
@@ -139,7 +139,7 @@ def _regions(members: list[Conv], depthwise: int, target: Target, holds_output: 
     batch, channels, height, _ = members[-1].output.shape
     runs = [slice(None)]
     if depthwise == len(members) - 1:
-        run = CHANNEL_VECTORS * target.lanes(members[0].weight.dtype)
+        run = _channel_run(batch, channels, target.lanes(members[0].weight.dtype), target)
         runs = [slice(start, min(start + run, channels)) for start in range(0, channels, run)]
 
     def held_bytes(parts: int) -> int:
@@ -152,6 +152,18 @@ def _regions(members: list[Conv], depthwise: int, target: Target, holds_output: 
         parts = min(round_up(parts, target.threads), height)
     cuts = [slice(height * part // parts, height * (part + 1) // parts) for part in range(parts)]
     return [Region(slice(image, image + 1), run, rows) for image, rows, run in product(range(batch), cuts, runs)]
+
+
+def _channel_run(batch: int, channels: int, lanes: int, target: Target) -> int:
+    """A narrower one may share more evenly among the threads. It needs the registers for a microkernel that wide."""
+
+    def busiest(run: int) -> int:
+        lengths = [min(run, channels - start) for start in range(0, channels, run)] * batch
+        ends = [len(lengths) * thread // target.threads for thread in range(target.threads + 1)]
+        return max(sum(lengths[start:end]) for start, end in pairwise(ends))
+
+    wide, narrow = CHANNEL_VECTORS * lanes, (CHANNEL_VECTORS - 1) * lanes
+    return narrow if target.registers >= 32 and busiest(narrow) * NARROW_COST < busiest(wide) else wide
 
 
 def _band(members: list[Conv], region: Region) -> list[Conv]:

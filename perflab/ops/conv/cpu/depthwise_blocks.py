@@ -9,7 +9,9 @@ from perflab.ops.conv.cpu.grid import Blocking
 
 # With lanes along channels, whole pixels stream best from memory, until their weights crowd the image out of
 # the nearest cache. A tile walks down the rows, and prefetchers follow only so many of them.
-MAX_VECTORS, MAX_ROWS = 12, 16
+MIN_VECTORS, MAX_VECTORS, MAX_ROWS = 4, 12, 16
+# Of the nearest cache, for the weights and the window of one tile in each of a block's vectors.
+TILE_SHARE = 2 / 3
 # Starting a task costs about as much as this many vectors of output.
 TASK_VECTORS = 64
 # The counts of rows and of vectors that are worth trying.
@@ -30,7 +32,9 @@ def block_depthwise(design: Convolution, tile: DepthwiseTile, packs: bool, phase
     if tile.along == "channels":
         unit, max_rows = lanes, design.parameter("rows", MAX_ROWS, SIZES, "most rows in a block")
         meaning = "most vectors of channels in a block that is read in place"
-        vectors = 1 if tile.grouped else design.parameter("vectors", MAX_VECTORS, SIZES, meaning)
+        tile_bytes = (math.prod(problem.window_of((1, tile.length))) + problem.taps) * design.target.vector_bytes
+        fitting = min(max(int(TILE_SHARE * design.target.l1_bytes / tile_bytes), MIN_VECTORS), MAX_VECTORS)
+        vectors = 1 if tile.grouped else design.parameter("vectors", fitting, SIZES, meaning)
         channels = _even_pieces(problem.groups, lanes, most=lanes if packs else vectors * lanes)[0]
         widths = _even_pieces(width, length, least=length)
         columns = next((n for n in widths if room(min(height, 4), n) >= channels), widths[-1])

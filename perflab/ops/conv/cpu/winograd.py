@@ -24,7 +24,7 @@ import numpy as np
 
 from perflab.backends.cpu.boxes import clear
 from perflab.backends.cpu.design import Rejected
-from perflab.backends.cpu.gemm.macrokernel import BLOCK_SIZES, KC, Gemm, Macrokernel, Product, Tile, choose_tile
+from perflab.backends.cpu.gemm.macrokernel import BLOCK_SIZES, KC, MAX_VECTORS, Gemm, Macrokernel, Product, Tile, choose_tile
 from perflab.backends.cpu.internals import starts
 from perflab.backends.cpu.machine import address_of, call, integers_at, retyped
 from perflab.backends.cpu.memory import odd_lines
@@ -173,7 +173,8 @@ class Winograd(Convolution):
     def choose_blocks(self, transform: Transform, kc: int) -> tuple[Tile, Blocking]:
         problem, down, across = self.problem, transform.down, transform.across
         area = down.side * across.side
-        fitting = max(self.in_l2(1 / 2) // (transform.points * (transform.square + 4 * self.lanes)), MIN_SQUARES)
+        panel = min(round_up(problem.filters, self.lanes), MAX_VECTORS * self.lanes)
+        fitting = max(self.in_l2(1 / 2) // (transform.points * (transform.square + panel)), MIN_SQUARES)
         mc = self.parameter("mc", fitting, BLOCK_SIZES, "most squares in a block")
         images = min(mc, MIN_SQUARES) // transform.squares(*problem.output_shape[2:])
         if self.stack.taps > 1:
