@@ -308,7 +308,7 @@ def test_the_microkernel_keeps_its_contract(packed_b, mr, vectors, last_lanes, f
     nr, offsets = (vectors - 1) * lanes + (last_lanes or lanes), rng.permutation(20)
     strides = Record(offsets=offsets, a_row=a_row, c_row=c_row)
     signature = Signature("microkernel", ARGUMENTS, np.dtype(np.float32), record=type_of(strides), pinned=["a"])
-    kernel = Microkernel(packed_b, mr, vectors, last_lanes > 0, lanes, False, *[finishes] * 3)
+    kernel = Microkernel(packed_b, mr, vectors, last_lanes > 0, lanes, False, finishes, finishes, 2 * finishes, 16)
     routine = generated(microkernel_schedule, kernel, signature)
     words = np.array([offsets.ctypes.data, a_row, c_row])
     i, j, p = np.ogrid[: tiles * mr, :nr, :kc]

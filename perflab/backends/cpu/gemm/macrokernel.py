@@ -10,6 +10,7 @@ and whose `link` gives the `Macrokernel` that a task calls.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -77,11 +78,13 @@ def choose_tile(design: Design, m: int, n: int, k: int, packed_b: bool = True, k
 
 
 class Product(NamedTuple):
-    """A shape that `multiply` will be given, and how often the busiest thread meets it."""
+    """A shape that `multiply` will be given, and how often the busiest thread meets it, counting each of the
+    `lines` that one call makes."""
 
     m: int
     n: int
     times: float
+    lines: int = 1
 
 
 class MicrokernelStrides(NamedTuple):
@@ -105,7 +108,7 @@ class Macrokernel(NamedTuple):
     addend_row: int
     bounds: Pointer
     zeros: Pointer
-    cache_line: int
+    most_ahead: int
 
     @compiled
     def multiply(
@@ -127,7 +130,7 @@ class Macrokernel(NamedTuple):
                 bounds = self.bounds + (2 if pc + kc == tile.k else 0)
                 # The chunk after this one arrives bit by bit, while all the tiles work on this one.
                 ahead = panel + kc * width
-                step = min(ceil_divide(width, max(lines * whole_tiles, 1)), self.cache_line)
+                step = min(ceil_divide(width, lines * max(whole_tiles, 1)), self.most_ahead)
                 for line in range(lines):
                     ir = 0
                     while ir < m:
@@ -174,7 +177,7 @@ class Gemm:
 
     def work(self) -> Iterator[Work]:
         tile = self.tile
-        for m, n, times in self.products:
+        for m, n, times, _ in self.products:
             vectors, panels = ceil_divide(n, tile.lanes), ceil_divide(n, tile.nr)
             yield {
                 "multiply-adds": times * tile.k * _slots(m, n, tile.mr, tile.nr, tile.lanes, load_cost=0),
@@ -201,11 +204,13 @@ class Gemm:
         adds = addend_strides is not None
         clamps = adds or bounds is not None
         microkernels: list[Routine | int] = [0] * (MAX_MR * 2 * MAX_VECTORS)
-        for m, n, _ in self.products:
+        cache_line = CACHE_LINE // tile.dtype.itemsize
+        ahead = self._lines_ahead(cache_line) if cold and tile.packed_b else 0
+        for m, n, *_ in self.products:
             for (mr, _), (nr, _) in product(pieces(m, tile.mr), pieces(n, tile.nr)):
                 vectors, ragged = ceil_divide(nr, lanes), nr % lanes > 0
-                prefetches = cold and tile.packed_b and (mr == tile.mr or m < tile.mr)
-                kernel = Microkernel(tile.packed_b, mr, vectors, ragged, lanes, consecutive, adds, clamps, prefetches)
+                prefetches = (ahead, cache_line) if ahead and (mr == tile.mr or m < tile.mr) else ()
+                kernel = Microkernel(tile.packed_b, mr, vectors, ragged, lanes, consecutive, adds, clamps, *prefetches)
                 name = f"microkernel_{mr}x{vectors * lanes}{'_ragged' if ragged else ''}"
                 signature = Signature(name, ARGUMENTS, tile.dtype, record=type_of(strides), pinned=["a"], unroll=UNROLL)
                 microkernels[_slot(mr, nr, lanes)] = generated(microkernel_schedule, kernel, signature)
@@ -221,8 +226,14 @@ class Gemm:
             addend_row=addend_row,
             bounds=np.array([*UNBOUNDED, *(bounds or UNBOUNDED)], tile.dtype),
             zeros=np.zeros(tile.nr, tile.dtype),
-            cache_line=CACHE_LINE // tile.dtype.itemsize,
+            most_ahead=ahead * cache_line,
         )
+
+    def _lines_ahead(self, cache_line: int) -> int:
+        """How many each step must prefetch, for the tiles that share a chunk of B to bring all of the next."""
+        m, n, _, lines = max(self.products, key=attrgetter("times"), default=Product(0, 0, 0))
+        tiles = lines * max(m // self.tile.mr, 1)
+        return ceil_divide(min(n, self.tile.nr), tiles * cache_line)
 
 
 def _slots(m: int, n: int, mr: int, nr: int, lanes: int, load_cost: float) -> float:

@@ -13,7 +13,7 @@ The contract of `microkernel(strides, *ARGUMENTS)`:
 - O(p) is `offsets[pc + p]`, or just `pc + p` in a microkernel that is `consecutive`.
 - F adds `addend[i * addend_row + j]` if it `adds`, and then keeps the sum between `bounds[0]` and `bounds[1]` if it
   `clamps`. That is a residual and a ReLU, for the price of a load and three operations on each accumulator.
-- If it `prefetches`, step p of tile t asks for `ahead[(t * kc + p) * ahead_step]`, which need not exist.
+- Step p of tile t `prefetches` so many cache lines from `ahead[(t * kc + p) * ahead_step]`, which need not exist.
 - `strides` is a record of `offsets`, `a_row` and `c_row`. All strides count elements, and may be negative.
 - MR and NR are compiled in. In a ragged microkernel NR is `(vectors - 1) * lanes + last_lanes`.
 - It touches no element but those above, and needs no alignment. `start` and `addend` may be `c`, and nothing else may
@@ -54,7 +54,8 @@ class Microkernel(NamedTuple):
     consecutive: bool = False
     adds: bool = False
     clamps: bool = False
-    prefetches: bool = False
+    prefetches: int = 0
+    cache_line: int = 0
 
 
 def clamped(value: Value) -> Value:
@@ -86,7 +87,8 @@ def microkernel_schedule(kernel: Microkernel) -> Schedule:
 
     nest = Nest(in_row("c", j), term, [p], finish)
     if kernel.prefetches:
-        nest = prefetching(nest, Buffer("ahead", strides=(size("ahead_step"),))[tile * size("kc") + p])
+        ahead, step = Buffer("ahead", strides=(size("ahead_step"), kernel.cache_line)), tile * size("kc") + p
+        nest = prefetching(nest, *(ahead[step, line] for line in range(kernel.prefetches)))
     return (
         Schedule(nest)
         .split("j", lanes, "mask")

@@ -37,7 +37,7 @@ from perflab.ops.conv.problem import ConvProblem
 # Each output is within this share of the sum of its own terms' sizes.
 TOLERANCE = 1e-4
 # A core multiplies a weight by about so many rows of A in the time that memory takes to deliver it.
-ROWS_TO_HIDE_MEMORY = 32
+ROWS_TO_HIDE_MEMORY = 16
 MAX_ROWS_TO_PREFETCH = 256
 # A calibration calls cold layers from Python, which is then cold too. A chain of jobs does not pay that.
 COLD_CALLS = "cold calls"
@@ -258,7 +258,7 @@ class Convolution(Design):
         return packer.size if packer else math.prod(self.problem.weight_shape)
 
     def prefetches(self) -> bool:
-        """It costs two instructions in each step of the sum, which a weight that many rows share does not repay."""
+        """It costs a few instructions in each step of the sum, which a weight that many rows share does not repay."""
         spills = self.weight_elements() > self.in_l2(self.grid.blocking.threads)
         return (self.problem.cold or spills) and self.gemm_rows() < MAX_ROWS_TO_PREFETCH
 

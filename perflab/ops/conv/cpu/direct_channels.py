@@ -55,7 +55,9 @@ class DirectChannels(Convolution):
         size = rows * row if channel == 1 else problem.channels * channel
         self.window = self.place_window(self.grid, (rows, columns, self.channels), strides, size)
         self.results = self.place_results_by_pixel(self.grid)
-        products = [Product(shape.columns, shape.filters, shape.rows * shape.times) for shape in blocking.shapes()]
+        products = [
+            Product(columns, filters, rows * times, rows) for rows, columns, filters, times in blocking.shapes()
+        ]
         self.gemm = Gemm(tile, products, (stride_y * row, stride_x * pixel), self.results.strides[:2])
 
     def window_strides(self, rows: int, columns: int) -> Shape:

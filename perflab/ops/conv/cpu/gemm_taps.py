@@ -77,7 +77,7 @@ class GemmTaps(Convolution):
         self.window = self.place_window(self.grid, extents, (row, channels, 1), rows * row, problem.stride, packs)
         self.results = self.place_results_by_pixel(self.grid)
         products = [
-            Product(run, shape.filters, shape.times * shape.rows / height * sum(heights) * times)
+            Product(run, shape.filters, shape.times * shape.rows / height * sum(heights) * times, shape.rows)
             for shape in blocking.shapes()
             for run, times in self._runs_in_block(shape.columns, widths)
         ]

@@ -24,7 +24,16 @@ import numpy as np
 
 from perflab.backends.cpu.boxes import clear
 from perflab.backends.cpu.design import Rejected
-from perflab.backends.cpu.gemm.macrokernel import BLOCK_SIZES, KC, MAX_VECTORS, Gemm, Macrokernel, Product, Tile, choose_tile
+from perflab.backends.cpu.gemm.macrokernel import (
+    BLOCK_SIZES,
+    KC,
+    MAX_VECTORS,
+    Gemm,
+    Macrokernel,
+    Product,
+    Tile,
+    choose_tile,
+)
 from perflab.backends.cpu.internals import starts
 from perflab.backends.cpu.machine import address_of, call, integers_at, retyped
 from perflab.backends.cpu.memory import odd_lines
@@ -166,7 +175,7 @@ class Winograd(Convolution):
         pitch, products = self.areas.pitch, []
         for bundle in bundles_of(self.grid, transform):
             lines, m = as_lines(bundle.images, bundle.squares, pitch, self.stack)
-            products.append(Product(m, bundle.filters, lines * bundle.times))
+            products.append(Product(m, bundle.filters, lines * bundle.times, lines))
         a_strides = self.stack.stride * pitch * transform.square, transform.square
         self.gemm = Gemm(tile, products, a_strides, (pitch * tile.nr, tile.nr))
 
