@@ -7,7 +7,7 @@ views.py     moves formulas ahead of views, and removes copies
 pointwise.py moves 1x1 convs ahead of resizes, and makes one of two
 attention.py finds attention that is written out
 folding.py   merges nodes: scales and shifts into weights, formulas into each other and into epilogues
-pooling.py   moves an average ahead of a 1x1 conv
+pooling.py   finds means over pixels, and moves an average ahead of a 1x1 conv
 layouts.py   the orders in which a tensor may lie
 choice.py    chooses layouts and kernels together
 pricing.py   what a conv's prologue and epilogue add to its price

@@ -9,7 +9,7 @@ import numpy as np
 from perflab.network.attention import with_attention
 from perflab.network.nodes import Conv, Elementwise, Foreign, Network, Node
 from perflab.network.pointwise import ahead_of_resizes, composed
-from perflab.network.pooling import averaged_first
+from perflab.network.pooling import averaged_first, with_pools
 from perflab.network.resizing import with_labels
 from perflab.network.values import Term, Value
 from perflab.network.views import reframed, without_copies
@@ -39,7 +39,7 @@ def folded(network: Network) -> Network:
     Formulas with reductions merge last, and take what the epilogues have left. The result takes over the values, so a
     network is folded once.
     """
-    network = pruned(ahead_of_resizes(_with_scales_folded(with_labels(pruned(network)))))
+    network = pruned(ahead_of_resizes(_with_scales_folded(with_labels(with_pools(pruned(network))))))
     network = averaged_first(composed(_with_scales_folded(reframed(network))))
     network = _merged(with_attention(_merged(network, Elementwise)), Conv)
     return without_copies(_merged(network, Elementwise, only=lambda node: True))

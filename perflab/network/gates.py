@@ -21,13 +21,13 @@ from perflab.core.problem import Spec
 from perflab.fusion.variant import span_of
 from perflab.network.choice import Choice
 from perflab.network.nodes import Conv, Elementwise, Foreign, Node, Unary
-from perflab.network.pooling import average_of
+from perflab.network.pooling import average_of, averaging
 from perflab.network.values import Value
 from perflab.ops.conv.activation import epilogue_of
 from perflab.ops.conv.cpu.convolution import FIRST_OPERAND
 from perflab.ops.conv.cpu.epilogue import SUMS, Epilogue
 from perflab.ops.conv.problem import ConvProblem
-from perflab.ops.pool.problem import PoolProblem, Windows
+from perflab.ops.pool.problem import Windows
 
 
 class Region(NamedTuple):
@@ -68,20 +68,13 @@ def squeezed(mean: Unary, regions: Sequence[Region]) -> Squeeze:
     output = mean.arrays[-1]
     if all(len(range(height)[region.rows]) == height for region in regions):
         parts = [(mean.x.viewed(itemgetter(each)), output.viewed(itemgetter(each[:2]))) for each in regions]
-        return Squeeze(mean, [_averaging(mean, x, target, Windows(1)) for x, target in parts], [])
+        return Squeeze(mean, [averaging(mean, x, target, Windows(1)) for x, target in parts], [])
 
     shape = batch, channels, height, 1
     totals = Value(shape, mean.x.dtype, dense_strides(shape, "channels_last"))
     parts = [(mean.x.viewed(itemgetter(each)), totals.viewed(itemgetter(each))) for each in regions]
-    whole, *pieces = (_averaging(mean, x, target, Windows(1, divisor=1)) for x, target in [(mean.x, totals), *parts])
-    return Squeeze(whole, pieces, [_averaging(mean, totals, output, Windows(1, divisor=width))])
-
-
-def _averaging(mean: Unary, x: Value, output: Value, across: Windows) -> Unary:
-    def pose(x: Spec, output: Spec) -> PoolProblem:
-        return PoolProblem(x.shape, True, (Windows(output.shape[2]), across), x.dtype, x.layout, output.layout)
-
-    return Unary(mean.name, mean.parts, output, x, pose)
+    whole, *pieces = (averaging(mean, x, target, Windows(1, divisor=1)) for x, target in [(mean.x, totals), *parts])
+    return Squeeze(whole, pieces, [averaging(mean, totals, output, Windows(1, divisor=width))])
 
 
 @dataclass(eq=False)
@@ -135,6 +128,9 @@ def _prefaced(conv: Node, formula: Elementwise, choice: Choice) -> Prefaced | No
     """None unless the conv reads the formula's result as its x, and every operand has its channels side by side."""
     result = formula.output
     if type(conv) is not Conv or conv.x is not result or conv.options.groups > 1 == conv.weight.shape[1]:
+        return None
+    # The windows of a volume overlap so much that repeating the formula costs more than its own pass.
+    if conv.options.rank == 3 and conv.weight.shape[2] > 1:
         return None
     x = next((value for value in formula.inputs if value.shape == result.shape and value.root.constant is None), None)
     if x is None or formula.rows or any(value.dtype != result.dtype for value in formula.inputs):

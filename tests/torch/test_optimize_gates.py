@@ -29,6 +29,10 @@ SQUEEZES = {
     "window": lambda self, x: self.convs(F.avg_pool2d(x, x.shape[2:])).sigmoid().expand_as(x),
     "linear": lambda self, x: self.linears(x.mean((-2, -1))).sigmoid()[:, :, None, None],
     "flattened": lambda self, x: self.linears(F.adaptive_avg_pool2d(x, 1).flatten(1)).sigmoid().view(-1, WIDE, 1, 1),
+    "tokens": lambda self, x: self.linears(x.flatten(2).transpose(1, 2).mean(1)).sigmoid()[:, :, None, None],
+    "viewed": lambda self, x: self.linears(x.view(len(x), WIDE, -1).mean(-1)).sigmoid()[:, :, None, None],
+    "in turn": lambda self, x: self.convs(x.mean(3, keepdim=True).mean(2, keepdim=True)).sigmoid(),
+    "dropped in turn": lambda self, x: self.linears(x.mean(2).mean(2)).sigmoid()[:, :, None, None],
 }
 
 
@@ -79,6 +83,10 @@ def by_pixel(batch):
         ("window", 2, 32, False),
         ("linear", 3, 32, True),
         ("flattened", 2, 128, False),
+        ("tokens", 2, 128, True),
+        ("viewed", 1, 32, True),
+        ("in turn", 2, 32, True),
+        ("dropped in turn", 1, 32, True),
     ],
 )
 def test_no_step_of_its_own_reads_a_gates_wide_tensor(always_folds, l2_bytes, squeeze, batch, cache, expands):
@@ -147,3 +155,15 @@ def test_a_prologue_is_chosen_by_price_and_an_epilogue_is_in_the_price():
 def test_an_average_goes_ahead_of_a_1x1_conv(pool, moves):
     steps = steps_after_checking(nn.Sequential(conv(16, 32, 1), norm(32), pool, nn.ReLU()).eval(), image(2, side=7))
     assert (steps[0].kernel == "pool_channels") == moves
+
+
+@pytest.mark.slow
+def test_other_means_are_not_taken_for_those_over_pixels():
+    """All the axes have one length, so that shapes alone cannot tell them apart."""
+
+    def forward(self, x):
+        y = self.a(x)
+        across = y.transpose(1, 2).flatten(2).mean(2), y.transpose(0, 1).flatten(2).mean(2), y.mean(3).mean(1)
+        return *across, y.mean(1).mean(2), y[:, :, 1:].flatten(2).mean(2), y.mean(3).transpose(1, 2).mean(2)
+
+    assert "pool_channels" not in [step.kernel for step in steps_after_checking(Model(forward), image(16, side=16))]
