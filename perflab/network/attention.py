@@ -72,7 +72,7 @@ def _as_scores(term: Term, product: Value) -> _Scores | None:
     if term.function == "add":
         return scores._replace(masks=(*scores.masks, other.operand)) if isinstance(other.operand, Value) else None
     factor = other.operand.constant if isinstance(other.operand, Value) else other.operand
-    if scores.masks or np.size(factor) != 1 or not factor:
+    if scores.masks or factor is None or np.size(factor) != 1 or not factor:
         return None
     factor = np.asarray(factor).item()
     scale = scores.scale * factor if term.function == "multiply" else scores.scale / factor

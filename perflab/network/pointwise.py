@@ -62,7 +62,7 @@ def _shares(x: Value, writers: list[Node]) -> list[_Share]:
         is_slice = part.steps == whole.steps and part.shape[:1] + part.shape[2:] == x.shape[:1] + x.shape[2:]
         if not (isinstance(writer, Elementwise) and writer.copied and is_slice):
             return [_Share(x, slice(None))]
-        first = part.shift // whole.steps[1]
+        first = part.shift // whole.steps[1] if part.shift else 0
         shares.append(_Share(writer.copied, slice(first, first + part.shape[1])))
     return shares
 

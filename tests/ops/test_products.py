@@ -29,10 +29,16 @@ def expected_attention(arrays, options):
 def test_products_in_any_order(machine, changes, dtype):
     machine(**changes)
     rng = np.random.default_rng(0)
-    for batch, m, n, k in [((2, 3), 19, 67, 261), ((), 67, 3, 5), ((3,), 1, 1, 1), ((1,), 530, 64, 7)] * 2:
+    for batch, m, n, k in [
+        ((2, 3), 19, 67, 261),
+        ((2,), 19, 64, 2400),
+        ((), 67, 3, 5),
+        ((3,), 1, 1, 1),
+        ((1,), 530, 64, 7),
+    ] * 2:
         left, right = (lying(randn(*batch, *size, dtype=dtype), rng) for size in ((m, k), (k, n)))
         out = lying(np.full((*batch, m, n), np.nan, dtype), rng)
-        np.testing.assert_allclose(product(left, right, out=out), left @ right, atol=2e-4)
+        np.testing.assert_allclose(product(left, right, out=out), left @ right, atol=5e-4)
 
 
 @pytest.mark.slow

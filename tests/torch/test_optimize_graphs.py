@@ -30,42 +30,47 @@ def factors_of(rng, number):
 def view(rng, shape, other):
     axis, rank = rng.randrange(len(shape)), len(shape)
     start = rng.randrange(shape[axis])
-    return rng.choice([
-        f"x.permute({rng.sample(range(rank), rank)})",
-        f"x.movedim({axis}, -1)",
-        f"x.movedim(-1, {axis})",
-        f"x.flatten({axis}, {rng.randrange(axis, rank)})",
-        f"x.unflatten({axis}, {[*factors_of(rng, shape[axis])[-2:-1], -1]})",
-        f"x.reshape({factors_of(rng, math.prod(shape))})",
-        f"x.reshape({other})",
-        f"x.narrow({axis}, {start}, {shape[axis] - start})",
-        f"x[{':, ' * axis}::2]",
-        f"x.chunk(2, {axis})[-1]",
-        f"x.unbind({axis})[{start}]",
-        f"x.unsqueeze({axis}).expand({[*shape[:axis], 2, *shape[axis:]]})",
-        "x.diagonal(0, -1, -2)",
-        f"x.unfold({axis}, 2, 1)",
-    ])  # fmt: skip
+    return rng.choice(
+        [
+            f"x.permute({rng.sample(range(rank), rank)})",
+            f"x.movedim({axis}, -1)",
+            f"x.movedim(-1, {axis})",
+            f"x.flatten({axis}, {rng.randrange(axis, rank)})",
+            f"x.unflatten({axis}, {[*factors_of(rng, shape[axis])[-2:-1], -1]})",
+            f"x.reshape({factors_of(rng, math.prod(shape))})",
+            f"x.reshape({other})",
+            f"x.narrow({axis}, {start}, {shape[axis] - start})",
+            f"x[{':, ' * axis}::2]",
+            f"x.chunk(2, {axis})[-1]",
+            f"x.unbind({axis})[{start}]",
+            f"x.unsqueeze({axis}).expand({[*shape[:axis], 2, *shape[axis:]]})",
+            "x.diagonal(0, -1, -2)",
+            f"x.unfold({axis}, 2, 1)",
+        ]
+    )
 
 
 def copy(rng, shape, other):
     axis = rng.randrange(len(shape))
     widths = [rng.randrange(3) for _ in range(rng.choice([2, 4]))]
-    return rng.choice([
-        "x.contiguous()",
-        "x.clone()",
-        "x.contiguous(memory_format=torch.channels_last)",
-        f"torch.cat([x, y], {axis})",
-        f"torch.cat([*x.chunk(2, {axis}), y], {axis})",
-        f"torch.cat(x.chunk(3, {axis})[::-1], {axis})",
-        f"torch.stack([x, y], {axis})",
-        f"x.roll({rng.randint(-3, 3)}, {axis})",
-        f"x.flip({axis})",
-        f"x.repeat({[1 + (each == axis) for each in range(len(shape))]})",
-        f"F.pad(x, {widths}, {rng.choice(['constant', 'reflect', 'replicate', 'circular'])!r})",
-        "F.pixel_shuffle(x, 2)",
-        "F.pixel_unshuffle(x, 2)",
-    ])  # fmt: skip
+    return rng.choice(
+        [
+            "x.contiguous()",
+            "x.clone()",
+            f"x.masked_fill(weight(*{shape[axis:]}) < 0, 2)",
+            "x.contiguous(memory_format=torch.channels_last)",
+            f"torch.cat([x, y], {axis})",
+            f"torch.cat([*x.chunk(2, {axis}), y], {axis})",
+            f"torch.cat(x.chunk(3, {axis})[::-1], {axis})",
+            f"torch.stack([x, y], {axis})",
+            f"x.roll({rng.randint(-3, 3)}, {axis})",
+            f"x.flip({axis})",
+            f"x.repeat({[1 + (each == axis) for each in range(len(shape))]})",
+            f"F.pad(x, {widths}, {rng.choice(['constant', 'reflect', 'replicate', 'circular'])!r})",
+            "F.pixel_shuffle(x, 2)",
+            "F.pixel_unshuffle(x, 2)",
+        ]
+    )
 
 
 def formula(rng, shape, other):
@@ -74,29 +79,34 @@ def formula(rng, shape, other):
 
 def layer(rng, shape, other):
     width, channels = shape[-1], shape[1 % len(shape)]
-    return rng.choice([
-        f"F.linear(x, weight({rng.choice([width, 8])}, {width}))",
-        f"F.linear(x, weight({width}, {width}), weight({width}))",
-        f"F.conv2d(x, weight({channels}, {channels}, 3, 3), padding=1)",
-        f"F.conv2d(x, weight(8, {channels}, 1, 1))",
-        "F.avg_pool2d(x, 2)",
-        "F.interpolate(x, scale_factor=2.0, mode='bilinear')",
-        "F.group_norm(x, 1, eps=0.1)",
-        f"F.conv2d(F.interpolate(F.conv2d(x, weight(32, {channels}, 1, 1), weight(32)), (5, 7)), weight(8, 32, 1, 1))",
-        f"F.conv2d(torch.cat([F.interpolate(F.avg_pool2d(x, 2), {shape[2:]}), y], 1), weight(4, {2 * channels}, 1, 1))",
-    ])  # fmt: skip
+    return rng.choice(
+        [
+            f"F.linear(x, weight({rng.choice([width, 8])}, {width}))",
+            f"F.linear(x, weight({width}, {width}), weight({width}))",
+            f"F.conv2d(x, weight({channels}, {channels}, 3, 3), padding=1)",
+            "mixed(x, 8)",
+            "F.avg_pool2d(x, 2)",
+            "F.interpolate(x, scale_factor=2.0, mode='bilinear')",
+            "F.group_norm(x, 1, eps=0.1)",
+            "mixed(F.interpolate(mixed(x, 32), (5, 7)), 8)",
+            f"mixed(torch.cat([F.interpolate(F.avg_pool2d(x, 2), {shape[2:]}), y], 1), 4)",
+        ]
+    )
 
 
 def reduction(rng, shape, other):
     axes = rng.sample(range(len(shape)), rng.randint(1, min(len(shape), 2)))
-    return rng.choice([
-        f"x.{rng.choice(['sum', 'mean', 'amax', 'amin'])}({axes}, {rng.random() < 0.5})",
-        f"x - x.mean({axes}, True)",
-        f"F.normalize(x, dim={axes[0]}, eps=0.1)",
-        f"x.var({axes}, False, True)",
-        f"x.{rng.choice(['softmax', 'log_softmax'])}({axes[0]})",
-        f"F.layer_norm(x, {list(shape[-len(axes) :])}, eps=0.1)",
-    ])  # fmt: skip
+    return rng.choice(
+        [
+            f"x.{rng.choice(['sum', 'mean', 'amax', 'amin'])}({axes}, {rng.random() < 0.5})",
+            f"x - x.mean({axes}, True)",
+            f"(x + weight(*{shape})).argmax({axes[0]}).float()",
+            f"F.normalize(x, dim={axes[0]}, eps=0.1)",
+            f"x.var({axes}, False, True)",
+            f"x.{rng.choice(['softmax', 'log_softmax'])}({axes[0]})",
+            f"F.layer_norm(x, {list(shape[-len(axes) :])}, eps=0.1)",
+        ]
+    )
 
 
 def product(rng, shape, other):
@@ -104,19 +114,21 @@ def product(rng, shape, other):
     mask = (
         f"mask({rng.choice([size, size[-1:], shape[:-2] + size])}, {rng.choice([0, -math.inf, -math.inf, math.nan])})"
     )
-    return rng.choice([
-        "x @ y.mT / 4",
-        "x.mT @ y / 4",
-        "torch.einsum('...ik,...jk->j...i', x, y) / 4",
-        "torch.baddbmm(x[..., :1], x, y.mT, alpha=0.25)",
-        "(x @ y.mT * 0.3).softmax(-1) @ y",
-        "(x * 0.3 @ y.mT).softmax(-1) @ y",
-        f"(x @ y.mT / 3 + {mask}).softmax(-1) @ y",
-        f"F.scaled_dot_product_attention(x, y, y, is_causal={rng.random() < 0.5})",
-        f"F.scaled_dot_product_attention(x, y, y, {mask}, scale=0.2)",
-        f"F.scaled_dot_product_attention(x, y, y, {mask} > 0)",
-        f"F.scaled_dot_product_attention(x, y, y, (x @ y.mT).clamp(0, 1) + {mask} * 1e9 > 0)",
-    ])  # fmt: skip
+    return rng.choice(
+        [
+            "x @ y.mT / 4",
+            "x.mT @ y / 4",
+            "torch.einsum('...ik,...jk->j...i', x, y) / 4",
+            "torch.baddbmm(x[..., :1], x, y.mT, alpha=0.25)",
+            "(x @ y.mT * 0.3).softmax(-1) @ y",
+            "(x * 0.3 @ y.mT).softmax(-1) @ y",
+            f"(x @ y.mT / 3 + {mask}).softmax(-1) @ y",
+            f"F.scaled_dot_product_attention(x, y, y, is_causal={rng.random() < 0.5})",
+            f"F.scaled_dot_product_attention(x, y, y, {mask}, scale=0.2)",
+            f"F.scaled_dot_product_attention(x, y, y, {mask} > 0)",
+            f"F.scaled_dot_product_attention(x, y, y, (x @ y.mT).clamp(0, 1) + {mask} * 1e9 > 0)",
+        ]
+    )
 
 
 def write(rng, shape, other):
@@ -127,6 +139,10 @@ def weight(*shape):
     return torch.linspace(0, 997, math.prod(shape)).sin().view(shape) / math.sqrt(math.prod(shape[1:]))
 
 
+def mixed(x, filters):
+    return F.conv2d(x, weight(filters, x.shape[1], 1, 1), weight(filters))
+
+
 def mask(shape, fill):
     """Its first row is filled throughout."""
     values = weight(*shape)
@@ -134,7 +150,7 @@ def mask(shape, fill):
     return values.masked_fill(is_first_row if math.isnan(fill) else is_first_row | (values < 0), fill)
 
 
-NAMES = {"torch": torch, "F": F, "weight": weight, "mask": mask, "inf": math.inf, "nan": math.nan}
+NAMES = {"torch": torch, "F": F, "weight": weight, "mixed": mixed, "mask": mask, "inf": math.inf, "nan": math.nan}
 
 
 def after(statements, tensors):

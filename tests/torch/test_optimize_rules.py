@@ -42,11 +42,24 @@ def test_reductions_along_any_axes(layout):
     def forward(self, x):
         y = self.a(x)
         return [
-            y.sum(1), y.mean((0, 3), True), y.sum(), y.amax(-1), y.min(1)[0], y.var((1, 2)), y[:1].std(0, correction=0),
-            y.argmax(1), y.argmin(-1, True), (y * 2).flatten().argmax(),
-            y.norm(dim=1), y.softmax(1), y.log_softmax(2), y[:1].softmax(0), F.rms_norm(y, [6, 6]),
-            y[:, :1].expand(-1, 5, -1, -1).sum(1), F.layer_norm(y, [6], self.b.bias[:6], self.b.bias[6:12]),
-        ]  # fmt: skip
+            y.sum(1),
+            y.mean((0, 3), True),
+            y.sum(),
+            y.amax(-1),
+            y.min(1)[0],
+            y.var((1, 2)),
+            y[:1].std(0, correction=0),
+            y.argmax(1),
+            y.argmin(-1, True),
+            (y * 2).flatten().argmax(),
+            y.norm(dim=1),
+            y.softmax(1),
+            y.log_softmax(2),
+            y[:1].softmax(0),
+            F.rms_norm(y, [6, 6]),
+            y[:, :1].expand(-1, 5, -1, -1).sum(1),
+            F.layer_norm(y, [6], self.b.bias[:6], self.b.bias[6:12]),
+        ]
 
     assert fused(Model(forward), image(2).to(memory_format=layout))
 
@@ -146,11 +159,18 @@ def test_products_of_two_activations():
     def forward(self, x):
         y = self.a(x)
         return [
-            y @ x, y[0, 0, 0] @ y, y @ y[0, 0, 0], y[0, 0, 0] @ x[0, 0, 0], self.b.weight[:, :6, 0, 0] @ y,
-            F.linear(y, y[0, 0], y[0, 0, 0]), torch.addmm(y[0, 0], y[0, 1], y[0, 2], beta=2, alpha=3),
-            torch.einsum("bchw,bdhw->bdc", y, x), torch.einsum("bchw,oc", y, self.b.weight[..., 0, 0]),
-            torch.einsum("bchw,bchw->bhw", y, x[:1]), F.linear(y.view(2, 4, 4, 6, 6), self.b.weight[:, :6, 0, 0]),
-        ]  # fmt: skip
+            y @ x,
+            y[0, 0, 0] @ y,
+            y @ y[0, 0, 0],
+            y[0, 0, 0] @ x[0, 0, 0],
+            self.b.weight[:, :6, 0, 0] @ y,
+            F.linear(y, y[0, 0], y[0, 0, 0]),
+            torch.addmm(y[0, 0], y[0, 1], y[0, 2], beta=2, alpha=3),
+            torch.einsum("bchw,bdhw->bdc", y, x),
+            torch.einsum("bchw,oc", y, self.b.weight[..., 0, 0]),
+            torch.einsum("bchw,bchw->bhw", y, x[:1]),
+            F.linear(y.view(2, 4, 4, 6, 6), self.b.weight[:, :6, 0, 0]),
+        ]
 
     assert fused(Model(forward), image(2))
 
@@ -216,6 +236,13 @@ def test_a_formula_joins_the_reduction_that_it_expands():
     assert fused(Model(lambda self, x: self.b(F.normalize(self.a(x)))), image())[1:-1] == [
         "linalg_vector_norm clamp_min div"
     ]
+
+
+def test_attention_in_float64():
+    def forward(self, x):
+        return written_out(self, *heads(self, F.layer_norm(x, [6]))), x.log_softmax(1) @ x
+
+    assert fused(Model(forward, qkv=nn.Linear(16, 48)).double(), image().double())
 
 
 def test_formulas_of_several_tensors():

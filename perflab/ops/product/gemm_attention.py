@@ -149,7 +149,7 @@ class Attention(Design):
         tile = choose_tile(self, self.keys, self.queries, self.depth)
         self.block = block = min(tile.nr, round_up(self.queries, lanes))
         self.blocks = ceil_divide(self.queries, block)
-        fitting = int(self.target.l1_bytes * SCORES_SHARE) // (block * self.dtype.itemsize)
+        fitting = max(int(self.target.l1_bytes * SCORES_SHARE) // (block * self.dtype.itemsize), 1)
         self.chunk = min(round_up(ceil_divide(self.keys, ceil_divide(self.keys, fitting)), tile.mr), self.keys)
         self.tasks = math.prod(problem.batch) * self.blocks
         self.threads = threads_for(problem.flops / 2 / lanes, problem.least_bytes, self.target)
