@@ -88,7 +88,8 @@ def _limits(target: Target) -> dict[str, str]:
     peaks, bandwidths = [], []
     for each in (host_target(threads) for threads in dict.fromkeys([1, target.threads])):
         limits, threads = measure_limits(each), f"on {each.threads} thread(s)"
-        sizes = each.l2_bytes * each.threads // 2, each.l3_bytes // 2, max(limits.bandwidth)
+        caches = each.l1_bytes * each.threads, each.l2_bytes * each.threads, each.l3_bytes
+        sizes = *(size // 2 for size in caches), max(limits.bandwidth)
         levels = {level_of(size, each): limits.bandwidth_at(size) for size in sizes}
         peaks.append(f"{limits.flops / 1e9:.0f} GFLOP/s in float32 {threads}")
         bandwidths.append(", ".join(f"{level} {rate / 1e9:.0f} GB/s" for level, rate in levels.items()) + f" {threads}")

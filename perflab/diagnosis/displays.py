@@ -28,7 +28,7 @@ class Diagnosis(Report):
         seconds: The time of one call.
         share_of_limit: The least time that this machine needs for its work, over `seconds`. None if the work could
             not be counted, or if the call is faster than its count allows.
-        limit: What sets that least time: "arithmetic", "L2 cache", "L3 cache" or "main memory".
+        limit: What sets that least time: "arithmetic", a cache such as "L2 cache", or "main memory".
         flops: The operations in one call.
         bytes: The bytes that it must move.
         counted: How those two were counted.

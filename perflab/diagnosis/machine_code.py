@@ -22,13 +22,17 @@ class SourceLoop(NamedTuple):
 
 
 class Tag(NamedTuple):
-    """A statement in a `loop`. It `steers` if it is a branch, and then it may be the one that `starts` another loop."""
+    """A statement in a `loop`. It `steers` if it is a branch, and then it may be the one that `starts` another loop.
+
+    One that `takes_arrays` whole has a loop of its own.
+    """
 
     place: Place
     function: Function
     loop: SourceLoop | None
     steers: bool
     starts: SourceLoop | None
+    takes_arrays: bool
 
 
 class Listing(NamedTuple):
@@ -142,7 +146,7 @@ def _source_of(head: _Block, members: list[_Block], blocks: list[_Block], listin
     if tag := listing.tags.get(last):
         if tag.steers:
             return tag.loop
-        if all(each.place == tag.place for each in tags) and not (tag.loop and tag.loop.place == tag.place):
+        if tag.takes_arrays and not (tag.loop and tag.loop.place == tag.place):
             return SourceLoop(tag.place, tag.function, is_innermost=True)
     loops = Counter(loop for each in tags if (loop := each.loop))
     if 0 < last < FIRST_TAG:

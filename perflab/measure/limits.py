@@ -28,6 +28,10 @@ MIN_SHARE_OF_CORES = 0.85
 CLEARLY_FASTER = 1.15
 # A smaller array fills in little more than the time of the call.
 MIN_FILLED_BYTES = 256 << 10
+# A small working set is passed over until this much has moved, so that the call's own time does not count.
+MIN_MOVED_BYTES = 8 << 20
+# A roofline's cache is the one that holds this much, since few layers fit the first.
+ROOFLINE_CACHE_BYTES = 256 << 10
 _measured: dict[Target, "Limits"] = {}
 
 
@@ -54,8 +58,9 @@ class Limits:
         return replace(max(self, other, key=lambda limits: limits.flops), fills=fills)
 
     def summary(self) -> dict[str, float]:
+        cached = [rate for size, rate in self.bandwidth.items() if size >= ROOFLINE_CACHE_BYTES]
         bandwidths = {
-            "cache_bandwidth": max(self.bandwidth.values()),
+            "cache_bandwidth": max(cached or self.bandwidth.values()),
             "memory_bandwidth": self.bandwidth[max(self.bandwidth)],
         }
         return {"flops": self.flops, **bandwidths}
@@ -71,13 +76,13 @@ class Limits:
 
 def level_of(size_bytes: int, target: Target) -> str:
     """The nearest level of memory that holds so much."""
-    if size_bytes <= target.l2_bytes * target.threads:
-        return "L2 cache"
-    return "L3 cache" if size_bytes <= target.l3_bytes else "main memory"
+    sizes = {1: target.l1_bytes * target.threads, 2: target.l2_bytes * target.threads, 3: target.l3_bytes}
+    return next((f"L{level} cache" for level, size in sizes.items() if size_bytes <= size), "main memory")
 
 
 class Span(NamedTuple):
     length: int
+    passes: int = 1
 
 
 def multiply_add(p: Span, data: Pointer, out: Pointer, index: int) -> int:
@@ -95,17 +100,21 @@ def multiply_add(p: Span, data: Pointer, out: Pointer, index: int) -> int:
 def read_all(p: Span, data: Pointer, out: Pointer, index: int) -> int:
     lanes, data = lanes_of(data), data + index * p.length
     a = b = c = d = splat(data, 0.0)
-    for at in range(0, p.length, 4 * lanes):
-        a, b = a + load(data, at), b + load(data, at + lanes)
-        c, d = c + load(data, at + 2 * lanes), d + load(data, at + 3 * lanes)
+    for _ in range(p.passes):
+        for at in range(0, p.length, 8 * lanes):
+            a = a + (load(data, at) + load(data, at + lanes))
+            b = b + (load(data, at + 2 * lanes) + load(data, at + 3 * lanes))
+            c = c + (load(data, at + 4 * lanes) + load(data, at + 5 * lanes))
+            d = d + (load(data, at + 6 * lanes) + load(data, at + 7 * lanes))
     store(out, 0, a + b + c + d)
     return 0
 
 
-def copy_half(p: Span, data: Pointer, _: Pointer, index: int) -> int:
+def copy_half(p: Span, data: Pointer, out: Pointer, index: int) -> int:
     data, half = data + index * p.length, p.length // 2
-    for at in range(0, half, lanes_of(data)):
-        store(data, half + at, load(data, at) + 0.0)  # the addition keeps this from becoming a library call
+    for _ in range(p.passes):
+        for at in range(0, half, lanes_of(data)):
+            store(data, half + at, load(data, at) + 0.0)  # the addition keeps this from becoming a library call
     return 0
 
 
@@ -133,9 +142,9 @@ def fill_seconds(target: Target, sizes_bytes: Iterable[int]) -> dict[int, float]
     return {size: best(rounds) for size, rounds in time_calls(calls, Effort(6, 0.001)).items()}
 
 
-def _on_each_thread(task: Callable[..., int], length: int, data: np.ndarray, target: Target) -> Call:
+def _on_each_thread(task: Callable[..., int], span: Span, data: np.ndarray, target: Target) -> Call:
     pointers = [PointerType(FLOAT32, target.lanes(FLOAT32))] * 2
-    job = Job(task, pointers, Span(length), target.threads, target.threads, target.vector_bytes)
+    job = Job(task, pointers, span, target.threads, target.threads, target.vector_bytes)
     return partial(job.run, data)
 
 
@@ -147,7 +156,7 @@ def flops_in(target: Target, steps: int) -> int:
 @cache
 def control(target: Target) -> Call:
     """Fixed arithmetic on every thread, for about 0.1 ms. Its time says how fast the host is just now."""
-    return _on_each_thread(multiply_add, CONTROL_STEPS, np.full(64, 1e-3, FLOAT32), target)
+    return _on_each_thread(multiply_add, Span(CONTROL_STEPS), np.full(64, 1e-3, FLOAT32), target)
 
 
 def share_of_cores(target: Target, seconds: float) -> float:
@@ -184,17 +193,20 @@ def _flops_just_now(target: Target) -> float:
 def _limits(target: Target) -> Limits:
     """Bandwidth is the better of a read and a copy, with every byte read or written counted once."""
     threads, lanes = target.threads, target.lanes(FLOAT32)
-    sizes = [256 << 10 << power for power in range(12) if 256 << 10 << power <= max(8 * target.l3_bytes, 64 << 20)]
+    sizes = [16 << 10 << power for power in range(16) if 16 << 10 << power <= max(8 * target.l3_bytes, 64 << 20)]
     data = aligned_empty((sizes[-1] // 4,), FLOAT32)
     data[:] = 1e-3
 
     job = partial(_on_each_thread, data=data, target=target)
     lengths = {size: size // 4 // threads // (8 * lanes) * (8 * lanes) for size in sizes}
-    calls = {(size, task): job(task, length) for size, length in lengths.items() for task in (read_all, copy_half)}
-    calls[0, multiply_add] = job(multiply_add, STEPS)
+    spans = {size: Span(length, ceil_divide(MIN_MOVED_BYTES, size)) for size, length in lengths.items() if length}
+    calls = {(size, task): job(task, span) for size, span in spans.items() for task in (read_all, copy_half)}
+    calls[0, multiply_add] = job(multiply_add, Span(STEPS))
     seconds = {key: best(rounds) for key, rounds in time_calls(calls, Effort(12, 0.003)).items()}
     bandwidth = {
-        size: 4 * length * threads / min(seconds[size, read_all], seconds[size, copy_half])
-        for size, length in lengths.items()
+        size: 4 * span.length * span.passes * threads / min(seconds[size, read_all], seconds[size, copy_half])
+        for size, span in spans.items()
     }
+    # Less data is never slower, so a size that had bad luck takes the rate of a larger one.
+    bandwidth = {size: max(rate for other, rate in bandwidth.items() if other >= size) for size in bandwidth}
     return Limits(flops_in(target, STEPS) / seconds[0, multiply_add], bandwidth)

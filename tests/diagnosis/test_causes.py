@@ -75,7 +75,8 @@ def test_float64_that_is_needed_is_left_alone():
             total += x[i]
         return total
 
-    assert "float64" not in dict(found(kernel, vector(100), np.zeros(2, int), np.zeros(100)))
+    remedies = suggested(kernel, vector(100), np.zeros(2, int), np.zeros(100))
+    assert [each.is_proven for each in remedies if each.cause == "float64"] == [False]
 
 
 @pytest.mark.parametrize(

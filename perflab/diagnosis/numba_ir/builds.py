@@ -13,29 +13,29 @@ from numba.core import compiler, compiler_machinery, cpu_options, dispatcher, ir
 from numba.core.registry import CPUDispatcher as Dispatcher
 
 from perflab.diagnosis.causes import Cause, Function, Remedies, Remedy
-from perflab.diagnosis.numba_ir import arithmetic, nests
+from perflab.diagnosis.numba_ir import arithmetic, indices, orders, sums
 from perflab.diagnosis.numba_ir.dependence import is_pure
 from perflab.diagnosis.numba_ir.program import Program, expression, place_of
 
 # How each cause is found, and how the statements that were found are rewritten. The others are compiler options.
 FINDERS = {
-    Cause.ONE_THREAD: nests.find_serial_loops,
+    Cause.ONE_THREAD: orders.find_serial_loops,
     Cause.FLOAT64: arithmetic.find_float64,
     Cause.MATHS: arithmetic.find_scalar_maths,
-    Cause.REDUCTION: nests.find_reductions,
-    Cause.LAYOUT: nests.find_unknown_layouts,
-    Cause.NEGATIVE_INDEX: nests.find_negative_indices,
+    Cause.REDUCTION: sums.find_reductions,
+    Cause.LAYOUT: indices.find_unknown_layouts,
+    Cause.NEGATIVE_INDEX: indices.find_negative_indices,
     Cause.DIVISION: arithmetic.find_divisions,
     Cause.BOUNDS: arithmetic.find_bounds_checks,
 }
 _REWRITES = {
-    Cause.STRIDED: nests.swap_loops,
-    Cause.ONE_THREAD: nests.use_threads,
+    Cause.STRIDED: orders.swap_loops,
+    Cause.ONE_THREAD: orders.use_threads,
     Cause.FLOAT64: arithmetic.use_float32,
     Cause.MATHS: arithmetic.use_vector_maths,
-    Cause.REDUCTION: nests.sum_in_registers,
-    Cause.LAYOUT: nests.assume_unit_strides,
-    Cause.NEGATIVE_INDEX: nests.use_unsigned_indices,
+    Cause.REDUCTION: sums.sum_in_registers,
+    Cause.LAYOUT: indices.assume_unit_strides,
+    Cause.NEGATIVE_INDEX: indices.use_unsigned_indices,
 }
 _OTHER_PARALLEL_WORK = "comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion"
 
@@ -188,7 +188,7 @@ class _ApplyRemedies(compiler_machinery.FunctionPass):
 
 def _suspects(program: Program, cause: Cause) -> list[ir.Stmt]:
     if cause == Cause.STRIDED:
-        return [access.statement for loop in nests.innermost(program) for access in program.elements(loop)]
+        return [access.statement for loop in program.innermost for access in program.elements(loop)]
     return [suspect.statement for suspect in FINDERS[cause](program)]
 
 

@@ -14,7 +14,7 @@ from numba.core import cpu_options, ir
 
 from perflab.diagnosis.causes import Advice, Cause, Function, Site
 from perflab.diagnosis.counts import Candidate, Counts, Span, Walk
-from perflab.diagnosis.numba_ir import nests
+from perflab.diagnosis.numba_ir import orders
 from perflab.diagnosis.numba_ir.arithmetic import find_wide_sums, is_fixed
 from perflab.diagnosis.numba_ir.builds import FINDERS, Build, Dispatcher
 from perflab.diagnosis.numba_ir.dependence import is_pure, is_view
@@ -36,7 +36,7 @@ RUNS, ELEMENTS, NEW, LOW, HIGH, LAST, STEP, SAME_STEPS, WALKS, WALK_START, ACROS
 # These take an array, and read none of its elements themselves.
 _DESCRIBE = len, enumerate, zip
 _ALLOCATION = Advice(
-    "This makes a new array or list each time round, which costs more than the arithmetic in it.",
+    "This makes a new array or list each time round, and frees it again.",
     "Write it as a loop over the elements, or make one buffer before the loop and reuse it.",
     "total = 0.0  # in place of np.sum((a[i] - b[j]) ** 2)\nfor k in range(a.shape[1]):\n"
     "    total += (a[i, k] - b[j, k]) ** 2",
@@ -156,7 +156,7 @@ class _Probes:
                 self._candidate(cause, statement, advice, *weight, is_likely)
         for suspect in find_wide_sums(program):
             self._wide_sum(suspect)
-        pranges = [(self.function, Site(loop.place, nests.IDLE_PRANGE)) for loop in program.loops if loop.is_prange]
+        pranges = [(self.function, Site(loop.place, orders.IDLE_PRANGE)) for loop in program.loops if loop.is_prange]
         self.read(lambda counts: counts.pranges.extend(pranges))
         for label, block in program.blocks.items():
             code = program.code_at(block.terminator)
@@ -237,7 +237,7 @@ class _Probes:
         size, name = program.itemsize(array), program.spelling(array)
         outer = loop.parent if loop else None
         places = place_of(statement), loop.place if loop else None, outer.place if outer else None
-        can_swap = bool(loop and not loop.children and nests.swappable(program, loop) is not None)
+        can_swap = bool(loop and not loop.children and orders.swappable(program, loop) is not None)
         walk = Walk(self.function, *places, name, size, can_swap)
 
         def read(counts: Counts) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import llvmlite.binding
 import numba
+from numba import types
 from numba.core import debuginfo, ir
 from numba.core.runtime import _nrt_python, rtsys
 
@@ -58,10 +59,14 @@ class _Tagger:
         entered = {label: loop for loop in program.loops for label in loop.entries}
         for statement, label in program.labels.items():
             steers, own = isinstance(statement, ir.Terminator), program.loop_of(statement)
-            line, starts = FIRST_TAG + len(self.tags), entered.get(label) if steers else None
-            if not (own and own.is_fallback):
-                self.tags[line] = Tag(place_of(statement), function, described.get(own), steers, described.get(starts))
-                statement.loc = ir.Loc(statement.loc.filename, line)
+            if own and own.is_fallback:
+                continue
+            starts, access = described.get(entered.get(label)) if steers else None, program.access(statement)
+            has_array = any(program.is_a(var, types.Array, types.BoundFunction) for var in statement.list_vars())
+            takes_arrays = has_array and not (access and access.is_element)
+            line = FIRST_TAG + len(self.tags)
+            self.tags[line] = Tag(place_of(statement), function, described.get(own), steers, starts, takes_arrays)
+            statement.loc = ir.Loc(statement.loc.filename, line)
 
 
 def digest_of(kernel: Dispatcher, arguments: Sequence[object]) -> int:

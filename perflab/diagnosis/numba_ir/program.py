@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import numba
+import numpy as np
 from numba import types
 from numba.core import analysis, ir, ir_utils, typed_passes, untyped_passes
 from scipy.cluster.hierarchy import DisjointSet
@@ -129,6 +130,12 @@ class Code:
     def binop(self, function: Callable[..., Any], left: object, right: object) -> ir.Var:
         return self.assign(ir.Expr.binop(function, self.variable(left), self.variable(right), self.loc))
 
+    def ends(self, arguments: Sequence[ir.Var]) -> tuple[ir.Var, ir.Var]:
+        """Of a range with these arguments: its first value, and its last or one between that and its stop."""
+        numbers = [self.call(np.int64, argument) for argument in arguments]
+        start, stop = (self.variable(0), numbers[0]) if len(numbers) == 1 else numbers[:2]
+        return start, self.binop(operator.sub, stop, self.call(np.sign, numbers[2]) if numbers[2:] else 1)
+
     def attribute(self, owner: ir.Var, name: str) -> ir.Var:
         return self.assign(ir.Expr.getattr(owner, name, self.loc))
 
@@ -161,6 +168,7 @@ class Program:
         self.graph = analysis.compute_cfg_from_blocks(self.blocks)
         self._all_loops = self._find_loops()
         self.loops = [loop for loop in self._all_loops if not loop.is_fallback]
+        self.innermost = [loop for loop in self.loops if not loop.children]
 
     def close(self) -> None:
         for block in self.blocks.values():
@@ -227,6 +235,9 @@ class Program:
         """The innermost one."""
         return next((loop for loop in reversed(self._all_loops) if self.labels[statement] in loop.labels), None)
 
+    def loops_of(self, statements: Iterable[ir.Stmt]) -> list[Loop]:
+        return list(dict.fromkeys(filter(None, map(self.loop_of, statements))))
+
     def is_assigned_in(self, loop: Loop, var: ir.Var) -> bool:
         return any(self.labels[each] in loop.labels for each in self.definitions[self.name(var)])
 
@@ -270,6 +281,9 @@ class Program:
 
     def code_at(self, statement: ir.Stmt) -> Code:
         return Code(self.scope, statement.loc)
+
+    def code_before(self, loop: Loop) -> Code:
+        return self.code_at(loop.call or self.blocks[loop.header].terminator)
 
     def insert(self, code: Code, statement: ir.Stmt, *, after: bool = False) -> None:
         body = self.blocks[self.labels[statement]].body
