@@ -12,7 +12,10 @@ dependencies:
   - ipykernel>=6.17
   - ipython>=7.34
   - ipywidgets>=8.1
+  - jinja2>=3
+  - jupyter_client>=8
   - jupyterlab>=4.2
+  - latex2mathml>=3.77
   - llvmlite>=0.45
   - nbclient>=0.10
   - nbconvert>=7.16.5

@@ -24,6 +24,7 @@ from perflab.cudalab.tables import load_bounds
 from perflab.diagnosis.call import diagnose
 from perflab.diagnosis.displays import Diagnosis
 from perflab.dispatch.plan import Candidate, Plan
+from perflab.figures.findings import finding
 from perflab.fusion.fuse import fuse
 from perflab.fusion.refusals import fusion_disabled
 from perflab.measure.calibration import calibrate
@@ -79,6 +80,7 @@ __all__ = [
     "conv_transpose3d",
     "diagnose",
     "explain",
+    "finding",
     "fuse",
     "fusion_disabled",
     "gate",

@@ -16,6 +16,7 @@ from perflab.backends.cuda.rtc import has_nvrtc
 SAMPLES = Path(__file__).parent / "samples"
 CALLS = [
     perflab.diagnose,
+    perflab.finding,
     *(perflab.compare, perflab.gate, perflab.launch_bounds, perflab.load_bounds, perflab.load_results, perflab.timeit),
     *(perflab.conv1d, perflab.conv2d, perflab.conv3d, perflab.Conv1d, perflab.Conv2d, perflab.Conv3d),
     *(perflab.conv_transpose2d, perflab.conv_transpose3d),

@@ -26,6 +26,8 @@ def parser() -> argparse.ArgumentParser:
         added.set_defaults(command=function)
         return added
 
+    command(commands.new).add_argument("name", metavar="NAME", help="the new file is NAME.ipynb")
+
     run = command(commands.run)
     run.add_argument(
         "notebooks", nargs="*", metavar="NOTEBOOK", help="a bundled name or an .ipynb file (default: all bundled)"

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shlex
 import sys
 from argparse import Namespace
 from itertools import chain
@@ -26,16 +27,29 @@ from perflab.workloads.workload import Workload, load_workload
 
 def run(options: Namespace) -> int:
     """Run notebooks through papermill, and write an offline report."""
+    from perflab.report.execution import stopping_on_signals
     from perflab.report.runner import read_parameter_file, run_notebooks
 
     parameters = (read_parameter_file(options.file) if options.file else {}) | dict(options.pairs)
     if len(grid := {name: values for name, *values in options.grid}) < len(options.grid):
         raise InputError("--grid names a parameter twice; give all its values after one name")
-    failures = run_notebooks(options.notebooks, parameters, options.out, grid)
+    if both := [name for name, _ in options.pairs if name in grid]:
+        raise InputError(f"{both[0]} is set by both -p and --grid; give all its values after --grid")
+    with stopping_on_signals():
+        failures = run_notebooks(options.notebooks, parameters, options.out, grid)
     for name, error in failures.items():
         print(f"error: notebook {name} failed: {error}", file=sys.stderr)
     print(options.out / "index.html")
     return int(bool(failures))
+
+
+def new(options: Namespace) -> int:
+    """Write a notebook of your own, which times a few functions over sizes."""
+    from perflab.report.starter import write_starter
+
+    path = write_starter(options.name)
+    print(f"Wrote {path}. Put your functions in it, and then run: perflab run {shlex.quote(str(path))}")
+    return 0
 
 
 def lab(options: Namespace) -> int:

@@ -1,20 +1,44 @@
 """The errors and warnings that perflab raises on purpose."""
 
+import contextlib
+import site
+import sysconfig
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 
 
 class _OneMessage(Exception):
     def _render_traceback_(self) -> list[str]:
         """What IPython shows: the message, and the user's own line. The frames inside perflab would only bury them."""
-        package = str(Path(__file__).parents[1])
-        own = [f.line for f in traceback.extract_tb(self.__traceback__) if not f.filename.startswith(package)]
         lines = [f"{type(self).__name__}: {self}", *getattr(self, "__notes__", ())]
-        return lines + [f"  in: {line}" for line in own[-1:] if line]
+        line = _users_line(self.__cause__) or _users_line(self)
+        return [*lines, f"  in: {line}"] if line else lines
+
+
+def _users_line(error: BaseException | None) -> str | None:
+    """The last line of the traceback that is not perflab's, Python's own or an installed library's."""
+    installed = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+    folders = Path(__file__).parents[1], *installed
+    frames = traceback.extract_tb(error.__traceback__) if error else []
+    own = [frame.line for frame in frames if not any(map(Path(frame.filename).is_relative_to, folders))]
+    return next(filter(None, reversed(own)), None)
 
 
 class InputError(_OneMessage, ValueError):
     """An argument, a file or a setting is at fault, and the message says how. Any other ValueError is our bug."""
+
+
+@contextlib.contextmanager
+def as_input_error(failure: str) -> Iterator[None]:
+    """Whatever a user's own code raises inside this becomes one message, which opens with `failure`."""
+    try:
+        yield
+    except (_OneMessage, MemoryError):
+        raise
+    except Exception as error:
+        first_line = str(error).strip().partition("\n")[0]
+        raise InputError(f"{failure}. {type(error).__name__}: {first_line}") from error
 
 
 class ArgumentKindError(TypeError, InputError):

@@ -62,6 +62,7 @@ _LOOKS = {
 _REGISTERED = "#44AA99", "star"
 RING = {"symbol": "circle-open", "size": 17, "color": BLACK, "line": {"width": 1.5}}
 LONGEST_LABEL, LONGEST_SUBTITLE = 22, 110
+PLOT_CONFIG = {"displaylogo": False, "showSendToCloud": False, "responsive": True}
 
 
 def colour(name: str) -> str:

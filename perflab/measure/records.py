@@ -234,8 +234,16 @@ def as_table(measurements: Sequence[Measurement]) -> pd.DataFrame:
             row |= {f"perflab_{name}": row[name] for name in fields if name in row} | fields
         rows.append(row)
     taken = {name for row in rows for name in row}
-    rows = [row | label_columns(m.labels or {}, taken) for m, row in zip(measurements, rows, strict=True)]
+    rows = [row | label_columns(_labels_in_effect(m), taken) for m, row in zip(measurements, rows, strict=True)]
     return pd.DataFrame(rows).astype({"predicted_seconds": float, "share_of_limit": float} if rows else {})
+
+
+def _labels_in_effect(m: Measurement) -> Mapping[str, Any]:
+    """A `batch` of None kept each layer's own. As a missing value, `groupby` would drop its rows."""
+    labels, shape = m.labels or {}, (m.problem_fields or {}).get("input_shape")
+    if labels.get("batch", 0) is None and m.flops and shape:
+        return {**labels, "batch": shape[0]}
+    return labels
 
 
 def label_columns(labels: Mapping[str, Any], taken: Container[str]) -> dict[str, Any]:

@@ -29,6 +29,7 @@ from perflab.measure.records import (
     read_measurements,
     whole_layers,
 )
+from perflab.measure.reporting import report_samples
 from perflab.measure.timing import EFFORTS, in_batches
 from perflab.runtime.planner import check_device
 from perflab.runtime.state import all_kernels, get_num_threads, thread_count
@@ -105,7 +106,9 @@ def benchmark(
     digest = hashlib.sha256(repr(settings).encode()).hexdigest()
     refusal = f"another sweep is writing to {path}. Wait for it, or give this one a file of its own"
     with locked(journal_path(path.resolve()), refusal) if path else contextlib.nullcontext():
-        return as_table(_sweep(loaded, how, path, digest, threads, client, progress))
+        measurements = _sweep(loaded, how, path, digest, threads, client, progress)
+    report_samples(measurements)
+    return as_table(measurements)
 
 
 def _as_workload(source: Workload | Operation | str | os.PathLike[str], sizes: Mapping[str, Any] | None) -> Workload:

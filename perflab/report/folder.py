@@ -1,25 +1,22 @@
-"""A report's folder. Every run is kept in `runs/`, and the latest of each name is also at the top."""
+"""A report's folder. The records in `runs/` say what it has, and the files at the top are made to agree with them."""
 
 import contextlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
-from datetime import UTC, datetime
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 import nbformat
+from nbformat import NotebookNode
 
 from perflab.core.errors import InputError
-from perflab.core.files import write_atomically
-from perflab.measure.loading import RUNS_FOLDER
+from perflab.core.files import locked, write_atomically
+from perflab.measure.loading import COPIED_RUNS, RECORD, RUNS_FOLDER, copied_runs, deleted_runs
 from perflab.report import pages
-from perflab.report.pages import INDEX, Run
-
-FORMAT = 1
-_RECORD = ".run.json"
+from perflab.report.record import INDEX, Run, read_record, run_of
+from perflab.report.samples import run_of_line
 
 
 class Report:
@@ -27,7 +24,7 @@ class Report:
 
     def __init__(self, folder: Path, order: Sequence[str]) -> None:
         self._folder, self._archive, self._order = folder, folder / RUNS_FOLDER, list(order)
-        self._runs = [run for path in sorted(self._archive.glob(f"*{_RECORD}")) if (run := _read_record(path))]
+        self._runs = [run for path in sorted(self._archive.glob(f"*{RECORD}")) if (run := read_record(path))]
         index = folder / INDEX
         self._old_index = index.read_text("utf-8", "replace") if index.is_file() else ""
 
@@ -46,36 +43,84 @@ class Report:
             if path.exists():
                 raise InputError(f"--out {self._folder} would overwrite {path}, which is not part of a report")
 
-    def take_in_old_pages(self) -> None:
+    def bring_up_to_date(self) -> None:
+        """Takes in what an earlier version wrote, and drops from the top what belongs to a run that was deleted."""
+        if f'href="{RUNS_FOLDER}/' not in self._old_index:
+            self._take_in_pages_without_records()
+        self._runs = [run if run.measured else self._with_time_of_samples(run) for run in self._runs]
+        self._drop_deleted_samples()
+        latest = {run.name: run for run in self._sorted()}
+        for page in self._folder.glob("*.html"):
+            if self._is_listed(page.stem):
+                self._show_at_top(page.stem, latest.get(page.stem))
+
+    def add(self, run: Run, notebook: NotebookNode, data: bytes) -> Path:
+        """`data` has the results that this run wrote. Gives the path of its page."""
+        self._write_top(self._store(run, notebook, data), notebook)
+        self._write_lists()
+        return self._folder / f"{run.name}.html"
+
+    def _take_in_pages_without_records(self) -> None:
         """Version 0.1 kept only the latest run of each name, at the top."""
         known = {run.name for run in self._runs}
         for path in sorted(self._folder.glob("*.ipynb")):
             if path.stem not in known and self._is_listed(path.stem):
-                with contextlib.suppress(ValueError, KeyError, AttributeError):
+                try:
                     notebook = nbformat.read(path, 4)
-                    started, data = notebook.metadata.papermill["start_time"], path.with_suffix(".jsonl")
-                    run = pages.run_of(notebook, path.stem, started, notebook.metadata.get("perflab_point", ""))
-                    self._store(run, notebook, data.read_bytes() if data.exists() else b"")
+                    ran, point = notebook.metadata.papermill, notebook.metadata.get("perflab_point", "")
+                    run = run_of(notebook, path.stem, ran["start_time"], point, ran.get("parameters", {}))
+                except (ValueError, KeyError, AttributeError):
+                    continue
+                data = path.with_suffix(".jsonl")
+                self._store(run, notebook, data.read_bytes() if data.exists() else b"")
 
-    def add(
-        self, name: str, notebook: Any, started: datetime, point: Mapping[str, Any], failure: str, data: bytes
-    ) -> None:
-        """`point` has the parameters that come from a grid, and `data` the results that this run wrote."""
-        spelled = ", ".join(f"{key} = {value}" for key, value in point.items())
-        run = pages.run_of(notebook, name, started.astimezone(UTC).isoformat(), spelled)
-        page = self._store(replace(run, failure=failure), notebook, data)
-        write_atomically(self._folder / f"{name}.ipynb", nbformat.writes(notebook).encode())
-        write_atomically(self._folder / f"{name}.html", pages.linked(page, self._runs[-1], self._sorted(), "").encode())
-        write_atomically(self._folder / INDEX, pages.index(self._sorted(), self._folder).encode())
+    def _drop_deleted_samples(self) -> None:
+        """Rows that no run of this report wrote stay where they are."""
+        for name, deleted in deleted_runs(self._folder).items():
+            path = self._folder / name
+            if not path.exists():
+                continue
+            with locked(path):
+                kept = [line for line in path.read_bytes().splitlines(True) if run_of_line(line) not in deleted]
+                if kept:
+                    write_atomically(path, b"".join(kept))
+                else:
+                    path.unlink()
 
-    def link_pages(self) -> None:
-        """A page was written before those that ran after it."""
+    def _show_at_top(self, name: str, latest: Run | None) -> None:
+        """The notebook at the top is a copy of one that a run keeps. If that run is gone, `latest` takes its place."""
+        top = self._folder / f"{name}.ipynb"
+        if not (start := _start_of(top)):
+            return
+        if not latest:
+            top.unlink()
+            top.with_suffix(".html").unlink()
+        elif _start_of(kept := self._archive / f"{latest.stem}.ipynb") not in (start, None):
+            self._write_top(latest, nbformat.read(kept, 4))
+
+    def _write_top(self, run: Run, notebook: NotebookNode) -> None:
+        write_atomically(self._folder / f"{run.name}.ipynb", nbformat.writes(notebook).encode())
+        write_atomically(self._folder / f"{run.name}.html", pages.page(notebook, run, "").encode())
+
+    def _write_lists(self) -> None:
+        """The index, the pages' links to one another, and which samples at the top belong to which run."""
         runs = self._sorted()
-        for name, run in {run.name: run for run in runs}.items():
-            with contextlib.suppress(FileNotFoundError):
-                page = (path := self._folder / f"{name}.html").read_text("utf-8", "surrogateescape")
-                if (newer := pages.linked(page, run, runs, "")) != page:
-                    write_atomically(path, newer.encode("utf-8", "surrogateescape"))
+        listed = copied_runs(self._folder)
+        copied = {stem: entry for stem, entry in listed.items() if (self._archive / f"{stem}{RECORD}").exists()}
+        for run in runs:
+            if run.has_data and run.stem not in copied:
+                copied[run.stem] = {"file": f"{run.name}.jsonl", "runs": self._times_of_samples(run)}
+        write_atomically(self._folder / COPIED_RUNS, json.dumps(copied).encode())
+        write_atomically(self._folder / pages.NAVIGATION, pages.navigation(runs).encode())
+        write_atomically(self._folder / INDEX, pages.index(runs, self._folder).encode())
+
+    def _times_of_samples(self, run: Run) -> list[str]:
+        path = self._archive / f"{run.stem}.jsonl"
+        lines = path.read_bytes().splitlines() if path.exists() else []
+        return list(dict.fromkeys(filter(None, map(run_of_line, lines))))
+
+    def _with_time_of_samples(self, run: Run) -> Run:
+        return replace(run, measured=next(iter(self._times_of_samples(run)), ""))
 
     def _is_listed(self, name: str) -> bool:
         return f'<h2><a href="{quote(name)}.html">' in self._old_index
@@ -84,28 +129,24 @@ class Report:
         places = {name: place for place, name in enumerate(self._order)}
         return sorted(self._runs, key=lambda run: (places.get(run.notebook, len(places)), run.name, run.started))
 
-    def _store(self, run: Run, notebook: Any, data: bytes) -> str:
-        """Gives the page. The record goes last, so that the index never links to what is not there."""
+    def _store(self, run: Run, notebook: NotebookNode, data: bytes) -> Run:
+        """The record goes last, so that the index never links to what is not there."""
         first = f"{run.started[:19].replace(':', '-')}-{run.name}"
         stems = (f"{first}-{number}" if number > 1 else first for number in count(1))
         stem = next(stem for stem in stems if not (self._archive / f"{stem}.ipynb").exists())
-        self._runs.append(run := replace(run, stem=stem, has_data=bool(data)))
-        page = pages.page(notebook, run)
-        contents = {
-            ".ipynb": nbformat.writes(notebook).encode(),
-            ".html": pages.linked(page, run, self._sorted(), "../").encode(),
-            ".jsonl": data,
-            _RECORD: json.dumps({"format": FORMAT, **asdict(run)}, default=str).encode(),
-        }
-        for suffix, content in contents.items():
-            if content:
-                write_atomically(self._archive / f"{stem}{suffix}", content)
-        return page
+        write_atomically(self._archive / f"{stem}.ipynb", nbformat.writes(notebook).encode())
+        if data:
+            write_atomically(self._archive / f"{stem}.jsonl", data)
+        run = self._with_time_of_samples(replace(run, stem=stem, has_data=bool(data)))
+        write_atomically(self._archive / f"{stem}.html", pages.page(notebook, run, "../").encode())
+        write_atomically(self._archive / f"{stem}{RECORD}", run.as_json())
+        self._runs.append(run)
+        return run
 
 
-def _read_record(path: Path) -> Run | None:
+def _start_of(notebook: Path) -> str | None:
+    """When papermill began to run it, which tells one run from another."""
     try:
-        content = json.loads(path.read_bytes())
-        return Run(**{name: value for name, value in content.items() if name != "format"})
-    except (ValueError, TypeError, AttributeError):
+        return json.loads(notebook.read_bytes())["metadata"]["papermill"]["start_time"]
+    except (OSError, ValueError, KeyError, TypeError):
         return None

@@ -17,7 +17,7 @@ MAX_NAME_LENGTH = 100
 def split_grid(parameters: Mapping[str, Any], grid: Grid, declared: Collection[str]) -> tuple[dict[str, Any], Grid]:
     """A file may have a grid under the key `grid`, unless a notebook has a parameter of that name.
 
-    A value that is set on its own replaces the file's list, and the command line's `grid` replaces both.
+    A value that is set on its own replaces the file's list, and the command line's `grid` replaces the file's value.
     """
     fixed = dict(parameters)
     filed = {} if "grid" in declared else fixed.pop("grid", {})

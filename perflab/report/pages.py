@@ -1,161 +1,106 @@
-"""The report's HTML: a page for each executed notebook, and an index. Neither needs a network."""
+"""The report's HTML, from the templates beside this file: a page for each run, and an index. None needs a network."""
 
 import json
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
-from html import escape
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import jinja2
 from nbconvert import HTMLExporter
+from nbformat import NotebookNode
 from plotly.offline import get_plotlyjs
+from traitlets.config import Config
 
-from perflab.lab.base.notebook import FINDING, PLOT_CONFIG, USED
+from perflab.figures.findings import FINDING
+from perflab.figures.style import PLOT_CONFIG
 from perflab.measure.loading import RUNS_FOLDER
+from perflab.report.markdown import data_url, markdown_html
+from perflab.report.record import INDEX, PLOT, Run, heading_cell
 
-INDEX, INDEX_TITLE = "index.html", "<title>perflab report</title>"
-# A cell with this tag has the figure for the index. Otherwise it is the first.
-KEY_FIGURE = "key-figure"
+INDEX_TITLE = "<title>perflab report</title>"
+# Every page takes its links to the others from this script, so a new run changes no earlier page.
+NAVIGATION = f"{RUNS_FOLDER}/navigation.js"
+_TEMPLATES = Path(__file__).with_name("templates")
 _KINDS = {"html": "page", "ipynb": "notebook", "jsonl": "data"}
-_PLOT = "application/vnd.plotly.v1+json"
-# Plotly asks for this with every figure, and has no setting to stop it.
-_MATHJAX = re.compile(r'<script src="https://[^"]*mathjax[^"]*"[^>]*></script>')
-_NAVIGATION = re.compile(r'<nav class="perflab">.*?</nav>')
-_STYLE = """<style>
-  .perflab { font: 15px/1.5 system-ui, sans-serif; color: #222; overflow-wrap: anywhere }
-  .perflab a { color: #0072b2 }
-  .perflab small { color: #555 }
-  .perflab .failed { color: #a33; white-space: pre-wrap }
-  header.perflab { margin: 0 0 1rem; padding: 0 0.6rem 0.5rem; border-bottom: 1px solid #ddd }
-  nav.perflab { margin: 0 0.6rem }
-  body.perflab { max-width: 64rem; margin: 3rem auto; padding: 0 1rem }
-  .perflab section { border-top: 1px solid #ddd }
-</style>"""
-_DRAW = """<script>
-(async () => {
-  for (const holder of document.querySelectorAll("script[type='application/json']")) {
-    const figure = JSON.parse(holder.textContent);
-    await Plotly.newPlot(holder.previousElementSibling, figure.data, figure.layout, %s);
-  }
-})();
-</script>"""
+# Of the forms that an output has, the page shows the first of these. A widget would be blank there.
+_FORMS = (
+    *(PLOT, "application/javascript", "text/html", "text/markdown", "image/svg+xml"),
+    *("text/latex", "image/png", "image/jpeg", "text/plain"),
+)
+# papermill adds cells that point to an error, which the page's heading already gives.
+_POINTER_TAG = "papermill-error-cell-tag"
 
 
-@dataclass(frozen=True)
-class Run:
-    """What the index says of one run. `name` is that of its files at the top, and `stem` of those that are kept."""
-
-    name: str
-    title: str
-    started: str
-    parameters: dict[str, Any]
-    findings: list[str]
-    failure: str
-    figure: dict[str, Any] | None
-    stem: str = ""
-    has_data: bool = False
-
-    @property
-    def notebook(self) -> str:
-        """Its name, less a grid's point."""
-        return re.split(r"-(?=\w+=)", self.name)[0]
-
-
-def run_of(notebook: Any, name: str, started: str, point: str) -> Run:
-    """A bundled notebook says which parameters it really used. Of another, papermill's are all that is known."""
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    notes = [output.metadata for output in outputs if FINDING in output.get("metadata", {})]
-    given = notebook.metadata.get("papermill", {}).get("parameters", {})
-    by_rank = sorted(notebook.cells, key=lambda cell: KEY_FIGURE not in cell.metadata.get("tags", ()))
-    figures = (o.data[_PLOT] for cell in by_rank for o in cell.get("outputs", []) if _PLOT in o.get("data", {}))
-    errors = (f"{output.ename}: {output.evalue}" for output in outputs if output.output_type == "error")
-    title = heading.source.partition("\n")[0][2:] if (heading := _heading_cell(notebook)) else name
-    return Run(
-        name,
-        f"{title} ({point})" if heading and point else title,
-        started,
-        dict(notes[0].get(USED, given) if notes else given),
-        [note[FINDING] for note in notes],
-        next(errors, ""),
-        next(figures, None),
-    )
-
-
-def page(notebook: Any, run: Run) -> str:
-    """It opens with the finding, which then leaves its cell. plotly.js is inside the first figure."""
+def page(notebook: NotebookNode, run: Run, to_top: str) -> str:
+    """It opens with the title and the finding, which then leave their cells. `to_top` leads to the report's folder."""
     notebook = deepcopy(notebook)
-    if heading := _heading_cell(notebook):
+    notebook.metadata.pop("widgets", None)
+    if heading := heading_cell(notebook):
         heading.source = heading.source.partition("\n")[2]
+    notebook.cells = [cell for cell in notebook.cells if _POINTER_TAG not in cell.metadata.get("tags", ())]
+    has_plots = False
     for cell in notebook.cells:
         if "outputs" in cell:
             cell.outputs = [output for output in cell.outputs if FINDING not in output.get("metadata", {})]
-    header = f'<header class="perflab"><h1>{escape(run.title)}</h1>{_summary(run)}<p>{_settings(run)}</p></header>'
+            has_plots |= any(PLOT in output.get("data", {}) for output in cell.outputs)
+    folder = Path(notebook.metadata.get("papermill", {}).get("input_path") or "").parent
+
+    @jinja2.pass_context
+    def markdown(context: Mapping[str, Any], source: str) -> str:
+        return markdown_html(source, folder, context.get("cell", {}).get("attachments", {}))
+
     exporter = HTMLExporter(
-        exclude_input_prompt=True, exclude_output_prompt=True, mathjax_url="", require_js_url="", mermaid_js_url=""
+        Config({"NbConvertBase": {"display_data_priority": list(_FORMS)}}),
+        template_name="perflab",
+        extra_template_basedirs=[str(_TEMPLATES)],
+        exclude_input_prompt=True,
+        exclude_output_prompt=True,
+        filters={"markdown2html": markdown},
     )
-    text = _MATHJAX.sub("", exporter.from_notebook_node(notebook, {"metadata": {"name": run.title}})[0])
-    return text.replace("<main>", f'{_STYLE}<nav class="perflab"></nav><main>{header}', 1)
-
-
-def linked(text: str, run: Run, runs: Sequence[Run], to_top: str) -> str:
-    """A page, with links to the index, to its data, and to the latest page of each notebook."""
-    latest = {each.notebook: each for each in runs}
-    links = [_link(f"{to_top}{INDEX}", "index")]
-    links += [_link(f"{to_top}{each.name}.html", name) for name, each in latest.items()]
-    links += [_link(f"{to_top}{RUNS_FOLDER}/{run.stem}.jsonl", "this run's data")] * run.has_data
-    return _NAVIGATION.sub(lambda _: f'<nav class="perflab">{" · ".join(links)}</nav>', text, count=1)
+    # It would warn of each figure of matplotlib's that has no alternative text.
+    exporter.log.setLevel("ERROR")
+    resources = {
+        "metadata": {"name": run.title},
+        "run": run,
+        "index_url": to_top + INDEX,
+        "data_url": quote(f"{to_top}{RUNS_FOLDER}/{run.stem}.jsonl"),
+        "navigation_url": to_top + NAVIGATION,
+        "plot_type": PLOT,
+        "plotting": _plotting() if has_plots else None,
+    }
+    return exporter.from_notebook_node(notebook, resources)[0]
 
 
 def index(runs: Sequence[Run], folder: Path) -> str:
     """`runs` are in order, with those of one name together and the latest of them last."""
-    groups = [[*same] for _, same in groupby(runs, lambda run: run.name)]
-    has_figures = any(same[-1].figure for same in groups)
-    scripts = f"<script>{get_plotlyjs()}</script>{_DRAW % json.dumps(PLOT_CONFIG)}" if has_figures else ""
-    return (
-        '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
-        f'<meta name="viewport" content="width=device-width, initial-scale=1">\n{INDEX_TITLE}\n{_STYLE}\n'
-        '<body class="perflab">\n<h1>perflab report</h1>\n'
-        + "\n".join(_section(same, folder) for same in groups)
-        + f"\n{scripts}\n</html>\n"
-    )
+
+    def files(run: Run) -> dict[str, str]:
+        paths = {text: f"{RUNS_FOLDER}/{run.stem}.{suffix}" for suffix, text in _KINDS.items()}
+        return {text: path for text, path in paths.items() if (folder / path).exists()}
+
+    groups = [[*same][::-1] for _, same in groupby(runs, lambda run: run.name)]
+    plotting = _plotting() if any(latest.figure for latest, *_ in groups) else None
+    return _rendered("runs.html.j2", groups=groups, files=files, picture_url=_picture_url, plotting=plotting)
 
 
-def _section(runs: Sequence[Run], folder: Path) -> str:
-    *earlier, latest = runs
-    parts = [f"<h2>{_link(f'{latest.name}.html', latest.title)}</h2>", _summary(latest)]
-    parts.append(f"<p>{_settings(latest)}<br>{_files(latest, folder)}</p>")
-    if latest.figure:
-        # Within a script, only "<" can end the text early.
-        figure = json.dumps(latest.figure).replace("<", "\\u003c")
-        parts.append(f'<div></div><script type="application/json">{figure}</script>')
-    if earlier:
-        items = (f"<li>{_settings(run)}<br>{_files(run, folder)}{_summary(run)}</li>" for run in reversed(earlier))
-        parts.append(f"<h3>Earlier runs</h3><ul>{''.join(items)}</ul>")
-    return f"<section>{''.join(parts)}</section>"
+def navigation(runs: Sequence[Run]) -> str:
+    """The script that links each page to the latest page of every notebook."""
+    latest = {run.notebook: quote(f"{run.name}.html") for run in runs}
+    return _rendered("navigation.js.j2", pages=list(latest.items()))
 
 
-def _summary(run: Run) -> str:
-    failure = f'<p class="failed">Failed: {escape(run.failure)}</p>' if run.failure else ""
-    return failure + "".join(f"<p><strong>Finding.</strong> {escape(text)}</p>" for text in run.findings)
+def _rendered(template: str, **values: Any) -> str:
+    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(_TEMPLATES / "perflab"), autoescape=True)
+    return environment.get_template(template).render(values)
 
 
-def _settings(run: Run) -> str:
-    values = ", ".join(f"{name} = {value}" for name, value in run.parameters.items()) or "its own defaults"
-    return f"<small>{escape(run.started[:19].replace('T', ' '))} UTC, with {escape(values)}</small>"
+def _plotting() -> dict[str, str]:
+    return {"library": get_plotlyjs(), "config": json.dumps(PLOT_CONFIG)}
 
 
-def _files(run: Run, folder: Path) -> str:
-    paths = {f"{RUNS_FOLDER}/{run.stem}.{suffix}": text for suffix, text in _KINDS.items()}
-    return f"<small>{' · '.join(_link(path, text) for path, text in paths.items() if (folder / path).exists())}</small>"
-
-
-def _link(path: str, text: str) -> str:
-    return f'<a href="{quote(path)}">{escape(text)}</a>'
-
-
-def _heading_cell(notebook: Any) -> Any:
-    return next((c for c in notebook.cells if c.cell_type == "markdown" and c.source.startswith("# ")), None)
+def _picture_url(kind: str, content: str) -> str:
+    """A notebook keeps SVG as text, and other pictures in base 64."""
+    return data_url(kind, content.encode()) if kind == "image/svg+xml" else f"data:{kind};base64,{content}"

@@ -1,12 +1,14 @@
 """Runs notebooks through papermill, after checking what papermill would let pass."""
 
+import sys
+import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import nbformat
-import papermill
 import yaml
 
 from perflab.core.arguments import did_you_mean
@@ -26,11 +28,13 @@ from perflab.lab import (
     WhySlow,
     YourOperation,
 )
-from perflab.lab.base.parameters import is_unset, literal
+from perflab.lab.base.parameters import is_unset
+from perflab.report.declared import declared_parameters
 from perflab.report.execution import Execution
 from perflab.report.folder import Report
 from perflab.report.grid import Grid, named_points, split_grid
-from perflab.report.pages import INDEX
+from perflab.report.record import INDEX, run_of
+from perflab.report.samples import Samples
 
 # In the order of the report. Making one of these classes checks its notebook's parameters.
 BUNDLED = {
@@ -50,11 +54,12 @@ BUNDLED = {
 
 
 class _Run(NamedTuple):
-    """`point` has those of the `values` that come from the grid."""
+    """`point` has those of the `values` that come from the grid. `settings` has the defaults too."""
 
     source: Path
     values: dict[str, Any]
     point: dict[str, Any]
+    settings: dict[str, Any]
 
 
 def read_parameter_file(path: Path) -> dict[str, Any]:
@@ -79,47 +84,52 @@ def run_notebooks(
     Report(folder, list(BUNDLED)).check_room_for(runs)
     refusal = f"another `perflab run` is writing to {folder}. Wait for it, or give this one another --out"
     with locked(folder / INDEX, refusal):
-        return _run_into(Report(folder, list(BUNDLED)), runs)
+        return _run_into(folder, runs)
 
 
-def _run_into(report: Report, runs: Mapping[str, _Run]) -> dict[str, str]:
-    failures = {}
-    report.take_in_old_pages()
-    for name, (source, values, point) in runs.items():
-        results = Path(str(values.get("results") or ""))
-        execution, started, before = Execution(name, source), datetime.now(UTC), len(_content(results))
+def _run_into(folder: Path, runs: Mapping[str, _Run]) -> dict[str, str]:
+    report = Report(folder, list(BUNDLED))
+    report.bring_up_to_date()
+    failures = {name: _run_one(report, name, run, folder) for name, run in runs.items()}
+    return {name: failure for name, failure in failures.items() if failure}
+
+
+def _run_one(report: Report, name: str, run: _Run, folder: Path) -> str:
+    """Gives its failure, if any. However it ends, the report gets what ran."""
+    given = Path(str(run.values.get("results") or ""))
+    samples = Samples(given if given.suffix == ".jsonl" else folder / f"{name}.jsonl")
+    execution, started = Execution(name, run.source), datetime.now(UTC).isoformat()
+    with tempfile.TemporaryDirectory() as scratch:
+        reported = Path(scratch, "samples.jsonl")
         try:
-            execution.run(values)
+            execution.run(run.values, reported)
         finally:
-            report.add(name, execution.notebook, started, point, execution.failure, _content(results)[before:].lstrip())
-        if execution.failure:
-            failures[name] = execution.failure
-    report.link_pages()
-    return failures
-
-
-def _content(results: Path) -> bytes:
-    return results.read_bytes() if results.suffix == ".jsonl" and results.is_file() else b""
+            point = ", ".join(f"{key} = {value}" for key, value in run.point.items())
+            record = replace(run_of(execution.notebook, name, started, point, run.settings), failure=execution.failure)
+            page = report.add(record, execution.notebook, samples.collected(reported, run.settings))
+            print(f"Wrote {page}", file=sys.stderr)
+    return execution.failure
 
 
 def _source(name: str) -> Path:
     if name in BUNDLED:
         return bundled("notebooks") / f"{name}.ipynb"
-    if not (name.endswith(".ipynb") and Path(name).is_file()):
+    path = Path(f"{name.removesuffix('.ipynb')}.ipynb")
+    if not path.is_file():
         raise InputError(
             f"notebook {name!r} is neither an .ipynb file{where_sought(name)} nor one of {', '.join(BUNDLED)}."
             f"{did_you_mean(name, BUNDLED)}"
         )
     try:
-        nbformat.validate(nbformat.read(name, 4))
+        nbformat.validate(nbformat.read(path, 4))
     except Exception as error:
         raise InputError(f"{name} is not a valid notebook: {error}") from None
-    return Path(name).resolve()
+    return path.resolve()
 
 
 def _runs(sources: Sequence[Path], parameters: Mapping[str, Any], grid: Grid, folder: Path) -> dict[str, _Run]:
     """By the name of their files. Every parameter of every run is checked here."""
-    declared = {source: list(papermill.inspect_notebook(str(source))) for source in sources}
+    declared = {source: declared_parameters(source) for source in sources}
     known = list(dict.fromkeys(name for names in declared.values() for name in names))
     parameters, grid = split_grid(parameters, grid, known)
     for name in (*parameters, *grid):
@@ -138,10 +148,12 @@ def _runs(sources: Sequence[Path], parameters: Mapping[str, Any], grid: Grid, fo
             values = {name: value for name, value in parameters.items() if name in names} | point
             if source.parent == bundled("notebooks") and source.stem in BUNDLED:
                 BUNDLED[source.stem](**values)
-                if "results" in names and is_unset(values.get("replay")):
-                    values.setdefault("results", str(folder / f"{stem}.jsonl"))
             else:
-                # A user's notebook may have no parser of its own.
-                values = {name: literal(value) for name, value in values.items()}
-            runs[stem] = _Run(source, values, point)
+                values = {name: names[name].typed(value) for name, value in values.items()}
+            settings = {name: each.default for name, each in names.items()} | values
+            if "results" in settings and settings["results"] in (None, ""):
+                del settings["results"]
+                if "results" not in values and is_unset(values.get("replay")):
+                    values["results"] = str(folder / f"{stem}.jsonl")
+            runs[stem] = _Run(source, values, point, settings)
     return runs

@@ -23,6 +23,7 @@ from perflab.dispatch.tunings import Tuned, tuning_path
 from perflab.measure.journal import Journal
 from perflab.measure.progress import progress_bar
 from perflab.measure.records import Measurement, append_measurements, checked_labels, read_measurements
+from perflab.measure.reporting import report_samples
 from perflab.runtime.foreign import Variant, variants
 from perflab.runtime.state import get_num_threads, stored_tuning, use_tuning
 from perflab.tuning.findings import Findings
@@ -155,6 +156,7 @@ class Tunable(ABC):
             tuned.write(path)
             if out is not None:
                 _add_results(Path(out), tuning.measurements)
+        report_samples(tuning.measurements)
         return tuning
 
     @abstractmethod

@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 
 import pytest
+from IPython.display import HTML
 
 import perflab
 from perflab.backends.cuda.rtc import has_nvrtc, nvrtc
@@ -278,7 +279,7 @@ def test_the_notebook_leads_with_the_kernel_that_changes_most(shown):
     lab = LaunchBounds(source="k.cu", defines="HELD=72,BOUND=", options="--use_fast_math", architectures="sm_80")
     lab.finding()
     (advised,) = lab.results.query("recommended and kernel == 'hungry'").itertuples()
-    assert f"On sm_80, hungry, at a bound of {advised.bound} instead of as written (1024)" in shown[0].data
+    assert f"On sm_80, hungry, at a bound of {advised.bound} instead of as written (1024)" in repr(shown[0])
     assert lab.before_and_after().data[1].y == (advised.registers,)
     source, loops = lab.kernel_source().data, lab.inner_loops().data
     assert "   5  extern &quot;C&quot; __global__ void __launch_bounds__(1024) hungry" in source
@@ -292,7 +293,14 @@ def test_the_notebook_leads_with_the_kernel_that_changes_most(shown):
 def test_the_notebook_claims_nothing_of_a_saxpy(shown):
     lab = LaunchBounds(source=SAXPY, architectures="sm_80")
     lab.finding()
-    parts = shown[0], lab.spills(), lab.trends(), lab.inner_loops(), lab.recommendations(), lab.cures()
+    parts = (
+        HTML(shown[0]._repr_html_()),
+        lab.spills(),
+        lab.trends(),
+        lab.inner_loops(),
+        lab.recommendations(),
+        lab.cures(),
+    )
     page = "".join(part.data for part in parts)
     for words in ("saxpy stays as written", "does not spill", "registers stay at", "has no loop", "Keep it as written"):
         assert words in page

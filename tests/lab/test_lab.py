@@ -14,6 +14,7 @@ import pytest
 import perflab
 from perflab.cli import main
 from perflab.figures import style
+from perflab.figures.findings import FINDING, NOTES, USED
 from perflab.figures.shapes import in_words
 from perflab.fusion.samples import Formula
 from perflab.lab import (
@@ -43,7 +44,7 @@ def finding(monkeypatch, tmp_path):
     shown = []
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(notebook, "display", lambda page, metadata: shown.append(metadata))
-    return lambda lab: lab.finding() or (shown[-1][notebook.FINDING], shown[-1][notebook.USED])
+    return lambda lab: lab.finding() or (f"{shown[-1][FINDING]} {shown[-1][NOTES]}", shown[-1][USED])
 
 
 def record(path, run, slowness=(1,) * 12, **changes):

@@ -224,7 +224,7 @@ def test_a_replay_measures_nothing(workspace, monkeypatch, name, workload):
 
 def test_without_torch_the_whole_model_notebook_says_what_to_install(monkeypatch):
     monkeypatch.setattr(whole_model, "find_spec", lambda name: None)
-    monkeypatch.setattr(notebook, "display", lambda page, metadata: shown.append(page.data))
+    monkeypatch.setattr(notebook, "display", lambda page, metadata: shown.append(page.text))
     lab, shown = whole_model.WholeModel(), []
     lab.finding()
     assert "pip install torch" in shown[0]

@@ -61,7 +61,7 @@ def test_a_second_run_even_a_failed_one_keeps_the_first_and_its_data():
     assert "ZeroDivisionError" in top.read_text() and "ZeroDivisionError" in Path("reports/mine.ipynb").read_text()
     assert "<pre>125</pre>" in first_page.read_text()
     assert [perflab.load_results(data).run.tolist() for data in (first_data, second_data)] == [["8"], ["0"]]
-    assert [path.resolve() for path in links(first_page, "nav")] == [p.resolve() for p in (index, top, first_data)]
+    assert [path.resolve() for path in links(first_page, "nav")] == [index.resolve(), first_data.resolve()]
     assert perflab.load_results("reports").run.tolist() == ["8", "0"]
 
 
@@ -73,13 +73,11 @@ def test_a_notebook_whose_process_dies_fails_and_the_rest_still_run(capfd, monke
     dies = write_notebook("dies", "print('so', 'far')", progress, "import os, time; time.sleep(1); os._exit(9)")
     assert main(["run", dies, write_notebook("lives", "n")]) == 1
     printed = capfd.readouterr().err
-    assert 'notebook dies failed: its process died under "Page dies"' in printed
-    assert "Timing: 1 of 2" in printed and 'dies: working under "Page dies"' in printed
+    assert 'notebook dies failed: its process exited with status 9 in cell 5 under "Page dies"' in printed
+    assert "Timing: 1 of 2" in printed and 'dies: working in cell 5 under "Page dies"' in printed
     assert Path("reports/index.html").read_text().count("Failed") == 1
     kept = [output.text for cell in nbformat.read("reports/dies.ipynb", 4).cells for output in cell.get("outputs", ())]
     assert kept == ["so far\n"]
-    for name in ("dies", "lives"):
-        assert [path.stem for path in links(Path(f"reports/{name}.html"), "nav")] == ["index", "dies", "lives"]
 
 
 @pytest.mark.slow

@@ -1,10 +1,8 @@
 """What every notebook shares: threads and effort, where results go, and how things are shown."""
 
 import functools
-import html
 import inspect
 import math
-import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -13,11 +11,13 @@ from typing import Any
 import pandas as pd
 import plotly.io as pio
 from IPython import get_ipython
-from IPython.display import HTML, display
+from IPython.display import display
 
 from perflab.backends.cpu.host import host_target
 from perflab.backends.cpu.pool import MAX_THREADS
 from perflab.core.errors import InputError
+from perflab.figures.findings import USED, Finding
+from perflab.figures.style import PLOT_CONFIG
 from perflab.lab.base import parameters
 from perflab.lab.base.controls import is_live
 from perflab.lab.base.replay import Recorded
@@ -31,16 +31,12 @@ from perflab.measure.records import (
     new_run,
     provenance,
 )
+from perflab.measure.reporting import is_in_report
 from perflab.measure.sweeps import benchmark
 from perflab.measure.timing import EFFORTS
 from perflab.runtime.state import get_num_threads, thread_count
 from perflab.workloads.workload import Workload
 
-# Set in the kernels of `perflab run`, which passes their progress on to its terminal.
-IN_REPORT = "PERFLAB_IN_REPORT"
-# Keys of the finding's metadata, by which the report knows it.
-FINDING, USED = "perflab_finding", "perflab_parameters"
-PLOT_CONFIG = {"displaylogo": False, "showSendToCloud": False, "responsive": True}
 # These say where the samples are, and not what was measured.
 _PLACES = "results", "replay", "run", "old_run", "new_run"
 # The label of a larger array is its type and shape.
@@ -48,7 +44,7 @@ _MOST_LISTED = 64
 
 
 def shows_progress() -> bool:
-    return is_live() or IN_REPORT in os.environ
+    return is_live() or is_in_report()
 
 
 class Notebook:
@@ -91,8 +87,8 @@ class Notebook:
         if hasattr(get_ipython(), "kernel"):
             for name in ("plotly_mimetype", "notebook"):
                 pio.renderers[name].config = PLOT_CONFIG | (pio.renderers[name].config or {})
-            if not is_live():
-                # The second renderer embeds plotly.js once, which is what draws the exported page offline.
+            if not (is_live() or is_in_report()):
+                # After bare papermill, the second renderer's plotly.js is what draws nbconvert's own page offline.
                 pio.renderers.default = "plotly_mimetype+notebook"
 
     @property
@@ -163,11 +159,10 @@ class Notebook:
         if self._results_path:
             append_measurements(self._results_path, measurements)
 
-    def _finding(self, text: str) -> None:
-        text = f"{text} {self._provenance}"
-        display(
-            HTML(f"<p><strong>Finding.</strong> {html.escape(text)}</p>"), metadata={FINDING: text, USED: self._used}
-        )
+    def _finding(self, text: str, *notes: str) -> None:
+        """`text` is one or two sentences. The `notes` go under it, with where the times come from."""
+        shown = Finding(text, " ".join(filter(None, [*notes, self._provenance])))
+        display(shown, metadata=shown.metadata | {USED: self._used})
 
 
 def _keeping_labels(initialise: Callable[..., None]) -> Callable[..., None]:

@@ -35,6 +35,18 @@ def count(name: str, value: Any, most: int = 1 << 20) -> int:
     return int(match[1])
 
 
+def number(name: str, value: Any, kind: type) -> int | float:
+    """A whole number becomes a `kind`, int or float. A fraction is kept, since a default of 2 may mean 2.0."""
+    text = str(value)
+    with contextlib.suppress(ValueError):
+        return kind(text)
+    try:
+        parsed = float(text)
+    except ValueError:
+        raise _refusal(name, "a number", value) from None
+    return kind(parsed) if parsed.is_integer() else parsed
+
+
 def positive(name: str, value: Any) -> float:
     try:
         number = float(str(value))

@@ -8,7 +8,8 @@ from typing import Any
 from perflab.core.errors import InputError
 from perflab.core.layout import LAYOUTS
 from perflab.lab.base import parameters
-from perflab.measure.records import read_measurements, shortfall
+from perflab.measure.loading import read_results
+from perflab.measure.records import shortfall
 from perflab.measure.timing import EFFORTS
 
 
@@ -17,13 +18,13 @@ class Recorded:
 
     def __init__(self, path: Any, run: Any, parameter: str = "run") -> None:
         self.path = Path(str(path))
-        everything = read_measurements(self.path)
+        everything = read_results(self.path)
         self._runs = list(dict.fromkeys(m.run for m in everything))
         self.run = self._picked(parameter, run) if everything or not parameters.is_unset(run) else ""
         self.measurements = [m for m in everything if m.run == self.run]
 
     def _picked(self, parameter: str, run: Any) -> str:
-        text = "-1" if parameters.is_unset(run) else str(run).strip().replace(" ", "T")
+        text = "-1" if parameters.is_unset(run) else str(run).removesuffix("UTC").strip().replace(" ", "T")
         numbered = {str(n): name for place, name in enumerate(self._runs) for n in (place + 1, place - len(self._runs))}
         is_number = re.fullmatch(r"-?\d+", text)
         found = (

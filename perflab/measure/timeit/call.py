@@ -10,6 +10,7 @@ from typing import Any
 from perflab.core.errors import ArgumentKindError, InputError
 from perflab.core.example import Tolerance
 from perflab.measure.records import new_run
+from perflab.measure.reporting import report_samples
 from perflab.measure.spoiling import FILLS
 from perflab.measure.timeit.case import Case, Function
 from perflab.measure.timeit.outcome import OWN_COLUMNS, Timed, Timing
@@ -87,7 +88,9 @@ def timeit(
             notes.append("The work was on a GPU, and the times include waiting for it.")
     if not timed:
         raise InputError("inputs gave None for every size, so there is nothing to time")
-    return Timing(run, timed, list(dict.fromkeys(notes)))
+    timing = Timing(run, timed, list(dict.fromkeys(notes)))
+    report_samples(timing.measurements())
+    return timing
 
 
 def check_function(

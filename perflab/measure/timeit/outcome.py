@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -45,12 +45,22 @@ class Timing:
     @cached_property
     def results(self) -> pd.DataFrame:
         """As from `load_results`, with `speedup` over the first contender, `speedup_low` and `speedup_high`."""
-        measurements, speedups = [], []
+        table = as_table(list(self.measurements()))
+        table[["speedup", "speedup_low", "speedup_high"]] = [
+            (1.0, 1.0, 1.0) if row is case[0] else paired_speedup(case[0].rounds, row.rounds)
+            for case in self._cases
+            for row in case
+        ]
+        leading = [*self._size_names, *OWN_COLUMNS]
+        return table[leading + [column for column in table if column not in leading]]
+
+    def measurements(self) -> Iterator[Measurement]:
+        """The samples as a results file keeps them."""
         for case in self._cases:
             fastest = min(case, key=lambda row: best(row.rounds))
             name = ", ".join(f"{size}={value}" for size, value in fastest.sizes.items())
             for row in case:
-                measurement = Measurement(
+                yield Measurement(
                     run=self._run,
                     workload=TIMEIT,
                     operation=TIMEIT,
@@ -64,12 +74,24 @@ class Timing:
                     rounds=row.rounds,
                     **self._provenance,
                 )
-                measurements.append(measurement)
-                speedups.append((1.0, 1.0, 1.0) if row is case[0] else paired_speedup(case[0].rounds, row.rounds))
-        table = as_table(measurements)
-        table[["speedup", "speedup_low", "speedup_high"]] = speedups
-        leading = [*self._size_names, *OWN_COLUMNS]
-        return table[leading + [column for column in table if column not in leading]]
+
+    def summary(self) -> list[str]:
+        """Sentences for `perflab.finding`, about the last combination of sizes."""
+        case = self._cases[-1]
+        rows = self.results[list(OWN_COLUMNS)].tail(len(case))
+        first, fastest = rows.iloc[0], rows.loc[rows.speedup.idxmax()]
+        sizes = ", ".join(f"{size} = {value}" for size, value in case[0].sizes.items())
+        opening = f"At {sizes}, " if sizes else ""
+        time = f"{opening}{first.contender} takes {tables.duration(first.seconds)}."
+        if not self._has_rivals:
+            return [time, self._caption, *self.notes]
+        gain = "No other function is clearly faster."
+        if fastest.speedup_low > 1:
+            gain = (
+                f"The fastest is {fastest.contender}, which is {tables.ratio(fastest.speedup)} times as fast "
+                f"and takes {tables.duration(fastest.seconds)}."
+            )
+        return [time, gain, self._caption, *self.notes]
 
     def plot(self, size: str | None = None) -> go.Figure:
         """A plotly figure of the times, and of the speed-ups with their intervals.
