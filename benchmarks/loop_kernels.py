@@ -138,13 +138,14 @@ def segment_sums(values, starts):
     return out
 
 
-@given(SLOW, lambda n: (*in_and_out(n), math.isqrt(n)))
+@given(SLOW, lambda n: (square(n), square(n), (2, 3)))
 @njit
-def flat_image(x, out, width):
-    for row in range(len(x) // width):
+def shifted_image(image, out, shift):
+    down, right = shift
+    for row in range(len(image) - down):
         column = 0
-        while column < width:
-            out[row * width + column] = x[row * width + column] * x[column]  # negative index
+        while column < image.shape[1] - right:
+            out[row, column] = image[row + down, column + right]  # negative index
             column += 1
 
 
@@ -350,11 +351,13 @@ def mandelbrot(image):
             row[j] = escape_time(complex(j * 0.01 - 2, (i - len(image) // 2) * 0.01))
 
 
-@given(SLOW, two_in_and_out)
-@njit(boundscheck=True)
-def checked(x, y, out):
-    for i in range(len(x)):
-        out[i] = x[i] * y[i]  # bounds check
+@given(SLOW, lambda n: (vector(256), (vector(n) * 100).astype(np.uint8)))
+@njit(boundscheck=True, fastmath=True)
+def checked(table, codes):
+    total = np.float32(0)
+    for i in range(len(codes)):
+        total += table[codes[i]]  # bounds check
+    return total
 
 
 @given(SLOW, lambda n: (*in_and_out(n), 3))

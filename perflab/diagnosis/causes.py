@@ -30,7 +30,7 @@ CHANGES = {
         "it runs on Numba's threads, which a forked process may not use; sums take their terms in another order, "
         "and a division by zero in that loop raises no error"
     ),
-    Cause.FLOAT64: "that arithmetic has the precision and the range of float32",
+    Cause.FLOAT64: "those lines compute with the precision and the range of float32",
     Cause.MATHS: "those functions are within 4 ulp, and may differ from the C library's in the last bits",
     Cause.REDUCTION: "floating-point sums and products are taken in another order, and so round differently",
     Cause.DIVISION: "a division by zero raises no error: it gives inf or nan, or 0 for integers",
