@@ -123,7 +123,7 @@ def costs_figure(table: pd.DataFrame, source: str) -> go.Figure:
 def _steps(voxels: np.ndarray, shape: Shape, logits: np.ndarray, cleanup: ExitStack) -> dict[str, Contenders]:
     """Each step as a user of each library would write it."""
     inward, back = np.divide(shape, voxels.shape), np.divide(voxels.shape, shape)
-    as_cells = {"mode": "nearest", "grid_mode": True}
+    as_cells: dict[str, Any] = {"mode": "nearest", "grid_mode": True}
 
     def labels_in_scipy() -> np.ndarray:
         return np.stack([ndimage.zoom(each, back, order=1, **as_cells) for each in logits[0]]).argmax(0)

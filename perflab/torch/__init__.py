@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import perflab.ops.conv.torch_operator  # noqa: F401
+from perflab.core.errors import InputError
 from perflab.ops.upsample.torch_operator import INTERPOLATE, TRILINEAR, through_operator
 from perflab.torch.optimized import optimize
 
@@ -33,6 +34,7 @@ def interpolate(
     mode: str = "nearest",
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
 ) -> Any:
     """A differentiable `torch.nn.functional.interpolate` for CPU and CUDA tensors, in its nearest and linear modes.
 
@@ -43,10 +45,13 @@ def interpolate(
         mode: "nearest", "nearest-exact", "linear", "bilinear" or "trilinear".
         align_corners: In the linear modes, whether the first and last outputs fall on the first and last inputs.
         recompute_scale_factor: Whether coordinates come from the ratio of the lengths, and not from `scale_factor`.
+        antialias: It must be False.
 
     Example:
         features = perflab.torch.interpolate(features, scale_factor=2, mode="bilinear")
     """
+    if antialias:
+        raise InputError("antialias=True is not supported")
     return _through(INTERPOLATE, input, size, scale_factor, mode, align_corners, recompute_scale_factor)
 
 

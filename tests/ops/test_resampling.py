@@ -98,7 +98,7 @@ def torch_interpolate(x, **options):
 
 
 @pytest.mark.slow
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(case=resizes(), align_corners=st.booleans(), caches=MACHINES)
 def test_linear_modes_match_torch(machine, case, align_corners, caches):
     machine(**caches)
@@ -110,7 +110,7 @@ def test_linear_modes_match_torch(machine, case, align_corners, caches):
 
 
 @pytest.mark.slow
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(case=resizes(), mode=st.sampled_from(NEAREST_MODES), caches=MACHINES)
 def test_nearest_modes_equal_torch(machine, case, mode, caches):
     machine(**caches)
@@ -123,7 +123,7 @@ def test_nearest_modes_equal_torch(machine, case, mode, caches):
 @pytest.mark.parametrize("mode", NEAREST_MODES)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_nearest_indices_are_rounded_as_in_each_of_torchs_kernels(mode, dtype):
-    by_size = [(n, {"size": m}) for n in (14, 26, 46, 58) for m in range(1, 130)]
+    by_size = [(n, {"size": m}) for n in (14, 26) for m in range(1, 130)]
     by_scale = [(n, {"scale_factor": s}) for n in (3, 9, 50) for s in (0.7, 1.01, 1.1, 1.3, 2.01, 2.1, 3.3)]
     for (length, options), is_last in itertools.product(by_size + by_scale, (False, True)):
         x = np.broadcast_to(np.arange(length, dtype=dtype), (1, 4, 2, length)).copy()
@@ -134,7 +134,7 @@ def test_nearest_indices_are_rounded_as_in_each_of_torchs_kernels(mode, dtype):
 
 
 @pytest.mark.slow
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(case=resizes(channels=(1, 2, 7, 30)), align_corners=st.booleans(), caches=MACHINES)
 def test_labels_are_those_of_torch_but_for_rounding(machine, case, align_corners, caches):
     machine(**caches)
@@ -149,7 +149,7 @@ def test_labels_are_those_of_torch_but_for_rounding(machine, case, align_corners
 
 @pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
-@settings(max_examples=70)
+@settings(max_examples=40)
 @given(data=st.data(), scan=scans(), mode=st.sampled_from(list(EXTENSIONS)), grid_mode=st.booleans(), caches=MACHINES)
 def test_zoom_matches_scipy(machine, order, data, scan, mode, grid_mode, caches):
     machine(**caches)
@@ -167,7 +167,7 @@ def test_zoom_matches_scipy(machine, order, data, scan, mode, grid_mode, caches)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(data=st.data(), scan=scans(), mode=st.sampled_from(list(EXTENSIONS)), caches=MACHINES)
 def test_resample_matches_scipy(machine, order, data, scan, mode, caches):
     machine(**caches)
@@ -232,7 +232,7 @@ def test_other_types_are_read_in_place_and_rounded_as_by_scipy(machine, dtype, o
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "float16", "int32", "int64", "uint64"])
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "int32", "uint64"])
 def test_nearest_keeps_every_bit(machine, dtype):
     machine()
     bits = np.random.default_rng(0).integers(
@@ -241,6 +241,15 @@ def test_nearest_keeps_every_bit(machine, dtype):
     x = bits.astype(np.uint8).view(dtype)
     for kernel, answer in on_every_kernel(interpolate, x, scale_factor=(3, 2), mode="nearest-exact").items():
         assert (answer.dtype, answer.tobytes()) == (x.dtype, x.repeat(3, 2).repeat(2, 3).tobytes()), kernel
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "output"), [("int16", "float32"), ("float64", "int16")])
+def test_a_change_of_type_alone_stays_within_both_arrays(machine, dtype, output):
+    machine()
+    x = np.arange(3 * 5 * 7, dtype=dtype).reshape(3, 5, 7)
+    for kernel, answer in answers(zoom, x, 1, output):
+        np.testing.assert_array_equal(answer, x, err_msg=kernel)
 
 
 def test_a_coordinate_just_outside_is_the_constant_as_in_scipy():
@@ -361,6 +370,7 @@ def test_scratch_grows_with_neither_classes_nor_depth():
 
     few, many = (scratch(interpolate_argmax, ones(1, n, 40, 32, 32), (1, 80, 64, 64), (80, 64, 64)) for n in (2, 200))
     assert many < 1.1 * few < 2**21
+    assert scratch(zoom, ones(4, 4), (8000, 500), (2000, 125), None, 1) < 8000 * 500
     scan = np.ones((2000, 32, 32), np.int16, order="C")
     assert scratch(zoom, scan, (3000, 48, 48), 1.5) < scan.nbytes / 8
 

@@ -44,6 +44,12 @@ def test_a_gradient_follows_the_indices_of_its_value_in_any_layout():
     torch.testing.assert_close((gradient * x).sum(), (resized * weights).sum())
 
 
+def test_what_torch_has_and_we_lack_is_refused_by_name():
+    for options in ({"mode": "area"}, {"mode": "bilinear", "antialias": True}):
+        with pytest.raises(perflab.InputError, match=r"(area'|antialias=True) is not supported"):
+            perflab.torch.interpolate(randn(1, 1, 4, 4), 2, **options)
+
+
 def test_bfloat16_comes_back_as_it_went():
     x = randn(1, 2, 3, 4).bfloat16()
     expected = F.interpolate(x.float(), 7, mode="bilinear").bfloat16()

@@ -66,7 +66,7 @@ def argmax_samples(rng: np.random.Generator, device: str) -> list[ArgmaxProblem]
 
 def zoom_samples(rng: np.random.Generator, device: str) -> list[ZoomProblem]:
     """Cubic splines, which only the CPU has. The other orders are as in `interpolate`."""
-    problems = []
+    problems: list[ZoomProblem] = []
     while len(problems) < (FEWER_SAMPLES[device] // 2 if device == "cpu" else 0):
         x, size = _images_or_volumes(rng, most_channels=8)
         if math.prod(x.shape) + x.shape[1] * math.prod(size) < MAX_ELEMENTS // 3:
@@ -84,7 +84,7 @@ def awkward_interpolations(backward: bool = False) -> Iterator[InterpolateProble
 
 def awkward_argmaxes() -> Iterator[ArgmaxProblem]:
     for trilinear in awkward(False):
-        yield ArgmaxProblem.of_logits(*trilinear.inputs, trilinear.size, None, trilinear.align_corners)
+        yield ArgmaxProblem.of_logits(trilinear.inputs[0], trilinear.size, None, trilinear.align_corners)
 
 
 def awkward_zooms() -> Iterator[ZoomProblem]:

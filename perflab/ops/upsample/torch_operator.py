@@ -152,9 +152,9 @@ def through_operator(name: str, source: Any, options: tuple[Any, ...], out: Any,
     if mode:
         aligns = None if align_corners is None else bool(align_corners)
         has_wide_pixels = mode[0] in NEAREST_MODES and wide_pixels(tuple(x.shape), x.stride())
-        settings = mode[0], aligns, bool(recompute), has_wide_pixels
+        settings = [mode[0], aligns, bool(recompute), has_wide_pixels]
     else:
-        settings = bool(align_corners), bool(recompute)
+        settings = [bool(align_corners), bool(recompute)]
     result = _applied(name, x.detach() if name == ARGMAX else x, lengths, scales, *settings, kernel, device)
     return delivered(result, source, out)
 

@@ -121,7 +121,7 @@ def _zoom_call(problem: ZoomProblem, inputs: Sequence[Any]) -> Callable[..., Any
 
 def _resample_call(problem: ResampleProblem, inputs: Sequence[Any]) -> Callable[..., Any]:
     shape, step, origin, order, mode, cval, dtype = problem.options
-    return partial(resample, *inputs, shape, step, origin, order=order, mode=mode, cval=cval, dtype=dtype)
+    return partial(resample, inputs[0], shape, step, origin, order=order, mode=mode, cval=cval, dtype=dtype)
 
 
 def _zoom_peers(problem: ZoomProblem, inputs: Sequence[Any], cleanup: ExitStack) -> dict[str, Peer]:

@@ -171,6 +171,8 @@ def _checked(
         except TypeError:
             raise ArgumentKindError(f"{type_name} must be a NumPy dtype, got {output!r}") from None
         check_type(type_name, output, copies=order == 0 and output == input.dtype)
+        if output.name == "bfloat16" != input.dtype.name:
+            raise TypeError(f"{type_name} can be bfloat16 only if the input is")
     return int(order), mode, float(cval), input.dtype, output, memory_order(input)
 
 

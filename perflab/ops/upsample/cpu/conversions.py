@@ -45,9 +45,12 @@ def converted(e: Emitter, value: ir.Value, pointer: ir.Value) -> ir.Value:
 
 
 def convert_run(source: Pointer, target: Pointer, length: int) -> int:
-    """Both are scratch, so `length` may be rounded up to whole vectors."""
-    for at in range(0, length, lanes_of(source)):
+    lanes = lanes_of(source)
+    whole = length & -lanes
+    for at in range(0, whole, lanes):
         store(target, at, converted(load(source, at), target))
+    if whole < length:
+        store(target, whole, converted(load(source, whole, length - whole), target), length - whole)
     return 0
 
 
@@ -72,9 +75,9 @@ class Transfer(Record):
         self.steps = writes if is_inward else reads
         if pointers and pointers[0].vector != pointers[1].vector:
             stored, computed = pointers if is_inward else pointers[::-1]
-            elements = span_of(extents, self.steps) + stored.lanes
             widening = ceil_divide(np.dtype(stored.element).itemsize, np.dtype(computed.element).itemsize)
-            self.converter, self.spare_at = routine(convert_run, *pointers, 0), reserve(widening * elements)
+            self.converter = routine(convert_run, *pointers, 0)
+            self.spare_at = reserve(widening * span_of(extents, self.steps))
             pointers = stored, stored
         self.box = Box(extents, reads, writes, pointers)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from perflab.backends.cpu.records import compiled
 from perflab.backends.cpu.types import Pointer
-from perflab.backends.cpu.vectors import fma, interleave, lanes_of, load, load_even, splat, store
+from perflab.backends.cpu.vectors import fma, interleave, lanes_of, load, load_each, load_even, splat, store, store_each
 from perflab.ops.upsample.cpu.conversions import converted
 
 
@@ -105,27 +105,38 @@ class Runs(NamedTuple):
 
     @compiled
     def make_line(self, lines: Pointer, step: int, i: int, out: Pointer, length: int) -> None:
-        lanes, (weights, taps), bias = lanes_of(out), self.taps_of(i), splat(out, self.bias[i])
+        self.add_lines(lines, step, self.first[i], i, (0, self.start[i + 1] - self.start[i]), out, length)
+
+    @compiled
+    def add_lines(
+        self, lines: Pointer, step: int, first: int, i: int, taps: tuple[int, int], out: Pointer, length: int
+    ) -> int:
+        """Some of the sum for line i: its `taps` from the one up to the other, which begin with line `first`.
+
+        Unless they are its first taps, `out` holds the sum so far. It gives the line that comes next.
+        """
+        lanes, weights, bias = lanes_of(out), self.weight + self.start[i], splat(out, self.bias[i])
+        (begin, end), number = taps, first
         # Four sums at once hide the latency of each.
         whole = length & (-4 * lanes)
         for at in range(0, whole, 4 * lanes):
-            a = b = c = d = bias
-            number = self.first[i]
-            for k in range(taps):
+            a, b, c, d = load_each(out + at, lanes, 4) if begin else (bias, bias, bias, bias)
+            number = first
+            for k in range(begin, end):
                 line, weight = lines + (number * step + at), weights[k]
                 a = fma(weight, converted(load(line, 0), out), a)
                 b = fma(weight, converted(load(line, lanes), out), b)
                 c = fma(weight, converted(load(line, 2 * lanes), out), c)
                 d = fma(weight, converted(load(line, 3 * lanes), out), d)
                 number = self.after(number)
-            for part, total in enumerate((a, b, c, d)):
-                store(out, at + part * lanes, total)
+            store_each(out + at, lanes, (a, b, c, d))
         for at in range(whole, length, lanes):
-            total, number = bias, self.first[i]
-            for k in range(taps):
+            total, number = load(out, at, length - at) if begin else bias, first
+            for k in range(begin, end):
                 total = fma(weights[k], converted(load(lines, number * step + at, length - at), out), total)
                 number = self.after(number)
             store(out, at, total, length - at)
+        return number
 
     @compiled
     def make_row(self, source: Pointer, inputs: int, out: Pointer) -> None:

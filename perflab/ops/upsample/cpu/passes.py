@@ -167,10 +167,8 @@ class Separable(Resampling):
         source_rows = max(int(counts.max()), 1)
         width = (volumes.source_shape if self.gathers else volumes.output_shape)[4]
         row = width * channels
-        # A conversion runs on to the end of a vector.
         area = round_up(max(rows, source_rows) * row, self.lanes)
-        # A spare vector comes before the first row of the pass along the width, so that the row can repeat its start.
-        self.reserve(3 * area + self.lanes)
+        self.reserve(3 * area)
         staged = Side((row, channels, 1), self.computed)
         if self.gathers:
             extents = source_rows, width, channels
@@ -201,6 +199,8 @@ class Separable(Resampling):
                 return False, 0, side
             return True, self.reserve(rows * own.steps[0]), own
 
+        # A spare vector comes before the first row, so that the row can repeat its start.
+        self.reserve(self.lanes)
         enters, entered_at, entered = place(inputs, before, may_stay=not doubles)
         leaves, resized_at, resized = place(outputs, after, may_stay=True)
         return WidthPass(

@@ -15,6 +15,9 @@ from perflab.core.kernel import Work
 from perflab.ops.upsample.cpu.conversions import converted
 from perflab.ops.upsample.cpu.resampling import STRIP_SIZES, Resampling
 
+# An output takes about so many times as long if each of its inputs must be converted, as integers are.
+CONVERTING_EFFORT = 2.5
+
 
 class Plain(Resampling):
     def plan(self) -> None:
@@ -28,7 +31,8 @@ class Plain(Resampling):
         """The work of all the threads together."""
         volumes = self.volumes
         outputs = math.prod(volumes.output_shape)
-        counts: dict[str, float] = {"elements": outputs, "rows": outputs // volumes.output_shape[4]}
+        effort = CONVERTING_EFFORT if self.stored.vector != self.computed.vector else 1
+        counts: dict[str, float] = {"elements": effort * outputs, "rows": outputs // volumes.output_shape[4]}
         if volumes.backward:
             depth, height, width = volumes.axes
             gathered = volumes.batch * volumes.channels * depth.outputs * height.outputs

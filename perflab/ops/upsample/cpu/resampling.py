@@ -20,7 +20,12 @@ from perflab.ops.upsample.volumes import Resampled, Volumes
 # The counts of rows and of planes that are worth trying.
 STRIP_SIZES = 1, 2, 4, 8, 16, 32, 64, 128
 # Types that move the bits of any element, by its size. The wider two share their copy routines with the blends.
-_CARRIERS = {1: np.dtype(np.uint8), 2: np.dtype(np.uint16), 4: np.dtype(np.float32), 8: np.dtype(np.float64)}
+_CARRIERS: dict[int, np.dtype] = {
+    1: np.dtype(np.uint8),
+    2: np.dtype(np.uint16),
+    4: np.dtype(np.float32),
+    8: np.dtype(np.float64),
+}
 
 
 class Strip(NamedTuple):

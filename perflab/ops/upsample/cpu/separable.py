@@ -14,7 +14,6 @@ from perflab.backends.cpu.design import Rejected
 from perflab.backends.cpu.machine import retyped
 from perflab.backends.cpu.records import compiled
 from perflab.backends.cpu.types import Pointer
-from perflab.backends.cpu.vectors import fma, lanes_of, load, splat, store
 from perflab.core.kernel import Kernel
 from perflab.ops.upsample.cpu.passes import Separable, resize_doubled
 from perflab.ops.upsample.cpu.resampling import Strip
@@ -23,12 +22,18 @@ from perflab.ops.upsample.cpu.resampling import Strip
 MAX_CONTRIBUTORS = 256
 # Input lines that a run of outputs reads beyond its own span: one on each side, and one for rounding.
 OVERLAP = 3
+# Beside so many rows of the result, a pass along the width costs little even if its lanes are mostly empty.
+ENOUGH_ROWS = 128
+# A scan's planes often lie a power of two apart, and a cache holds only so many lines of that kind. So a long sum along
+# the depth takes a few planes at a time, over a run of elements whose sums stay in L1.
+PLANES_AT_ONCE, RUN = 8, 2048
 
 
 class Forward(Separable):
     def fewest_rows(self, is_transposed: bool) -> float:
         overlap = 0 if self.volumes.axes[1].is_kept else OVERLAP
-        return (self.lanes - overlap if is_transposed else overlap + 1) / self.source_per_row
+        source_rows = self.lanes - overlap if is_transposed else overlap + 1
+        return min(source_rows / self.source_per_row, ENOUGH_ROWS)
 
     def planes_read(self) -> float:
         depth, planes = self.volumes.axes[0], self.strips.shape[2] / self.strips.counts[1]
@@ -112,21 +117,24 @@ class Gather(Separable):
         """So many `rows` of output plane d, with no gaps. They are made in the first area, if anything is to do."""
         lines, depth, plane = self.lines, self.tables.depth, self.strips.source[2]
         extents, length = (rows, self.across.inputs, lines.channels), rows * lines.row
+        _, taps = depth.taps_of(d)
         if lines.keeps_depth and not lines.staging.is_needed:
             return retyped(source + d * plane, scratch)
         if lines.keeps_depth:
             lines.staging.copy(source + d * plane, scratch, extents, scratch)
-        elif lines.staging.is_needed:
-            staged, (weights, taps), number = scratch + 2 * lines.area, depth.taps_of(d), depth.first[d]
-            for at in range(0, length, lanes_of(scratch)):
-                store(scratch, at, splat(scratch, depth.bias[d]))
+        elif lines.staging.is_needed and taps:
+            staged, number = scratch + 2 * lines.area, depth.first[d]
             for k in range(taps):
                 lines.staging.copy(source + number * plane, staged, extents, scratch)
-                weight, number = weights[k], depth.after(number)
-                for at in range(0, length, lanes_of(scratch)):
-                    store(scratch, at, fma(weight, load(staged, at, length - at), load(scratch, at)))
-        else:
+                number = depth.add_lines(staged, 0, number, d, (k, k + 1), scratch, length)
+        elif taps <= PLANES_AT_ONCE:
             depth.make_line(source, plane, d, scratch, length)
+        else:
+            for at in range(0, length, RUN):
+                number, run = depth.first[d], min(length - at, RUN)
+                for k in range(0, taps, PLANES_AT_ONCE):
+                    group = k, min(k + PLANES_AT_ONCE, taps)
+                    number = depth.add_lines(source + at, plane, number, d, group, scratch + at, run)
         return scratch
 
     @compiled
