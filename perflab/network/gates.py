@@ -139,8 +139,9 @@ def _prefaced(conv: Node, formula: Elementwise, choice: Choice) -> Prefaced | No
     beside_x = [value for value in formula.inputs if value is not x]
     places = {x: SUMS} | {value: place for place, value in enumerate(beside_x, FIRST_OPERAND)}
     sources = tuple(places[v] if v in places else np.asarray(v.constant).tobytes() for v in operands)
-    own = {each.name: getattr(conv, each.name) for each in fields(conv)} | {"x": x, "parts": formula.parts + conv.parts}
-    prefaced = Prefaced(**own, prologue=epilogue_of(graph, sources, span_of(choice.target)), beside_x=beside_x)
+    prologue = epilogue_of(graph, sources, span_of(choice.target))
+    prefaced = Prefaced(**{each.name: getattr(conv, each.name) for each in fields(conv)})
+    prefaced = replace(prefaced, parts=formula.parts + conv.parts, x=x, prologue=prologue, beside_x=beside_x)
     first, *others = choice.specs(prefaced)[: 1 + len(beside_x)]
     is_contiguous = first.steps[1] == 1 < first.shape[1] and all(spec.steps[1] in (0, 1) for spec in others)
     return prefaced if is_contiguous and math.prod(first.shape[2:]) > 1 else None

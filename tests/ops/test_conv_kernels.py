@@ -238,7 +238,8 @@ def with_depth(problem, taps, stride):
 @given(data=st.data(), small_caches=st.booleans(), depth_stride=st.integers(0, 2))
 def test_a_prologue_makes_the_input_but_not_its_padding(machine, kernel, data, small_caches, depth_stride):
     """From a gate for each image and channel, and a whole array. A bright spot has Winograd pack its window again."""
-    machine(**TINY_CACHES if small_caches else {})
+    vector_unit = {"vector_bytes": 32, "registers": 16} if kernel == "gemm_1x1" else {}
+    machine(**TINY_CACHES if small_caches else {}, **vector_unit)
     problem = replace(data.draw(problems(kernel)), layout="channels_last")
     if depth_stride:
         problem = with_depth(problem, 1 if kernel in ("gemm_taps", "gemm_1x1") else 3, depth_stride)

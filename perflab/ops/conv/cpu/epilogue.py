@@ -70,7 +70,7 @@ class Epilogue:
         table, motions, length, one_row = [], [], box.extents[axes[2]], True
         for i, (place, size) in enumerate(zip(self.places, self.itemsizes, strict=True)):
             own = steps.get(place, Coordinates())
-            strides = own.row * skip[0], own.column * skip[1], own.filter
+            strides: Shape = own.row * skip[0], own.column * skip[1], own.filter
             if place == SUMS:
                 strides = box.writes if i == len(self.places) - 1 else box.reads
             plane, row, step = in_order(strides, axes)
