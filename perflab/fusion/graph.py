@@ -9,11 +9,43 @@ from typing import NamedTuple
 
 import numpy as np
 
-TRANSCENDENTAL = frozenset({
-    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "arcsin", "arccos", "arctan",
-    "arctan2", "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "cbrt", "hypot", "power", "power_by_scalar",
-    "logaddexp", "erf", "erfc", "ndtr", "expit", "gelu", "gelu_tanh", "mish", "silu",
-})  # fmt: skip
+TRANSCENDENTAL = frozenset(
+    {
+        "exp",
+        "exp2",
+        "expm1",
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "sin",
+        "cos",
+        "tan",
+        "arcsin",
+        "arccos",
+        "arctan",
+        "arctan2",
+        "sinh",
+        "cosh",
+        "tanh",
+        "arcsinh",
+        "arccosh",
+        "arctanh",
+        "cbrt",
+        "hypot",
+        "power",
+        "power_by_scalar",
+        "logaddexp",
+        "erf",
+        "erfc",
+        "ndtr",
+        "expit",
+        "gelu",
+        "gelu_tanh",
+        "mish",
+        "silu",
+    }
+)
 # Each gives the position of an extreme, counted in C's order over the reduced axes.
 POSITION_REDUCTIONS = {"argmax": "max", "argmin": "min"}
 # Over the axes that the graph's problem names.

@@ -123,14 +123,17 @@ class Loop:
             return None
         walk = walk._replace(steps=walk.steps[:-1], itemsizes=walk.itemsizes[:-1])
         length, elements = walk.lengths[axis], math.prod(walk.lengths)
+        is_innermost = axis == 0
         is_lone = len(graph.reductions) == 1 and len(problem.kept) == len(graph.outputs)
-        if length <= (TALLEST_LONE_STRIP if is_lone and axis else TALLEST_STRIP) or elements <= TASK_ELEMENTS:
+        tallest = TALLEST_LONE_STRIP if is_lone and not is_innermost else TALLEST_STRIP
+        if length <= tallest or elements <= TASK_ELEMENTS:
             return min(self._options(graph, walk, places, axis, whole=True), key=_cycles)
-        if axis or not (length <= TASK_ELEMENTS or (length <= LONGEST_ROW and elements >= ENOUGH_ROWS * length)):
+        is_one_task = length <= TASK_ELEMENTS or (length <= LONGEST_ROW and elements >= ENOUGH_ROWS * length)
+        if not (is_innermost and is_one_task):
             return None
         # Tiles of such long rows would not stay in cache.
         plain = self._options(graph, walk, places, axis, whole=True)[0]
-        return None if "strided" in plain.variant.motions and elements > TASK_ELEMENTS else plain
+        return None if "strided" in plain.variant.motions else plain
 
     def _add_one_by_one(self, graph: Graph, operands: list[int], outputs: list[int]) -> None:
         problem = self._problem
@@ -153,7 +156,7 @@ class Loop:
         axis = 0 if reduced[0] == 0 and walk.lengths[0] >= LONG_ROW else max(reduced, key=walk.lengths.__getitem__)
         if len(reduced) == 1:
             stage = min(self._options(graph, walk, places, axis), key=_cycles)
-            if stage.tiling.pieces[stage.tiling.reduced or 0] == 1:
+            if stage.tiling.partial_results == 1:
                 return self._add(stage, places)
         # Each block along the axis has its own array of partial results, which lies in the order of the walk.
         function, _, dtype = graph.steps[graph.outputs[0]]
@@ -161,7 +164,7 @@ class Loop:
         steps = [0 if n == 1 else math.prod(lengths[:each]) * dtype.itemsize for each, n in enumerate(lengths)]
         stage = min(self._options(graph, walk._replace(steps=[*walk.steps[:-1], steps]), places, axis), key=_cycles)
         steps[axis] = math.prod(lengths) * dtype.itemsize
-        lengths[axis] = stage.tiling.pieces[stage.tiling.reduced or 0]
+        lengths[axis] = stage.tiling.partial_results
         partials = self._temporary(Spec(tuple(lengths), tuple(steps), dtype))
         self._add(stage, [*places[:-1], partials], steps[axis])
         order = [axis, *(each for each in reversed(range(len(lengths))) if each != axis)]
@@ -199,10 +202,9 @@ class Loop:
         return next(each for each in narrower if round_up(length, each.lanes) <= 1.2 * least)
 
     def _add(self, stage: Stage, places: list[int], partial_bytes: int = 0) -> None:
-        threads = (
-            1 if self._problem.one_thread else threads_for(_cycles(stage), bytes_moved(stage.tiling), self._target)
-        )
-        threads = min(threads, stage.tiling.tasks)
+        threads = min(threads_for(_cycles(stage), bytes_moved(stage.tiling), self._target), stage.tiling.tasks)
+        if self._problem.one_thread:
+            threads = 1
         self._stages.append((stage, threads))
         self.variants.append(stage.variant)
         self.jobs.append((partial(stage.job, threads, partial_bytes), [n for n in places if n != POSITIONS]))

@@ -28,8 +28,13 @@ _INSTRUCTIONS = {
     (operator.rshift,): ("", "ashr", "lshr"),
 }
 _COMPARISONS = {
-    operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.ge: ">=", operator.eq: "==", operator.ne: "!=",
-}  # fmt: skip
+    operator.lt: "<",
+    operator.le: "<=",
+    operator.gt: ">",
+    operator.ge: ">=",
+    operator.eq: "==",
+    operator.ne: "!=",
+}
 _PAIRS = [[VectorType, VectorType], [VectorType, types.Number], [types.Number, VectorType]]
 
 

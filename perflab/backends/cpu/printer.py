@@ -21,9 +21,21 @@ from perflab.loops.schedule import Schedule
 Spec = TypeVar("Spec")
 
 _PRIMITIVES = (
-    "as_wide_as", "broadcast", "clamp", "first_lanes", "fma", "gather", "load", "load_even", "permute", "prefetch",
-    "scatter", "select", "splat", "store",
-)  # fmt: skip
+    "as_wide_as",
+    "broadcast",
+    "clamp",
+    "first_lanes",
+    "fma",
+    "gather",
+    "load",
+    "load_even",
+    "permute",
+    "prefetch",
+    "scatter",
+    "select",
+    "splat",
+    "store",
+)
 # Underscores keep these clear of the names in a nest.
 _GLOBALS: dict[str, Any] = {f"_{name}": getattr(vectors, name) for name in _PRIMITIVES} | {
     "_pointer_at": pointer_at,

@@ -24,6 +24,8 @@ from perflab.core.layout import Shape, ceil_divide
 MAX_SHUFFLED_LANES = 16
 # A square that is less full than this costs more than moving its elements one at a time.
 LEAST_SQUARE_SHARE = 0.15
+# The processor's own prefetcher does not get ahead of short rows that are taken in bursts, so a copy asks for them.
+ELEMENTS_AHEAD = 1024
 
 
 class Copy(NamedTuple):
@@ -109,7 +111,7 @@ def copy_squares(source: Pointer, target: Pointer, extents: Shape, reads: Shape,
     lanes, (planes, rows, length) = lanes_of(source), extents
     follows_source = abs(reads[1]) >= abs(writes[2])
     bands, band = (rows, length) if follows_source else (length, rows)
-    apart = reads[1] if follows_source else writes[2]
+    apart, close = (reads[1], writes[2]) if follows_source else (writes[2], reads[1])
     for plane in range(planes):
         first_read, first_write = source + plane * reads[0], target + plane * writes[0]
         far = first_read if follows_source else first_write
@@ -124,6 +126,8 @@ def copy_squares(source: Pointer, target: Pointer, extents: Shape, reads: Shape,
                 # A square at the edge moves back to be whole, and copies some elements again.
                 row, i = max(min(row, rows - lanes), 0), max(min(i, length - lanes), 0)
                 read, write = first_read + (row * reads[1] + i), first_write + (i * writes[2] + row)
+                if start == 0 and close <= 4 * lanes:
+                    _ask_ahead(write if follows_source else read, close, lanes)
                 transpose(read, reads[1], write, writes[2], rows - row, length - i)
     return 0
 
@@ -157,6 +161,7 @@ def copy_zipping(source: Pointer, target: Pointer, extents: Shape, reads: Shape,
     for plane in range(planes):
         read, write = source + plane * reads[0], target + plane * writes[0]
         for i in range(0, whole, lanes):
+            _ask_ahead(write + i * fields, fields, lanes)
             store(write, i * fields, _load_fields(read + i, reads[1], write))
         if whole < length:
             left = length - whole
@@ -203,6 +208,11 @@ def copy_counting(source: Pointer, target: Pointer, extents: Shape, reads: Shape
             for i in range(0, length, lanes):
                 store(write, i, numbers + i * reads[2], length - i)
     return 0
+
+
+def _ask_ahead(start: Pointer, vectors: int, lanes: int) -> None:
+    for vector in range(vectors):
+        prefetch(start, ELEMENTS_AHEAD + vector * lanes)
 
 
 @primitive(lambda pointer, step, zipped, fields, count=None: types.none)

@@ -35,7 +35,7 @@ class Tiling:
 
     If it `is_flat`, the first two make one long row between them, and the third goes from row to row. `reduced` is the
     axis of a reduction, and `whole` says that no block may end inside it. The arrays from `inputs` on are written.
-    `tiled` are those that go through a tile.
+    `tiled` are those that go through a tile. One that is `counted` has no memory: each element is its own offset.
     """
 
     def __init__(
@@ -61,6 +61,11 @@ class Tiling:
         task_elements = 4 * TASK_ELEMENTS if tiled and math.prod(walk.lengths) > 64 * TASK_ELEMENTS else TASK_ELEMENTS
         self.blocks_per_task = max(task_elements // math.prod(self.block), 1)
         self.tasks = ceil_divide(self.blocks, self.blocks_per_task)
+
+    @property
+    def partial_results(self) -> int:
+        """How many blocks share each result of the reduction."""
+        return 1 if self.reduced is None else self.pieces[self.reduced]
 
     @cached_property
     def seen(self) -> Walk:
@@ -151,10 +156,8 @@ class Tiling:
             grown = [*block]
             grown[axis] = min(2 * block[axis], lengths[axis])
             room = self.target.l2_bytes // 8 if run < LONG_RUN else self.target.l1_bytes // 2
-            if (
-                sum(self.tile_bytes(array, grown) for array in self.tiled) > room
-                or math.prod(grown) > 2 * TASK_ELEMENTS
-            ):
+            size = sum(self.tile_bytes(array, grown) for array in self.tiled)
+            if size > room or math.prod(grown) > 2 * TASK_ELEMENTS:
                 break
             block = grown
         return tuple(block)
@@ -187,7 +190,8 @@ def tilings(
     needed = [] if reduced is None else [reduced]
     yield tiling([*dict.fromkeys([0, *needed, 1, 2])][:3], may_copy=False)
     is_short = lengths[0] < LONG_ROW and lengths[1] > 1
-    if math.prod(lengths) < MANY_ELEMENTS or not (is_short or not all(_runs_along_rows(walk, n) for n in arrays)):
+    is_crossed = not all(_runs_along_rows(walk, n) for n in arrays)
+    if math.prod(lengths) < MANY_ELEMENTS or not (is_short or is_crossed):
         return
     fastest = [axis for n in arrays if n not in counted for axis in walk.in_memory_order(n)[:1]]
     longer = [1, max(range(len(lengths)), key=lengths.__getitem__)] if is_short else []

@@ -10,9 +10,14 @@ from perflab.backends.cpu.maths.primitives import where
 from perflab.backends.cpu.types import Emitter, Vector, Vectors, VectorType, primitive
 
 __all__ = [
-    "compensated", "compensated_sum", "compensated_sum_of_lanes", "max_of_lanes", "min_of_lanes", "rounded",
+    "compensated",
+    "compensated_sum",
+    "compensated_sum_of_lanes",
+    "max_of_lanes",
+    "min_of_lanes",
+    "rounded",
     "sum_of_lanes",
-]  # fmt: skip
+]
 
 
 def _halves(e: Emitter, vector: ir.Value) -> list[ir.Value]:
