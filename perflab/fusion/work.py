@@ -63,10 +63,9 @@ def bytes_moved(tiling: Tiling) -> int:
 def scattered_runs(tiling: Tiling) -> Work:
     """The sweeps that start far from where the last one ended, each of which waits for memory."""
     walk, runs = tiling.walk, 0.0
-    for array in range(len(walk.steps)):
+    for array, (run, onward) in tiling.runs(tiling.block).items():
         size = walk.size_of(array)
-        run, onward = tiling.run_of(array, tiling.block)
-        if array not in tiling.counted and (onward != tiling.advancing or run < LONG_RUN):
+        if onward != tiling.advancing or run < LONG_RUN:
             runs += size / max(run, CACHE_LINE) * missed_share(size, tiling.target.l2_bytes)
     return {"scattered runs": runs}
 

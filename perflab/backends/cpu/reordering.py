@@ -106,7 +106,8 @@ def plan_copy(
 def copy_squares(source: Pointer, target: Pointer, extents: Shape, reads: Shape, writes: Shape) -> int:
     """For a last axis that is contiguous in the source, and a middle one that is in the target.
 
-    It goes in bands along the side whose lines lie further apart, and asks for the next band meanwhile.
+    It goes in bands along the side whose lines lie further apart. If that is the target, it asks for the next band
+    meanwhile, since stores wait for their lines one at a time.
     """
     lanes, (planes, rows, length) = lanes_of(source), extents
     follows_source = abs(reads[1]) >= abs(writes[2])
@@ -114,14 +115,13 @@ def copy_squares(source: Pointer, target: Pointer, extents: Shape, reads: Shape,
     apart, close = (reads[1], writes[2]) if follows_source else (writes[2], reads[1])
     for plane in range(planes):
         first_read, first_write = source + plane * reads[0], target + plane * writes[0]
-        far = first_read if follows_source else first_write
         for start in range(0, bands, lanes):
             # After the last band comes the first again, in the block that lies further along it.
             coming, further = (start + lanes, 0) if start + lanes < bands else (0, band)
             for along in range(0, band, lanes):
-                if abs(apart) > 4 * lanes:
+                if not follows_source and abs(apart) > 4 * lanes:
                     for line in range(coming, min(coming + lanes, bands)):
-                        prefetch(far, line * apart + further + along)
+                        prefetch(first_write, line * apart + further + along)
                 row, i = (start, along) if follows_source else (along, start)
                 # A square at the edge moves back to be whole, and copies some elements again.
                 row, i = max(min(row, rows - lanes), 0), max(min(i, length - lanes), 0)

@@ -27,7 +27,11 @@ MANY_ELEMENTS = 4096
 # A block of a reduction down the columns is at least this tall, so that its partial results are few.
 LEAST_HEIGHT = 32
 # Memory gives its full speed only to runs of about this many bytes.
-LONG_RUN = 1024
+LONG_RUN = 8192
+# A copy has about this many reads under way at once, so it minds short runs less than a loop does.
+READS_UNDER_WAY = 32
+# Blocks grow beyond a task's size only while there are this many to share out.
+LEAST_BLOCKS = 8
 
 
 class Tiling:
@@ -97,8 +101,20 @@ class Tiling:
         spans = (step * extent for step, extent in zip(self._tile_steps(array, block), block, strict=True))
         return max(*spans, self.walk.itemsizes[array])
 
-    def run_of(self, array: int, block: Sequence[int]) -> tuple[int, int | None]:
-        """The bytes of an array that a block takes in one sweep, and the axis along which that could go further."""
+    def runs(self, block: Sequence[int]) -> dict[int, tuple[int, int | None]]:
+        """For each array beyond the first cache: the bytes of it that a block takes in one sweep, and the axis along
+        which that could go further. A run that a copy reads from the last cache counts as longer than it is.
+        """
+        found = {}
+        for array in range(len(self.walk.steps)):
+            size = self.walk.size_of(array)
+            if size > self.target.l1_bytes and array not in self.counted:
+                run, axis = self._run_of(array, block)
+                is_hidden = array in self.tiled and array < self.inputs and size <= self.target.l3_bytes // 4
+                found[array] = run * READS_UNDER_WAY if is_hidden else run, axis
+        return found
+
+    def _run_of(self, array: int, block: Sequence[int]) -> tuple[int, int | None]:
         walk, run = self.walk, self.walk.itemsizes[array]
         for axis in walk.in_memory_order(array):
             step = abs(walk.steps[array][axis])
@@ -149,15 +165,17 @@ class Tiling:
         if self.reduced is not None:
             least[self.reduced] = max(least[self.reduced], LEAST_HEIGHT)
         block = [lengths[axis] if axis == self._whole else min(least[axis], lengths[axis]) for axis in range(3)]
-        large = [array for array in range(len(walk.steps)) if walk.size_of(array) > self.target.l1_bytes]
+        most = min(4 * TASK_ELEMENTS, max(math.prod(lengths) // LEAST_BLOCKS, TASK_ELEMENTS))
         while unfinished := [axis for axis in range(3) if block[axis] < lengths[axis]]:
-            runs = [self.run_of(array, block) for array in large]
+            runs = self.runs(block).values()
             run, axis = min(((run, axis) for run, axis in runs if axis is not None), default=(LONG_RUN, unfinished[0]))
             grown = [*block]
             grown[axis] = min(2 * block[axis], lengths[axis])
-            room = self.target.l2_bytes // 8 if run < LONG_RUN else self.target.l1_bytes // 2
+            # With one axis left to cut, each block takes up its runs where the last left off, so they can be shorter.
+            is_scattered = run < (LONG_RUN if len(unfinished) > 1 else LONG_RUN // 8)
+            room = self.target.l2_bytes // 3 if is_scattered else self.target.l1_bytes // 2
             size = sum(self.tile_bytes(array, grown) for array in self.tiled)
-            if size > room or math.prod(grown) > 2 * TASK_ELEMENTS:
+            if size > room or math.prod(grown) > most:
                 break
             block = grown
         return tuple(block)
