@@ -109,10 +109,11 @@ def _cpu_samples(rng: np.random.Generator) -> Iterator[FusedProblem]:
         for length in map(int, rng.permutation(lengths)[:2]):
             rows = max(int(2**power * rng.uniform(0.7, 1.4)) // length, 2)
             shape, plain, turned = (rows, length), array(rows, length, length), array(rows, length, 1, rows)
-            yield FusedProblem(gated if rng.random() < 0.5 else add, shape, (plain, plain))
+            # Beyond the caches a lone pass hides its arithmetic, which would then look cheap for every loop.
+            yield FusedProblem(gated if power < 18 else add, shape, (plain, plain))
             yield FusedProblem(add, shape, (plain, turned if rng.random() < 0.7 else array(1, length, length)))
             axes = (int(rng.random() < 0.7),)
-            if rng.random() < 0.5:
+            if rng.random() < 0.7:
                 yield FusedProblem(softmax, shape, (plain,), axes=axes)
             else:
                 yield FusedProblem(dot, shape, (plain, plain), axes=axes, kept=frozenset({0}))
