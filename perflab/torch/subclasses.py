@@ -106,9 +106,8 @@ class _Stage(Interceptor):
         with torch._C.DisableTorchFunctionSubclass():
             leaves = _leaves([*args, *kwargs.items()])
             numbers = [self.number_of(leaf) if isinstance(leaf, torch.Tensor) else None for leaf in leaves]
-            shadows: dict[int | None, Any] = {
-                number: leaf for number, leaf in zip(numbers, leaves, strict=True) if number is not None
-            }
+            shadows = dict(zip(numbers, leaves, strict=True))
+            shadows.pop(None, None)
             if not shadows or target in _SAME_TENSOR:
                 return target(*args, **kwargs)
             # By text, since 1, 1.0 and True are equal.
