@@ -26,7 +26,8 @@ class WhySlow(Notebook):
         return {"effort": self._effort_name, "progress": shows_progress()}
 
     def finding(self, report: Diagnosis) -> None:
-        self._finding(" ".join(report.summary()))
+        sentences = report.summary()
+        self._finding(" ".join(sentences[:2]), *sentences[2:])
 
     def source(self, report: Diagnosis) -> HTML:
         return HTML(displays.marked_source(report))
