@@ -120,6 +120,14 @@ def test_an_activation_is_within_3_ulp_of_its_argument(name, dtype):
     assert not got[(x < -800) & plain].any()
 
 
+def test_the_activations_agree_on_a_gpu(gpu):
+    x = np.concatenate([np.linspace(-120, 120, 961), [np.inf, -np.inf, np.nan]]).astype(np.float32)
+    for name, formula in ACTIVATIONS.items():
+        graph = Graph((Step("operand", (0,), x.dtype), Step(name, (0,), x.dtype)), (1,))
+        with np.errstate(all="ignore"):
+            np.testing.assert_allclose(run_graph(graph, x.shape, x, device="cuda"), formula(x), rtol=1e-6, atol=1e-6)
+
+
 def test_logaddexp():
     """Near a result of zero its terms cancel, in NumPy as here, so float64 is held to the size of the terms."""
     fused = perflab.fuse(np.logaddexp, strict=True)
