@@ -217,7 +217,7 @@ class Part(Transparent):
         result, times = verify(partial(self._result_of, ready), forward, plain, expected)
 
         def run_pass() -> None:
-            _holds(ready, plain, look_inside=self.nested)
+            _holds(ready, plain, look_inside=self.nested or self.model.is_lent)
             self._result_of(ready, plain)
 
         times = raced(run_pass, partial(forward, *plain.args, **plain.kwargs), times, torch.get_num_threads())
