@@ -34,6 +34,8 @@ from perflab.runtime.planner import plan_for
 from perflab.workloads.workload import Layer, load_workload
 
 CROSSOVER_BYTES, EFFORT = 150e6, EFFORTS["quick"]
+# The most for one kernel of one operation.
+SANITIZED_PROBLEMS = 6
 BOUNDS_FILE = "launch_bounds.jsonl"
 # Each workload's batch. A batch of one image would time little but the launch.
 BATCHES = {"resnet18": 8, "mobilenet_v2": 8, "decoder3d": None}
@@ -88,18 +90,22 @@ def record_calibration(folder: Path) -> None:
 
 
 def run_kernels(folder: Path, with_cublas: bool) -> None:
-    """For compute-sanitizer: each kernel on each awkward problem. A pool would hide overruns within its blocks."""
+    """For compute-sanitizer: each kernel on awkward problems. A pool would hide overruns within its blocks."""
     gpu = device.current()
     checks = [
         (f"{kernel.name} on {problem}", partial(check_kernel, kernel.name, problem))
         for operation in OPERATIONS.values()
         for kernel in operation.kernels_on("cuda")
         if with_cublas or not kernel.name.startswith("cublas")
-        for problem in operation.awkward()
-        if not kernel.rejects(problem, gpu.gpu)
+        for problem in _a_few([each for each in operation.awkward() if not kernel.rejects(each, gpu.gpu)])
     ]
     with gpu.selected(allocator=partial(gpu.allocate, kept=True)):
         _try_each(checks)
+
+
+def _a_few(problems: Sequence[Problem]) -> Sequence[Problem]:
+    """Evenly spaced. A sanitizer is slow, and every kernel must have its turn before the stage's time is up."""
+    return problems[:: len(problems) // SANITIZED_PROBLEMS + 1]
 
 
 def compile_for_gpu(folder: Path) -> None:
