@@ -12,7 +12,7 @@ import numpy as np
 
 from perflab.backends.cpu.memory import aligned_empty
 from perflab.backends.cpu.nests import NestRunner
-from perflab.core.errors import ScheduleError
+from perflab.core.errors import ArgumentKindError, ScheduleError
 from perflab.loops.interpreter import Visit, run_program
 from perflab.loops.lowering import lower
 from perflab.loops.nest import Buffer, Nest, axis, exp, maximum
@@ -87,7 +87,7 @@ class CompiledSchedule:
     def __init__(self, schedule: Schedule, dtype: Any = np.float32) -> None:
         self._dtype = np.dtype(dtype)
         if self._dtype not in _TYPES:
-            raise TypeError(f"dtype must be float32 or float64, got {self._dtype}")
+            raise ArgumentKindError(f"dtype must be float32 or float64, got {self._dtype}")
         self._buffers = _buffers(schedule)
         self._runner = NestRunner(lower(schedule), [buffer.name for buffer in self._buffers], self._dtype)
         self.source = self._runner.source
@@ -107,7 +107,7 @@ def _shape(buffer: Buffer) -> tuple[int, ...]:
 def _buffers(schedule: Schedule) -> list[Buffer]:
     """The inputs, then the output."""
     if not isinstance(schedule, Schedule):
-        raise TypeError(f"schedule must be a Schedule, got {type(schedule).__name__}; write Schedule(nest)")
+        raise ArgumentKindError(f"schedule must be a Schedule, got {type(schedule).__name__}; write Schedule(nest)")
     return [*schedule.nest.inputs, schedule.nest.output.buffer]
 
 
@@ -116,16 +116,21 @@ def _checked(buffers: list[Buffer], arrays: dict[str, np.ndarray], dtype: np.dty
     *inputs, output = buffers
     names = [buffer.name for buffer in buffers]
     if set(arrays) | {output.name} != set(names):
-        raise TypeError(f"the nest reads {names[:-1]} and writes {output.name!r}, but got arrays named {list(arrays)}")
+        raise ArgumentKindError(
+            f"the nest reads {names[:-1]} and writes {output.name!r}, but got arrays named {list(arrays)}"
+        )
     for buffer in buffers:
         if buffer.name not in arrays:
             continue
         array = arrays[buffer.name]
         if not isinstance(array, np.ndarray) or array.dtype not in (_TYPES if dtype is None else [dtype]):
             wanted, got = dtype or "float32 or float64", getattr(array, "dtype", type(array).__name__)
-            raise TypeError(f"{buffer.name} must be a NumPy array of {wanted}, got {got}")
+            raise ArgumentKindError(f"{buffer.name} must be a NumPy array of {wanted}, got {got}")
         if array.shape != _shape(buffer):
-            raise ValueError(f"{buffer.name} has shape {array.shape}, but its buffer has shape {buffer.shape}")
+            raise ScheduleError(
+                f"{buffer.name} has shape {array.shape}, but its buffer has shape {buffer.shape}. "
+                "A schedule is for one shape, so state the nest again for another"
+            )
         dtype = array.dtype
 
     out = arrays.get(output.name)
@@ -133,6 +138,6 @@ def _checked(buffers: list[Buffer], arrays: dict[str, np.ndarray], dtype: np.dty
         out = aligned_empty(_shape(output), dtype or _TYPES[0], what="the output")
         out[...] = 0
     elif not (out.flags.c_contiguous and out.flags.writeable):
-        raise ValueError(f"{output.name} is written, so it must be contiguous and writable")
+        raise ScheduleError(f"{output.name} is written, so it must be contiguous and writable")
     sources = {buffer.name: np.ascontiguousarray(arrays[buffer.name]) for buffer in inputs}
     return {name: a.copy() if np.may_share_memory(a, out) else a for name, a in sources.items()} | {output.name: out}

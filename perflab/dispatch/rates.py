@@ -9,7 +9,7 @@ import math
 import re
 import socket
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -253,6 +253,18 @@ def cpu_rates(own: Calibration | None, threads: int) -> tuple[Rates, str]:
     nearest = own.nearest(threads)
     source = f"this machine's calibration at {nearest} thread(s)" + (_BUSY if nearest in own.busy else "")
     return _overlaid(defaults, own.rates[nearest]), source
+
+
+def with_defaults_named(source: str, own: Calibration | None, threads: int, kernels: Collection[str]) -> str:
+    """`source`, from `cpu_rates`, made true of these `kernels`: a calibration may lack some, or all of them."""
+    if own is None or not own.rates:
+        return source
+    lacking = sorted(name for name in kernels if not own.rates[own.nearest(threads)].get(name))
+    if not lacking:
+        return source
+    if len(lacking) == len(kernels):
+        return cpu_rates(None, threads)[1]
+    return f"{source}, with default rates for {len(lacking)} of the {len(kernels)} kernels"
 
 
 def gpu_rates(own: Calibration | None, gpu: Gpu, names: Iterable[str]) -> tuple[Rates, str]:

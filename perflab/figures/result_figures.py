@@ -1,6 +1,6 @@
 """Figures of a table of measurements, whatever the operation."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import geometric_mean
 from typing import Any
 
@@ -11,7 +11,7 @@ from IPython.display import HTML
 
 from perflab.core.operation import OPERATIONS
 from perflab.dispatch.plan import Plan, finite
-from perflab.figures import style
+from perflab.figures import style, tables
 from perflab.figures.shapes import in_words
 
 
@@ -121,6 +121,11 @@ def plan_bars(plan: Plan, problem: str = "") -> go.Figure:
         f"modelled, from {plan.rates}",
         height=max(340, 190 + 24 * len(eligible)),
     )
+
+
+def against_peers(seconds: Mapping[str, float]) -> str:
+    """Such as "perflab takes 2.00 ms and torch takes 3.00 ms"."""
+    return tables.listed([f"{name} takes {tables.duration(each)}" for name, each in seconds.items()])
 
 
 def kernels_table(names: Iterable[str]) -> Any:

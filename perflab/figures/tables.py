@@ -20,6 +20,16 @@ def paragraphs(sentences: Sequence[str]) -> str:
     return "".join(f"<p>{as_text(sentence)}</p>" for sentence in sentences)
 
 
+def counted(number: int, noun: str) -> str:
+    """Such as "1 lane" or "8 lanes"."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def listed(names: Sequence[str]) -> str:
+    """Such as "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
 def ratio(value: float) -> str:
     """To three significant figures, with no exponent."""
     if value >= 99.95:

@@ -1,5 +1,6 @@
 """The compare_runs notebook: before and after."""
 
+import html
 import tempfile
 from functools import cached_property
 from pathlib import Path
@@ -10,11 +11,12 @@ import plotly.graph_objects as go
 from IPython.display import HTML
 
 from perflab.core.errors import InputError
-from perflab.figures import style
+from perflab.figures import style, tables
 from perflab.lab.base import parameters
 from perflab.lab.base.notebook import Notebook, shows_progress
 from perflab.lab.base.replay import Recorded
 from perflab.measure.comparison import ALL_LAYERS, Comparison, compare, compare_measurements, no_comparison
+from perflab.measure.gate import SUMMARY
 from perflab.measure.records import shortfall
 from perflab.measure.sweeps import benchmark
 from perflab.workloads.workload import load_workload
@@ -25,6 +27,8 @@ VERDICTS = {
     "no clear change": (style.GREY, "circle"),
     "too noisy": (style.ORANGE, "x"),
 }
+# The finding names at most so many of the rows that are slower.
+MAX_NAMED = 3
 
 
 class CompareRuns(Notebook):
@@ -63,6 +67,8 @@ class CompareRuns(Notebook):
     def comparison(self) -> Comparison:
         if self._workload is None:
             before, after = self._sides.values()
+            if reasons := _reasons_of_empty_gate(before, after):
+                return no_comparison(self._threshold, *reasons)
             if not self._picks_runs:
                 return compare(before.path, after.path, self._threshold)
             if cut := [side for side, recorded in self._sides.items() if shortfall(recorded.measurements)]:
@@ -86,18 +92,29 @@ class CompareRuns(Notebook):
         return self.comparison.table
 
     def finding(self) -> None:
-        is_total = self.results.layer == ALL_LAYERS
-        layers, sentences = self.results[~is_total], [f"{self.comparison.verdict.capitalize()}."]
-        for total in self.results[is_total].itertuples():
-            sentences.append(f"All layers together: {total.change:+z.0%}, {total.verdict}.")
-        if len(layers):
-            slower, faster = ((layers.verdict == verdict).sum() for verdict in ("slower", "faster"))
-            others = "" if self.comparison.paired else f", and {len(self._changed())} with another kernel"
-            sentences.append(f"Each taken alone: {slower} clearly slower, {faster} clearly faster{others}.")
+        notes = list(self.comparison.notes)
+        if self.comparison.verdict == "regression":
+            text = f"There is a regression: {self._slower_rows()}."
+        elif self.comparison.verdict == "no regression":
+            faster = ((self.results.verdict == "faster") & (self.results.layer != ALL_LAYERS)).sum()
+            text = f"There is no regression: no {self._subject} is clearly slower."
+            if faster:
+                text += f" The new run is clearly faster on {tables.counted(faster, self._subject)}."
+        else:
+            # Where anything was timed, the first note says how much, and the doubts follow it.
+            reason = notes.pop(0 if self.results.empty else 1)
+            text = f"The runs could not be compared. {reason}"
         sides = [f"{side.capitalize()}: {recorded}." for side, recorded in self._sides.items()]
-        self._finding(
-            " ".join([*sentences, *self.comparison.notes, *(sides or ["These are two runs of the same code."])])
-        )
+        self._finding(text, *notes, *(sides or ["These are two runs of the same code."]))
+
+    def _slower_rows(self) -> str:
+        slower = self.results[self.results.verdict == "slower"].sort_values("change", ascending=False)
+        layers, total = slower[slower.layer != ALL_LAYERS], slower[slower.layer == ALL_LAYERS]
+        parts = [f"{row.layer} is {row.change:.0%} slower" for row in layers.head(MAX_NAMED).itertuples()]
+        if len(layers) > MAX_NAMED:
+            parts.append(f"the table has {len(layers) - MAX_NAMED} more")
+        parts += [f"all layers together are {change:.0%} slower" for change in total.change]
+        return tables.listed(parts)
 
     @property
     def _provenance(self) -> str:
@@ -117,8 +134,8 @@ class CompareRuns(Notebook):
         rows = [
             {
                 self._subject: row.layer,
-                "old µs": f"{row.old_seconds * 1e6:,.1f}",
-                "new µs": f"{row.new_seconds * 1e6:,.1f}",
+                "old": tables.duration(row.old_seconds),
+                "new": tables.duration(row.new_seconds),
                 "change": f"{row.change:+z.0%}",
                 "interval": f"{row.low:+z.0%} to {row.high:+z.0%}",
                 "verdict": row.verdict,
@@ -208,3 +225,12 @@ class CompareRuns(Notebook):
 
     def _layer_axis(self) -> dict[str, Any]:
         return style.layer_axis(self.results.layer, self._subject)
+
+
+def _reasons_of_empty_gate(old: Recorded, new: Recorded) -> list[str]:
+    """A gate that could time nothing leaves two empty files, and says why only in the summary beside them."""
+    summary = new.path.with_name(SUMMARY)
+    if old.measurements or new.measurements or not summary.is_file():
+        return []
+    heading, *paragraphs = summary.read_text("utf-8", "replace").strip().split("\n\n")
+    return list(map(html.unescape, paragraphs)) if heading.endswith("could not compare") else []

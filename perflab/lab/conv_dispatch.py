@@ -1,6 +1,5 @@
 """The conv_dispatch notebook: which kernel each layer gets, why, and whether that was right."""
 
-import math
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -64,12 +63,17 @@ class ConvDispatch(Notebook):
     def finding(self) -> None:
         totals, table = network_seconds(self.results), regrets(self.results, FIXED_RULE)
         means = table.groupby("policy").regret.agg(geometric_mean)
-        peers = "".join(f", {name} {seconds * 1e3:.2f} ms" for name, seconds in totals.items() if name != "perflab")
+        others = [
+            f"With {name}, it is {means[policy] - 1:.1%} slower."
+            for policy, name in (("fixed rule", "a fixed rule"), ("best single kernel", "the best single kernel"))
+            if policy in means
+        ]
         self._finding(
-            f"The conv layers of {self._workload.name} take perflab {totals['perflab'] * 1e3:.2f} ms{peers}, each call "
-            f"timed from Python. The cost model's choices are on average {means['cost model'] - 1:.1%} slower than the "
-            f"fastest kernel; a fixed rule's {means.get('fixed rule', math.nan) - 1:.1%}, and the best single kernel "
-            f"{means['best single kernel'] - 1:.1%}." + "".join(f" Left out {note}." for note in self._workload.skipped)
+            f"For the conv layers of {self._workload.name}, {result_figures.against_peers(totals)}. On average, the "
+            f"kernel that the cost model chooses is {means['cost model'] - 1:.1%} slower than the fastest one.",
+            *others,
+            *(f"Left out {note}." for note in self._workload.skipped),
+            "Each call is timed from Python.",
         )
 
     def kernels(self) -> Any:

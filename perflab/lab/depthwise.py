@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 
 from perflab.core.errors import InputError
 from perflab.core.layout import LAYOUTS
-from perflab.figures import result_figures, style
+from perflab.figures import result_figures, style, tables
 from perflab.lab.base import parameters
 from perflab.lab.base.notebook import Notebook
 from perflab.loops.schedule import Schedule
@@ -64,11 +64,12 @@ class Depthwise(Notebook):
 
     def finding(self) -> None:
         chosen, totals = self.results[self.results.chosen], network_seconds(self.results)
-        peers = "".join(f", {name} {seconds * 1e3:.2f} ms" for name, seconds in totals.items() if name != "perflab")
         self._finding(
-            f"Over {len(chosen)} depthwise layers the chosen kernels run {geometric_mean(chosen.speed_up):.2f} "
-            f"times as fast as the generic one, at {geometric_mean(chosen.share_of_limit):.0%} of the machine's limit. "
-            f"In all they take perflab {totals['perflab'] * 1e3:.2f} ms{peers}, each call timed from Python."
+            f"On {tables.counted(len(chosen), 'depthwise layer')}, the chosen kernels run "
+            f"{geometric_mean(chosen.speed_up):.2f} times as fast as the generic one, and reach "
+            f"{geometric_mean(chosen.share_of_limit):.0%} of the machine's limit. "
+            f"In all, {result_figures.against_peers(totals)}.",
+            "Each call is timed from Python.",
         )
 
     def kernels(self) -> Any:

@@ -1,6 +1,6 @@
 """The device_crossover notebook: from what size a GPU beats the CPU, with the data on either side."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -17,7 +17,7 @@ from perflab.backends.cuda.work import HOST_TERMS
 from perflab.core.errors import InputError
 from perflab.core.operation import OPERATIONS
 from perflab.core.target import Gpu
-from perflab.figures import result_figures, style
+from perflab.figures import result_figures, style, tables
 from perflab.lab.base import parameters
 from perflab.lab.base.controls import explore
 from perflab.lab.base.notebook import Notebook
@@ -66,15 +66,11 @@ class DeviceCrossover(Notebook):
         return split(measurements)
 
     def finding(self) -> None:
-        def start(row: Any) -> str:
-            return f"from {row.megabytes:.2g} MB" if row else "at no size tried"
-
-        parts = [
-            f"{TITLES[operation]}, {start(first_win(rows, rows.launch + rows.kernel))} with data there and "
-            f"{start(first_win(rows, rows[list(PARTS)].sum(axis=1)))} with host data"
-            for operation, rows in self.results.groupby("operation", sort=False)
-        ]
-        self._finding(f"Where the GPU leads: {'; '.join(parts)}.")
+        groups = [(TITLES[name], rows) for name, rows in self.results.groupby("operation", sort=False)]
+        on_device = {title: first_win(rows, rows.launch + rows.kernel) for title, rows in groups}
+        from_host = {title: first_win(rows, rows[list(PARTS)].sum(axis=1)) for title, rows in groups}
+        gpu = f"a modelled {self._modelled_gpu.name}" if self._is_modelled else "the GPU"
+        self._finding(f"With the data on the GPU, {gpu} {_leads(on_device)}. With host data, it {_leads(from_host)}.")
 
     def times(self) -> go.Figure:
         cpu, gpu = self._sources
@@ -227,6 +223,12 @@ def first_win(rows: pd.DataFrame, gpu_seconds: pd.Series) -> Any:
     """The row of the least size from which the GPU stays ahead, or None."""
     behind = rows.megabytes[gpu_seconds >= rows.cpu]
     return next(rows[rows.megabytes > max(behind, default=0)].itertuples(), None)
+
+
+def _leads(first_wins: Mapping[str, Any]) -> str:
+    """`first_wins` has the `first_win` of each operation, by its title."""
+    wins = [f"from {row.megabytes:.2g} MB for the {title}" for title, row in first_wins.items() if row]
+    return f"beats the CPU {tables.listed(wins)}" if wins else "does not beat the CPU at the largest sizes tried"
 
 
 def _table(rows: list[Any]) -> pd.DataFrame:

@@ -9,14 +9,14 @@ import tempfile
 import textwrap
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from perflab.core.errors import FusionError, InputError
-from perflab.figures import style, tables
+from perflab.core.errors import FusionError, as_input_error
+from perflab.figures import result_figures, style, tables
 from perflab.fusion.fuse import fuse
 from perflab.fusion.plan import FusionPlan
 from perflab.fusion.samples import FORMULAS, Formula
@@ -38,6 +38,30 @@ EVENTS = {
 SYMBOLS = dict(zip(EVENTS, ("circle", "star", "diamond", "square", "x"), strict=True))
 MAX_PROFILED_CALLS = 2000
 CALLS_PER_PHASE = 20
+
+
+class _Coverage(NamedTuple):
+    """Whether any of a function becomes a loop, and a sentence on what is `left` to NumPy, if anything is."""
+
+    has_loop: bool
+    left: str = ""
+
+    @staticmethod
+    def of(formula: Formula) -> "_Coverage":
+        with np.errstate(all="ignore"):
+            with as_input_error(f"{formula.name} fails in plain NumPy, on rows of float32"):
+                formula.function(*formula.inputs(16))
+            try:
+                fuse(formula.function, strict=True)(*formula.inputs(16))
+            except FusionError as error:
+                groups = cast(FusionPlan, explain(fuse(formula.function), *formula.inputs(16))).groups
+                breaks = "; ".join(f"{group.reason}, at {group.line}" for group in groups if group.reason)
+                has_loop = bool(breaks) and not all(group.reason for group in groups)
+                return _Coverage(has_loop, f"Left to NumPy: {breaks}." if has_loop else f"{str(error).rstrip('.')}.")
+        return _WHOLE
+
+
+_WHOLE = _Coverage(has_loop=True)
 
 
 class Fusion(Notebook):
@@ -63,15 +87,13 @@ class Fusion(Notebook):
 
     def finding(self) -> None:
         largest = self._largest(self.results)
-        ours, rivals = largest.loc["perflab"], largest.seconds.drop("perflab")
-        others = ", ".join(f"{name} {tables.duration(seconds)}" for name, seconds in rivals.items())
-        even = break_even(self.results)
-        pays = f"It beats NumPy from {even:,} elements up." if even else "It does not beat NumPy at that size."
+        ours, even = largest.loc["perflab"], break_even(self.results)
+        pays = f"Fusing pays from {even:,} elements up." if even else "Fusing does not pay at that size."
         self._finding(
-            f"On {self._elements:,} float32 elements, {self._formula.name} fused takes "
-            f"{tables.duration(ours.seconds)}; {others}. Compared round by round, it is "
-            f"{tables.ratio(ours.speedup)} times as fast as NumPy "
-            f"({tables.ratio(ours.speedup_low)} to {tables.ratio(ours.speedup_high)}). {pays}"
+            f"On {self._elements:,} float32 elements, the fused {self._formula.name} runs "
+            f"{tables.ratio(ours.speedup)} times as fast as NumPy. {pays}",
+            f"The interval of that gain is {tables.ratio(ours.speedup_low)} to {tables.ratio(ours.speedup_high)}.",
+            f"At that size, {result_figures.against_peers(largest.seconds.to_dict())}.",
         )
 
     def plan(self, function: Callable[..., Any] | None = None) -> Any:
@@ -126,8 +148,8 @@ class Fusion(Notebook):
         if not function:
             return self._against_size(self._formula, self.results)
         formula = Formula.of(function)
-        refusal = _refusal(formula)
-        return self._against_size(formula, self._timed(formula, fuses=not refusal), refusal)
+        coverage = _Coverage.of(formula)
+        return self._against_size(formula, self._timed(formula, coverage=coverage), coverage)
 
     def explore(self) -> None:
         def draw(formula: str) -> list[Any]:
@@ -139,12 +161,12 @@ class Fusion(Notebook):
     def _largest(self, table: pd.DataFrame) -> pd.DataFrame:
         return table[table.elements == self._elements].set_index("contender")
 
-    def _timed(self, formula: Formula, peers: bool = True, fuses: bool = True) -> pd.DataFrame:
-        fused = fuse(formula.function, strict=True) if fuses else None
+    def _timed(self, formula: Formula, peers: bool = True, coverage: _Coverage = _WHOLE) -> pd.DataFrame:
+        fused = fuse(formula.function, strict=not coverage.left) if coverage.has_loop else None
         with self._on_threads():
             return time_formula(formula, fused, sizes_up_to(self._elements), self._effort, peers)
 
-    def _against_size(self, formula: Formula, table: pd.DataFrame, refusal: str = "") -> go.Figure:
+    def _against_size(self, formula: Formula, table: pd.DataFrame, coverage: _Coverage = _WHOLE) -> go.Figure:
         figure = go.Figure()
         for name in style.in_legend_order(table.contender):
             rows = table[table.contender == name]
@@ -163,25 +185,12 @@ class Fusion(Notebook):
             xaxis={"title": "size (elements)", "type": "log", "dtick": 1}, yaxis=style.log_axis("time (µs)")
         )
         figure.update_layout(showlegend=True)
-        if refusal:
-            return style.finished(figure, f"{formula.name} did not fuse", f"{refusal}. Times {self._measured_on}")
+        source = f"{coverage.left} Times {self._measured_on}" if coverage.left else self._measured_on
+        if not coverage.has_loop:
+            return style.finished(figure, f"{formula.name} did not fuse", source)
         gain = f"{self._largest(table).speedup['perflab']:.1f} times as fast as NumPy on {self._elements:,} elements"
-        return style.finished(figure, f"{formula.name} fused, and runs {gain}", self._measured_on)
-
-
-def _refusal(formula: Formula) -> str:
-    """Why it does not fuse, if it does not."""
-    with np.errstate(all="ignore"):
-        try:
-            formula.function(*formula.inputs(16))
-        except Exception as error:
-            failure = f"{type(error).__name__}: {error}"
-            raise InputError(f"{formula.name} fails in plain NumPy, on rows of float32. {failure}") from error
-        try:
-            fuse(formula.function, strict=True)(*formula.inputs(16))
-        except FusionError as error:
-            return str(error)
-    return ""
+        extent = "partly fused" if coverage.left else "fused"
+        return style.finished(figure, f"{formula.name} {extent}, and runs {gain}", source)
 
 
 def sizes_up_to(elements: int) -> list[int]:

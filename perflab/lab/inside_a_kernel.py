@@ -15,7 +15,7 @@ from perflab.backends.cpu.host import host_target
 from perflab.core.errors import InputError
 from perflab.core.kernel import spelled
 from perflab.dispatch.plan import Candidate
-from perflab.figures import style
+from perflab.figures import style, tables
 from perflab.lab.base import parameters
 from perflab.lab.base.controls import explore
 from perflab.lab.base.notebook import Notebook, shows_progress
@@ -47,7 +47,7 @@ class InsideAKernel(Notebook):
         super().__init__(1, effort, results)
         self._shape = parameters.count("pixels", pixels, 4096), parameters.count("channels", channels, 2048)
         if self._shape[1] % 64:
-            raise InputError(f"parameter channels must be a multiple of 64, so that panels are whole; got {channels!r}")
+            raise InputError(f"parameter channels must be a multiple of 64, for whole vectors; got {channels!r}")
         self.lanes, self.registers = host_target().lanes(FLOAT32), host_target().registers
         self._steps: dict[str, tuple[Call, list[list[float]]]] = {}
         # Why each step that once passed its check is now left out.
@@ -89,16 +89,19 @@ class InsideAKernel(Notebook):
     def finding(self) -> None:
         *own, shipped = self.results.itertuples()
         pixels, channels = self._shape
-        shape = f"{channels} to {channels}, 1x1, {pixels} pixels"
-        text = f"On {shape}, the shipped kernel takes {self._speed(shipped.seconds)}."
+        text = f"The shipped kernel reaches {shipped.share_of_peak:.0%} of one core's peak."
         if own:
-            fastest = min(own, key=lambda row: row.seconds)
-            text += (
-                f" The first step, {own[0].step}, reaches {own[0].share_of_peak:.1%} of the peak, "
-                f"and the best of this page's {len(own)}, {fastest.step}, {fastest.share_of_peak:.0%}."
-            )
-        text += "".join(f" The step {name} is left out, as it now fails: {why}" for name, why in self._dropped.items())
-        self._finding(text)
+            first, fastest = own[0], min(own, key=lambda row: row.seconds)
+            text += f' The step "{first.step}" reaches {first.share_of_peak:.1%}'
+            if fastest is not first:
+                text += f', and the fastest step, "{fastest.step}", reaches {fastest.share_of_peak:.0%}'
+            text += "."
+        self._finding(
+            text,
+            f"The conv is 1x1, with {channels} channels in and out, on {pixels} pixels.",
+            f"The shipped kernel takes {tables.duration(shipped.seconds)}.",
+            *(f"The step {name} is left out, as it now fails: {why}" for name, why in self._dropped.items()),
+        )
 
     def steps(self) -> go.Figure:
         table = self.results

@@ -11,7 +11,7 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from perflab.core.layout import ceil_divide, round_up
-from perflab.figures import style
+from perflab.figures import style, tables
 from perflab.lab.base import parameters
 from perflab.lab.base.controls import explore
 from perflab.lab.base.notebook import Notebook
@@ -21,7 +21,7 @@ from perflab.measure.timeit.call import timeit
 from perflab.measure.timing import Effort
 from perflab.schedules import Buffer, CompiledSchedule, Nest, Schedule, axis, visits
 
-DRAWN_ROWS, NUMBERS_IN_A_ROW = 4, 10
+DRAWN_ROWS, NUMBERS_IN_A_ROW = 4, 8
 MAX_WIDTH = 512
 FACTORS = 2, 4, 7, 8, 12, 16, 24, 32
 LOOKS = {"tail": (style.BLUE, "circle"), "mask": (style.ORANGE, "diamond")}
@@ -48,15 +48,12 @@ class LoopSchedules(Notebook):
     def finding(self) -> None:
         table = self.results.set_index(["width", "factor", "uneven"]).row_nanoseconds
         whole, remainder = divmod(self.width, self.factor)
-        ending = (
-            f"a tail of {remainder} lanes, or a mask that wastes {self.factor - remainder} lanes"
-            if remainder
-            else "no remainder"
-        )
+        ending = f"{tables.counted(remainder, 'element')} over" if remainder else "nothing over"
         tail, mask = (table[self.width, self.factor, uneven] for uneven in METHODS)
         self._finding(
-            f"A width of {self.width} split by {self.factor} gives {whole} full vectors and {ending}. Both ways "
-            f"gave the right answer; a row takes {tail:.1f} ns with the tail and {mask:.1f} ns with the mask."
+            f"A row of {self.width} split by {self.factor} makes {tables.counted(whole, 'full vector')}, with "
+            f"{ending}. It takes {tail:.1f} ns with a tail, and {mask:.1f} ns with a mask.",
+            "Both schedules gave the right answer.",
         )
 
     def visiting_order(self) -> go.Figure:
@@ -102,7 +99,9 @@ def _times(table: pd.DataFrame, column: str, title: str) -> go.Figure:
         figure.add_scatter(
             x=list(rows[column]), y=list(rows.row_nanoseconds), name=uneven, marker=marker, mode="lines+markers"
         )
-    return figure.update_layout(xaxis_title=title, yaxis={"title": "time per row (ns)", "rangemode": "tozero"})
+    # Widths and factors are whole numbers, so a short range must not get ticks between them.
+    figure.update_xaxes(title=title, dtick=1 if table[column].max() - table[column].min() < 10 else None)
+    return figure.update_layout(yaxis={"title": "time per row (ns)", "rangemode": "tozero"})
 
 
 def _visiting_order(width: int, factor: int) -> go.Figure:
@@ -132,11 +131,12 @@ def _order_traces(schedule: Schedule, width: int, legend: bool) -> list[Any]:
         idle += [(lane, y) for lane in range(x + active, x + visit.width)]
     # Where vectors are too narrow for their numbers, only some columns have them.
     columns = sorted({x for x, _, _ in centres})
-    numbered = columns[:: ceil_divide(len(columns), NUMBERS_IN_A_ROW)]
+    step = ceil_divide(len(columns), NUMBERS_IN_A_ROW)
+    numbered = columns[step // 2 :: step]
     across, down, numbers = zip(*(centre for centre in centres if centre[0] in numbered), strict=True)
     return [
         go.Heatmap(z=order.tolist(), coloraxis="coloraxis", ygap=3, hovertemplate="vector %{z}<extra></extra>"),
-        go.Scatter(x=across, y=down, text=numbers, mode="text", showlegend=False, hoverinfo="skip"),
+        go.Scatter(x=across, y=down, text=numbers, mode="text", cliponaxis=False, showlegend=False, hoverinfo="skip"),
         go.Scatter(
             x=[x for x, _ in idle],
             y=[y for _, y in idle],

@@ -1,5 +1,6 @@
 """The your_operation notebook: the reader's own functions, checked, tuned and exported."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,8 @@ import pandas as pd
 
 from perflab.backends.cpu.host import host_target
 from perflab.core.errors import InputError
+from perflab.core.operation import Operation
+from perflab.figures.findings import Finding
 from perflab.lab.base import parameters
 from perflab.lab.base.notebook import Notebook, shows_progress
 
@@ -39,7 +42,13 @@ class YourOperation(Notebook):
 
     def finding(self, tuning: Any) -> None:
         self._tuning = tuning
-        self._finding(" ".join(tuning.summary()))
+        summary = Finding.of(tuning.summary())
+        self._finding(summary.text, summary.notes)
+
+    def export_path(self, operation: Operation) -> Path:
+        """A file in `folder` whose name Python can import, whatever the operation is called."""
+        name = re.sub(r"\W+", "_", operation.name, flags=re.ASCII)
+        return self.folder / f"choose_{name}.py"
 
     @property
     def _measured_on(self) -> str:

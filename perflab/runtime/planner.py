@@ -17,7 +17,7 @@ from perflab.core.operation import OPERATIONS, Operation
 from perflab.core.problem import Problem
 from perflab.core.target import Gpu, Target
 from perflab.dispatch.plan import Candidate, Plan, make_plan
-from perflab.dispatch.rates import costs, cpu_rates, gpu_rates
+from perflab.dispatch.rates import costs, cpu_rates, gpu_rates, with_defaults_named
 from perflab.runtime.state import State, get_num_threads, own_calibration
 from perflab.runtime.tuned_prices import TunedPrices
 
@@ -163,6 +163,8 @@ def _by_rates(kernels: Sequence[Kernel], problem: Problem, place: _Place) -> tup
     own, host = own_calibration(), {}
     if isinstance(target, Target):
         rates, source = State.cache.found(target, lambda: cpu_rates(own, target.threads))
+        by_rates = {plain_name(kernel.name) for kernel in kernels if kernel.rates is None}
+        source = with_defaults_named(source, own, target.threads, by_rates)
     else:
         rates, source = gpu_rates(own, target, [plain_name(kernel.name) for kernel in kernels])
         moved = problem.inputs[: len(problem.inputs) - problem.constants], problem.outputs
