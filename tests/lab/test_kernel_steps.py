@@ -1,9 +1,11 @@
 """The inside_a_kernel notebook times and records only steps that are right."""
 
+import nbformat
 import numpy as np
 import pytest
 
 import perflab
+from perflab.core.files import bundled
 from perflab.lab import InsideAKernel
 from perflab.lab.inside_a_kernel import SHIPPED
 
@@ -20,7 +22,7 @@ def lab(tmp_path):
 @pytest.mark.parametrize("is_stepped_again", [True, False])
 def test_a_step_that_an_edit_has_broken_is_dropped(lab, tmp_path, monkeypatch, mistake, is_stepped_again):
     findings, product = [], np.matmul
-    monkeypatch.setattr(lab, "_finding", findings.append)
+    monkeypatch.setattr(lab, "_finding", lambda *sentences: findings.append(" ".join(sentences)))
     lab.step("kept", lambda: lab.a @ lab.b)
     lab.step("edited", lambda: product(lab.a, lab.b))
     product = mistake
@@ -30,6 +32,15 @@ def test_a_step_that_an_edit_has_broken_is_dropped(lab, tmp_path, monkeypatch, m
     lab.finding()
     assert list(lab.results.step) == list(perflab.load_results(tmp_path / "steps.jsonl").contender) == ["kept", SHIPPED]
     assert ("The step edited is left out" in findings[0]) != is_stepped_again
+
+
+@pytest.mark.slow
+def test_the_notebooks_steps_run_with_a_tile_that_does_not_divide_the_channels(lab):
+    cells = [cell.source for cell in nbformat.read(bundled("notebooks") / "inside_a_kernel.ipynb", 4).cells]
+    code = [source for source in cells if source.startswith(("i, j, k =", "mr, nr =", "padded =", "blocked ="))]
+    names = vars(perflab.schedules) | {"np": np, "lab": lab, "a": lab.a, "b": lab.b, "lanes": lab.lanes}
+    exec("\n".join(code).replace("6, 2 * lanes", "4, 24"), names)
+    assert names["nr"] == 24 and list(lab.results.step) == ["order", "packing", "blocking", SHIPPED]
 
 
 def test_a_failed_step_leaves_a_table_that_was_already_made(lab):

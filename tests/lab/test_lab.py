@@ -3,7 +3,7 @@
 import json
 import re
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,6 +13,7 @@ import pytest
 
 import perflab
 from perflab.cli import main
+from perflab.dispatch.rates import shipped_calibration
 from perflab.figures import style
 from perflab.figures.findings import FINDING, NOTES, USED
 from perflab.figures.shapes import in_words
@@ -26,12 +27,17 @@ from perflab.lab import (
     LoopSchedules,
     Trilinear,
     WholeModel,
+    YourOperation,
 )
 from perflab.lab.base import notebook
 from perflab.lab.fusion import time_formula
 from perflab.lab.inside_a_kernel import InnerLoop, Product
+from perflab.measure.comparison import no_comparison
+from perflab.measure.crossover import cases
 from perflab.measure.records import append_measurements, latest_run, read_measurements
 from perflab.measure.timing import EFFORTS
+from perflab.runtime import state
+from perflab.runtime.planner import plan_for
 from tests.helpers import python
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "results_format_1.jsonl"
@@ -106,7 +112,7 @@ def test_a_slowdown_across_all_layers_is_said_to_be_one(finding):
         record(f"{folder}/results.jsonl", FIRST, slowness)
     lab = CompareRuns(old="a/results.jsonl", new="b/results.jsonl")
     text, _ = finding(lab)
-    assert text.startswith("Regression. All layers together: +18%, slower. Each taken alone: 0 clearly slower")
+    assert text.startswith("There is a regression: all layers together are 18% slower.")
     assert f"Old: {Path('a/results.jsonl')}" in text and f"New: {Path('b/results.jsonl')}" in text
     assert lab.table().data.count("<tr>") == 13
 
@@ -120,9 +126,45 @@ def test_two_runs_of_one_file_are_compared_and_unlike_runs_draw_nothing(finding)
     assert CompareRuns(old="both.jsonl", new="both.jsonl", old_run=1).comparison.verdict == "regression"
     record("other.jsonl", FIRST, problem="another")
     lab = CompareRuns(old="both.jsonl", new="other.jsonl")
-    assert finding(lab)[0].startswith("Could not compare.")
+    assert finding(lab)[0].startswith("The runs could not be compared. The runs have no layer in common")
     assert [lab.changes(), lab.times(), lab.changed_choices()] == [None] * 3
     assert "no layer in common" in lab.table().data
+
+
+def test_the_slower_layer_is_named_and_short_times_keep_their_digits(finding):
+    record("old.jsonl", FIRST, [1.25e-4] * 12)
+    record("new.jsonl", FIRST, [1.23e-4] * 11 + [2.5e-4])
+    lab = CompareRuns(old="old.jsonl", new="new.jsonl")
+    assert finding(lab)[0].startswith("There is a regression: layer 11 is 100% slower.")
+    assert "<td>126 ns</td>" in lab.table().data and "<td>124 ns</td>" in lab.table().data
+
+
+def test_a_gate_that_timed_nothing_keeps_its_reason(finding):
+    Path("old.jsonl").touch()
+    Path("new.jsonl").touch()
+    reason = "bench_a raised on the new side: <module> has no *a*."
+    Path("summary.md").write_text(no_comparison(0.1, reason).markdown(), "utf-8")
+    assert finding(CompareRuns(old="old.jsonl", new="new.jsonl"))[0].startswith(
+        f"The runs could not be compared. {reason}"
+    )
+
+
+def test_a_batch_left_at_the_workloads_own_is_its_number(finding):
+    fields = {"input_shape": [4, 8, 8, 8]}
+    record("runs.jsonl", FIRST, labels={"batch": None}, problem_fields=fields)
+    record("runs.jsonl", SECOND, labels={"batch": 2}, problem_fields=fields | {"input_shape": [2, 8, 8, 8]})
+    assert perflab.load_results("runs.jsonl").groupby("batch").size().to_dict() == {2: 12, 4: 12}
+
+
+def test_a_plan_names_default_rates_where_the_calibration_has_none():
+    shipped = shipped_calibration()
+    state.use_calibration(replace(shipped, rates={2: {"gemm_im2col": shipped.rates[2]["gemm_im2col"]}}))
+    conv, *_, fused = (plan_for(case.problem, device="cpu").rates for case in cases(1))
+    assert fused.startswith("default rates") and re.match("this machine's calibration.*with default rates for", conv)
+
+
+def test_an_export_can_be_imported_by_its_name():
+    assert YourOperation().export_path(SimpleNamespace(name="moving average/2")) == Path("choose_moving_average_2.py")
 
 
 def adds_in_place(x, y):
@@ -142,9 +184,15 @@ def test_your_function_is_said_to_fuse_with_its_gain(function):
     )
 
 
+@pytest.mark.slow
+def test_your_function_may_partly_fuse():
+    title = Fusion(elements=16, effort="quick").times(lambda x, y: np.tanh(np.sort(x)) * y).layout.title
+    assert re.search(r"partly fused, and runs [\d.]+ times as fast", title.text) and "sort" in title.subtitle.text
+
+
 def test_your_function_may_not_fuse_or_not_run():
     lab = Fusion(elements=64, effort="quick")
-    title = lab.times(lambda x: np.sort(x) + 1).layout.title
+    title = lab.times(lambda x: np.sort(x)).layout.title
     assert title.text.endswith("did not fuse") and "sort" in title.subtitle.text
     with pytest.raises(perflab.InputError, match=r"fails in plain NumPy.*IndexError"):
         lab.times(lambda x: x[0, 0])
@@ -179,6 +227,17 @@ def test_figures_stay_readable(finding):
     numbers = LoopSchedules(width=128, factor=1).visiting_order().data[1]
     assert len(set(numbers.x)) <= 10
     assert [panel.coloraxis for panel in Trilinear(shape="1,8,8,8").slices().data][1:] == ["coloraxis", "coloraxis2"]
+
+
+@pytest.mark.slow
+def test_no_number_of_the_visiting_order_is_cut_or_overprinted(open_page, tmp_path):
+    LoopSchedules(width=56, factor=1).visiting_order().write_html(tmp_path / "figure.html")
+    numbers = open_page(tmp_path / "figure.html", width=900).locator(".subplot.xy .textpoint text")
+    numbers.first.wait_for()
+    boxes = numbers.evaluate_all("all => all.map(each => each.getBoundingClientRect().toJSON())")
+    plot = numbers.page.locator(".draglayer .xy .nsewdrag").bounding_box()
+    assert all(plot["x"] <= box["left"] and box["right"] <= plot["x"] + plot["width"] for box in boxes)
+    assert all(a["right"] < b["left"] for a, b in pairwise(boxes) if a["top"] == b["top"])
 
 
 def test_a_live_kernel_keeps_the_renderer_that_plotly_detected(monkeypatch):

@@ -80,6 +80,10 @@ def draw(n):
     return ["drawn"]
 explore(draw, lambda widgets: {"n": widgets.IntSlider()}, n=1)""",
 )
+# The text of each title that runs past its figure's edge.
+CUT_OFF = """titles => titles
+    .filter(each => each.getBoundingClientRect().right > each.closest("svg").getBoundingClientRect().right)
+    .map(each => each.textContent)"""
 PLOT = "application/vnd.plotly.v1+json"
 
 
@@ -99,21 +103,9 @@ def outputs(path):
     return [output for cell in nbformat.read(path, 4).cells for output in cell.get("outputs", [])]
 
 
-@pytest.fixture
-def browser(has_package):
-    """Chromium, or None where it or Playwright is missing."""
-    if not has_package("playwright") or not shutil.which("chromium"):
-        yield None
-        return
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", BUNDLED)
-def test_notebook_runs_and_its_page_draws_offline(workspace, browser, has_package, name):
+def test_notebook_runs_and_its_page_draws_offline(workspace, request, has_package, name):
     declared = inspect.signature(BUNDLED[name]).parameters
     (workspace / "small.yaml").write_text("\n".join(s for s in SMALL.splitlines() if s.split(":")[0] in declared))
     assert main(["run", name, "-f", "small.yaml", "--out", "out"]) == 0
@@ -131,24 +123,24 @@ def test_notebook_runs_and_its_page_draws_offline(workspace, browser, has_packag
         table = perflab.load_results(workspace / "out" / f"{name}.jsonl")
         assert table.chosen.any() and set(declared) - {"results", "replay", "run"} == set(table.labels[0]) <= set(table)
 
-    if browser:
-        tab, requests = browser.new_context(offline=True).new_page(), []
-        tab.on("request", lambda request: requests.append(request.url))
-        tab.goto((workspace / "out" / f"{name}.html").as_uri())
-        count = sum(PLOT in output.get("data", {}) for output in shown)
-        tab.wait_for_function(f"document.querySelectorAll('.js-plotly-plot .cartesianlayer').length == {count}")
-        assert tab.locator("main > *").first.inner_text().count("Finding.") == tab.locator("h1").count() == 1
-        # A legend that scrolls hides some of its entries.
-        assert tab.locator(".legend .scrollbar[height]:not([height='0'])").count() == 0
-        tab.get_by_role("link", name="index").click()
-        tab.wait_for_function(f"document.querySelectorAll('.cartesianlayer').length == {min(count, 1)}")
-        assert not [url for url in requests if url.startswith("http")]
+    (record,) = (json.loads(path.read_text()) for path in workspace.glob("out/runs/*.run.json"))
+    (finding,) = record["findings"]
+    assert finding.endswith(".") and finding.count(". ") <= 1
+
+    # With no browser, the test is skipped from here on.
+    tab = request.getfixturevalue("open_page")(workspace / "out" / f"{name}.html", width=390)
+    assert tab.locator(".js-plotly-plot").count() == figures[name]
+    assert tab.locator("main > *").first.inner_text().count("Finding.") == tab.locator("h1").count() == 1
+    # A legend that scrolls hides some of its entries.
+    assert tab.locator(".legend .scrollbar[height]:not([height='0'])").count() == 0
+    assert tab.evaluate("document.documentElement.scrollWidth") == 390
+    assert tab.locator(".gtitle, .gtitle-subtitle").evaluate_all(CUT_OFF) == []
+    tab.get_by_role("link", name="index").click()
+    tab.wait_for_function(f"document.querySelectorAll('.cartesianlayer').length == {min(figures[name], 1)}")
 
 
 @pytest.mark.slow
 def test_controls_and_mistakes_in_live_jupyterlab(workspace, browser):
-    if not browser:
-        pytest.skip("needs Playwright and Chromium")
     cells = [*map(nbformat.v4.new_code_cell, LIVE_CELLS)]
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), "live.ipynb")

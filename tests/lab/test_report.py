@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tarfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
@@ -16,7 +17,11 @@ import pytest
 import perflab
 from perflab.cli import main
 from perflab.core.files import write_atomically
+from perflab.lab.base.replay import Recorded
+from perflab.measure.records import append_measurements, as_lines, read_measurements
 from perflab.report import execution
+from perflab.report.folder import Report
+from perflab.report.record import run_of
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 RECORDS = """
@@ -81,8 +86,11 @@ def test_a_notebook_whose_process_dies_fails_and_the_rest_still_run(capfd, monke
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
-def test_ctrl_c_stops_the_whole_report_and_keeps_what_ran():
+@pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
+@pytest.mark.parametrize(
+    ("name", "failure"), [("SIGINT", "it was interrupted"), ("SIGTERM", "it was stopped by SIGTERM in cell 3")]
+)
+def test_a_signal_stops_the_whole_report_and_keeps_what_ran(name, failure):
     slow = write_notebook(
         "slow", "import sys, time; print('Begun: 1 of 2', file=sys.stderr, flush=True); time.sleep(99)"
     )
@@ -91,11 +99,64 @@ def test_ctrl_c_stops_the_whole_report_and_keeps_what_ran():
     heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heeding) as process:
         assert any("Begun" in line for line in process.stderr)
-        process.send_signal(signal.SIGINT)
+        process.send_signal(signal.Signals[name])
         process.stderr.read()
-    assert process.returncode == 130
+    assert process.returncode == 128 + signal.Signals[name]
     index = Path("reports/index.html").read_text()
-    assert "Failed: it was interrupted" in index and "later" not in index
+    assert f"Failed: {failure}" in index and "later" not in index
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="has no such signal")
+def test_a_segfault_names_the_signal_and_the_cell():
+    crashes = write_notebook("crashes", "n", "import ctypes; ctypes.string_at(1)")
+    assert main(["run", crashes, "-p", "n", "2"]) == 1
+    assert re.search(r"its process was ended by SIGSEGV \(.+\) in cell 4", Path("reports/index.html").read_text())
+
+
+def add_run(name, day, failure=""):
+    """As `perflab run` would, for a notebook that measures one layer two seconds after it starts."""
+    like = next(m for m in read_measurements(SAMPLES / "results_format_2.jsonl") if m.chosen)
+    measured, started = (f"2026-03-0{day}T10:00:0{second}.000+00:00" for second in (2, 0))
+    append_measurements(Path(f"reports/{name}.jsonl"), [replace(like, run=measured)])
+    cells, metadata = [nbformat.v4.new_markdown_cell(f"Day {day}")], {"papermill": {"start_time": started}}
+    notebook, report = nbformat.v4.new_notebook(cells=cells, metadata=metadata), Report(Path("reports"), [])
+    report.bring_up_to_date()
+    run = replace(run_of(notebook, name, started, "", {}), failure=failure)
+    report.add(run, notebook, as_lines([replace(like, run=measured)]))
+
+
+def days_in(path):
+    return [int(run[9]) for run in perflab.load_results(path).run]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("deleted", [(2,), (1, 2)])
+def test_a_deleted_run_is_gone_and_other_rows_stay(deleted):
+    add_run("mine", 1)
+    add_run("mine", 2, "it broke")
+    like = read_measurements(Path("reports/mine.jsonl"))[0]
+    append_measurements(Path("reports/mine.jsonl"), [replace(like, run="2026-03-09, of another program")])
+    for day in deleted:
+        for path in Path("reports/runs").glob(f"2026-03-0{day}*"):
+            path.unlink()
+    left = [day for day in (1, 2, 9) if day not in deleted]
+    assert days_in("reports") == days_in("reports/mine.jsonl") == left
+
+    add_run("other", 3)
+    assert len(Path("reports/mine.jsonl").read_text().splitlines()) == len(left)
+    index = Path("reports/index.html").read_text()
+    assert "2026-03-02" not in index and "Failed" not in index and ("mine.html" in index) == (1 in left)
+    tops = [path for path in (Path("reports/mine.html"), Path("reports/mine.ipynb")) if path.exists()]
+    assert ["Day 1" in path.read_text() for path in tops] == ([True, True] if 1 in left else [])
+
+
+@pytest.mark.slow
+def test_the_time_that_the_index_shows_replays_that_run():
+    add_run("mine", 1)
+    add_run("mine", 2)
+    shown = re.findall("<time>(.*?)</time>", Path("reports/index.html").read_text())
+    assert [Recorded("reports/mine.jsonl", time).run[:10] for time in shown] == ["2026-03-02", "2026-03-01"]
 
 
 @pytest.mark.slow
@@ -131,18 +192,34 @@ def test_a_released_report_is_taken_in_and_other_files_are_left_alone():
     assert [Path("reports", name).read_text() for name in ("notes.ipynb", "notes.html")] == ["{", "mine"]
 
 
-@pytest.mark.slow
-def test_a_format_1_report_keeps_every_run_whole_when_another_is_added():
-    with tarfile.open(SAMPLES / "report_format_1.tar.xz") as sample:
+def unpacked(name):
+    with tarfile.open(SAMPLES / name) as sample:
         stored = {Path(member.name): sample.extractfile(member).read() for member in sample if member.isfile()}
     for path, content in stored.items():
         write_atomically(path, content)
+    return stored
+
+
+@pytest.mark.slow
+def test_a_format_2_report_keeps_its_finding_picture_and_samples():
+    stored = unpacked("report_format_2.tar.xz")
+    add_run("other", 1)
+    index = Path("reports/index.html").read_text()
+    assert all(text in index for text in ("At n = 8, abs takes", "Measured on", "data:image/svg+xml"))
+    assert list(perflab.load_results("reports/mine.jsonl").n) == [8]
+    assert all(path.read_bytes() == content for path, content in stored.items() if "mine" in path.name)
+
+
+@pytest.mark.slow
+def test_a_format_1_report_keeps_every_run_whole_when_another_is_added():
+    stored = unpacked("report_format_1.tar.xz")
     assert perflab.load_results("reports").n.tolist() == [8] * 5 + [0] * 5
     assert main(["run", write_notebook("mine", "n"), "-p", "n", "2"]) == 0
 
     index = Path("reports/index.html")
     earlier = index.read_text().split("Earlier runs")[1]
     assert all(text in earlier for text in ("n = 8", "5 kernels were timed", "n = 0", "Failed: ZeroDivisionError"))
+    assert "<time>2026-12-31 21:38:54 UTC</time>" in earlier
     kept = {path: content for path, content in stored.items() if "runs" in path.parts or path.suffix == ".jsonl"}
     assert {path: path.read_bytes() for path in kept} == kept
     assert {path for path in kept if "runs" in path.parts and path.suffix != ".json"} <= set(links(index))
