@@ -84,7 +84,8 @@ class Timing:
         opening = f"At {sizes}, " if sizes else ""
         time = f"{opening}{first.contender} takes {tables.duration(first.seconds)}."
         if not self._has_rivals:
-            return [time, self._caption, *self.notes]
+            median = f"In its median round it takes {tables.duration(self.results.median_seconds.iloc[-1])}."
+            return [time, median, self._caption, *self.notes]
         gain = "No other function is clearly faster."
         if fastest.speedup_low > 1:
             gain = (
