@@ -12,7 +12,7 @@ from perflab.diagnosis.causes import CHANGES, Function, Place, Remedy
 from perflab.diagnosis.machine_code import Loop
 from perflab.diagnosis.roof import Roof
 from perflab.diagnosis.search import Outcome
-from perflab.figures.tables import duration, ratio
+from perflab.figures.tables import duration, listed, ratio
 from perflab.measure.paired import CONFIDENCE
 
 # From here on, little is left for any rewrite to gain.
@@ -59,7 +59,7 @@ class Finding:
         if self.other_lines:
             words += f", together with line(s) {', '.join(map(str, self.other_lines))}"
         if self.needs:
-            words += f", on top of the remedies for {_listed(self.needs)}"
+            words += f", on top of the remedies for {listed(self.needs)}"
         return f"{words}." if self.is_in_faster else f"{words}. It is not in faster: make this change yourself."
 
 
@@ -107,11 +107,11 @@ class Report:
         if self._steps:
             last, causes = self._steps[-1], dict.fromkeys(str(step.remedy.cause) for step in self._steps)
             sentences.append(
-                f"With the remedies for {_listed(causes)}, it is {ratio(self.speedup)} times as fast, and takes "
+                f"With the remedies for {listed(causes)}, it is {ratio(self.speedup)} times as fast, and takes "
                 f"{duration(last.seconds)}{self._share(self._roofs[-1], last.seconds)}."
             )
         if edits := dict.fromkeys(each.cause for each in self.findings if not each.is_in_faster):
-            sentences.append(f"An edit of yours would deal with {_listed(edits)}.")
+            sentences.append(f"An edit of yours would deal with {listed(edits)}.")
         if not self.findings and self.counted:
             sentences.append(f"There is nothing to gain here{self._why_nothing()}.")
         return sentences
@@ -190,11 +190,6 @@ def _findings(remedy: Remedy, outcome: Outcome) -> Iterator[Finding]:
             other_lines=tuple(site.place.line for site in remedy.sites if site.place != place),
             is_in_faster=any(step.remedy == remedy for step in outcome.steps),
         )
-
-
-def _listed(words: Iterable[str]) -> str:
-    *others, last = words
-    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _percent(share: float) -> str:

@@ -108,7 +108,7 @@ def listing(code: str, marked: Container[str] = ()) -> Any:
 def finished(figure: go.Figure, title: str, source: str, height: int = 480) -> go.Figure:
     """`source` says whether the figure's numbers were measured or modelled."""
     lines = textwrap.wrap(source, LONGEST_SUBTITLE, break_on_hyphens=False)
-    heading, extra = {"text": text(title), "subtitle": {"text": "<br>".join(map(text, lines))}}, 18 * len(lines[1:])
+    heading, extra = {"text": text(title), "subtitle": {"text": "<br>".join(map(text, lines))}}, 32 * len(lines[1:])
     # The legend lists each series, and must not scroll.
     is_beside = figure.layout.legend.orientation != "h"
     entries = sum(trace.showlegend is not False for trace in figure.data) if is_beside else 0

@@ -1,7 +1,7 @@
 """Tables for a terminal and for Jupyter. The names in them come from users, and stay text in both."""
 
 import html
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 _UNITS = {"s": 1.0, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9}
 
@@ -25,9 +25,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
-def listed(names: Sequence[str]) -> str:
+def listed(words: Iterable[str]) -> str:
     """Such as "a, b and c"."""
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+    *others, last = words
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def ratio(value: float) -> str:

@@ -109,7 +109,7 @@ class InsideAKernel(Notebook):
             x=list(table.share_of_peak * 100),
             y=list(table.step.map(style.text)),
             orientation="h",
-            text=[f"{row.share_of_peak:.1%}, {row.seconds * 1e3:,.2f} ms" for row in table.itertuples()],
+            text=[f"{row.share_of_peak:.1%}, {tables.duration(row.seconds)}" for row in table.itertuples()],
             marker_color=[style.colour(KERNEL) if name == SHIPPED else style.BLUE for name in table.step],
         )
         figure = go.Figure(bars).add_vline(100, line={"color": style.GREY, "dash": "dash"})
@@ -166,7 +166,7 @@ class InsideAKernel(Notebook):
             need = registers_needed(chosen["mr"], chosen["nr"] // self.lanes)
             text = (
                 f"{self._candidate(**chosen).name} takes {self._speed(yours)}, and the shipped setting "
-                f"{shipped * 1e3:,.2f} ms. Its tile needs {need} of {self.registers} registers."
+                f"{tables.duration(shipped)}. Its tile needs {need} of {self.registers} registers."
             )
             return [HTML(f"<p>{escape(text)}</p>"), self.inner_loop(**chosen)]
 
@@ -231,7 +231,7 @@ class InsideAKernel(Notebook):
 
     def _speed(self, seconds: float) -> str:
         speed = self._product.flops / seconds / 1e9
-        return f"{seconds * 1e3:,.2f} ms: {speed:.3g} GFLOP/s, or {self._share(seconds):.1%} of one core's peak"
+        return f"{tables.duration(seconds)}: {speed:.3g} GFLOP/s, or {self._share(seconds):.1%} of one core's peak"
 
 
 class Product:

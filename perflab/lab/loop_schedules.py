@@ -132,7 +132,7 @@ def _order_traces(schedule: Schedule, width: int, legend: bool) -> list[Any]:
     # Where vectors are too narrow for their numbers, only some columns have them.
     columns = sorted({x for x, _, _ in centres})
     step = ceil_divide(len(columns), NUMBERS_IN_A_ROW)
-    numbered = columns[step // 2 :: step]
+    numbered = columns[step // 2 : len(columns) - step // 2 : step]
     across, down, numbers = zip(*(centre for centre in centres if centre[0] in numbered), strict=True)
     return [
         go.Heatmap(z=order.tolist(), coloraxis="coloraxis", ygap=3, hovertemplate="vector %{z}<extra></extra>"),

@@ -14,7 +14,7 @@ from plotly.subplots import make_subplots
 
 from perflab.core.layout import LAYOUTS, Layout, Shape, round_up
 from perflab.core.problem import Spec
-from perflab.figures import result_figures, style
+from perflab.figures import result_figures, style, tables
 from perflab.lab.base import parameters
 from perflab.lab.base.controls import explore
 from perflab.lab.base.notebook import Notebook
@@ -30,6 +30,11 @@ from perflab.workloads.workload import Layer, Workload
 DIRECTIONS = {"forward": "upsample_trilinear", "backward": "upsample_trilinear_backward"}
 # Shares of each side. Each step is about three times the volume of the last.
 LADDER = 0.25, 0.35, 0.5, 0.7, 1.0
+# A smaller change in a slice is float32's rounding.
+ROUNDING = 1e-6
+# Along a shorter side, plotly would put ticks between the voxels.
+FEW_VOXELS = 7
+MAX_ASPECT = 3
 
 
 class Trilinear(Notebook):
@@ -47,7 +52,7 @@ class Trilinear(Notebook):
         run: Any = None,
     ) -> None:
         super().__init__(threads, effort, results, replay, run, "upsample")
-        self._shape = tuple(parameters.several("shape", shape, parameters.count, [4]))
+        self._shape = tuple(parameters.shape("shape", shape, [4]))
         scales = parameters.several("scale", scale, parameters.positive, [1, 3])
         self._scale = tuple(scales * (3 // len(scales)))
         self._align_corners = parameters.flag("align_corners", align_corners)
@@ -67,14 +72,17 @@ class Trilinear(Notebook):
 
     def finding(self) -> None:
         largest = self.results[self.results.megabytes == self.results.megabytes.max()]
-        parts = []
+        parts, notes = [], []
         for direction, operation in DIRECTIONS.items():
             rows = largest[largest.operation == operation]
-            chosen = rows[rows.chosen].iloc[0]
-            peers = "".join(f"; {row.contender} {row.seconds * 1e3:.2f} ms" for row in rows[rows.peer].itertuples())
-            speed = f"{chosen.seconds * 1e3:.2f} ms, at {chosen.share_of_limit:.0%} of the limit"
-            parts.append(f"{direction} takes {speed} ({chosen.contender}{peers})")
-        self._finding(f"For a resized volume of {chosen.megabytes:.3g} MB, {' and '.join(parts)}.")
+            chosen, peers = rows[rows.chosen].iloc[0], rows[rows.peer].set_index("contender").seconds
+            parts.append(f"takes {tables.duration(chosen.seconds)}, at {chosen.share_of_limit:.0%} of the limit")
+            notes.append(f"The {direction} kernel is {chosen.contender}.")
+            if len(peers):
+                notes.append(f"For that pass, {result_figures.against_peers(peers.to_dict())}.")
+        forward, backward = parts
+        text = f"Resizing to a volume of {chosen.megabytes:.3g} MB {forward}. The backward pass {backward}."
+        self._finding(text, *notes)
 
     def scan(self) -> Scan:
         """It has a slice for each plane of `shape`, and four times its pixels along each side, within limits."""
@@ -199,24 +207,33 @@ def _slices(size: tuple[int, ...], scale: tuple[float, ...], align_corners: bool
         upsample_trilinear(before, scale_factor=scale, align_corners=align)
         for align in (align_corners, not align_corners)
     )
+    change = np.abs(other - after)
+    largest_change = float(change[0, 0, change.shape[2] // 2].max())
+    is_changed = largest_change > ROUNDING
     panels = {
         "input": before,
         f"output, align_corners={align_corners}": after,
-        "change if that is switched": np.abs(other - after),
+        "change if that is switched" if is_changed else "no change if that is switched": change,
     }
     figure = make_subplots(1, 3, subplot_titles=list(panels))
     for column, volume in enumerate(panels.values(), start=1):
         # The change is small beside the values, and on their scale would be one dark field.
         scale_name = "coloraxis2" if column == 3 else "coloraxis"
         figure.add_heatmap(z=volume[0, 0, volume.shape[2] // 2], coloraxis=scale_name, row=1, col=column)
-        figure.update_yaxes(
-            scaleanchor=f"x{column if column > 1 else ''}", autorange="reversed", constrain="domain", row=1, col=column
-        )
+        height, width = volume.shape[3:]
+        figure.update_xaxes(dtick=1 if width < FEW_VOXELS else None, row=1, col=column)
+        figure.update_yaxes(dtick=1 if height < FEW_VOXELS else None, row=1, col=column)
+        # Square voxels would make a thin slice a line, with no room for its ticks.
+        if max(height, width) <= MAX_ASPECT * min(height, width):
+            figure.update_yaxes(scaleanchor=f"x{column if column > 1 else ''}", row=1, col=column)
+    figure.update_yaxes(autorange="reversed", constrain="domain")
+    # Plotly would put a field of zeros in the middle of its scale.
+    change_scale = {"colorscale": ["white", style.RED], "cmin": 0, "cmax": largest_change if is_changed else 1}
     figure.update_xaxes(title="width (voxels)", constrain="domain")
     figure.update_layout(
         yaxis_title="height (voxels)",
         coloraxis={"colorscale": "Cividis", "colorbar": {"title": "value", "thickness": 14}},
-        coloraxis2={"colorscale": "Oranges", "cmin": 0, "colorbar": {"title": "change", "thickness": 14, "x": 1.11}},
+        coloraxis2=change_scale | {"colorbar": {"title": "change", "thickness": 14, "x": 1.11}},
     )
     return style.finished(figure, "The middle slice of a generated volume", f"{size} resized to {after.shape[2:]}", 440)
 

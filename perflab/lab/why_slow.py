@@ -8,6 +8,7 @@ from IPython.display import HTML
 from perflab.backends.cpu.host import host_target
 from perflab.diagnosis import displays
 from perflab.diagnosis.displays import Diagnosis
+from perflab.figures.findings import Finding
 from perflab.figures.tables import paragraphs
 from perflab.lab.base import parameters
 from perflab.lab.base.notebook import Notebook, shows_progress
@@ -26,8 +27,8 @@ class WhySlow(Notebook):
         return {"effort": self._effort_name, "progress": shows_progress()}
 
     def finding(self, report: Diagnosis) -> None:
-        sentences = report.summary()
-        self._finding(" ".join(sentences[:2]), *sentences[2:])
+        summary = Finding.of(report.summary())
+        self._finding(summary.text, summary.notes)
 
     def source(self, report: Diagnosis) -> HTML:
         return HTML(displays.marked_source(report))

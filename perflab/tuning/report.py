@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from perflab.core.kernel import plain_name
 from perflab.dispatch.choice import Model, prices
 from perflab.dispatch.tunings import Tuned
+from perflab.figures.tables import listed
 from perflab.measure.paired import CONFIDENCE
 from perflab.measure.records import Measurement, library_versions
 from perflab.runtime.state import get_num_threads
@@ -92,7 +93,7 @@ class Tuning(Scores):
         low, high = self.speedup_interval
         interval = f"{CONFIDENCE:.0%} interval: {low:.2f} to {high:.2f}"
         lines = [
-            f"{self.name} was tuned on {sizes} sizes, and chooses {', '.join(shares)} of them.",
+            f"{self.name} was tuned on {sizes} sizes, and chooses {listed(shares)} of them.",
             f"At a typical size it is {self.speedup:.2f} times as fast as {self.baseline} "
             f"({interval if high < math.inf else 'too few samples for an interval'}).",
         ]

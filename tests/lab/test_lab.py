@@ -158,7 +158,7 @@ def test_a_batch_left_at_the_workloads_own_is_its_number(finding):
 
 def test_a_plan_names_default_rates_where_the_calibration_has_none():
     shipped = shipped_calibration()
-    state.use_calibration(replace(shipped, rates={2: {"gemm_im2col": shipped.rates[2]["gemm_im2col"]}}))
+    state.use_calibration(replace(shipped, rates={2: {"gemm_im2col": shipped.rates[2]["gemm_im2col"]}}, code={}))
     conv, *_, fused = (plan_for(case.problem, device="cpu").rates for case in cases(1))
     assert fused.startswith("default rates") and re.match("this machine's calibration.*with default rates for", conv)
 
@@ -238,6 +238,18 @@ def test_no_number_of_the_visiting_order_is_cut_or_overprinted(open_page, tmp_pa
     plot = numbers.page.locator(".draglayer .xy .nsewdrag").bounding_box()
     assert all(plot["x"] <= box["left"] and box["right"] <= plot["x"] + plot["width"] for box in boxes)
     assert all(a["right"] < b["left"] for a, b in pairwise(boxes) if a["top"] == b["top"])
+
+
+@pytest.mark.slow
+def test_a_thin_slice_has_legible_ticks_and_no_change_is_drawn_as_none(open_page, tmp_path):
+    figure = Trilinear(shape="1x4x1x48", scale=1).slices()
+    scale = figure.layout.coloraxis2
+    assert not np.any(figure.data[2].z) and (scale.cmin, scale.cmax, scale.colorscale[0][1]) == (0, 1, "white")
+    figure.write_html(tmp_path / "figure.html")
+    tab = open_page(tmp_path / "figure.html")
+    tab.get_by_text("no change if").wait_for()
+    assert tab.locator(".ytick").all_text_contents() == ["0"]
+    assert tab.locator(".draglayer .xy .nsewdrag").bounding_box()["height"] > 100
 
 
 def test_a_live_kernel_keeps_the_renderer_that_plotly_detected(monkeypatch):

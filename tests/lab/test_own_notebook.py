@@ -58,17 +58,16 @@ def test_its_samples_and_its_page(report, request):
     assert set(zip(table.effort, table["shape"], strict=True)) == {("quick", (3, 4))}
 
     open_page = request.getfixturevalue("open_page")
-    for path in (report / "mine.html", *report.glob("runs/*.html")):
-        tab = open_page(path)
-        assert tab.locator(".js-plotly-plot").count() == 2
-        assert "At n = 1024, square_then_sum takes" in tab.locator("header").inner_text()
-        assert tab.locator("math").count() == 3 and tab.locator("math mfrac").bounding_box()["height"] > 25
-        assert "$" not in tab.locator("main").inner_text()
-        assert [tab.get_by_alt_text(name).evaluate("each => each.naturalWidth") for name in ("above", "tag")] == [1, 1]
-        links = tab.locator("nav a").evaluate_all("links => links.map(link => link.href)")
-        assert links == [
-            each.as_uri() for each in (report / "index.html", *report.glob("runs/*.jsonl"), report / "mine.html")
-        ]
+    (kept,) = report.glob("runs/*.html")
+    tab = open_page(kept)
+    assert tab.locator(".js-plotly-plot").count() == 2
+    assert "At n = 1024, square_then_sum takes" in tab.locator("header").inner_text()
+    above, below = (part.bounding_box() for part in tab.locator("mfrac mi").all())
+    assert tab.locator("math").count() == 3 and above["y"] + above["height"] <= below["y"]
+    assert "$" not in tab.locator("main").inner_text()
+    assert [tab.get_by_alt_text(name).evaluate("each => each.naturalWidth") for name in ("above", "tag")] == [1, 1]
+    links = tab.locator("nav a").evaluate_all("links => links.map(link => link.href)")
+    assert links == [each.as_uri() for each in (report / "index.html", kept.with_suffix(".jsonl"), report / "mine.html")]
 
     for name in ("mine", "index"):
         tab = open_page(report / f"{name}.html", width=390)

@@ -71,6 +71,11 @@ def choice(name: str, value: Any, options: Collection[T]) -> T:
     raise _refusal(name, f"one of {', '.join(map(str, options))}", value)
 
 
+def shape(name: str, value: Any, lengths: Collection[int] = ()) -> list[int]:
+    """As for `several`, or text such as "1x3x224x224", which is how pages print a shape."""
+    return several(name, value.replace("x", ",") if isinstance(value, str) else value, count, lengths)
+
+
 def several(name: str, value: Any, parse: Callable[[str, Any], T], lengths: Collection[int] = ()) -> list[T]:
     """A list, or text such as "1,2,3", "[1, 2, 3]" or "(1, 2, 3)"."""
     if isinstance(value, list | tuple):
