@@ -11,6 +11,7 @@ import pytest
 
 import perflab
 from perflab.core.errors import as_input_error
+from perflab.lab import WholeModel
 from perflab.measure.progress import progress_bar
 from perflab.schedules import Buffer, CompiledSchedule, Nest, Schedule, axis, interpret
 
@@ -53,6 +54,49 @@ def test_a_schedule_called_wrongly_is_one_message(arrays):
 def test_a_bad_cell_names_its_line_once(tmp_path, row):
     Path(tmp_path, "t.csv").write_text(f"in_channels,height,width,out_channels,kernel,groups\n{row}")
     assert shown_for(lambda: perflab.load_workload(tmp_path / "t.csv"))[0].count("line 2") == 1
+
+
+MODELS = """from torch import nn
+from model_parts import WIDTH
+def build(): return nn.Conv2d(1, WIDTH, 3)
+class Sized(nn.Module):
+    def __init__(self, width): super().__init__()
+class Pair(nn.Module):
+    def forward(self, x, y): return x + y
+"""
+
+
+@pytest.fixture
+def models(tmp_path, monkeypatch):
+    """A file of models, in another folder than the notebook's, that imports its neighbour."""
+    pytest.importorskip("torch")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path(tmp_path, "model_parts.py").write_text("WIDTH = 4")
+    Path(tmp_path, "models.py").write_text(MODELS)
+    Path(tmp_path, "broken.py").write_text("import no_such_module")
+    yield tmp_path
+    sys.modules.pop("model_parts", None)
+
+
+@pytest.mark.slow
+def test_a_model_imports_its_neighbour_and_takes_a_shape_as_the_page_prints_it(models):
+    lab = WholeModel(model=f"{models}/models.py:build", input_shape="1x1x28x28")
+    assert lab.module(lab.example).shape == (1, 4, 26, 26)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [
+        ("models.py:build", "fails on input_shape 1x3x224x224. RuntimeError"),
+        ("models.py:Sized", "Sized() fails. TypeError"),
+        ("models.py:Pair", "one float32 tensor"),
+        ("broken.py:build", "does not load. ModuleNotFoundError"),
+    ],
+)
+def test_a_model_that_cannot_run_is_one_message(models, model, words):
+    message, _ = shown_for(WholeModel(model=f"{models}/{model}").finding)
+    assert words in message and "\n" not in message
 
 
 def test_progress_in_a_cell_is_one_line_that_goes_at_the_end(monkeypatch):

@@ -67,7 +67,9 @@ def test_its_samples_and_its_page(report, request):
     assert "$" not in tab.locator("main").inner_text()
     assert [tab.get_by_alt_text(name).evaluate("each => each.naturalWidth") for name in ("above", "tag")] == [1, 1]
     links = tab.locator("nav a").evaluate_all("links => links.map(link => link.href)")
-    assert links == [each.as_uri() for each in (report / "index.html", kept.with_suffix(".jsonl"), report / "mine.html")]
+    assert links == [
+        each.as_uri() for each in (report / "index.html", kept.with_suffix(".jsonl"), report / "mine.html")
+    ]
 
     for name in ("mine", "index"):
         tab = open_page(report / f"{name}.html", width=390)

@@ -1,6 +1,7 @@
 """The whole_model notebook: where a forward pass spends its time, and how it stands beside the peers."""
 
 import runpy
+import sys
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,9 +11,9 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from perflab.core.arguments import did_you_mean
-from perflab.core.errors import InputError
+from perflab.core.errors import InputError, as_input_error
 from perflab.core.files import where_sought
-from perflab.figures import result_figures, style
+from perflab.figures import result_figures, style, tables
 from perflab.lab.base import parameters
 from perflab.lab.base.notebook import Notebook, shows_progress
 from perflab.measure.calibration import ensure_calibrated
@@ -39,7 +40,7 @@ class WholeModel(Notebook):
         super().__init__(threads, effort)
         self._model, self._name = model, model if isinstance(model, str) else type(model).__name__
         shape = MODELS.get(self._name, IMAGE) if parameters.is_unset(input_shape) else input_shape
-        self._shape = parameters.several("input_shape", shape, parameters.count)
+        self._shape = parameters.shape("input_shape", shape)
         file, _, name = self._name.rpartition(":")
         if not hasattr(model, "named_modules") and self._name not in MODELS and not (name and Path(file).is_file()):
             raise InputError(
@@ -59,28 +60,45 @@ class WholeModel(Notebook):
         if self._model in MODELS:
             return bundled_model(self._model)
         file, _, name = self._model.rpartition(":")
-        found = runpy.run_path(file).get(name)
-        found = found() if callable(found) and not isinstance(found, torch.nn.Module) else found
+        # As when Python runs the file, it can import the modules beside it.
+        if (folder := str(Path(file).resolve().parent)) not in sys.path:
+            sys.path.insert(0, folder)
+        with as_input_error(f"parameter model: {file} does not load"):
+            found = runpy.run_path(file).get(name)
+        if callable(found) and not isinstance(found, torch.nn.Module):
+            with as_input_error(f"parameter model: {name} must make the module with no arguments, and {name}() fails"):
+                found = found()
         if not isinstance(found, torch.nn.Module):
             raise InputError(f"parameter model: {file} has no torch module {name!r}, nor a function that makes one")
         return found.eval()
 
     @cached_property
     def example(self) -> Any:
+        """A random input, on which the model is known to run."""
         import torch
 
-        return torch.randn(self._shape, generator=torch.Generator().manual_seed(0))
+        module, x = self.module, torch.randn(self._shape, generator=torch.Generator().manual_seed(0))
+        failure = f"This page calls a model with one float32 tensor, and {self._name} fails on input_shape {self._size}"
+        with as_input_error(failure), torch.no_grad():
+            module(x.clone())
+        return x
+
+    @property
+    def _size(self) -> str:
+        return "x".join(map(str, self._shape))
 
     @cached_property
     def _measured(self) -> tuple[Any, pd.DataFrame, pd.DataFrame]:
         from perflab.lab.whole_model.experiment import time_engines, time_steps
         from perflab.torch import optimize
 
+        # A mistake in the model is found before a calibration has taken minutes.
+        x = self.example
         with self._on_threads():
             ensure_calibrated(progress=shows_progress())
             optimized = optimize(self.module, progress=shows_progress())
-            engines = time_engines(self.module, optimized, self.example, self._effort)
-            return explain(optimized, self.example), engines, time_steps(optimized, self.example, self._effort)
+            engines = time_engines(self.module, optimized, x, self._effort)
+            return explain(optimized, x), engines, time_steps(optimized, x, self._effort)
 
     @property
     def results(self) -> pd.DataFrame:
@@ -97,11 +115,12 @@ class WholeModel(Notebook):
             return self._finding(NEEDS_TORCH)
         seconds, steps = self.engines.set_index("engine").seconds.dropna(), self._measured[0].steps
         ours, rival = seconds["perflab"], seconds.drop("perflab").idxmin()
-        absent = "".join(f" No time for {row.engine}: {row.note}." for row in self.engines.itertuples() if row.note)
         self._finding(
-            f"{self._name} on {'x'.join(map(str, self._shape))} takes {ours * 1e3:.2f} ms, which is "
-            f"{seconds[rival] / ours:.2f} times as fast as the best peer, {rival} at {seconds[rival] * 1e3:.2f} ms. "
-            f"perflab runs {sum(bool(step.kernel) for step in steps)} of its {len(steps)} steps.{absent}"
+            f"On an input of {self._size}, {self._name} takes {tables.duration(ours)} in perflab. That is "
+            f"{seconds[rival] / ours:.2f} times as fast as the best peer, {rival}, which takes "
+            f"{tables.duration(seconds[rival])}.",
+            f"perflab runs {sum(bool(step.kernel) for step in steps)} of its {tables.counted(len(steps), 'step')}.",
+            *(f"No time for {row.engine}: {row.note}." for row in self.engines.itertuples() if row.note),
         )
 
     @property
