@@ -256,4 +256,4 @@ assert row.findings == ("Integer division by a variable in the inner loop, at ce
 def test_a_kernel_in_a_notebooks_cell():
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(CELL)])
     NotebookClient(notebook, kernel_name="python3").execute()
-    assert "sm_80 can launch 1" in notebook.cells[0].outputs[-1].data["text/html"]
+    assert "sm_80 can launch 1" in str(notebook.cells[0].outputs)

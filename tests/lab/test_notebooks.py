@@ -63,7 +63,7 @@ FIGURES = {
     "trilinear": 8,
     "fusion": 5,
     "device_crossover": 3,
-    "launch_bounds": 3,
+    "launch_bounds": 4,
     "your_operation": 4,
     "compare_runs": 2,
 }

@@ -117,7 +117,7 @@ class LaunchBounds(Notebook):
 
     def finding(self) -> None:
         if self._is_triton:
-            self._finding(fit_map.summary(self._records))
+            self._finding(*fit_map.summary(self._records))
             return
         (first, *others), count = self._drawn, len(self._kernels)
         lead = max(self._pairs(first), key=bounds_text.change_size)
@@ -128,7 +128,7 @@ class LaunchBounds(Notebook):
         sentences += [f"In {self._short_names[first]}: {text[0].lower()}{text[1:]}" for text in lead[1].findings[:1]]
         if count > len(pairs):
             sentences.append(f"Of its {count} kernels, no other changes more.")
-        self._finding(" ".join(sentences))
+        self._finding(*sentences)
 
     def kernel_source(self) -> Any:
         if self._python:

@@ -13,9 +13,8 @@ from perflab.figures import style
 # Light enough for black text. A cell also says its state in words.
 _COLOURS = {"fits": "#BFE0F5", "fits, and spills": "#FBE3A6", "does not fit": "#F0A57E", "does not compile": "#DDDDDD"}
 _LABEL_COLUMNS, _HOVER_COLUMNS = 22, 50
-_LINE_PIXELS, _LABEL_PIXELS, _COLUMN_PIXELS = 14, 160, 60
-# A map with more keeps its columns' width, and scrolls in a narrow window.
-_COLUMNS_ON_A_PHONE = 4
+# Four architectures fit on a phone. More scroll, and keep their width.
+_LINE_PIXELS, _LETTER_PIXELS, _COLUMN_PIXELS, _LEAST_WIDTH = 14, 7, 54, 320
 
 
 def state(record: BoundRecord) -> str:
@@ -26,8 +25,8 @@ def state(record: BoundRecord) -> str:
     return "fits, and spills" if record.spill_bytes else "fits"
 
 
-def summary(records: Sequence[BoundRecord]) -> str:
-    """Of Triton kernels."""
+def summary(records: Sequence[BoundRecord]) -> list[str]:
+    """Of Triton kernels, in sentences. The first says most."""
     sentences = []
     for kernel in dict.fromkeys(record.kernel for record in records):
         own = [record for record in records if record.kernel == kernel]
@@ -40,7 +39,7 @@ def summary(records: Sequence[BoundRecord]) -> str:
     if misfit := next((record for record in records if not record.can_launch), None):
         reason = why_no_launch(misfit).rstrip(".")
         sentences.append(f"{misfit.setting or misfit.kernel}, on {misfit.arch}: {reason[0].lower()}{reason[1:]}.")
-    return " ".join(sentences)
+    return sentences
 
 
 def configuration_labels(records: Sequence[BoundRecord]) -> list[str]:
@@ -87,8 +86,8 @@ def figure(records: Sequence[BoundRecord], labels: Sequence[str], source: str) -
         ticklabelstandoff=4,
         fixedrange=True,
     )
-    if len(columns) > _COLUMNS_ON_A_PHONE:
-        drawn.update_layout(width=_LABEL_PIXELS + _COLUMN_PIXELS * len(columns))
+    label_pixels = _LETTER_PIXELS * max(len(line) for lines in wrapped for line in lines)
+    drawn.update_layout(width=max(_LEAST_WIDTH, 20 + label_pixels + _COLUMN_PIXELS * len(columns)))
     top, bottom = 120, 20
     height = top + bottom + row_pixels * len(rows)
     style.finished(drawn, "What fits where", source, height)
