@@ -59,9 +59,17 @@ class Call:
     """
 
     def __init__(
-        self, operation: Operation, values: Sequence[Any], options: Frozen, out: Any, kernel: Any, device: Any,
-        constants: Constants | None = None, gpu: Gpu | None = None, resident: bool = False,
-    ) -> None:  # fmt: skip
+        self,
+        operation: Operation,
+        values: Sequence[Any],
+        options: Frozen,
+        out: Any,
+        kernel: Any,
+        device: Any,
+        constants: Constants | None = None,
+        gpu: Gpu | None = None,
+        resident: bool = False,
+    ) -> None:
         if not (isinstance(kernel, str | None) and isinstance(device, str | None)):
             raise ArgumentKindError(f"kernel and device are names or None, got kernel={kernel!r} and device={device!r}")
         self.resident = resident = resident or is_on_gpu(_leader(operation, values))
@@ -88,10 +96,14 @@ class Call:
         """Settles which arrays the kernel reads and writes, and so the `strides` that it is built for."""
         self.on_gpu = self.plan.device == "cuda"
         self.given = [readable(array, "cuda" if self.on_gpu else "cpu") for array in self._inputs]
-        self._in_place = self.outs and self.resident == self.on_gpu and all(
-            array.dtype == spec.dtype and writes_safely(array, [*self.given, *self.outs[:place]], self._elementwise)
-            for place, (array, spec) in enumerate(zip(self.outs, self.results, strict=True))
-        )  # fmt: skip
+        self._in_place = (
+            self.outs
+            and self.resident == self.on_gpu
+            and all(
+                array.dtype == spec.dtype and writes_safely(array, [*self.given, *self.outs[:place]], self._elementwise)
+                for place, (array, spec) in enumerate(zip(self.outs, self.results, strict=True))
+            )
+        )
         arrays = *self.given, *(self.outs if self._in_place else self.results)
         self.strides = tuple(map(_steps, arrays, (*self.problem.inputs, *self.problem.outputs)))
         self.is_dense = not self._in_place or [*map(Spec.of, self.outs)] == self.results
@@ -134,9 +146,15 @@ class Call:
 
 
 def call(
-    operation: Operation, values: Sequence[Any], options: Frozen,
-    out: Any, kernel: str | None, device: str | None, constants: Constants | None = None, key: Any = None,
-) -> Any:  # fmt: skip
+    operation: Operation,
+    values: Sequence[Any],
+    options: Frozen,
+    out: Any,
+    kernel: str | None,
+    device: str | None,
+    constants: Constants | None = None,
+    key: Any = None,
+) -> Any:
     """`values` are the array arguments, less any `constants`. Calls with other constants have other `options`.
 
     A caller who knows that this call is like the others with the same `key` saves having its arrays looked at.
@@ -171,9 +189,15 @@ def call(
 
 
 def _whole_path(
-    operation: Operation, values: Sequence[Any], options: Frozen,
-    out: Any, kernel: str | None, device: str | None, constants: Constants | None, key: Hashable,
-) -> Any:  # fmt: skip
+    operation: Operation,
+    values: Sequence[Any],
+    options: Frozen,
+    out: Any,
+    kernel: str | None,
+    device: str | None,
+    constants: Constants | None,
+    key: Hashable,
+) -> Any:
     leader = _leader(operation, values)
     if is_on_gpu(leader):
         return _resident(operation, values, options, out, kernel, device, constants)
@@ -196,9 +220,14 @@ def _whole_path(
 
 
 def _resident(
-    operation: Operation, values: Sequence[Any], options: Frozen,
-    out: Any, kernel: str | None, device: str | None, constants: Constants | None,
-) -> Any:  # fmt: skip
+    operation: Operation,
+    values: Sequence[Any],
+    options: Frozen,
+    out: Any,
+    kernel: str | None,
+    device: str | None,
+    constants: Constants | None,
+) -> Any:
     leader = _leader(operation, values)
     with beside(leader):
         bound = Call(operation, values, options, out, kernel, device, constants)

@@ -89,9 +89,13 @@ class Variant(NamedTuple):
 
 
 def variants(
-    function: Callable[..., Any], name: str | None, params: Mapping[str, Sequence[Any]] | None,
-    rejects: Callable[..., Any] | None, work: Callable[..., Any] | None, device: str,
-) -> list[Variant]:  # fmt: skip
+    function: Callable[..., Any],
+    name: str | None,
+    params: Mapping[str, Sequence[Any]] | None,
+    rejects: Callable[..., Any] | None,
+    work: Callable[..., Any] | None,
+    device: str,
+) -> list[Variant]:
     """Named as in "blocked[block=64]"."""
     for what, value in {"a candidate": function, "rejects": rejects or id, "work": work or id}.items():
         if not callable(value):

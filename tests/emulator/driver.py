@@ -24,9 +24,14 @@ from tests.emulator.memory import Memory as Blocks
 from tests.emulator.memory import Misuse, Queue
 
 PROPERTIES = {
-    "name": b"emulator", "major": 8, "minor": 6, "multiProcessorCount": 4, "totalGlobalMem": 16 << 30,
-    "memoryBusWidth": 256, "l2CacheSize": 1 << 16,
-}  # fmt: skip
+    "name": b"emulator",
+    "major": 8,
+    "minor": 6,
+    "multiProcessorCount": 4,
+    "totalGlobalMem": 16 << 30,
+    "memoryBusWidth": 256,
+    "l2CacheSize": 1 << 16,
+}
 KILOHERTZ, NOT_READY = 1_500_000, 600
 _numbers = count(16)
 
@@ -302,9 +307,30 @@ def get_cublas_handle():
 
 
 def gemmStridedBatchedEx(
-    handle, transa, transb, m, n, k, alpha, A, Atype, lda, strideA, B, Btype, ldb, strideB,
-    beta, C, Ctype, ldc, strideC, batchCount, computeType, algo,
-):  # fmt: skip
+    handle,
+    transa,
+    transb,
+    m,
+    n,
+    k,
+    alpha,
+    A,
+    Atype,
+    lda,
+    strideA,
+    B,
+    Btype,
+    ldb,
+    strideB,
+    beta,
+    C,
+    Ctype,
+    ldc,
+    strideC,
+    batchCount,
+    computeType,
+    algo,
+):
     assert handle == get_cublas_handle()
     if DRIVER.queue().graph is not None:
         raise NotImplementedError("calling cuBLAS API during stream capture is currently unsupported")

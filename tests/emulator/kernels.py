@@ -13,10 +13,18 @@ DATA_TYPES, COMPUTE_TYPES = {0: "float32", 1: "float64", 2: "float16", 14: "bflo
 HEADER = Path(__file__).parent / "cuda_on_cpu.h"
 BUILT = Path(__file__).parents[2] / ".pytest_cache" / "emulator"
 FLAGS = [
-    "-std=c++17", "-O1", "-shared", "-fPIC", "-w", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing", "-ffp-contract=off",
-    "-fcf-protection=none", "-fsanitize=alignment,bounds,signed-integer-overflow,shift-exponent,integer-divide-by-zero",
+    "-std=c++17",
+    "-O1",
+    "-shared",
+    "-fPIC",
+    "-w",
+    "-U_FORTIFY_SOURCE",
+    "-fno-strict-aliasing",
+    "-ffp-contract=off",
+    "-fcf-protection=none",
+    "-fsanitize=alignment,bounds,signed-integer-overflow,shift-exponent,integer-divide-by-zero",
     "-fsanitize-undefined-trap-on-error",
-]  # fmt: skip
+]
 FAULTS = {
     1: "touched memory outside its arrays",
     2: "has undefined behaviour: a misaligned access, an index out of bounds or an overflow",

@@ -114,10 +114,24 @@ def test_what_stays_in_torch_has_its_reason_and_the_convs_are_still_ours(forward
 
 def test_every_formula_is_torchs():
     unary = [
-        F.relu, F.relu6, F.hardtanh, F.hardsigmoid, F.hardswish, F.leaky_relu, F.silu, F.mish, F.gelu, F.elu,
-        F.softplus, torch.sigmoid, torch.rsqrt, lambda x: F.gelu(x, approximate="tanh"), lambda x: x.clamp(-1, 2) ** 3,
-        lambda x: torch.sub(x, x * x, alpha=3) / 7, lambda x: F.prelu(x, torch.tensor([0.3])),
-    ]  # fmt: skip
+        F.relu,
+        F.relu6,
+        F.hardtanh,
+        F.hardsigmoid,
+        F.hardswish,
+        F.leaky_relu,
+        F.silu,
+        F.mish,
+        F.gelu,
+        F.elu,
+        F.softplus,
+        torch.sigmoid,
+        torch.rsqrt,
+        lambda x: F.gelu(x, approximate="tanh"),
+        lambda x: x.clamp(-1, 2) ** 3,
+        lambda x: torch.sub(x, x * x, alpha=3) / 7,
+        lambda x: F.prelu(x, torch.tensor([0.3])),
+    ]
     x = torch.cat([torch.linspace(-30, 30, 61), torch.tensor([math.nan, 1e-20])])[None]
     module = Model(lambda self, x: [function(x * 1) for function in unary])
     network = unchecked_pass(module, x)[0].planned
@@ -231,9 +245,15 @@ def test_keywords_new_shapes_and_views():
     module = Model(lambda self, x, *, gain=1, mask=None: self.a(x) * gain if mask is None else self.a(x) + mask)
     fast, x = optimize(module), image(2)
     for args, kwargs in [
-        ((x,), {}), ((), {"x": x, "gain": 2}), ((x,), {"gain": 3}), ((x,), {"mask": x}), ((x,), {"mask": image(2)}),
-        ((image(1, side=12)[:, :, ::2, 1::2],), {}), ((x[:1].expand(2, -1, -1, -1),), {}), ((x[:0],), {}),
-    ]:  # fmt: skip
+        ((x,), {}),
+        ((), {"x": x, "gain": 2}),
+        ((x,), {"gain": 3}),
+        ((x,), {"mask": x}),
+        ((x,), {"mask": image(2)}),
+        ((image(1, side=12)[:, :, ::2, 1::2],), {}),
+        ((x[:1].expand(2, -1, -1, -1),), {}),
+        ((x[:0],), {}),
+    ]:
         assert_same(fast(*args, **kwargs), module(*args, **kwargs))
     assert fast(x).is_contiguous()
     with pytest.raises(RuntimeError, match="to have 16 channels"):

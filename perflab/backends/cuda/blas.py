@@ -31,9 +31,20 @@ def _gemm(a: DeviceArray, b: DeviceArray, c: DeviceArray, accumulate: bool) -> N
     (a_turned, *a_view), (b_turned, *b_view), (_, *c_view) = _described(a), _described(b), _described(c)
     alpha, beta = (_FACTORS[c.dtype.name].ctypes.data + c.itemsize * factor for factor in (1, accumulate))
     device.current().gemm(
-        b_turned, a_turned, c.shape[2], c.shape[1], a.shape[2], alpha, *b_view, *a_view, beta, *c_view,
-        len(c), COMPUTE_TYPES[c.dtype.name], _DEFAULT_ALGORITHM,
-    )  # fmt: skip
+        b_turned,
+        a_turned,
+        c.shape[2],
+        c.shape[1],
+        a.shape[2],
+        alpha,
+        *b_view,
+        *a_view,
+        beta,
+        *c_view,
+        len(c),
+        COMPUTE_TYPES[c.dtype.name],
+        _DEFAULT_ALGORITHM,
+    )
 
 
 def _described(stack: DeviceArray) -> tuple[int, DeviceArray, int, int, int]:

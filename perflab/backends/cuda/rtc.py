@@ -36,9 +36,13 @@ class RuntimeCompiler:
         return list(numbers)
 
     def compile(
-        self, text: str, name: str, options: Sequence[str],
-        expressions: Sequence[str] = (), headers: Mapping[str, str] | None = None,
-    ) -> Compiled:  # fmt: skip
+        self,
+        text: str,
+        name: str,
+        options: Sequence[str],
+        expressions: Sequence[str] = (),
+        headers: Mapping[str, str] | None = None,
+    ) -> Compiled:
         """`expressions` name kernels in C++, and instantiate those that are templates. `headers` maps names to text."""
         program, headers = ctypes.c_void_p(), headers or {}
         included = len(headers), _strings(list(headers.values())), _strings(list(headers))

@@ -13,10 +13,20 @@ from perflab.core.layout import compute_type
 
 HEADERS = Path(__file__).parent
 C_TYPES = {
-    "bool": "bool", "float16": "float16", "bfloat16": "bfloat16", "float32": "float", "float64": "double",
-    "int8": "signed char", "int16": "short", "int32": "int", "int64": "long long",
-    "uint8": "unsigned char", "uint16": "unsigned short", "uint32": "unsigned", "uint64": "unsigned long long",
-}  # fmt: skip
+    "bool": "bool",
+    "float16": "float16",
+    "bfloat16": "bfloat16",
+    "float32": "float",
+    "float64": "double",
+    "int8": "signed char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "long long",
+    "uint8": "unsigned char",
+    "uint16": "unsigned short",
+    "uint32": "unsigned",
+    "uint64": "unsigned long long",
+}
 # The last block's spare threads, and a tile's spare rows, count past the end.
 _MAX_NARROW = 2**31 - 2**16
 _INCLUDE = re.compile(r'^#include "(\w+\.cuh)"$', re.MULTILINE)

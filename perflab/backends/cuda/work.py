@@ -19,9 +19,16 @@ LOADS_PER_CYCLE, CYCLES_PER_ROUND_TRIP, RESIDENT_THREADS = 32, 300, 1024
 
 
 def grid_work(
-    gpu: Gpu, dtype: np.dtype, items: int, *,
-    multiply_adds: float, loads: float, round_trips: float, memory_bytes: float, launches: int = 1,
-) -> Work:  # fmt: skip
+    gpu: Gpu,
+    dtype: np.dtype,
+    items: int,
+    *,
+    multiply_adds: float,
+    loads: float,
+    round_trips: float,
+    memory_bytes: float,
+    launches: int = 1,
+) -> Work:
     """The first three counts are one thread's. A round trip is a wait for memory that the thread cannot overlap.
 
     Blocks run in waves, and the last wave takes as long as a full one, so work is that of the busiest multiprocessor.
