@@ -1,11 +1,8 @@
 """A function and its arguments, on their way to a worker. Each array keeps its strides, alignment and overlaps."""
 
-import marshal
 from collections.abc import Callable, Sequence
-from types import CodeType
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 
 from perflab.diagnosis.numba_ir.builds import Dispatcher, reduced
@@ -28,15 +25,12 @@ class Subject(NamedTuple):
         views = {id(array) for array in copy.arrays if isinstance(array, np.ndarray)}
         blocks: dict[int, _Block] = {}
 
-        class Pickler(cloudpickle.Pickler):
+        class Pickler(sending.Pickler):
             def reducer_override(self, value: Any) -> Any:
                 if id(value) in views:
                     block = blocks.setdefault(id(value.base), _Block(value.base))
                     layout = value.shape, value.dtype, value.ctypes.data - value.base.ctypes.data, value.strides
                     return _view, (block, *layout, value.flags.writeable)
-                # Findings need the code's file name, which cloudpickle may leave out.
-                if isinstance(value, CodeType):
-                    return marshal.loads, (marshal.dumps(value),)
                 if isinstance(value, Dispatcher):
                     return reduced(value)
                 container = reduced_container(value)

@@ -3,10 +3,12 @@
 import contextlib
 import importlib
 import io
+import marshal
 import os
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -24,7 +26,16 @@ SET_UP_SECONDS = 120.0
 COMPILE_SECONDS = 600.0
 
 
-def pickled(subject: object, functions: Iterable[object], pickler: type = cloudpickle.Pickler) -> bytes:
+class Pickler(cloudpickle.Pickler):
+    """Keeps the name of each function's file, which messages give and which cloudpickle leaves out."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def pickled(subject: object, functions: Iterable[object], pickler: type[Pickler] = Pickler) -> bytes:
     """The `functions` travel whole: their files may have changed, or may start a worker when imported."""
     homes = {sys.modules.get(getattr(function, "__module__", None) or "") for function in functions}
     by_value, file = cloudpickle.list_registry_pickle_by_value(), io.BytesIO()

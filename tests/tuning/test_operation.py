@@ -102,6 +102,7 @@ def test_each_way_to_fail_is_named_and_the_rest_go_on(monkeypatch):
     }
     assert set(tuning.failures) == set(reasons)
     assert [name for name, reason in reasons.items() if reason not in tuning.failures[name]] == []
+    assert "of test_operation.py" in tuning.failures["hangs"]
     assert set(tuning.results.contender) == {"reference", "whole_blocks[block=1]", "adds"}
     assert set(tuning.results.block.dropna()) == {1} and {1, 300} <= set(tuning.results.n)
     assert {c.name for c in perflab.explain(double, randn(9)).candidates if c.rejected} == set(reasons)
