@@ -13,6 +13,8 @@ from perflab.diagnosis.causes import Advice, Cause, Function, Place, Remedy, Sit
 CACHE_LINE_BYTES = 64
 # A statement is worth a remedy if it runs so often, and for this share of the runs of the busiest one.
 MIN_RUNS, MIN_SHARE_OF_RUNS = 32, 0.01
+# Where no timing can confirm the gain, the share must be this.
+MIN_SHARE_UNMEASURED = 0.25
 # A shorter loop has no direction to speak of.
 MIN_WALK = 8
 # An allocation and its release take at least this long. They are blamed if that is this share of the call.
@@ -119,7 +121,7 @@ def remedies_for(counts: Counts, call: Call) -> list[Remedy]:
             is_option = each.cause in (Cause.REDUCTION, Cause.DIVISION, Cause.BOUNDS)
             groups[each.cause, each.function, None if is_option else each.loop].append(each)
 
-    remedies = [*_strided(walks, call), *_allocations(counts, call), *_threads(counts, call)]
+    remedies = [*_strided(walks, call, busiest), *_allocations(counts, call), *_threads(counts, call)]
     for (cause, function, _), candidates in groups.items():
         if cause == Cause.LAYOUT:
             remedies += _layouts(function, candidates, walks, call)
@@ -137,7 +139,7 @@ def _sites(candidates: Sequence[Candidate]) -> tuple[Site, ...]:
     return tuple(sorted({each.site.place: each.site for each in reversed(blamed)}.values()))
 
 
-def _strided(walks: Sequence[Walk], call: Call) -> Iterator[Remedy]:
+def _strided(walks: Sequence[Walk], call: Call, busiest: int) -> Iterator[Remedy]:
     """Where the other order would be as bad for another array, as in a transposition, there is nothing to say."""
     loops: dict[tuple[Function, Place | None], list[Walk]] = defaultdict(list)
     for walk in walks:
@@ -149,9 +151,10 @@ def _strided(walks: Sequence[Walk], call: Call) -> Iterator[Remedy]:
         sites = tuple(sorted({walk.place: Site(walk.place, _swap_advice(walk)) for walk in wrong}.values()))
         if wrong[0].can_swap:
             yield Remedy(Cause.STRIDED, function, sites)
-        else:
-            orders = _orders(wrong, call)
-            yield Remedy(Cause.STRIDED, function, sites, False, False, orders, needs_gain=bool(orders))
+        elif orders := _orders(wrong, call):
+            yield Remedy(Cause.STRIDED, function, sites, is_proven=False, is_compiled=False, orders=orders)
+        elif max(walk.runs for walk in wrong) >= MIN_SHARE_UNMEASURED * busiest:
+            yield Remedy(Cause.STRIDED, function, sites, is_proven=False, is_compiled=False, needs_gain=False)
 
 
 def _swap_advice(walk: Walk) -> Advice:
@@ -177,7 +180,8 @@ def _layouts(function: Function, candidates: list[Candidate], walks: Sequence[Wa
         array, step = gapped[0].array, abs(gapped[0].step or 0)
         why = f"The elements of {array} are {step} bytes apart, so each is fetched on its own."
         advice = Advice(why, f"Keep {array} contiguous: np.ascontiguousarray makes such a copy.")
-        yield Remedy(Cause.LAYOUT, function, tuple(Site(site.place, advice) for site in sites), False, False, orders)
+        sites = tuple(Site(site.place, advice) for site in sites)
+        yield Remedy(Cause.LAYOUT, function, sites, is_proven=False, is_compiled=False, orders=orders)
 
 
 def _is_gapped(walk: Walk, call: Call) -> bool:
@@ -211,7 +215,8 @@ def _allocations(counts: Counts, call: Call) -> Iterator[Remedy]:
     for (function, (place, advice)), runs in lines.items():
         if min(runs, call.allocations) >= max(MIN_RUNS, busiest / 10):
             why = f"{advice.why} One call allocates {call.allocations:,} times."
-            yield Remedy(Cause.ALLOCATION, function, (Site(place, advice._replace(why=why)),), False, False, (), False)
+            site = Site(place, advice._replace(why=why))
+            yield Remedy(Cause.ALLOCATION, function, (site,), is_proven=False, is_compiled=False, needs_gain=False)
 
 
 def _threads(counts: Counts, call: Call) -> Iterator[Remedy]:

@@ -147,9 +147,8 @@ def _roofline(report: Report) -> go.Figure:
     from perflab.figures import result_figures, style
 
     if not (report.flops and report.bytes):
-        raise InputError(
-            f"a roofline needs operations and bytes, and {report.name} has none of one. Pass flops and bytes"
-        )
+        missing, argument = ("bytes", "bytes") if report.flops else ("operations", "flops")
+        raise InputError(f"a roofline needs {missing}, and none were counted in {report.name}. Pass {argument}=")
     points, intensity = report.points(), report.flops / report.bytes
     figure, speeds = go.Figure(), [report.flops / seconds / 1e9 for _, seconds, _ in points]
     figure.add_scatter(

@@ -94,9 +94,14 @@ def _with_own_counts(work: Work, flops: float | None, size_bytes: float | None) 
 
 
 def _dtype(arguments: Sequence[object]) -> np.dtype:
-    """The type whose peak is the limit: that of the data, whatever the function makes of it."""
-    arrays = [array for each in arguments for array in (each if isinstance(each, tuple) else [each])]
-    sizes = [array.real.itemsize for array in arrays if isinstance(array, np.ndarray)]
+    """The type whose peak is the limit: that of the data, whatever the function makes of it.
+
+    Beside floats, integers are taken for indices or masks.
+    """
+    values = [value for each in arguments for value in (each if isinstance(each, tuple) else [each])]
+    arrays = [value for value in values if isinstance(value, np.ndarray)]
+    floats = [array for array in arrays if array.dtype.kind in "fc"]
+    sizes = [array.real.itemsize for array in floats or arrays]
     return np.dtype(np.float32 if min(sizes, default=8) < 8 else np.float64)
 
 

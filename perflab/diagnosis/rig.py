@@ -90,10 +90,11 @@ class Rig(Receiver):
         return ""
 
     def sample(self, builds: Collection[Remedies]) -> dict[Remedies, Sampled]:
-        contenders = {str(number): self._built(remedies) for number, remedies in enumerate(builds)}
+        names = {each: f"build {number}" if each else self.subject.name for number, each in enumerate(builds)}
+        contenders = {name: self._built(remedies) for remedies, name in names.items()}
         results = timeit(contenders, *self.subject.arguments, check=False, effort=self.subject.effort).results
         rounds = dict(zip(results.contender, results.rounds, strict=True))
-        return {each: Sampled(rounds[str(number)], self._digest(each)) for number, each in enumerate(builds)}
+        return {remedies: Sampled(rounds[name], self._digest(remedies)) for remedies, name in names.items()}
 
     @property
     def _arrays(self) -> list[np.ndarray]:

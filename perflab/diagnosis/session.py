@@ -41,6 +41,8 @@ class Session:
         """For a fault of the function as it is written."""
         if error.kind in ("TypingError", "UnsupportedError", "UnsupportedBytecodeError", "LoweringError"):
             return InputError(f"{self.subject.name} does not compile for these arguments. {error.detail}")
+        if error.kind == InputError.__name__:
+            return InputError(error.detail)
         hint = ". If it is only slow, pass smaller arrays or a longer timeout" if error.kind == "hang" else ""
         return InputError(f"{self.subject.name} {error}{hint}")
 

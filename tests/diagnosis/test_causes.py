@@ -8,6 +8,7 @@ import pytest
 from numba import njit, prange
 
 from benchmarks.loop_kernels import GOOD, SLOW, marked_causes, square, vector
+from perflab.diagnosis.examination import _dtype
 from perflab.diagnosis.numba_ir.counting import count
 from tests.diagnosis.surveys import suggested
 
@@ -122,3 +123,82 @@ def test_operations_and_bytes_are_those_of_the_call():
     counts = count(kernel, arguments)
     assert sum(counts.operations) == 2 * 100 + 3 * 50
     assert counts.bytes_of(arguments[:3]) == 8 * 150 + 4 * 100
+
+
+def in_a_loop(body, **options):
+    @njit
+    def add_one(counts, position):
+        counts[int(position)] += 1
+
+    scope = {"np": np, "add_one": add_one, "inverse": njit(lambda value: 1 / value)}
+    exec(f"def kernel(x, other):\n    for i in range(len(x)):\n        {body}", scope)
+    return njit(scope["kernel"], **options)
+
+
+@pytest.mark.parametrize(
+    ("body", "options"),
+    [
+        ("x[i] = other[i]", {"boundscheck": True}),
+        ("x[i] = inverse(x[i])", {}),
+        ("x[i] = abs(1j / complex(x[i], 0))", {}),
+        ("other[i] **= other[i]", {}),
+        ("x[i] = (1.0, 2.0)[other[i]]", {}),
+        ("for j in range(0, 3, other[i]): x[i] += j", {}),
+    ],
+)
+def test_a_loop_that_may_raise_is_not_put_on_threads(body, options):
+    causes = found(in_a_loop(body, **options), np.ones(100), np.ones(100, int), threads=True)
+    assert ("one thread", 2) not in causes
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "x[i] = np.log(x[i] + 1e-300)",
+        "add_one(other, x[i] * 0.999999999)",
+        "pair = x[i] * 0.999999999, 0\n        other[int(pair[0])] += 1",
+        "root = 1.0\n        while abs(root * root - x[i]) > 1e-12: root = 0.5 * (root + x[i] / root)",
+    ],
+)
+def test_float32_is_not_used_where_it_would_do_more_than_round(body):
+    assert "float64" not in dict(found(in_a_loop(body), vector(100), np.zeros(2, int)))
+
+
+def test_a_long_chain_of_arithmetic_is_followed_once():
+    kernel = in_a_loop("v = x[i]" + "; v = v * v" * 40 + "; other[i] = v")
+    assert sum(count(kernel, (np.ones(10), np.ones(10))).operations) == 400
+
+
+@pytest.mark.parametrize(
+    ("body", "operations", "elements", "uncounted"),
+    [
+        ("x[i] = np.searchsorted(other, x[i])", 0, 10, True),
+        ("x[i] = np.dot(other, other)", 2000, 110, False),
+        ("other[:50] = 0", 0, 50, False),
+        ("x[i] = other.flat[i * 10]", 0, 110, False),
+    ],
+)
+def test_work_on_whole_arrays_is_counted_or_said_not_to_be(body, operations, elements, uncounted):
+    arguments = np.ones(10), np.ones(100)
+    counts = count(in_a_loop(body), arguments)
+    assert (sum(counts.operations), counts.bytes_of(arguments)) == (operations, 8 * elements)
+    assert bool(counts.uncounted) == uncounted
+
+
+def test_a_minor_walk_down_columns_is_no_finding_without_a_timing():
+    @njit
+    def kernel(size, passes):
+        a = np.ones((size, size))
+        for j in range(size):
+            for i in range(size - 1):
+                a[i, j] = a[i + 1, j - 1]
+        for _ in range(passes):
+            a *= 2
+
+    assert "strided access" in dict(found(kernel, 30, 1))
+    assert "strided access" not in dict(found(kernel, 30, 20))
+
+
+def test_indices_do_not_set_the_type_of_the_peak():
+    assert _dtype([np.ones(3), np.ones(3, np.int32)]) == np.float64
+    assert _dtype([np.ones(3, np.int32)]) == np.float32

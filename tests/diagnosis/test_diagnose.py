@@ -84,6 +84,7 @@ def spins(x):
     [
         (numba.njit(lambda x: x.absent), 100, "(?s)does not compile.*Unknown attribute 'absent'"),
         (lambda x: ctypes.string_at(0), 100, "crashed its process"),
+        (lambda x: (value for value in x), 100, "^<lambda> returns a lazy"),
         (spins, 1, "spins timed out.*longer timeout"),
     ],
 )

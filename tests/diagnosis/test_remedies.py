@@ -143,3 +143,70 @@ def test_a_prange_kernel_takes_remedies_in_its_inner_loop():
     assert has_vector(faster, (square(4, np.float64), 1), "fadd")
     for lag in (2, -2):
         assert_agrees(faster, lambda lag=lag: (square(900, np.float64), lag))
+
+
+def test_threads_keep_the_stores_into_a_view_from_a_helper():
+    @njit
+    def tail(array):
+        return array[1:]
+
+    @njit
+    def kernel(x, out):
+        view = tail(out)
+        for i in range(len(x)):
+            view[i] = x[i] * 2
+        tail(x)[0] = 7
+
+    faster = with_remedies(kernel, ["one thread"], vector(100), vector(101))
+    assert_agrees(faster, lambda: (vector(50), vector(51)))
+
+
+@pytest.mark.filterwarnings("error")
+def test_threads_leave_broadcasting_and_slices_as_they_are():
+    @njit
+    def kernel(x, y, start, stop):
+        z = x + y
+        for i in range(len(z)):
+            x[i] = z[i] * 2
+        return len(x[start:stop])
+
+    faster = with_remedies(kernel, ["one thread"], vector(100), vector(100), 1, 9)
+    assert_agrees(faster, lambda: (vector(10), vector(1), 20, 5))
+
+
+def test_threads_still_sum_in_a_register():
+    kernel, make = SLOW["matrix_by_vector"]
+    faster = with_remedies(kernel, ["one thread", "reduction"], *make(2500))
+    assert has_vector(faster, make(2500), "fadd")
+    assert_agrees(faster, lambda: make(900))
+
+
+def test_a_helper_whose_result_is_stored_as_float64_gets_vector_maths_and_keeps_its_precision():
+    @njit
+    def decay(value):
+        return math.exp(value * -0.1)
+
+    @njit
+    def kernel(x, out):
+        for i in range(len(x)):
+            out[i] = decay(x[i])
+
+    x, out = vector(100), np.zeros(100)
+    faster = with_remedies(kernel, ["float64", "scalar maths"], x, out)
+    faster(x, out)
+    assert "perflab_exp" in compiled_for(faster, (x, out)).get_llvm_str()
+    np.testing.assert_allclose(out, np.exp(x.astype(np.float64) * -0.1), rtol=1e-14)
+
+
+def test_a_helper_is_not_narrowed_where_its_result_is_an_index():
+    @njit
+    def position(value):
+        return value * 0.999999999
+
+    @njit
+    def kernel(x, counts):
+        for i in range(len(x)):
+            counts[int(position(x[i]))] += 1
+
+    faster = with_remedies(kernel, ["float64"], vector(100), np.zeros(2, int))
+    assert_agrees(faster, lambda: (np.ones(9, np.float32), np.zeros(2, int)))

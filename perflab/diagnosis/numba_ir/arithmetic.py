@@ -2,7 +2,8 @@
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 
 import numpy as np
 from numba import types
@@ -53,7 +54,7 @@ def find_bounds_checks(program: Program) -> Iterator[Suspect]:
 
 
 def find_scalar_maths(program: Program) -> Iterator[Suspect]:
-    exact = _needed_exactly(program, ())
+    exact = needed_exactly(program)
     for statement in program.statements():
         ours = _VECTOR_MATHS.get(_smooth_callee(program, statement))
         if ours and program.name(statement.target) not in exact and len(statement.value.args) == 1:
@@ -66,9 +67,7 @@ def find_scalar_maths(program: Program) -> Iterator[Suspect]:
 
 def use_vector_maths(program: Program, suspects: Sequence[ir.Stmt]) -> None:
     for statement in suspects:
-        code = program.code_at(statement)
-        statement.value.func = code.variable(_VECTOR_MATHS[program.callee(statement)])
-        program.insert(code, statement)
+        program.set_callee(statement, _VECTOR_MATHS[program.callee(statement)])
 
 
 def find_float64(program: Program) -> Iterator[Suspect]:
@@ -146,22 +145,28 @@ def _smooth_callee(program: Program, statement: ir.Stmt) -> object:
     return callee if callable(callee) and callee in _SMOOTH else None
 
 
+def _fits_float32(program: Program, var: ir.Var) -> bool:
+    """A constant such as the 1e-300 that keeps a logarithm finite would become 0."""
+    if not program.is_a(var, types.Float, types.Integer):
+        return False
+    size, limits = abs(float(program.constant(var) or 0)), np.finfo(np.float32)
+    return not (0 < size < float(limits.tiny) or float(limits.max) < size < math.inf)
+
+
 def _widened(program: Program) -> list[ir.Assign]:
     """The statements that compute in float64 from float32 data, constants and numbers that their loop does not change.
 
-    A sum is left out, since it gains real precision from float64, and so is all that is stored as float64.
+    A sum is left out, since it gains real precision from float64, and so is all that is `needed_wide`.
     """
     sums = {name for loop in program.loops for name in reductions(program, loop)}
-    stores = [access for access in map(program.access, program.statements()) if access and access.is_store]
-    stored = [each.statement.value for each in stores if program.type_of(each.array).dtype == types.float64]
-    exact = _needed_exactly(program, stored) | sums
+    exact = needed_wide(program) | sums
 
     def may_narrow(statement: ir.Stmt) -> bool:
         if not isinstance(statement, ir.Assign) or program.type_of(statement.target) != types.float64:
             return False
         is_copy = isinstance(statement.value, ir.Var)
         is_smooth = is_copy or operator_of(statement) in ARITHMETIC or _smooth_callee(program, statement)
-        are_numbers = all(program.is_a(var, types.Float, types.Integer) for var in _arguments(statement))
+        are_numbers = all(_fits_float32(program, var) for var in _arguments(statement))
         return bool(is_smooth) and are_numbers and program.name(statement.target) not in exact
 
     # First all that float32 data reaches, and then less whatever takes float64 data too.
@@ -185,24 +190,46 @@ def _widened(program: Program) -> list[ir.Assign]:
 
 def is_fixed(program: Program, statement: ir.Stmt, var: ir.Var) -> bool:
     """Whether `var` is the same throughout the statement's loop, and is not read from memory there."""
-    loop, definition = program.loop_of(statement), program.definition(var)
-    if program.constant(var) is not None or (loop and invariant(program, loop, var)):
-        return True
-    if definition and (operator_of(definition) or _smooth_callee(program, definition)):
-        return all(is_fixed(program, statement, each) for each in _arguments(definition))
-    source = program.definition(program.origin(var))
-    return not loop and source is not None and isinstance(source.value, ir.Arg)
+    loop = program.loop_of(statement)
+
+    @cache
+    def holds_for(var: ir.Var) -> bool:
+        if program.constant(var) is not None or (loop and invariant(program, loop, var)):
+            return True
+        definition = program.definition(var)
+        if definition and (operator_of(definition) or _smooth_callee(program, definition)):
+            return all(map(holds_for, _arguments(definition)))
+        source = program.definition(program.origin(var))
+        return not loop and source is not None and isinstance(source.value, ir.Arg)
+
+    return holds_for(var)
 
 
-def _needed_exactly(program: Program, more: Sequence[ir.Var]) -> set[str]:
-    """The floats that lead to an integer, which may be an index that rounding would put out of bounds, or to `more`."""
-    waiting, names = list(more), set()
+def needed_exactly(program: Program) -> set[str]:
+    """The floats that lead to an integer, here or in a helper. Another rounding may put such an index out of bounds."""
+    rounded = []
     for statement in program.statements():
-        if isinstance(statement, ir.Assign) and program.is_a(statement.target, types.Integer):
-            waiting += operands(statement)
+        is_integer = isinstance(statement, ir.Assign) and program.is_a(statement.target, types.Integer)
+        if is_integer or getattr(program.callee(statement), "needs_exact_arguments", False):
+            rounded += [var for var in operands(statement) if program.is_a(var, types.Float)]
+    return _sources(program, rounded)
+
+
+def needed_wide(program: Program) -> set[str]:
+    """Those, what is stored as float64, and what steers a `while` loop, which in float32 may never converge."""
+    stores = [access for access in map(program.access, program.statements()) if access and access.is_store]
+    stored = [each.statement.value for each in stores if program.type_of(each.array).dtype == types.float64]
+    branches = [each for each in program.statements() if isinstance(each, ir.Branch)]
+    tests = [branch.cond for branch in branches if (loop := program.loop_of(branch)) and not loop.step]
+    return needed_exactly(program) | _sources(program, [*stored, *tests])
+
+
+def _sources(program: Program, results: Iterable[ir.Var]) -> set[str]:
+    """The names of these values, and of the floats from which they are computed."""
+    waiting, names = list(results), set()
     while waiting:
         var = waiting.pop()
-        if program.is_a(var, types.Float) and program.name(var) not in names:
+        if program.is_a(var, types.Float, types.Boolean, types.BaseTuple) and program.name(var) not in names:
             names.add(program.name(var))
             waiting += [each for step in program.definitions[program.name(var)] for each in operands(step)]
     return names

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from types import FunctionType
 from typing import Any, Protocol
 
 from numba import types
-from numba.core import compiler, compiler_machinery, cpu_options, dispatcher, ir, untyped_passes
+from numba.core import compiler, compiler_machinery, cpu_options, dispatcher, errors, ir, typed_passes, untyped_passes
 from numba.core.registry import CPUDispatcher as Dispatcher
 
 from perflab.diagnosis.causes import Cause, Function, Remedies, Remedy
 from perflab.diagnosis.numba_ir import arithmetic, indices, orders, sums
 from perflab.diagnosis.numba_ir.dependence import is_pure
+from perflab.diagnosis.numba_ir.pranges import ThreadPranges, keep_stores
 from perflab.diagnosis.numba_ir.program import Program, expression, place_of
 
 # How each cause is found, and how the statements that were found are rewritten. The others are compiler options.
@@ -37,6 +39,8 @@ _REWRITES = {
     Cause.LAYOUT: indices.assume_unit_strides,
     Cause.NEGATIVE_INDEX: indices.use_unsigned_indices,
 }
+# The remedies that round differently, each with the values that it must leave alone.
+_INEXACT = {Cause.FLOAT64: arithmetic.needed_wide, Cause.MATHS: arithmetic.needed_exactly}
 _OTHER_PARALLEL_WORK = "comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion"
 
 
@@ -49,11 +53,25 @@ class Observer(Protocol):
 
 
 class Remedied(Dispatcher):
-    """The `original` with some `remedies`. It `is_pure` if it reads no memory and has no effect."""
+    """The `original` with some `remedies`. It `is_pure` if it reads no memory and has no effect.
+
+    It `needs_exact_arguments` if an index may depend on their last bits.
+    """
 
     original: Dispatcher
     remedies: Remedies
     is_pure = True
+    may_raise = False
+    needs_exact_arguments = False
+
+    def learn_from(self, program: Program) -> None:
+        """Notes what its callers must know, which must hold for each signature."""
+        statements = program.statements()
+        self.is_pure &= all(is_pure(program, statement) for statement in program.labels)
+        self.may_raise |= any(orders.may_raise(program, statement) for statement in statements)
+        self.may_raise |= any(arithmetic.find_divisions(program))
+        arguments = [each.target for each in statements if isinstance(getattr(each, "value", None), ir.Arg)]
+        self.needs_exact_arguments |= not arithmetic.needed_exactly(program).isdisjoint(map(program.name, arguments))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return remedied, (self.original, self.remedies)
@@ -117,6 +135,7 @@ class _Pipeline(compiler.CompilerBase):
         self.build, self.remedies, self._settings = build, remedies, settings
         self.made, self.function = build.of(original, remedies), Function.of(original.py_func)
         self.own = [remedy for remedy in remedies if remedy.function == self.function]
+        self.uses_threads = any(remedy.cause == Cause.ONE_THREAD and remedy.is_proven for remedy in self.own)
         *contexts, flags, declared = settings
         flags = flags.copy()
         for remedy in self.own:
@@ -128,7 +147,9 @@ class _Pipeline(compiler.CompilerBase):
     def compile_extra(self, function: FunctionType) -> Any:
         """Arguments of other types may not suit a rewrite. A mistake of the user's is raised by the second attempt."""
         try:
-            return super().compile_extra(function)
+            # Numba would say of each array expression beside a threaded loop that it could not be made parallel.
+            with warnings.catch_warnings(action="ignore", category=errors.NumbaPerformanceWarning):
+                return super().compile_extra(function)
         except Exception as error:
             failure = error
         result = compiler.Compiler(*self._settings).compile_extra(function)
@@ -139,6 +160,9 @@ class _Pipeline(compiler.CompilerBase):
     def define_pipelines(self) -> list[Any]:
         passes = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
         passes.add_pass_after(_ApplyRemedies, untyped_passes.LiteralPropagationSubPipelinePass)
+        if self.uses_threads:
+            passes.add_pass_after(ThreadPranges, typed_passes.ParforPass)
+            passes.passes = [(step, name) for step, name in passes.passes if step is not typed_passes.ParforPass]
         passes.finalize()
         return [passes]
 
@@ -168,6 +192,10 @@ class _ApplyRemedies(compiler_machinery.FunctionPass):
         if state.func_ir.is_generator:
             pipeline.made.is_pure = False
             return True
+        if any(remedy.cause in _INEXACT and remedy not in pipeline.own for remedy in pipeline.remedies):
+            program = Program(state)
+            _keep_helpers_exact(program, pipeline.build)
+            program.close()
         if any(remedy.cause == Cause.FLOAT64 and not remedy.is_proven for remedy in pipeline.own):
             program = Program(state)
             arithmetic.sum_in_float32(program, [suspect.statement for suspect in arithmetic.find_wide_sums(program)])
@@ -179,7 +207,9 @@ class _ApplyRemedies(compiler_machinery.FunctionPass):
                 rewrite(program, [each for each in _suspects(program, cause) if place_of(each) in places])
                 program.close()
         program = Program(state)
-        pipeline.made.is_pure &= all(is_pure(program, statement) for statement in program.labels)
+        pipeline.made.learn_from(program)
+        if pipeline.uses_threads:
+            keep_stores(program)
         if pipeline.build.observer:
             pipeline.build.observer.visit(program, pipeline.function)
         program.close()
@@ -190,6 +220,16 @@ def _suspects(program: Program, cause: Cause) -> list[ir.Stmt]:
     if cause == Cause.STRIDED:
         return [access.statement for loop in program.innermost for access in program.elements(loop)]
     return [suspect.statement for suspect in FINDERS[cause](program)]
+
+
+def _keep_helpers_exact(program: Program, build: Build) -> None:
+    """Where a helper's result is needed exactly, the call goes to a build without the remedies that would change it."""
+    needed = {cause: find(program) for cause, find in _INEXACT.items()}
+    for statement in program.statements():
+        if isinstance(helper := program.callee(statement), Remedied):
+            result = program.name(statement.target)
+            remedies = frozenset(remedy for remedy in helper.remedies if result not in needed.get(remedy.cause, ()))
+            program.set_callee(statement, build.of(helper.original, remedies))
 
 
 def _call_remedied_helpers(state: Any, pipeline: _Pipeline) -> None:

@@ -34,7 +34,15 @@ from perflab.diagnosis.numba_ir.program import (
 # The fields of a probe's record. A walk is the run of accesses between two starts of any loop.
 RUNS, ELEMENTS, NEW, LOW, HIGH, LAST, STEP, SAME_STEPS, WALKS, WALK_START, ACROSS, STARTS_SEEN = range(12)
 # These take an array, and read none of its elements themselves.
-_DESCRIBE = len, enumerate, zip
+_DESCRIBE = len, enumerate, zip, np.shape, np.size, np.ndim
+# The library calls that are known to pass over a whole array, with their operations for each element.
+_PASSES = {
+    **dict.fromkeys(("fill", "ndenumerate", "nditer"), 0),
+    **dict.fromkeys(("sum", "prod", "mean", "min", "max", "amin", "amax", "argmin", "argmax"), 1),
+    **dict.fromkeys(("nansum", "nanprod", "nanmean", "nanmin", "nanmax"), 1),
+    **dict.fromkeys(("dot", "vdot", "norm"), 2),
+    **dict.fromkeys(("var", "std"), 4),
+}
 _ALLOCATION = Advice(
     "This makes a new array or list each time round, and frees it again.",
     "Write it as a loop over the elements, or make one buffer before the loop and reuse it.",
@@ -142,6 +150,8 @@ class _Probes:
             access = program.access(statement)
             if access and access.is_element:
                 self._element(access)
+            elif access:
+                self._part(access)
             elif arrays := self._arrays_used(statement):
                 self._whole_arrays(statement, arrays)
             elif self._is_arithmetic(statement):
@@ -177,8 +187,8 @@ class _Probes:
     def _runs(self, statement: ir.Stmt) -> np.ndarray:
         return self.blocks[self.program.labels[statement]]
 
-    def _operations(self, record: np.ndarray, field: int) -> None:
-        self.read(lambda counts: counts.operations.append(int(record[field])))
+    def _operations(self, record: np.ndarray, field: int, each: int = 1) -> None:
+        self.read(lambda counts: counts.operations.append(each * int(record[field])))
 
     def _candidate(
         self, cause: Cause, statement: ir.Stmt, advice: Advice, record: np.ndarray, field: int, is_likely: bool = True
@@ -261,32 +271,49 @@ class _Probes:
             given.append(method.value)
         return [var for var in given if program.is_a(var, types.Array)]
 
+    def _part(self, access: Access) -> None:
+        """An access to more than one element. To take a view is no work, and to store into one is."""
+        program, statement = self.program, access.statement
+        if any(program.is_a(index, types.Array) for index in access.indices):
+            self._uncounted(statement)
+        elif access.is_store and is_view(program, access):
+            code = program.code_at(statement)
+            self._whole_array(
+                code, code.assign(ir.Expr.getitem(access.array, access.subscript, code.loc)), access.array
+            )
+            if program.is_a(statement.value, types.Array):
+                self._whole_array(code, statement.value, statement.value)
+            program.insert(code, statement, after=True)
+
     def _arrays_used(self, statement: ir.Stmt) -> list[ir.Var]:
-        """Those that it reads or writes whole, if it is no helper of the user's."""
-        program, call, access = self.program, expression(statement, "call"), self.program.access(statement)
-        if access:
-            return [access.statement.value] if access.is_store and program.is_a(statement.value, types.Array) else []
+        """Those that it works on, if it is no helper of the user's."""
+        program, call, attribute = self.program, expression(statement, "call"), expression(statement, "getattr")
         if call and (program.is_a(call.func, types.Dispatcher) or program.callee(statement) in _DESCRIBE):
             return []
         is_elementwise = operator_of(statement) or isinstance(program.callee(statement), np.ufunc)
-        is_consumed = call and not program.is_a(statement.target, types.Array)
+        is_consumed = (call and not program.is_a(statement.target, types.Array)) or (
+            attribute and attribute.attr == "flat"
+        )
         return self._array_operands(statement) if is_elementwise or is_consumed else []
 
-    def _whole_arrays(self, statement: ir.Stmt, arrays: list[ir.Var]) -> None:
-        program, code = self.program, self.program.code_at(statement)
-        if access := program.access(statement):
-            if is_view(program, access):
-                view = code.assign(ir.Expr.getitem(access.array, access.subscript, code.loc))
-                self._whole_array(code, view, access.array)
-        elif program.is_a(statement.target, types.Array):
-            arrays = [statement.target, *arrays]
-        first, *_ = [self._whole_array(code, array, array) for array in arrays]
-        program.insert(code, statement, after=True)
-        if not access and program.is_a(statement.target, types.Array, types.Number):
-            self.sizes[statement] = first
-            self._operations(first, ELEMENTS)
+    def _whole_arrays(self, statement: ir.Assign, arrays: list[ir.Var]) -> None:
+        """Of a call such as a binary search, nothing is counted, since it may read only a few elements."""
+        program, code, call = self.program, self.program.code_at(statement), expression(statement, "call")
+        operations: int | None = 1
         if operator_of(statement) is operator.matmul:
             self._uncounted(statement)
+        if program.is_a(statement.target, types.Array):
+            arrays = [statement.target, *arrays]
+        elif call:
+            operations = _PASSES.get(program.spelling(call.func).rpartition(".")[2])
+        if operations is None:
+            self._uncounted(statement)
+            return
+        first, *_ = [self._whole_array(code, array, array) for array in arrays]
+        program.insert(code, statement, after=True)
+        if program.is_a(statement.target, types.Array, types.Number):
+            self.sizes[statement] = first
+            self._operations(first, ELEMENTS, operations)
 
     def _whole_array(self, code: Code, array: ir.Var, like: ir.Var) -> np.ndarray:
         record, size = self.counter.record(), self.program.itemsize(like)

@@ -3,6 +3,7 @@
 import copy
 import operator
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numba
@@ -50,19 +51,26 @@ class Formula(NamedTuple):
 
 def formula(program: Program, loop: Loop, var: ir.Var) -> Formula | None:
     """For `var` as the loop computes it. What moves is the loop's own variable, or a counter that only goes up."""
-    if not program.is_assigned_in(loop, var):
-        return Formula(var, (), {})
-    if (loop.variable and var.name == loop.variable.name) or _is_counter(program, loop, var):
-        return Formula(var, (), {program.name(var): var})
-    definition = program.definition(var)
-    # A declared type is a cast, which a copy of the step would lose.
-    if not definition or program.state.locals.get(var.name, types.int64) != types.int64:
-        return None
-    parts = [part for each in operands(definition) if (part := formula(program, loop, each))]
-    if len(parts) < len(operands(definition)) or not _is_linear(program, definition, parts):
-        return None
-    steps = dict.fromkeys(step for part in parts for step in part.steps)
-    return Formula(var, (*steps, definition), {name: each for part in parts for name, each in part.moving.items()})
+
+    # A value that is used twice would double the work at each step of a chain.
+    @cache
+    def of(var: ir.Var) -> Formula | None:
+        if not program.is_assigned_in(loop, var):
+            return Formula(var, (), {})
+        if (loop.variable and var.name == loop.variable.name) or _is_counter(program, loop, var):
+            return Formula(var, (), {program.name(var): var})
+        definition = program.definition(var)
+        # A declared type is a cast, which a copy of the step would lose.
+        if not definition or program.state.locals.get(var.name, types.int64) != types.int64:
+            return None
+        parts = [part for each in operands(definition) if (part := of(each))]
+        if len(parts) < len(operands(definition)) or not _is_linear(program, definition, parts):
+            return None
+        steps = dict.fromkeys(step for part in parts for step in part.steps)
+        moving = {name: each for part in parts for name, each in part.moving.items()}
+        return Formula(var, (*steps, definition), moving)
+
+    return of(var)
 
 
 def invariant(program: Program, loop: Loop, var: ir.Var) -> Formula | None:

@@ -85,6 +85,16 @@ def address_of(_: object, kind: types.Array, index: types.Type) -> Any:
 
 
 @intrinsic
+def keep_alive(_: object, kind: types.Type) -> Any:
+    """Does nothing, but Numba takes it to read its argument."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        return context.get_dummy_value()
+
+    return types.none(kind), emit
+
+
+@intrinsic
 def integers_at(_: object, address: types.Integer) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         return builder.inttoptr(values[0], ir.IntType(64).as_pointer())

@@ -17,11 +17,13 @@ from perflab.diagnosis.numba_ir.dependence import (
     separation,
 )
 from perflab.diagnosis.numba_ir.program import (
+    RANGES,
     Loop,
     Program,
     Suspect,
     expression,
     operands,
+    operator_of,
     replace_operands,
 )
 
@@ -96,7 +98,25 @@ IDLE_PRANGE = Advice(
 )
 
 
+def may_raise(program: Program, statement: ir.Stmt) -> bool:
+    """Of a statement that has no effect, whether it may raise an error even with error_model="numpy"."""
+    callee, function = program.callee(statement), operator_of(statement)
+    if any(callee is each for each in (*RANGES, slice)):
+        return not all(program.constant(step) for step in statement.value.args[2:])
+    if function is operator.truediv:
+        return program.is_a(statement.target, types.Complex) and not program.constant(statement.value.rhs)
+    if function is operator.pow or callee is pow:
+        exponent = statement.value.rhs if function else statement.value.args[1]
+        return program.is_a(statement.target, types.Integer) and program.constant(exponent) is None
+    if item := expression(statement, "getitem"):
+        return program.is_a(item.value, types.BaseTuple)
+    return getattr(callee, "may_raise", False)
+
+
 def _independent_loops(program: Program) -> list[Loop]:
+    """None of them may raise an error, which would end its thread's work and might not reach the caller."""
+    if program.flags.boundscheck or numba.config.BOUNDSCHECK:
+        return []
     found: list[Loop] = []
     for loop in program.loops:
         is_within = any(loop.header in outer.labels for outer in found)
@@ -105,7 +125,8 @@ def _independent_loops(program: Program) -> list[Loop]:
             all(expression(step, "inplace_binop") and step.value.fn is steps[0].value.fn for step in steps)
             for steps in reductions(program, loop).values()
         )
-        if not is_within and are_plain and independent_uses(program, [loop]) is not None:
+        is_safe = not any(may_raise(program, statement) for statement in program.statements(loop))
+        if not is_within and are_plain and is_safe and independent_uses(program, [loop]) is not None:
             found.append(loop)
     return found
 
@@ -114,20 +135,14 @@ def use_threads(program: Program, suspects: Sequence[ir.Stmt]) -> None:
     """No other loop may become parallel with them, and their variables stay signed, as Numba's own would not."""
     loops = [loop for loop in _independent_loops(program) if any(loop.call is each for each in suspects)]
     for statement in [each for each in program.labels if program.callee(each) is numba.prange]:
-        _set_callee(program, statement, range)
+        program.set_callee(statement, range)
     for loop in loops:
         assert loop.call and loop.variable
         code = program.code_before(loop)
         start = code.binop(operator.ge, code.ends(loop.call.value.args)[0], 0)
         program.guard(loop, code, [start, *separation(program, code, independent_uses(program, [loop]) or [])])
-        _set_callee(program, loop.call, numba.prange)
+        program.set_callee(loop.call, numba.prange)
         _keep_signed(program, loop)
-
-
-def _set_callee(program: Program, statement: ir.Assign, callee: object) -> None:
-    code = program.code_at(statement)
-    statement.value.func = code.variable(callee)
-    program.insert(code, statement)
 
 
 def _keep_signed(program: Program, loop: Loop) -> None:

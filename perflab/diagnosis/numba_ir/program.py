@@ -290,6 +290,11 @@ class Program:
         at = next(at for at, each in enumerate(body) if each is statement) + after
         body[at:at] = code.statements
 
+    def set_callee(self, statement: ir.Assign, callee: object) -> None:
+        code = self.code_at(statement)
+        statement.value.func = code.variable(callee)
+        self.insert(code, statement)
+
     def add_block(self, body: Iterable[ir.Stmt], loc: ir.Loc) -> int:
         label = max(self.blocks) + 1
         self.blocks[label] = ir.Block(self.scope, loc)
