@@ -19,7 +19,7 @@ class _OneMessage(Exception):
 def _users_line(error: BaseException | None) -> str | None:
     """The last line of the traceback that is not perflab's, Python's own or an installed library's."""
     installed = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
-    folders = Path(__file__).parents[1], *installed
+    folders = str(Path(__file__).parents[1]), *installed
     frames = traceback.extract_tb(error.__traceback__) if error else []
     own = [frame.line for frame in frames if not any(map(Path(frame.filename).is_relative_to, folders))]
     return next(filter(None, reversed(own)), None)

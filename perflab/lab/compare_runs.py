@@ -103,7 +103,7 @@ class CompareRuns(Notebook):
         else:
             # Where anything was timed, the first note says how much, and the doubts follow it.
             reason = notes.pop(0 if self.results.empty else 1)
-            text = f"The runs could not be compared. {reason}"
+            text = f"The runs could not be compared: {reason[0].lower()}{reason[1:]}"
         sides = [f"{side.capitalize()}: {recorded}." for side, recorded in self._sides.items()]
         self._finding(text, *notes, *(sides or ["These are two runs of the same code."]))
 

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from IPython.core.inputtransformer2 import TransformerManager
 from perflab.core.errors import InputError
 from perflab.lab.base import parameters
 
-_KINDS = {kind.__name__: kind for kind in (bool, int, float, str, list, tuple, dict)}
+_KINDS: dict[str, type] = {kind.__name__: kind for kind in (bool, int, float, str, list, tuple, dict)}
 _KINDS_OF_SYNTAX = {ast.List: list, ast.ListComp: list, ast.Tuple: tuple, ast.Dict: dict, ast.JoinedStr: str}
 
 
@@ -58,6 +59,8 @@ def declared_parameters(source: Path) -> dict[str, Parameter]:
 def _parameter(target: ast.expr, value: ast.expr, annotation: ast.expr | None = None) -> Parameter:
     try:
         default = ast.literal_eval(value)
+        # A record and a label are JSON, so a default that JSON cannot hold is kept as its source too.
+        json.dumps(default)
         kind = _KINDS.get(type(default).__name__)
     except (ValueError, TypeError):
         default, kind = ast.unparse(value), _KINDS_OF_SYNTAX.get(type(value))

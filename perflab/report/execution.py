@@ -98,6 +98,9 @@ class Execution:
         except Terminated as stop:
             self.failure = f"it was stopped by {stop.name}{self._place()}"
             raise
+        except Exception as error:
+            self.failure = f"it could not be run. {type(error).__name__}: {error}"
+            raise
         finally:
             self._drop_progress()
 
@@ -114,7 +117,7 @@ class Execution:
         execution = self
 
         class Manager(AsyncKernelManager):
-            async def start_kernel(self, **options: Any) -> None:
+            async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
                 await super().start_kernel(**options)
                 execution._process = getattr(self.provisioner, "process", None)
 

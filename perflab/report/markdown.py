@@ -2,6 +2,7 @@
 
 import base64
 import mimetypes
+import re
 from collections.abc import Mapping
 from html import escape
 from pathlib import Path
@@ -9,11 +10,20 @@ from urllib.parse import unquote
 
 from nbconvert.filters.markdown_mistune import InvalidNotebook, IPythonRenderer, MarkdownWithMath
 
+# As in Pandoc, so that two prices in one title are not taken for a formula.
+_INLINE_MATHS = re.compile(r"\$(?!\s)([^$<]+)(?<!\s)\$(?!\d)")
+
 
 def markdown_html(source: str, folder: Path, attachments: Mapping[str, dict[str, str]]) -> str:
     """A picture is sought from the notebook's `folder`, or among the cell's `attachments`."""
     renderer = _OfflineRenderer(escape=False, embed_images=True, path=str(folder), attachments=dict(attachments))
     return MarkdownWithMath(renderer=renderer).render(source)
+
+
+def title_html(title: str) -> str:
+    """A title stays text, but for its maths."""
+    parts = _INLINE_MATHS.split(title)
+    return "".join(_mathml(part, "inline") if place % 2 else escape(part) for place, part in enumerate(parts))
 
 
 def data_url(kind: str, content: bytes) -> str:
@@ -24,7 +34,8 @@ def _mathml(tex: str, display: str) -> str:
     from latex2mathml.converter import convert
 
     try:
-        return convert(tex, display=display)
+        # HTML needs no namespace, and with one nbconvert would rename the tags inside a heading.
+        return convert(tex, xmlns="", display=display)
     except Exception:
         # Its errors have no base class. A slip in a formula must not cost the page.
         return f"<code>{escape(tex)}</code>"

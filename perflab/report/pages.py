@@ -17,7 +17,7 @@ from traitlets.config import Config
 from perflab.figures.findings import FINDING
 from perflab.figures.style import PLOT_CONFIG
 from perflab.measure.loading import RUNS_FOLDER
-from perflab.report.markdown import data_url, markdown_html
+from perflab.report.markdown import data_url, markdown_html, title_html
 from perflab.report.record import INDEX, PLOT, Run, heading_cell
 
 INDEX_TITLE = "<title>perflab report</title>"
@@ -58,7 +58,7 @@ def page(notebook: NotebookNode, run: Run, to_top: str) -> str:
         extra_template_basedirs=[str(_TEMPLATES)],
         exclude_input_prompt=True,
         exclude_output_prompt=True,
-        filters={"markdown2html": markdown},
+        filters={"markdown2html": markdown, "title_html": title_html},
     )
     # It would warn of each figure of matplotlib's that has no alternative text.
     exporter.log.setLevel("ERROR")
@@ -94,6 +94,7 @@ def navigation(runs: Sequence[Run]) -> str:
 
 def _rendered(template: str, **values: Any) -> str:
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(_TEMPLATES / "perflab"), autoescape=True)
+    environment.filters["title_html"] = title_html
     return environment.get_template(template).render(values)
 
 

@@ -126,7 +126,7 @@ def test_two_runs_of_one_file_are_compared_and_unlike_runs_draw_nothing(finding)
     assert CompareRuns(old="both.jsonl", new="both.jsonl", old_run=1).comparison.verdict == "regression"
     record("other.jsonl", FIRST, problem="another")
     lab = CompareRuns(old="both.jsonl", new="other.jsonl")
-    assert finding(lab)[0].startswith("The runs could not be compared. The runs have no layer in common")
+    assert finding(lab)[0].startswith("The runs could not be compared: the runs have no layer in common")
     assert [lab.changes(), lab.times(), lab.changed_choices()] == [None] * 3
     assert "no layer in common" in lab.table().data
 
@@ -145,7 +145,7 @@ def test_a_gate_that_timed_nothing_keeps_its_reason(finding):
     reason = "bench_a raised on the new side: <module> has no *a*."
     Path("summary.md").write_text(no_comparison(0.1, reason).markdown(), "utf-8")
     assert finding(CompareRuns(old="old.jsonl", new="new.jsonl"))[0].startswith(
-        f"The runs could not be compared. {reason}"
+        f"The runs could not be compared: {reason}"
     )
 
 

@@ -13,6 +13,7 @@ import perflab
 from perflab.cli import main
 from perflab.report.declared import declared_parameters
 from perflab.report.folder import Report
+from perflab.report.markdown import markdown_html, title_html
 from perflab.report.record import run_of
 
 # One red pixel.
@@ -103,6 +104,15 @@ def test_a_picture_can_be_the_key_figure(open_page):
         assert open_page(Path(page)).locator("img").evaluate_all("all => all.map(each => each.naturalWidth)") == widths
 
 
+def test_a_title_stays_text_but_for_its_maths():
+    before, _, after = title_html("<b>Cost of $O(n^2)$ at $5 and $6").partition("<msup>")
+    assert before.startswith("&lt;b&gt;Cost of <math") and after.endswith("</math> at $5 and $6")
+
+
+def test_a_heading_keeps_its_maths():
+    assert "<msup><mi>n</mi>" in markdown_html("## Cost $n^2$", Path(), {})
+
+
 def test_new_never_overwrites_and_needs_a_name(capsys):
     assert main(["new", "my kernel.v2"]) == 0
     assert "perflab run 'my kernel.v2.ipynb'" in capsys.readouterr().out
@@ -138,7 +148,7 @@ def declared(source):
         ("p = 'a'", "12", "12"),
         ("p = None", "3", 3),
         ("p = None", "a.csv", "a.csv"),
-        ("p = {}", "{'a': 1}", {"a": 1}),
+        ("p = {(1, 2): 3}", "{'a': 1}", {"a": 1}),
     ],
 )
 def test_a_value_takes_the_type_of_its_default(source, given, value):

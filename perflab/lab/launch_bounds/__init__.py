@@ -124,7 +124,7 @@ class LaunchBounds(Notebook):
         pairs = [(first, lead)] + [
             (k, pair) for k in others[:1] for pair in self._pairs(k) if pair[0].arch == lead[0].arch
         ]
-        sentences = [f"On {lead[0].arch}, {'; '.join(bounds_text.change(self._short_names[k], p) for k, p in pairs)}."]
+        sentences = [f"On {lead[0].arch}, {bounds_text.change(self._short_names[k], pair)}." for k, pair in pairs]
         sentences += [f"In {self._short_names[first]}: {text[0].lower()}{text[1:]}" for text in lead[1].findings[:1]]
         if count > len(pairs):
             sentences.append(f"Of its {count} kernels, no other changes more.")

@@ -14,7 +14,7 @@ from perflab.cudalab.findings import file_label
 from perflab.cudalab.records import BoundRecord
 from perflab.cudalab.tables import configuration_notes
 from perflab.figures import style
-from perflab.figures.tables import as_text, paragraphs
+from perflab.figures.tables import as_text, listed, paragraphs
 from perflab.lab.launch_bounds.bounds_figures import Pair
 
 MAX_SOURCE_LINES, MAX_INSTRUCTIONS = 200, 400
@@ -44,7 +44,7 @@ def change(label: str, pair: Pair) -> str:
         "occupancy": (f"{old.occupancy:.0%}", f"{new.occupancy:.0%}"),
     }
     moved = [f"from {was} to {now} {name}" for name, (was, now) in figures.items() if was != now]
-    effect = f"goes {_joined(moved)}" if moved else "has the same registers, spills and occupancy"
+    effect = f"goes {listed(moved)}" if moved else "has the same registers, spills and occupancy"
     return f"{label}, {_under(new)} instead of {_under(old)}, {effect}"
 
 
@@ -61,7 +61,7 @@ def where_it_spills(label: str, pairs: Sequence[Pair]) -> str:
         else:
             kind = "spills but loads nothing from local memory in an inner loop"
         kinds.setdefault(kind, []).append(old.arch)
-    parts = [f"on {_joined(architectures)} it {kind}" for kind, architectures in kinds.items()]
+    parts = [f"on {listed(architectures)} it {kind}" for kind, architectures in kinds.items()]
     return f"{label}, before: {'; '.join(parts)}."
 
 
@@ -82,7 +82,7 @@ def trend(label: str, sweeps: Sequence[Sequence[BoundRecord]]) -> str:
         else:
             kind = f"registers move between {min(counts)} and {max(counts)}"
         kinds.setdefault(kind, []).append(rivals[0].arch)
-    return f"{label}, as the bound falls: {'; '.join(f'on {_joined(own)} {kind}' for kind, own in kinds.items())}."
+    return f"{label}, as the bound falls: {'; '.join(f'on {listed(own)} {kind}' for kind, own in kinds.items())}."
 
 
 def against_advice(label: str, after: BoundRecord, rivals: Sequence[BoundRecord]) -> str | None:
@@ -161,8 +161,9 @@ def inner_loops(label: str, pair: Pair) -> str:
             lines.append("…")
         listing = "\n".join(lines)
         heading = f"<p>{side.capitalize()}, {_under(record)}:<br>{counts}</p>"
-        columns.append(f'<div style="flex: 1; min-width: 0">{heading}<pre style="{_BOX}">{listing}</pre></div>')
-    return f'<p><b>{as_text(label)}</b> on {old.arch}</p><div style="display: flex; gap: 2em">{"".join(columns)}</div>'
+        columns.append(f'<div style="flex: 1 1 22em; min-width: 0">{heading}<pre style="{_BOX}">{listing}</pre></div>')
+    side_by_side = f'<div style="display: flex; flex-wrap: wrap; gap: 0 2em">{"".join(columns)}</div>'
+    return f"<p><b>{as_text(label)}</b> on {old.arch}</p>{side_by_side}"
 
 
 def _listed(instruction: Instruction) -> str:
@@ -173,10 +174,6 @@ def _listed(instruction: Instruction) -> str:
 
 def _under(record: BoundRecord) -> str:
     return record.label if record.as_written else f"at a bound of {record.label}"
-
-
-def _joined(parts: Sequence[str]) -> str:
-    return " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))
 
 
 def _read(path: Path) -> str | None:

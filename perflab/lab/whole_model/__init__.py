@@ -137,7 +137,7 @@ class WholeModel(Notebook):
         table = self.engines.dropna().sort_values("seconds", ascending=False)
         colours = [style.colour("perflab") if name == "perflab" else style.GREY for name in table.engine]
         bars = go.Bar(
-            x=table.seconds * 1e3, y=table.engine, orientation="h", marker_color=colours, texttemplate="%{x:.2f}"
+            x=table.seconds * 1e3, y=table.engine, orientation="h", marker_color=colours, texttemplate="%{x:.3~r}"
         )
         figure = go.Figure(bars).update_xaxes(title="time of one pass (ms)")
         return style.finished(figure, "The whole pass", self._measured_on, height=360)
@@ -155,7 +155,8 @@ class WholeModel(Notebook):
             figure.add_bar(x=own.index + 1, y=own.seconds * 1e6, **bars)
         dash = {"symbol": "line-ew", "size": 10, "line": {"width": 2, "color": style.BLACK}}
         figure.add_scatter(x=table.index + 1, y=table.predicted * 1e6, mode="markers", marker=dash, name="modelled")
-        figure.update_layout(barmode="overlay", xaxis_title="step", yaxis_title="time inside the pass (µs)")
+        figure.update_xaxes(title="step", dtick=1 if len(table) < 10 else None)
+        figure.update_layout(barmode="overlay", yaxis_title="time inside the pass (µs)")
         return style.finished(figure, "Step by step", self._measured_on)
 
     def kernels(self) -> Any:
