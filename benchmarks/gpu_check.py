@@ -1,5 +1,25 @@
 """`python -m benchmarks.gpu_check PART FOLDER`: tests or times perflab on a machine with a GPU, into one archive.
 
+Both parts start with `host`, which lists the machine, the GPU and the packages, and end with `summary`, which writes
+summary.txt. The stages between them are these:
+
+  tests    pytest           runs every test that takes the `gpu` fixture; each process takes about 1 GB on the GPU
+           sanitizer        runs every kernel under memcheck, racecheck and synccheck, with no memory pool
+           compile_scaling, scaling
+                            time the CPU kernels at 1 to 16 threads beside torch, since such a machine has many cores
+  timings  compile          compiles the kernels of the stages below, on all cores
+           resnet18, decoder3d, mobilenet_v2
+                            time every kernel on each layer, beside torch and so cuDNN
+           bounds           times the launch-bounds study
+           calibration      tunes the tiles, and fits the rates
+           crossover        times conv, upsample and a fused loop over size, beside the CPU
+
+A stage runs whatever the others did. One that runs out of time keeps each test, layer and case that it finished, but a
+calibration is whole or nothing. The archive is written after each stage, and never replaces that of an earlier run.
+
+A rehearsal needs g++, uses small arrays, and hides all other packages. `small` takes one test of each file and one
+layer of each workload. Its archive is rehearsal-*.tar.gz, and its records say that no GPU made them.
+
 Each stage has processes of its own, since one illegal address spoils CUDA for the rest of its process. This module
 imports only the standard library, so that whatever else breaks, there is an archive of the logs.
 """
@@ -205,7 +225,7 @@ def _print_ends(logs: Iterable[str]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=PARTS)
     parser.add_argument("folder", type=Path, help="where to write the part's archive")
     parser.add_argument("--stages", nargs="+", metavar="STAGE", help="run only these, with no time limit")

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.tuning_figures [NAME ...]`: the regret and the overhead of docs/your-operation.md.
+"""`python -m benchmarks.tuning_figures [NAME ...]`: a tuning's regret and overhead, for docs/performance.md.
 
 Each operation is tuned for 30 s. Its candidates are then timed again, in this process, on sizes drawn at random.
 """

@@ -15,21 +15,21 @@ from perflab.cli.arguments import parser
 from perflab.core.files import PACKAGE, bundled
 
 MODULES = perflab, perflab.lab, perflab.schedules
-BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+BLOCK = re.compile(r"^```(\w*)[^\n]*\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # The page on the architecture is about the inside.
 MANUAL = ["README.md", *sorted(page for page in PACKAGE.parent.glob("docs/*.md") if page.stem != "architecture")]
 # An attribute counts only on its object's page, since elsewhere the same word means something else.
 PAGE_ABOUT = {
     "a plan": "dispatch",
     "a candidate": "dispatch",
-    "a conv problem": "your-own-work",
-    "a resampling problem": "your-own-work",
+    "a conv problem": "tuning",
+    "a resampling problem": "tuning",
     "a fusion plan": "fusion",
     "fusion stats": "fusion",
-    "a workload": "your-own-work",
-    "a layer": "your-own-work",
+    "a workload": "workloads",
+    "a layer": "workloads",
     "a schedule": "schedules",
-    "a tuning": "your-operation",
+    "a tuning": "tuning",
 }
 
 

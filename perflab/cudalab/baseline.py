@@ -54,6 +54,23 @@ class SweepComparison(Comparison):
 def compare(old: str | os.PathLike[str], new: str | os.PathLike[str], threshold: float | None = None) -> Comparison:
     """Say whether a recorded run, or a recorded launch-bounds sweep, is worse than an earlier one.
 
+    Two runs must both have finished, be from one kind of machine and thread count, and have a layer in common. Each
+    layer is a row, for the kernel that each run chose, and one more row is their geometric mean. A kernel that slowed
+    where it is not chosen is in `.unchosen`, and does not sway the verdict. The notes say if the host was busy.
+
+    1. A run's time is the mean of the fastest quarter of its rounds, because noise only adds time.
+    2. The change is net of the host's drift, which some fixed arithmetic shows after every round.
+    3. Its interval combines the noise among the rounds, the scatter among the layers, and an allowance for arrays that
+       other tenants can push out of the shared cache. It is widened for the number of rows (Bonferroni, 5% in all).
+    4. A row is a regression if it took longer, its change is above the threshold, and its interval is above zero.
+
+    Two sweeps' rows are matched by kernel, configuration, architecture and bound. The kernel as written matches itself
+    whatever bound it declares. A new configuration is compared with the most similar one that is gone, since an edit
+    renames it. A new instance of a template is a new kernel, and one that only moved to another file is not. Whether a
+    kernel can launch, and whether a new one spills, are judged as it is written, or else on the bounds given. Where
+    spills are unknown, the stack stands in. Kernels that came or went are in `.added` and `.removed`. Another compiler
+    version, options, arguments, defines or block size is stated, and does not alone make a regression.
+
     Args:
         old: A results file, whose last run is taken; a gate's old.jsonl; or a sweep from `launch_bounds`.
         new: A later file of the same kind.

@@ -70,6 +70,28 @@ def launch_bounds(
     take one value or a list, and every combination is compiled. A Triton kernel sets its own bound, so it has a row for
     each of its autotuner's configurations instead.
 
+    nvcc gets your options and `-lineinfo`. NVRTC gets CuPy's (`--std=c++17 -ftz=true`), and stand-ins for the usual
+    standard headers. A `RawKernel` brings its own name, options and backend. Unless you choose a compiler, the other is
+    tried when the first fails, with a warning. Headers that pip installed are found. Of `compile_commands`, the file's
+    first entry is read, and the compiler that it names is not run. From an entry for clang, or for NVRTC, only headers,
+    defines, the standard and maths options carry over.
+
+    `-arch`, `-code` and `-gencode` are read as nvcc reads them. Each architecture that gets machine code has a row, or
+    if none does, each that gets PTX. Of two images for one architecture, the one from the later PTX counts. What
+    perflab has no limits for is left out with a warning, as is `-arch=native` without a GPU. `architectures` picks
+    among the build's, so sm_90 picks its sm_90a, and may name others.
+
+    A kernel's figures take in every function that it calls, by name or through a pointer. Spills are their sum, with
+    the registers that a function saves for its caller. The stack is that of the deepest chain of calls, in which each
+    function counts once, and registers are the most that any needs. Under `-rdc` a function in another file cannot be
+    counted, and the row names it: give the linked library in place of the source.
+
+    A binary does not hold the bound's second argument, and has source lines only if it was built with `-lineinfo`. One
+    that holds only PTX is assembled. Spills are counted from the marks that CUDA 12.9 and later leave. With no marks,
+    or no disassembler, a kernel that uses its stack has null spills. A cubin or PTX from Triton needs the `.json` file
+    that Triton's cache keeps beside it, or `dynamic_shared_bytes`. A lone cubin built with `TRITON_DISABLE_LINE_INFO`
+    cannot be told from CUDA's, so give the Python kernel where you can.
+
     Args:
         source: A CUDA file, source text or a `cupy.RawKernel`; or PTX, a cubin, an object or a library, which are
             reported as built; or a kernel of Triton or numba-cuda, as itself or as "FILE.py:NAME".

@@ -41,6 +41,7 @@ def fuse(fn: Callable[..., Any] | None = None, *, strict: bool = False) -> Any:
     Args:
         fn: A function of NumPy arrays, CuPy arrays or tensors, and of anything else.
         strict: Compile on the first call, and raise `FusionError` if any work on the arrays would be left to NumPy.
+            Where an argument is mutable, such as `self`, a call that may have a side effect is allowed.
 
     Returns:
         A function that takes the same arguments, and `out=`.

@@ -56,6 +56,8 @@ def benchmark(
 ) -> pd.DataFrame:
     """Check, then time, every candidate on each layer of a workload, or at each size of an operation of yours.
 
+    Each contender is checked twice with new memory full of rubbish, and each kernel also on fresh values.
+
     Args:
         workload: A workload, anything that `load_workload` reads, or an operation made by `perflab.operation`.
         out: A file to add the results to. A sweep that was stopped resumes there. While another sweep is writing to
@@ -68,7 +70,8 @@ def benchmark(
         progress: Whether to show progress on standard error.
         labels: Values to keep with the results, each as a column.
         sizes: For an operation, a list or a pair for some of its sizes. Every combination is timed, with the other
-            sizes at their middle. By default each size goes through its range in turn.
+            sizes at their middle. A pair is a range whose steps are primes. By default each size goes through its
+            range in turn.
 
     Returns:
         The table that `load_results` would give.

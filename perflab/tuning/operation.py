@@ -63,11 +63,19 @@ def operation(
     Args:
         function: Gives the right answer: an array, a scalar or a tuple of them.
         inputs: Takes the sizes by name, and returns a tuple of arguments, or None for sizes that make no sense.
-        sizes: For each name, a pair (least, most) or a list of values.
-        writes: The names of the arguments that are results. Each check and each sample gets them as they were.
+        sizes: For each name, a pair (least, most), which is sampled evenly in its logarithm, or a list of values.
+        writes: The names of the arguments that are results. Each is an array, a list of arrays, or None.
         name: By default the function's.
         rtol, atol: An element may be off by `rtol` of its own size, by `atol`, and by the rounding that
-            docs/your-operation.md describes. By default `rtol` follows the type.
+            the operation's `check` describes. By default `rtol` follows the type.
+
+    With `writes`, the answer is what a call leaves in those arguments, and what it returns. If the reference returns
+    None, so does every call. Each check and each sample gets the arguments as `inputs` made them: putting them back is
+    not timed, and leaves them in the cache. A call in which a written argument is read-only or overlaps another runs
+    the reference, unless `inputs` made such calls too.
+
+    A repeated call is a lookup, even if a scalar changes each time. Inside the checked range, a new value costs one
+    plan if it is a whole number, if it must equal another argument, or if a candidate has `rejects` or `work`.
 
     Example:
         @perflab.operation(inputs=lambda n: (2.0, np.ones(n), np.ones(n)), sizes={"n": (1, 10**6)}, writes=("y",))
@@ -132,6 +140,31 @@ class UserOperation(Operation, Tunable):
 
     def check(self, *, timeout: float = 30.0) -> None:
         """Run every candidate at the ends of each range and on sizes that no block divides.
+
+        The coarsest type among the arguments and results sets `rtol`: 3e-2 for bfloat16, 5e-3 for float16, 1e-4 for
+        float32 and 1e-10 for float64. Integers and booleans must be equal, or within `atol`. Each element is judged by
+        itself, so a mask's fill of -1e9 hides no error beside it. It may be off by the sum of these:
+
+        - `rtol` times its own size, for rounding.
+        - As far as the reference's element moves when the inputs move by `rtol`, for terms that cancel. A jump does not
+          count if the input holds only multiples of 1/256, as a mask or a set of ties does.
+        - `rtol` times the lower quartile of the result's different sizes, for results near zero. This is at most
+          `rtol`, unless no input is a float.
+        - `atol`, for a method whose errors follow the largest elements, such as an FFT of a loud signal.
+
+        Unless you give `rtol`, an element also passes within 16 times the reference's own rounding. That is found by
+        running the reference in a wider type, and counts only if its answer moves by less than 1/32 in all.
+
+        At each size a candidate is called twice on what `inputs` made, and then on fresh values in the same arrays, and
+        its first result is read again. That catches a workspace that is not cleared, a remembered answer, an ignored
+        argument and a reused buffer. Meanwhile new memory from glibc or CuPy is full of rubbish; with another C
+        library, only blocks of the arguments' and the results' sizes are. A written argument that the reference never
+        reads also starts full of NaN or of the largest integer, and one of zeros that it adds to also starts with ones.
+
+        The fresh values come from a second call of `inputs`, if that gives others. Otherwise each array is scaled,
+        reversed, or bent between its extremes, and a candidate need be right after only one of the three. So it may
+        rely on an array being sorted, triangular or normalised; if it relies on more, leave `inputs` unseeded. A mapped
+        file and a broadcast or read-only view keep their values. Have `inputs` make any large or special values.
 
         Args:
             timeout: A call that takes so many seconds has hung.

@@ -36,7 +36,9 @@ class Tuning(Scores):
     """What `tune` found. Printing it gives the summary.
 
     Attributes:
-        speedup, speedup_interval: How many times faster the chosen candidate is than the `baseline` at a typical size.
+        speedup, speedup_interval: How many times faster the chosen candidate is than the `baseline` at a typical size:
+            a trimmed geometric mean over the held-out sizes, and its 95% interval. With under four of those it is over
+            all sizes, and with under four sizes over the rounds.
         regret: The geometric mean, over the held-out sizes, of the chosen candidate's time over the fastest one's.
         best_single, single_regret: The best candidate to run always, and its regret.
         failures: The reason for each candidate that is never chosen.

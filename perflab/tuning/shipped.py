@@ -48,8 +48,25 @@ def register(
 ) -> Any:
     """Add a function to this process's candidates for an operation, and return it. This is `operation.kernel`.
 
+    For an operation of perflab's, the function returns the result, and is given these arguments:
+
+    - A conv gives `x, weight, bias, stride, padding, dilation, groups`. `x` has a batch axis, `bias` is never None, and
+      in 2D `padding` is `((top, bottom), (left, right))`. A transposed conv gives its own arguments in the same form.
+    - `upsample_trilinear` gives `x, size, scale_factor, align_corners`, and its backward pass `grad, input_shape,
+      scale_factor, align_corners`. `scale_factor` is three numbers if it sets the coordinates, or else None.
+    - `interpolate`, `interpolate_argmax`, `zoom` and `resample` give their own arguments in order, keywords included,
+      less `recompute_scale_factor`. Their problems have no `layout`.
+
+    The arrays may have any strides, and must not be written to. Whether the function is repeatable, and what it does
+    with NaN, is up to it.
+
+    It is checked again before its first call with other shapes, options or strides, and after an edit to what it calls.
+    That costs three calls of it and two of the reference. If it fails, the next best kernel runs, with a
+    `TuningWarning`; a benchmark raises instead, and so does a call that names it where the plan would choose another.
+    After 256 such checks it is chosen only for problems that it has passed on, so shapes that never repeat stay fast.
+
     Args:
-        kernel: The function. Without it, this is a decorator. docs/your-own-work.md has the signatures.
+        kernel: The function. Without it, this is a decorator.
         operation: One of perflab's, or one made by `perflab.operation`.
         name, params, rejects, work, dtypes, device: As for `perflab.conv2d.kernel`.
 

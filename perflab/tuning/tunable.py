@@ -53,15 +53,21 @@ class Tunable(ABC):
         For an operation of perflab's, the function is checked and timed at once, and a wrong answer raises
         `WrongAnswerError`. For one of yours, `check` and `tune` do that.
 
+        A candidate gets the caller's arrays, and may answer with another library's: a caller who gave NumPy arrays or
+        tensors gets that kind back. `rejects` and `work` should look only at shapes, types and scalars, since their
+        answers are kept for like calls.
+
         Args:
             function: Takes the operation's arguments, and then the parameters by name.
-            params: A list of values for each parameter. Each combination is a candidate, such as "blocked[block=64]".
+            params: A list of values for each parameter. Each of up to 256 combinations is a candidate, such as
+                "blocked[block=64]".
             name: By default the function's.
             rejects: Gives the reason that it cannot run a call, or None. It takes the call's arguments, or for an
                 operation of perflab's the problem, and any of the parameters.
             work: Takes the same, and gives a count, or counts by name, that its time follows.
             dtypes: For an operation of perflab's, the types that it takes.
-            device: With "cuda", it gets CuPy arrays.
+            device: With "cuda", it gets CuPy arrays. On CUDA tensors it runs on torch's stream and allocates torch's
+                memory. Host arrays are copied, and written ones copied back, which counts in its time.
 
         Example:
             @softmax.kernel(params={"block": [64, 256]})
@@ -104,15 +110,36 @@ class Tunable(ABC):
         """Check and time the candidates, store what was found, and choose by it from now on.
 
         A tuning that was stopped goes on where it was, and one that is still running refuses a second.
+        Compiling is in no sample. With hangs and starting the worker it may take half of `seconds`, and any more is
+        added. If the disk fills, the tuning holds for this process, with a `TuningWarning`.
+
+        An operation of yours is tried at the sizes of `check`, which may overrun by 4 s, and then at up to 700 in all.
+        Candidates alternate in short rounds, and only near ties get many. One that is far behind, and slow, waits until
+        its rivals are as slow. They are copied to a worker process, so the caller does not see what they write to a
+        global. The worker has the caller's environment and its thread counts for perflab and torch, and idle threads of
+        OpenBLAS and OpenMP spin only briefly there. What cannot be pickled, such as a ctypes function, runs in a fork,
+        which Windows lacks and which CUDA or OpenMP may not survive.
+
+        A candidate's tuning lapses with another build of a package that it names or imports, of one that those require,
+        or of a compiled library that it names. All lapse if that is so for the reference or `inputs`, with another
+        NumPy or Python, and on Linux with another build of any library that the worker loaded from outside the system's
+        folders and the installed packages.
+
+        An operation of perflab's tunes the workload's layers of its own kind, which for `conv1d` are those one row
+        high. A conv is tuned with kept weights and without. The kernels that the rates put within twice the fastest are
+        timed, and the best two then try the four nearest values of each parameter in turn. The speed-up is over the
+        untuned choice, and each workload adds its layers to those tuned before.
 
         Args:
             seconds: About how long it may take.
             workload: For an operation of perflab's, the layers to tune its kernels' tiles on: a workload, or anything
                 that `load_workload` reads. One of yours is tuned over its sizes.
             device: With a workload, "cuda" tunes the GPU's kernels.
-            timeout: For an operation of yours, a call that takes so many seconds has hung.
-            client: For an operation of yours, a Dask client among whose hosts the sizes are shared.
-            out: A results file to add the samples to.
+            timeout: For an operation of yours, a call that takes so many seconds, plus 20 times the reference's time,
+                has hung. By default it is a tenth of `seconds`, and at least 3.
+            client: For an operation of yours, a Dask client among whose hosts the sizes are shared. They should be like
+                the machine that will make the calls.
+            out: A results file to add the samples to. Different operations may share one.
             labels: Values to keep with the results, each as a column.
             progress: Whether to show progress on standard error.
 

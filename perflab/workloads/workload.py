@@ -73,10 +73,20 @@ def load_workload(
 ) -> Workload:
     """Read a network's conv and resize layers, for `benchmark`, the commands and the notebooks.
 
+    A module is run once, in evaluation mode, and left as it was. It may be scripted, traced, frozen, compiled, or from
+    `torch.fx` or `torch.export`, but `torch.jit.optimize_for_inference` hides its convs. A conv over one axis becomes
+    an image one row high.
+
+    Of an ONNX file only the shapes are read, so external weights need not be there. The image size must be fixed, and
+    sizes that the graph computes, as exports of padding and `chunk` do, need `onnxruntime`. Local functions are read,
+    and layers inside a branch or a loop are skipped.
+
     Args:
         source: The name of a bundled workload, the path of a table or an ONNX file, a torch module, or a workload.
         example: The input for a torch module: a tensor, a tuple of arguments or a mapping of keywords.
-        batch: A batch size to use in place of the source's own.
+        batch: A size for the first axis of the model's input, or of the input with the most axes. A symbolic batch is 1
+            without it. If the model folds 8 frames into the batch, `batch=2` gives those layers 16. A table does not
+            record such folding, so there it replaces every row's own.
         layout: "channels_last" or "channels_first", for every layer.
         dtype: "float16", "float32" or "float64", for every layer.
 

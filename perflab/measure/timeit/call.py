@@ -37,11 +37,21 @@ def timeit(
     """Check that some functions give one answer, and time them in turns, with compiling left out.
 
     Each call gets the arguments as they were given, whatever an earlier call wrote. The caller's own are not changed.
+    A copy of an array or a tensor keeps its strides. NumPy and CuPy arrays keep their alignment, and views of one array
+    still overlap. Any other argument must pickle, or be one of Numba's typed containers. A callable, such as a torch
+    module, is passed as it is. Neither that nor what a function closes over is put back.
+
+    Each contender is checked before it is timed and again afterwards, with new memory full of rubbish. It must return
+    what the reference returns, and agree on any argument that both write. If the reference returns None, only what it
+    writes counts. If it returns the argument that it wrote, a contender may do either. Where an `out` already holds the
+    answer, the check is repeated with other values in it. Containers, DataFrames and sparse arrays are compared part by
+    part. A list or a tensor may stand for an array, and one type of number for another.
 
     Args:
         contenders: A function, a list of functions, or a dict of them by name. Speed-ups are over the first.
         *arguments: What each function is called with.
-        inputs: In place of `arguments`, a function that takes the sizes as keywords and gives a tuple of arguments.
+        inputs: In place of `arguments`, a function that takes the sizes as keywords and gives a tuple of arguments,
+            one argument, or None to skip those sizes.
         sizes: A list of values for each keyword of `inputs`. Every combination is timed.
         reference: A function that gives the right answer, and is not timed. By default the first contender gives it.
         check: False times functions whose answers are meant to differ.
