@@ -1,6 +1,6 @@
 # From the repository's root: conda env create -f environment.yml
 #
-# For an NVIDIA GPU, then add CuPy with pip: conda run -n perflab pip install ".[cuda12]"   (or ".[cuda13]")
+# For an NVIDIA GPU, then add CuPy with pip: conda run -n perflab pip install --editable ".[cuda12]"  (or ".[cuda13]")
 # Or add `cupy>=14` and `ml_dtypes` to the list below. Keep the pin on Python and the floor on Numba if you do,
 # because conda otherwise moves Numba back to an older release to make room for CuPy.
 name: perflab
@@ -36,6 +36,6 @@ dependencies:
   - scipy>=1.13
   - traitlets>=5
   - pip
-  # This also brings NVIDIA's compiler and disassembler, in the builds that perflab is tested with.
+  # This also brings the wheels of NVIDIA's compiler and disassembler.
   - pip:
       - --editable .

@@ -8,7 +8,6 @@ that imports an optional package which the example so far has not, so that the b
 - The commands of a block marked `sh run` are executed. All others are too slow, or need the reader's own project.
 """
 
-import ast
 import re
 import shlex
 import subprocess
@@ -40,9 +39,7 @@ class Block:
 
     @property
     def optional_packages(self):
-        nodes = ast.walk(ast.parse(self.code)) if self.language == "python" else ()
-        imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-        return imported & OPTIONAL
+        return OPTIONAL.intersection(re.findall(r"^(?:import|from) (\w+)", self.code, re.MULTILINE))
 
 
 @dataclass

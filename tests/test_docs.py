@@ -120,7 +120,7 @@ def test_each_name_that_the_released_manual_showed_is_still_shown():
     assert [name for group, names in released.items() for name in names if name not in shown[group]] == []
 
 
-@each_page
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", re.sub(r"`!\[.*?`", "", page.read_text())):
         target = page.parent / file if file else page
@@ -157,6 +157,6 @@ def test_the_conda_environment_has_the_projects_dependencies():
     python, *packages, pip, through_pip = yaml.safe_load((ROOT / "environment.yml").read_text())["dependencies"]
     assert (pip, through_pip) == ("pip", {"pip": ["--editable ."]})
     assert python.startswith("python=")
-    # pip brings NVIDIA's wheels, which conda-forge has under other names and versions.
+    # NVIDIA's wheels come with the editable install.
     wanted = [each for each in PROJECT["dependencies"] if not each.startswith(("nvidia-", "cuda-"))]
     assert sorted(each.replace("_", "-") for each in packages) == sorted(wanted)
