@@ -36,7 +36,7 @@ def as_input_error(failure: str) -> Iterator[None]:
         yield
     except (_OneMessage, MemoryError):
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         first_line = str(error).strip().partition("\n")[0]
         raise InputError(f"{failure}. {type(error).__name__}: {first_line}") from error
 

@@ -74,6 +74,7 @@ def models(tmp_path, monkeypatch):
     Path(tmp_path, "model_parts.py").write_text("WIDTH = 4")
     Path(tmp_path, "models.py").write_text(MODELS)
     Path(tmp_path, "broken.py").write_text("import no_such_module")
+    Path(tmp_path, "script.py").write_text("raise SystemExit(2)")
     yield tmp_path
     sys.modules.pop("model_parts", None)
 
@@ -91,6 +92,7 @@ def test_a_model_imports_its_neighbour_and_takes_a_shape_as_the_page_prints_it(m
         ("models.py:build", "fails on input_shape 1x3x224x224. RuntimeError"),
         ("models.py:Sized", "Sized() fails. TypeError"),
         ("models.py:Pair", "one float32 tensor"),
+        ("script.py:build", "does not load. SystemExit"),
         ("broken.py:build", "does not load. ModuleNotFoundError"),
     ],
 )

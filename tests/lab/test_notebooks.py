@@ -68,6 +68,7 @@ FIGURES = {
     "compare_runs": 2,
 }
 FIGURES_WITH_TORCH = FIGURES | {"whole_model": 2, "trilinear": 9}
+LAST_OUTPUTS = {"your_operation": "from choose_softmax import choose", "compare_runs": "### perflab: "}
 LIVE_CELLS = (
     "from perflab.lab import ConvDispatch\nConvDispatch().explore()",
     "ConvDispatch(workload='absent.csv')",
@@ -115,6 +116,8 @@ def test_notebook_runs_and_its_page_draws_offline(workspace, request, has_packag
     assert sum(PLOT in output.get("data", {}) for output in shown) == figures[name]
     assert not [output for output in shown if "widget-view" in str(output.get("data", {}).keys())]
     assert not [output for output in shown if output.get("name") == "stderr"]
+    if name in LAST_OUTPUTS:
+        assert LAST_OUTPUTS[name] in shown[-1].text
     index, page = ((workspace / "out" / f"{stem}.html").read_text() for stem in ("index", name))
     assert f'href="{name}.html"' in index
     assert "measured on" in index or "No times were taken" in index

@@ -11,6 +11,7 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_outp
 
 import perflab
 from perflab.cli import main
+from perflab.lab import InsideAKernel
 from perflab.report.declared import declared_parameters
 from perflab.report.folder import Report
 from perflab.report.markdown import markdown_html, title_html
@@ -173,9 +174,8 @@ def test_a_bad_value_is_one_message_before_anything_runs(capsys, source, argumen
     assert message in line and not Path("reports").exists()
 
 
+@pytest.mark.slow
 def test_only_the_users_own_calls_report_their_samples(monkeypatch):
-    from perflab.lab import InsideAKernel
-
     monkeypatch.setenv("PERFLAB_REPORT_SAMPLES", "samples.jsonl")
     lab = InsideAKernel(pixels=8, channels=64, effort="quick")
     lab._peak = 1e11
