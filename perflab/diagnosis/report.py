@@ -34,7 +34,8 @@ class Finding:
         interval: The low and the high end of the gain.
         needs: The causes whose remedies were in place, before and after. Most gains are over the function as written.
         other_lines: The further lines that the same remedy changed, whose gain this is too.
-        is_in_faster: Whether `faster` has the remedy. If not, it is yours to make.
+        is_in_faster: Whether `faster` has the remedy. If not, it is yours to make, unless it `is_outdone`.
+        is_outdone: Whether `faster` could have had the remedy, and gains more with others in its place.
     """
 
     cause: str
@@ -49,6 +50,7 @@ class Finding:
     needs: tuple[str, ...] = field(repr=False)
     other_lines: tuple[int, ...] = field(repr=False)
     is_in_faster: bool = field(repr=False)
+    is_outdone: bool = field(default=False, repr=False)
 
     @property
     def verdict(self) -> str:
@@ -60,6 +62,8 @@ class Finding:
             words += f", together with line(s) {', '.join(map(str, self.other_lines))}"
         if self.needs:
             words += f", on top of the remedies for {listed(self.needs)}"
+        if self.is_outdone:
+            return f"{words}. It is not in faster, whose remedies gain more without it."
         return f"{words}." if self.is_in_faster else f"{words}. It is not in faster: make this change yourself."
 
 
@@ -110,7 +114,7 @@ class Report:
                 f"With the remedies for {listed(causes)}, it is {ratio(self.speedup)} times as fast, and takes "
                 f"{duration(last.seconds)}{self._share(self._roofs[-1], last.seconds)}."
             )
-        if edits := dict.fromkeys(each.cause for each in self.findings if not each.is_in_faster):
+        if edits := dict.fromkeys(each.cause for each in self.findings if not (each.is_in_faster or each.is_outdone)):
             sentences.append(f"An edit of yours would deal with {listed(edits)}.")
         if not self.findings and self.counted:
             sentences.append(f"There is nothing to gain here{self._why_nothing()}.")
@@ -177,7 +181,8 @@ class Report:
 
 
 def _findings(remedy: Remedy, outcome: Outcome) -> Iterator[Finding]:
-    gain = outcome.gains.get(remedy)
+    gain, is_in_faster = outcome.gains.get(remedy), any(step.remedy == remedy for step in outcome.steps)
+    gains_less = bool(gain and not gain.needs and outcome.steps and gain.speedup.low < outcome.steps[-1].speedup.low)
     for place, advice in remedy.sites:
         yield Finding(
             str(remedy.cause),
@@ -188,7 +193,8 @@ def _findings(remedy: Remedy, outcome: Outcome) -> Iterator[Finding]:
             interval=(gain.speedup.low, gain.speedup.high) if gain else None,
             needs=tuple(sorted({str(other.cause) for other in gain.needs})) if gain else (),
             other_lines=tuple(site.place.line for site in remedy.sites if site.place != place),
-            is_in_faster=any(step.remedy == remedy for step in outcome.steps),
+            is_in_faster=is_in_faster,
+            is_outdone=remedy.is_proven and gains_less and not is_in_faster,
         )
 
 

@@ -186,9 +186,8 @@ def _arrays_in(result: object) -> Iterator[np.ndarray]:
 
 def _uncounted(counts: Counts) -> list[str]:
     lines = ", ".join(str(place.line) for place in sorted(counts.uncounted))
-    return (
-        [f"The work of the library calls in line(s) {lines} was not counted, so the share is too low."] if lines else []
-    )
+    note = f"The work of the library calls or the lists in line(s) {lines} was not counted, so the share is too low."
+    return [note] if lines else []
 
 
 def _first_sentence(error: Exception) -> str:

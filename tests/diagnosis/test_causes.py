@@ -174,11 +174,13 @@ def test_a_long_chain_of_arithmetic_is_followed_once():
     [
         ("x[i] = np.searchsorted(other, x[i])", 0, 10, True),
         ("x[i] = np.dot(other, other)", 2000, 110, False),
+        ("z = complex(x[i], 1); other[i] = (z * z + z).real", 80, 20, False),
+        ("x[i] = [1.0, 2.0][i & 1]", 0, 10, True),
         ("other[:50] = 0", 0, 50, False),
         ("x[i] = other.flat[i * 10]", 0, 110, False),
     ],
 )
-def test_work_on_whole_arrays_is_counted_or_said_not_to_be(body, operations, elements, uncounted):
+def test_other_work_is_counted_or_said_not_to_be(body, operations, elements, uncounted):
     arguments = np.ones(10), np.ones(100)
     counts = count(in_a_loop(body), arguments)
     assert (sum(counts.operations), counts.bytes_of(arguments)) == (operations, 8 * elements)

@@ -95,8 +95,8 @@ def test_a_remedy_that_gains_only_after_an_edit_is_found_and_is_not_applied():
     assert gains(outcome) == {A: 5, edit: 5} and not outcome.steps
 
 
-def report_of(operations):
-    outcome = search([A, B], Bench(lambda build: 0.25 if A in build else 1))
+def report_of(operations, seconds=lambda build: 0.25 if A in build else 1):
+    outcome = search([A, B], Bench(seconds))
     roof = Roof(Work(operations, 8, "Counted."), np.dtype(np.float32), host_target(), Limits(1e9, {1: 1e9}))
     return Diagnosis([FUNCTION], [A, B], outcome, [], [roof, roof], [], lambda: None)
 
@@ -113,3 +113,10 @@ def test_the_users_text_stays_text():
     assert [finding.line for finding in report.findings] == [2]
     assert "f&lt;b&gt;" in report._repr_html_() and "<b>" not in report._repr_html_()
     assert "no clear gain: division check (line 3)" in repr(report)
+
+
+def test_the_user_is_not_asked_for_a_remedy_that_another_outdoes():
+    times = {frozenset(): 1, frozenset({A}): 0.1, frozenset({B}): 0.5, frozenset({A, B}): 0.4}
+    report = report_of(1000, times.get)
+    assert [(finding.is_in_faster, finding.is_outdone) for finding in report.findings] == [(True, False), (False, True)]
+    assert "yours" not in repr(report)

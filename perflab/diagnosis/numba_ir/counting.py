@@ -43,6 +43,8 @@ _PASSES = {
     **dict.fromkeys(("dot", "vdot", "norm"), 2),
     **dict.fromkeys(("var", "std"), 4),
 }
+# The real operations in one on complex numbers.
+_COMPLEX = {operator.add: 2, operator.sub: 2, operator.mul: 6, operator.truediv: 11}
 _ALLOCATION = Advice(
     "This makes a new array or list each time round, and frees it again.",
     "Write it as a loop over the elements, or make one buffer before the loop and reuse it.",
@@ -155,7 +157,9 @@ class _Probes:
             elif arrays := self._arrays_used(statement):
                 self._whole_arrays(statement, arrays)
             elif self._is_arithmetic(statement):
-                self._operations(self._runs(statement), RUNS)
+                self._operations(self._runs(statement), RUNS, self._real_operations(statement))
+            elif self._reaches_into_container(statement):
+                self._uncounted(statement)
             if expression(statement, "build_list"):
                 self._candidate(Cause.ALLOCATION, statement, _ALLOCATION, self._runs(statement), RUNS)
             elif (expression(statement, "call", "getitem") or operator_of(statement)) and not is_view(program, access):
@@ -213,12 +217,26 @@ class _Probes:
                 return False
             self.from_memory.add(program.name(statement.target))
         if call := expression(statement, "call"):
-            is_cast = program.is_a(call.func, types.NumberClass) or program.callee(statement) in (int, float)
+            is_cast = program.is_a(call.func, types.NumberClass) or program.callee(statement) in (int, float, complex)
             if is_cast or program.is_a(call.func, types.Dispatcher) or not is_pure(program, statement):
                 return False
         elif not operator_of(statement):
             return False
         return not (loop and is_fixed(program, statement, statement.target))
+
+    def _real_operations(self, statement: ir.Assign) -> int:
+        """Where one operand is real, each part of the other takes one."""
+        numbers = [self.program.is_a(var, types.Complex) for var in operands(statement)]
+        function = operator_of(statement)
+        if function not in _COMPLEX or not any(numbers):
+            return 1
+        return _COMPLEX[function] if all(numbers) else 2
+
+    def _reaches_into_container(self, statement: ir.Stmt) -> bool:
+        is_store = isinstance(statement, ir.SetItem | ir.StaticSetItem)
+        return bool(is_store or expression(statement, "getitem", "static_getitem", "getiter")) and any(
+            self.program.is_a(var, types.List, types.ListType, types.DictType) for var in operands(statement)
+        )
 
     def _element(self, access: Access) -> None:
         program, statement, record = self.program, access.statement, self.counter.record()
