@@ -80,9 +80,12 @@ def _as_kind(name: str, value: Any, kind: type | None) -> Any:
         return str(value) if isinstance(value, int | float) else value
     if kind is bool:
         return parameters.flag(name, value)
-    if kind in (int, float):
-        return parameters.number(name, value, kind)
     written = _literal(value)
+    if kind in (int, float):
+        # A scale or a stride is often one number by default, and one for each axis otherwise.
+        if isinstance(written, list | tuple):
+            return type(written)(parameters.number(name, part, kind) for part in written)
+        return parameters.number(name, value, kind)
     if kind and not isinstance(written, (list, tuple) if kind in (list, tuple) else kind):
         raise InputError(f"parameter {name} must be a {kind.__name__}, written as in Python, got {value!r}")
     return kind(written) if kind else written

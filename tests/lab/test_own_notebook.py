@@ -143,6 +143,7 @@ def declared(source):
         ("p = 1  # as in n=1", "1e6", 1_000_000),
         ("%matplotlib inline\nq, p = 1, 2", "2.5", 2.5),
         ("p = 1.0", "2", 2.0),
+        ("p = 2", "1,2,2.5", (1, 2, 2.5)),
         ("p = 1", "None", None),
         ("p = True", "false", False),
         ("p = 'a=b'", "007", "007"),
