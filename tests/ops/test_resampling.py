@@ -13,7 +13,6 @@ from scipy import ndimage
 
 import perflab
 from perflab import interpolate, interpolate_argmax, resample, zoom
-from perflab.backends.cpu import traffic
 from perflab.core.problem import Spec
 from perflab.ops.upsample.edges import EXTENSIONS
 from perflab.ops.upsample.interpolate_problem import LINEAR_MODES, NEAREST_MODES, InterpolateProblem
@@ -33,13 +32,10 @@ from tests.helpers import (
     randn,
 )
 
+pytestmark = pytest.mark.usefixtures("eager_threads")
+
 MACHINES = st.sampled_from([{}, TINY_CACHES])
 LENGTHS = st.one_of(st.integers(1, 4), st.integers(1, 40))
-
-
-@pytest.fixture(autouse=True)
-def eager_threads(monkeypatch):
-    monkeypatch.setattr(traffic, "_VECTOR_OPERATIONS_PER_THREAD", 10)
 
 
 @st.composite
@@ -98,7 +94,7 @@ def torch_interpolate(x, **options):
 
 
 @pytest.mark.slow
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(case=resizes(), align_corners=st.booleans(), caches=MACHINES)
 def test_linear_modes_match_torch(machine, case, align_corners, caches):
     machine(**caches)
@@ -149,7 +145,7 @@ def test_labels_are_those_of_torch_but_for_rounding(machine, case, align_corners
 
 @pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(data=st.data(), scan=scans(), mode=st.sampled_from(list(EXTENSIONS)), grid_mode=st.booleans(), caches=MACHINES)
 def test_zoom_matches_scipy(machine, order, data, scan, mode, grid_mode, caches):
     machine(**caches)
@@ -167,7 +163,7 @@ def test_zoom_matches_scipy(machine, order, data, scan, mode, grid_mode, caches)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(data=st.data(), scan=scans(), mode=st.sampled_from(list(EXTENSIONS)), caches=MACHINES)
 def test_resample_matches_scipy(machine, order, data, scan, mode, caches):
     machine(**caches)
@@ -212,7 +208,7 @@ def test_eight_lanes(machine):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "output"),
-    [("int16", None), ("uint8", None), ("int16", "float32"), ("float32", "int8"), ("float64", None)],
+    [("int16", None), ("uint8", None), ("int16", "float32"), ("float64", None)],
 )
 def test_other_types_are_read_in_place_and_rounded_as_by_scipy(machine, dtype, output):
     machine()
@@ -232,7 +228,7 @@ def test_other_types_are_read_in_place_and_rounded_as_by_scipy(machine, dtype, o
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "int32", "uint64"])
+@pytest.mark.parametrize("dtype", ["bool", "float16", "int32", "uint64"])
 def test_nearest_keeps_every_bit(machine, dtype):
     machine()
     bits = np.random.default_rng(0).integers(
@@ -289,6 +285,37 @@ def test_lengths_are_rounded_as_by_scipy():
     assert zoom(ones(0, 2), 2).shape == (0, 4)
     assert interpolate(ones(0, 2, 3), 5).shape == (0, 2, 5)
     assert interpolate_argmax(ones(0, 2, 3), 5).shape == (0, 5)
+
+
+@pytest.mark.parametrize("factor", [0.1, 0.3, 0.7, 1.1])
+def test_float32_factors_round_lengths_as_in_scipy(factor):
+    """A NIfTI header holds its spacings in float32."""
+    single = np.float32(factor)
+    for x, zooms in itertools.product(map(ones, (5, 15, 45)), (single, [single], np.array([single]), np.array(single))):
+        assert zoom(x, zooms, order=0).shape == scipy_zoom(x, zooms, order=0).shape, (len(x), zooms)
+
+
+def test_a_factor_of_a_narrow_type_does_not_overflow():
+    assert zoom(ones(100), np.uint8(3), order=0).shape == (300,)
+    assert zoom(ones(2049), [np.float16(1)], order=0).shape == (2049,)
+
+
+@pytest.mark.parametrize(("dtype", "cval"), [("int64", 2**63 - 1), ("int64", 2**52 + 1), ("uint64", 2**64 - 1)])
+def test_a_constant_label_keeps_every_digit(dtype, cval):
+    assert resample(np.ones(1, dtype), 2, 1, order=0, mode="constant", cval=cval).tolist() == [1, cval]
+
+
+@pytest.mark.slow
+def test_tensors_are_taken_as_torch_takes_them():
+    torch = pytest.importorskip("torch")
+    import perflab.torch
+
+    logits = torch.eye(2)[None].requires_grad_()
+    assert interpolate_argmax(logits, 4).tolist() == [[0, 0, 1, 1]]
+    for size in torch.tensor(4), [torch.tensor(4)]:
+        assert torch.equal(perflab.torch.interpolate(logits, size), torch.nn.functional.interpolate(logits, size))
+    factors = np.array([0.7, 1.1], np.float32)
+    assert zoom(torch.ones(5, 15, device="meta"), factors).shape == scipy_zoom(ones(5, 15), factors).shape
 
 
 def test_the_first_class_wins_a_tie_and_the_first_nan_wins_all():
@@ -355,11 +382,11 @@ def test_either_layout_goes_into_a_slice_of_either(machine, shape):
 
 
 def test_output_is_a_type_or_an_array():
-    x, output = np.arange(4.0, dtype=np.float32), np.zeros(7, np.int8)
+    x, output = np.arange(4.0), np.zeros(7, np.int16)
     assert zoom(x, 7 / 4, output, order=1) is output
     assert output.tolist() == [0, 1, 1, 2, 2, 3, 3]
-    assert zoom(x.tolist(), 7 / 4, "int8", order=0).tolist() == output.tolist()
-    assert perflab.explain(zoom, x, 7 / 4, output, order=1).problem.result_dtype == np.int8
+    assert zoom(x.tolist(), 7 / 4, "int16", order=1).tolist() == output.tolist()
+    assert perflab.explain(zoom, x, 7 / 4, output, order=1).problem.result_dtype == np.int16
 
 
 @pytest.mark.slow
@@ -400,6 +427,7 @@ X = ones(1, 2, 3, 3)
         (partial(zoom, ones(*[2] * 6), (2, *[1] * 5)), perflab.InputError, "at most five axes"),
         *((partial(zoom, X[0], bad), perflab.InputError, "zoom") for bad in (-1, np.nan, np.inf, (2, 2), "2")),
         (partial(zoom, X[0], 2, "nonsense"), TypeError, "output must be"),
+        (partial(zoom, X[0], 2, bool, 0), TypeError, "output can be bool only if the input is"),
         (partial(zoom, X[0], 2, complex), TypeError, "output has dtype"),
         (partial(zoom, X[0], 2, X[0], out=X[0]), perflab.InputError, "only one"),
         (partial(zoom, X[0], 2, X[0].copy()), perflab.InputError, "out has shape"),

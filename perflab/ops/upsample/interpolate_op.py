@@ -12,6 +12,7 @@ from perflab.ops.upsample.reference import reference
 from perflab.ops.upsample.samples import argmax_samples, awkward_argmaxes, awkward_interpolations, interpolate_samples
 from perflab.ops.upsample.spelling import resampled
 from perflab.runtime.peers import in_torch
+from perflab.runtime.tensors import is_tensor
 
 
 def interpolate(
@@ -102,6 +103,9 @@ def interpolate_argmax(
         >>> perflab.interpolate_argmax(logits, 5)
         array([[0, 0, 0, 1, 1]], dtype=uint8)
     """
+    if is_tensor(x) and x.requires_grad:
+        # Labels have no gradient, so nothing is cut.
+        x = x.detach()
     options = size, scale_factor, align_corners, recompute_scale_factor
     return resampled(INTERPOLATE_ARGMAX, x, options, out, kernel, device)
 

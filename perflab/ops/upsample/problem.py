@@ -162,7 +162,7 @@ def numbers(name: str, value: Any, axes: int) -> tuple[float, ...]:
     each = per_axis(name, one_or_each(name, value, axes), axes)
     if not all(isinstance(number, Real) and not isinstance(number, bool) for number in each):
         raise ArgumentKindError(f"{name} takes numbers, got {value!r}")
-    if not all(abs(number) < 2.0**31 for number in each):
+    if not all(abs(number if isinstance(number, int) else float(number)) < 2**31 for number in each):
         raise InputError(f"{name} must be finite, and below 2**31 in size, got {value!r}")
     return tuple(map(float, each))
 

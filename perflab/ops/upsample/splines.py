@@ -32,7 +32,7 @@ class Taps(NamedTuple):
 
     def bias(self, cval: float) -> np.ndarray:
         """What the constant adds to each line. A NaN reaches only those that give it weight."""
-        return self.outside * np.where(self.outside == 0, 0, cval)
+        return self.outside * np.where(self.outside == 0, 0, float(cval))
 
 
 def spline_taps(positions: np.ndarray, length: int, order: int, mode: str, radius: int) -> Taps:

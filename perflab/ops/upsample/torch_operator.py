@@ -15,7 +15,7 @@ from perflab.core.problem import Spec
 from perflab.ops.torch_operators import as_tensor, delivered, empty_result, folded_batch, is_differentiated, one_by_one
 from perflab.ops.upsample.interpolate_problem import NEAREST_MODES, wide_pixels
 from perflab.ops.upsample.volumes import memory_order
-from perflab.ops.upsample.zoom_problem import dtype_of
+from perflab.ops.upsample.zoom_problem import dtype_of, zoomed_length
 from perflab.runtime.call import call
 
 TRILINEAR, INTERPOLATE, ARGMAX = "upsample_trilinear", "interpolate", "interpolate_argmax"
@@ -138,6 +138,7 @@ def through_operator(name: str, source: Any, options: tuple[Any, ...], out: Any,
     """Takes the options of the public call. A compiler's sizes may be symbols, so then the operator checks them."""
     x = as_tensor(source)
     if not _is_captured():
+        options = _as_numbers(options[0]), *options[1:]
         dtype = dtype_of(torch.float32 if x.dtype == torch.bfloat16 else x.dtype)
         OPERATIONS[name].problem(Spec.dense(tuple(x.shape), dtype), *options)
     if name in ("zoom", "resample"):
@@ -162,7 +163,12 @@ def through_operator(name: str, source: Any, options: tuple[Any, ...], out: Any,
 def _zoom_arguments(
     x: Tensor, zoom: Any, output: Any, order: int, mode: str, cval: float, prefilter: bool, grid_mode: bool
 ) -> tuple[Any, ...]:
-    return _floats(zoom, x.ndim), _result_type(x, output), order, mode, float(cval), bool(prefilter), bool(grid_mode)
+    # The operator takes float64 factors, and a float32 may round a length the other way.
+    factors = [
+        zoomed_length(length, factor) / length if isinstance(factor, np.float32) and length else float(factor)
+        for length, factor in zip(x.shape, _each(zoom, x.ndim), strict=True)
+    ]
+    return factors, _result_type(x, output), order, mode, float(cval), bool(prefilter), bool(grid_mode)
 
 
 def _resample_arguments(
@@ -186,6 +192,13 @@ def _applied(name: str, x: Tensor, lengths: Any, *rest: Any) -> Tensor:
 
 def _is_captured() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def _as_numbers(size: Any) -> Any:
+    """Torch takes a length that was worked out as a tensor."""
+    if isinstance(size, list | tuple):
+        return tuple(map(_as_numbers, size))
+    return size.tolist() if isinstance(size, Tensor) else size
 
 
 def _each(value: Any, axes: int) -> list[Any]:

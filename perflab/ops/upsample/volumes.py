@@ -90,7 +90,10 @@ class Volumes:
 
     def constant(self) -> np.ndarray:
         """`cval` as one element of the result."""
-        return as_result(np.array([self.cval]), self.result_dtype)
+        if isinstance(self.cval, int) and self.result_dtype.kind in "iu":
+            limits = np.iinfo(self.result_dtype)
+            return np.array([min(max(self.cval, limits.min), limits.max)], self.result_dtype)
+        return as_result(np.array([float(self.cval)]), self.result_dtype)
 
     def lifted(self, source: Shape, out: Shape) -> tuple[Shape, Shape]:
         """The two arrays' strides, along the five axes."""

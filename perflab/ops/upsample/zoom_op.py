@@ -107,6 +107,9 @@ def _settled(input: Any, factors: Any, output: Any, *rest: Any) -> tuple[Any, ..
     *options, out, kernel, device = rest
     if isinstance(input, list | tuple):
         input = np.asarray(input)
+    if isinstance(factors, np.ndarray) and factors.dtype.type is np.float32:
+        # The factors' type decides how a length is rounded, and a call's key would make Python floats of an array.
+        factors = tuple(factors) if factors.ndim else factors[()]
     if isinstance(output, np.ndarray) or is_tensor(output) or is_on_gpu(output):
         if out is not None:
             raise InputError("output and out are both arrays; give only one")

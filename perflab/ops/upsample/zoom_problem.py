@@ -85,9 +85,8 @@ class ZoomProblem(SplineProblem):
         factors = numbers("zoom", zoom, len(input.shape))
         if min(factors) < 0:
             raise InputError(f"zoom must not be negative, got {zoom!r}")
-        # As in SciPy, the product has the type of the factor, and a half goes to the even length.
         given = zoom if is_sequence(zoom) else [zoom] * len(factors)
-        shape = tuple(round(length * factor) for length, factor in zip(input.shape, given, strict=True))
+        shape = tuple(map(zoomed_length, input.shape, given))
         return ZoomProblem(input.shape, shape, *spline, flag("prefilter", prefilter), flag("grid_mode", grid_mode))
 
     @property
@@ -150,6 +149,11 @@ class ResampleProblem(SplineProblem):
         return self.described(f"step {self.step}", f"origin {self.origin}")
 
 
+def zoomed_length(length: int, factor: float | np.floating) -> int:
+    """As in SciPy, a product with a float32 is rounded to float32, and a half goes to the even length."""
+    return round(length * (factor if isinstance(factor, np.float32) else float(factor)))
+
+
 def _checked(
     input: Spec, order: Any, mode: Any, cval: Any, type_name: str, output: Any
 ) -> tuple[int, str, float, np.dtype, np.dtype | None, Shape]:
@@ -170,10 +174,14 @@ def _checked(
             output = dtype_of(output)
         except TypeError:
             raise ArgumentKindError(f"{type_name} must be a NumPy dtype, got {output!r}") from None
-        check_type(type_name, output, copies=order == 0 and output == input.dtype)
+        if output.kind == "b" and order == 0 and input.dtype != output:
+            raise TypeError(f"{type_name} can be bool only if the input is, and that has dtype {input.dtype}")
+        check_type(type_name, output, copies=order == 0)
         if output.name == "bfloat16" != input.dtype.name:
             raise TypeError(f"{type_name} can be bfloat16 only if the input is")
-    return int(order), mode, float(cval), input.dtype, output, memory_order(input)
+    # A float would lose the last digits of a 64-bit label.
+    constant = int(cval) if isinstance(cval, Integral) and abs(int(cval)) < 2**64 else float(cval)
+    return int(order), mode, constant, input.dtype, output, memory_order(input)
 
 
 def dtype_of(given: Any) -> np.dtype:
