@@ -5,7 +5,6 @@ import pytest
 
 import perflab
 from benchmarks.conv_contrast import case, exact_and_sizes, share_of_bound
-from perflab.backends.cpu import traffic
 from perflab.ops.conv.cpu.winograd_transforms import F2, F4, Strided
 from tests.helpers import TINY_CACHES, channels_last, on_every_kernel, ones, randn
 
@@ -59,9 +58,8 @@ def test_water_in_a_scan_and_spots_on_a_dark_field(kernel):
 @pytest.mark.parametrize(
     ("kernel", "size", "options", "dtype"), [*[(*form, "float32") for form in FORMS], (*FORMS[1], "float64")]
 )
-def test_each_error_is_within_the_bound_at_every_thread_count(machine, monkeypatch, kernel, size, options, dtype):
+def test_each_error_is_within_the_bound_at_every_thread_count(machine, eager_threads, kernel, size, options, dtype):
     machine(**TINY_CACHES)
-    monkeypatch.setattr(traffic, "_VECTOR_OPERATIONS_PER_THREAD", 10)
     for seed in range(80):
         x, weight, bias = case(seed, (2, 38, *IMAGES[len(size)]), (38, 19, *size), dtype)
         weight, results = channels_last(weight) if seed % 2 else weight, []

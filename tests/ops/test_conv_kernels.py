@@ -12,13 +12,12 @@ from hypothesis import strategies as st
 from scipy.signal import correlate
 
 import perflab
-from perflab.backends.cpu import compiler, traffic
+from perflab.backends.cpu import compiler
 from perflab.backends.cpu.gemm.microkernel import ARGUMENTS, Microkernel, microkernel_schedule
 from perflab.backends.cpu.host import host_target
 from perflab.backends.cpu.printer import Signature, generated
 from perflab.backends.cpu.records import Record, type_of
 from perflab.core.layout import LAYOUTS, arranged
-from perflab.core.operation import OPERATIONS
 from perflab.core.problem import Spec
 from perflab.dispatch.rates import shipped_calibration
 from perflab.fusion.tracing.trace import single_loop
@@ -42,139 +41,53 @@ from tests.helpers import (
     public_call,
     randn,
 )
+from tests.ops.helpers import CONV_KERNELS, awkward_conv, check_conv, conv_problems, offered
 
-KERNELS = [kernel.name for kernel in CONV2D.kernels_on("cpu")]
-
-
-@st.composite
-def problems(draw, kernel="", dtype="float32", dilates=True):
-    """Problems that `kernel` can run, whose axes all differ."""
-
-    def pair(least, most):
-        return draw(st.integers(least, most)), draw(st.integers(least, most))
-
-    size, stride, dilation, padding = pair(1, 5), pair(1, 3), pair(1, 3), (pair(0, 3), pair(0, 3))
-    groups, channels, filters = draw(st.integers(1, 3)), draw(st.integers(1, 37)), draw(st.integers(1, 70))
-    batch = draw(st.integers(1, 2))
-    if kernel == "winograd_stride_2":
-        size, stride, dilation, channels, batch = (3, 3), (2, 2), (1, 1), channels + 1, draw(st.integers(1, 7))
-    elif kernel.startswith("winograd"):
-        sizes = [
-            (3, 3),
-            (3, 3),
-            (size[0] + 2, size[1] + 1),
-            *[(1, size[1] + 2), (size[0] + 2, 1)] * kernel.endswith("4"),
-        ]
-        size, stride, channels = draw(st.sampled_from(sizes)), (1, 1), channels + (groups > 1)
-        dilation, batch = draw(st.sampled_from([(1, 1), dilation])), draw(st.integers(1, 7))
-    elif kernel.startswith("grouped"):
-        groups, channels, step = (
-            draw(st.sampled_from([2, 8, 11, 32])),
-            draw(st.sampled_from([2, 4])),
-            draw(st.integers(1, 2)),
-        )
-        size, stride, dilation, filters = (3, 3), (step, step), dilation if step == 1 else (1, 1), channels
-        padding = draw(st.sampled_from([padding, [pair(0, d) for d in dilation]]))
-    elif kernel == "gemm_taps":
-        size, groups, dilation = (size[0] + 2, size[1]), 1, (draw(st.integers(12, 20)), draw(st.integers(1, 14)))
-        padding = (dilation[0] * (size[0] // 2 + 1), dilation[0] * (size[0] // 2)), (0, dilation[1] * (size[1] - 1))
-    elif kernel.startswith("gemm_1x1"):
-        size, padding, channels = (1, 1), ((0, 0), (0, 0)), draw(st.sampled_from([channels, 300]))
-    elif kernel.startswith("depthwise"):
-        groups, channels, filters = draw(st.sampled_from([2, 16, 19, 48, 211])), 1, draw(st.integers(1, 2))
-        if kernel != "depthwise_generic":
-            side, step = int(kernel[10]), draw(st.integers(1, 2))
-            dilation = draw(st.sampled_from([(1, 1), dilation])) if step == 1 and dilates else (1, 1)
-            size, stride, filters = (side, side), (step, step), 1
-            padding = draw(st.sampled_from([padding, [pair(0, side // 2 * d) for d in dilation]]))
-    image = [
-        max(d * (k - 1) + 1 - sum(pads), 1) + draw(st.integers(0, 30))
-        for k, d, pads in zip(size, dilation, padding, strict=True)
-    ]
-    options = ConvOptions.checked((groups * filters, channels, *size), stride, padding, dilation, groups)
-    shape = batch, groups * channels, *image
-    return ConvProblem.of(options, shape, dtype, draw(st.sampled_from(LAYOUTS)), draw(st.booleans()))
-
-
-def check(kernel, problem, at_end=True, weight_layout="channels_first"):
-    """Against guard pages, into an output full of NaN, and with the same bits on one thread and on three."""
-    x, weight, bias = problem.random_inputs()
-    inputs = [guarded(array, at_end) for array in (x, arranged(weight, weight_layout), bias)]
-    expected, call = OPERATIONS[problem.operation].reference(problem, *inputs), public_call(problem, inputs)
-    answers = []
-    for threads in (1, 3):
-        perflab.set_num_threads(threads)
-        out = guarded(arranged(np.full(expected.shape, np.nan, problem.dtype), problem.layout), at_end)
-        answers.append(call(kernel=kernel, out=out))
-    assert_close(answers[0], expected, f"{kernel} on {problem}", floor=0.1)
-    np.testing.assert_array_equal(*answers)
-    np.testing.assert_array_equal(inputs[0], x)
-
-
-@pytest.fixture(autouse=True)
-def eager_threads(monkeypatch):
-    monkeypatch.setattr(traffic, "_VECTOR_OPERATIONS_PER_THREAD", 10)
+pytestmark = pytest.mark.usefixtures("eager_threads")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", CONV_KERNELS)
 @settings(max_examples=30)
 @given(data=st.data(), small_caches=st.booleans(), at_end=st.booleans(), weight_layout=st.sampled_from(LAYOUTS))
 def test_kernel_matches_reference(machine, kernel, data, small_caches, at_end, weight_layout):
     machine(**TINY_CACHES if small_caches else {})
-    check(kernel, data.draw(problems(kernel)), at_end, weight_layout)
-
-
-def offered(kernel, problem):
-    """The kernel's name with each value of each parameter, beside the microkernel that is quickest to compile."""
-    parameters = plan_for(problem, kernel)[kernel].parameters
-    assert parameters
-    smallest = {name: parameters[name].values[0] for name in ("mr", "nr") if name in parameters}
-    settings = (smallest | {name: value} for name, parameter in parameters.items() for value in parameter.values)
-    return [f"{kernel}[{','.join(f'{name}={value}' for name, value in each.items())}]" for each in settings]
-
-
-def awkward_problem(kernel):
-    side = 1 if "1x1" in kernel else int(kernel[10]) if kernel[:9] == "depthwise" and kernel[10].isdigit() else 3
-    groups, width = (19, 1) if kernel.startswith("depthwise") else (11, 2) if kernel.startswith("grouped") else (1, 19)
-    stride, dilation = 1 + kernel.endswith("stride_2"), 5 if kernel == "gemm_taps" else 1
-    options = ConvOptions.checked((groups * width, width, side, side), stride, side // 2 * dilation, dilation, groups)
-    return ConvProblem.of(options, (2, groups * width, 13, 14), "float32", "channels_last", False)
+    check_conv(kernel, data.draw(conv_problems(kernel)), at_end, weight_layout)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", CONV_KERNELS)
 def test_other_types(machine, kernel, dtype):
     machine()
     for layout in LAYOUTS:
-        check(kernel, replace(awkward_problem(kernel), dtype=np.dtype(dtype), layout=layout), weight_layout=layout)
+        check_conv(kernel, replace(awkward_conv(kernel), dtype=np.dtype(dtype), layout=layout), weight_layout=layout)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", CONV_KERNELS)
 @pytest.mark.parametrize("unit", VECTOR_UNITS)
 def test_every_vector_width(machine, unit, kernel):
     vector_bytes, registers = VECTOR_UNITS[unit]
     machine(vector_bytes=vector_bytes, registers=registers)
     for layout in LAYOUTS:
-        check(kernel, replace(awkward_problem(kernel), layout=layout))
+        check_conv(kernel, replace(awkward_conv(kernel), layout=layout))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", CONV_KERNELS)
 @settings(max_examples=2, phases=[Phase.generate])
 @given(seed=st.integers(0, 1000))
 def test_every_offered_value_of_every_parameter(machine, kernel, seed):
     machine()
-    rng, problem = np.random.default_rng(seed), awkward_problem(kernel)
+    rng, problem = np.random.default_rng(seed), awkward_conv(kernel)
     if problem.groups == 1:
         problem = replace(problem, weight_shape=(64, 70, *problem.filter_size), input_shape=(1, 70, 1, 1))
     # All depthwise kernels have one source. A small image offers only short tiles, which are quick to compile.
     size = rng.integers(9, 14, 2).tolist() if problem.groups == 1 or kernel == "depthwise_3x3" else (3, 3)
     problem = replace(problem, input_shape=(*problem.input_shape[:2], *size), layout=LAYOUTS[seed % 2])
     for spelled in offered(kernel, problem):
-        check(spelled, problem)
+        check_conv(spelled, problem)
 
 
 def test_parameters_reach_the_code():
@@ -189,9 +102,9 @@ def test_parameters_reach_the_code():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", CONV_KERNELS)
 def test_a_kernel_shows_its_task_and_microkernel(kernel, monkeypatch):
-    problem = awkward_problem(kernel)
+    problem = awkward_conv(kernel)
     candidate = plan_for(problem, kernel)[kernel]
     candidate.build()
     monkeypatch.setattr(compiler, "_addresses", {})
@@ -205,11 +118,11 @@ def test_a_kernel_shows_its_task_and_microkernel(kernel, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", CONV_KERNELS)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_an_epilogue_reads_a_residual_and_a_value_for_each_channel(machine, kernel, layout):
     machine(**TINY_CACHES)
-    problem = replace(awkward_problem(kernel), layout=layout)
+    problem = replace(awkward_conv(kernel), layout=layout)
     inputs, shape = problem.random_inputs(), problem.output_shape
     residual, scale = guarded(channels_last(randn(*shape))), guarded(randn(1, shape[1], 1, 1))
     part = single_loop(lambda sums, a, b: np.maximum(sums + a, 0) * b, [residual.copy(), residual, scale])
@@ -240,7 +153,7 @@ def test_a_prologue_makes_the_input_but_not_its_padding(machine, kernel, data, s
     """From a gate for each image and channel, and a whole array. A bright spot has Winograd pack its window again."""
     vector_unit = {"vector_bytes": 32, "registers": 16} if kernel == "gemm_1x1" else {}
     machine(**TINY_CACHES if small_caches else {}, **vector_unit)
-    problem = replace(data.draw(problems(kernel)), layout="channels_last")
+    problem = replace(data.draw(conv_problems(kernel)), layout="channels_last")
     if depth_stride:
         problem = with_depth(problem, 1 if kernel in ("gemm_taps", "gemm_1x1") else 3, depth_stride)
     (x, weight, bias), shape = problem.random_inputs(), problem.input_shape
@@ -274,14 +187,14 @@ def test_a_prologue_makes_the_input_but_not_its_padding(machine, kernel, data, s
 @pytest.mark.parametrize("kernel", ["direct_pixels", "gemm_1x1_pixels", "depthwise_3x3", "grouped_3x3"])
 def test_a_kernel_that_cannot_apply_a_prologue_says_so(kernel):
     prologue = epilogue_of(single_loop(np.negative, [randn(3)]).graph, (SUMS,), 64)
-    assert "prologue" in plan_for(replace(awkward_problem(kernel), prologue=prologue))[kernel].rejected
+    assert "prologue" in plan_for(replace(awkward_conv(kernel), prologue=prologue))[kernel].rejected
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["direct_channels", "gemm_1x1", "winograd_f4", "depthwise_3x3"])
 def test_a_residual_and_a_clamp_need_no_loop_of_their_own(machine, kernel):
     machine(**TINY_CACHES)
-    problem = replace(awkward_problem(kernel), layout="channels_last", cold=True)
+    problem = replace(awkward_conv(kernel), layout="channels_last", cold=True)
     inputs, adds = problem.random_inputs(), not problem.is_depthwise
     residual = guarded(channels_last(randn(*problem.output_shape)))
     residual[0, 0, 0, 0] = np.nan
@@ -337,7 +250,7 @@ def test_the_microkernel_keeps_its_contract(packed_b, mr, vectors, last_lanes, f
 def test_shipped_rates_have_every_term_that_a_kernel_names(operation, threads):
     """A kernel names the same terms for any problem, and counts zero of those that do not arise."""
     rates, target = shipped_calibration().rates[threads], host_target(threads)
-    problems = [*map(awkward_problem, KERNELS)] if operation is CONV2D else [*operation.awkward()]
+    problems = [*map(awkward_conv, CONV_KERNELS)] if operation is CONV2D else [*operation.awkward()]
     for kernel in operation.kernels_on("cpu"):
         (terms,) = {frozenset(kernel.work(p, target)) for p in problems if not kernel.rejects(p, target)}
         assert terms - set(rates[kernel.name]) <= ({"hand-offs"} if threads == 1 else set()), kernel.name
@@ -345,7 +258,7 @@ def test_shipped_rates_have_every_term_that_a_kernel_names(operation, threads):
 
 @pytest.mark.slow
 @settings(max_examples=25)
-@given(problem=problems(dtype="float64"))
+@given(problem=conv_problems(dtype="float64"))
 def test_reference_matches_scipy(problem):
     x, weight, bias = problem.random_inputs()
     padded = np.pad(x, ((0, 0), (0, 0), *problem.padding))
@@ -408,11 +321,11 @@ def test_no_overflow_where_the_direct_sum_has_none():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", CONV_KERNELS)
 def test_scratch_does_not_grow_with_image_or_batch(kernel):
     for batch, *size in ((1, 400, 400), (16, 200, 200), (1, 8, 80_000), (2000, 7, 7)):
-        shape = batch, awkward_problem(kernel).input_shape[1], *size
-        problem = replace(awkward_problem(kernel), input_shape=shape)
+        shape = batch, awkward_conv(kernel).input_shape[1], *size
+        problem = replace(awkward_conv(kernel), input_shape=shape)
         if kernel == "gemm_taps":
             problem = replace(problem, dilation=(size[0] // 2, 1), padding=((size[0] // 2,) * 2, (1, 1)))
         call, out = public_call(problem, problem.random_inputs()), np.empty(problem.output_shape, np.float32)
@@ -475,7 +388,7 @@ def test_taps_that_would_share_a_cache_set_lie_apart(machine, kernel, layout):
     machine()
     for weight, x in ((10, 128, 3, 2), (1, 256, 7, 6)), ((6, 64, 2, 2, 3), (1, 128, 3, 4, 7)):
         problem = ConvProblem.of(ConvOptions.checked(weight, 2, 1, 1, 2), x, "float32", layout, False)
-        check(kernel, problem, weight_layout=layout)
+        check_conv(kernel, problem, weight_layout=layout)
 
 
 @pytest.mark.parametrize("at_end", [False, True])
@@ -493,4 +406,4 @@ def test_a_short_sum_writes_its_rows_in_place(machine, weight, x, stride, is_ban
     design.plan()
     assert design.runs.by_rows
     assert not design.results.box.copier
-    check("direct_pixels", problem, at_end)
+    check_conv("direct_pixels", problem, at_end)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import perflab
@@ -14,7 +14,6 @@ from perflab.backends.cpu.host import host_target
 from perflab.core.layout import LAYOUTS, arranged
 from perflab.core.operation import OPERATIONS
 from perflab.ops.conv.problem import ConvOptions, ConvProblem
-from perflab.ops.conv.transposed import TransposedOptions, TransposedProblem
 from tests.helpers import (
     TINY_CACHES,
     assert_close,
@@ -26,9 +25,9 @@ from tests.helpers import (
     public_call,
     randn,
 )
-from tests.ops.test_conv_kernels import KERNELS, awkward_problem, check, eager_threads  # noqa: F401
+from tests.ops.helpers import CONV_KERNELS, OTHER_CONVS, awkward_conv, check_conv, other_conv_problems
 
-NAMES = "conv1d", "conv3d", "conv_transpose2d", "conv_transpose3d"
+pytestmark = pytest.mark.usefixtures("eager_threads")
 
 
 @st.composite
@@ -37,7 +36,7 @@ def volumes(draw, kernel):
     taps, stride, dilation, *padding = (draw(st.integers(*ends)) for ends in ((1, 3), (1, 3), (1, 2), (0, 3), (0, 3)))
     if kernel.startswith(("gemm_1x1", "gemm_taps", "grouped")):
         taps, padding = 1, (0, 0)
-    image, planes = awkward_problem(kernel), max(dilation * (taps - 1) + 1 - sum(padding), 1) + draw(st.integers(0, 11))
+    image, planes = awkward_conv(kernel), max(dilation * (taps - 1) + 1 - sum(padding), 1) + draw(st.integers(0, 11))
     options = ConvOptions.checked(
         (*image.weight_shape[:2], taps, *image.filter_size),
         (stride, *image.stride), (padding, *image.padding), (dilation, *image.dilation), image.groups,
@@ -46,61 +45,40 @@ def volumes(draw, kernel):
     return ConvProblem.of(options, shape, "float32", draw(st.sampled_from(LAYOUTS)), draw(st.booleans()))
 
 
-@st.composite
-def problems(draw, name):
-    rank = int(name[-2])
-
-    def each(least, most):
-        return [draw(st.integers(least, most)) for _ in range(rank)]
-
-    size, stride, dilation, padding = each(1, 4), each(1, 3), each(1, 3), list(zip(each(0, 3), each(0, 3), strict=True))
-    groups, channels, filters = draw(st.sampled_from([(1, 5, 7), (3, 2, 3), (3, 1, 1)]))
-    shape, layout = (draw(st.integers(1, 2)), groups * channels, *each(1, 7)), draw(st.sampled_from(LAYOUTS))
-    try:
-        if "transpose" not in name:
-            options = ConvOptions.checked((groups * filters, channels, *size), stride, padding, dilation, groups)
-            return ConvProblem.of(options, shape, "float32", layout, draw(st.booleans()))
-        extra = [draw(st.integers(0, max(pair) - 1)) for pair in zip(stride, dilation, strict=True)]
-        options = TransposedOptions.checked((shape[1], filters, *size), stride, padding, extra, groups, dilation)
-        return TransposedProblem.of(options, shape, "float32", layout)
-    except perflab.InputError:
-        assume(False)
-
-
 def runnable(problem):
     kernels = OPERATIONS[problem.operation].kernels_on("cpu")
     return [kernel.name for kernel in kernels if not kernel.rejects(problem, host_target())]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", CONV_KERNELS)
 @settings(max_examples=12)
 @given(data=st.data(), small_caches=st.booleans(), at_end=st.booleans(), weight_layout=st.sampled_from(LAYOUTS))
 def test_kernel_matches_reference_on_volumes(machine, kernel, data, small_caches, at_end, weight_layout):
     machine(**TINY_CACHES if small_caches else {})
-    check(kernel, data.draw(volumes(kernel)), at_end, weight_layout)
+    check_conv(kernel, data.draw(volumes(kernel)), at_end, weight_layout)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", OTHER_CONVS)
 @settings(max_examples=20)
 @given(data=st.data(), at_end=st.booleans(), weight_layout=st.sampled_from(LAYOUTS))
 def test_kernels_match_reference_on_any_geometry(machine, name, data, at_end, weight_layout):
     machine()
-    for kernel in runnable(problem := data.draw(problems(name))):
-        check(kernel, problem, at_end, weight_layout)
+    for kernel in runnable(problem := data.draw(other_conv_problems(name))):
+        check_conv(kernel, problem, at_end, weight_layout)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", OTHER_CONVS)
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 def test_other_types(name, dtype):
     for problem in list(OPERATIONS[name].awkward())[:2]:
-        check("gemm_im2col", replace(problem, dtype=np.dtype(dtype)))
+        check_conv("gemm_im2col", replace(problem, dtype=np.dtype(dtype)))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", OTHER_CONVS)
 def test_torchs_own_samples(name):
     torch = pytest.importorskip("torch")
     database = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db
@@ -113,7 +91,7 @@ def test_torchs_own_samples(name):
         assert_close(getattr(perflab, name)(*arguments, **sample.kwargs).numpy(), exact.numpy(), sample.summary())
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", OTHER_CONVS)
 def test_peers_agree_with_the_reference(name):
     pytest.importorskip("torch")
     for problem in list(OPERATIONS[name].awkward())[::3]:
@@ -147,7 +125,7 @@ def test_a_value_stays_in_its_windows(name, options, poison):
         np.testing.assert_allclose(answer, np.where(reached, poison, clean), 1e-4, 1e-4, err_msg=kernel)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", OTHER_CONVS)
 def test_any_view_no_batch_no_bias_and_out(name, tmp_path):
     problem = list(OPERATIONS[name].awkward())[-1]
     x, weight, bias = problem.random_inputs()
@@ -177,7 +155,7 @@ def test_a_layer_keeps_its_weights_and_its_activation(layer, function, rank):
 @pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["winograd_f4", "direct_channels", "gemm_im2col", "direct_pixels", "depthwise_3x3"])
 def test_scratch_does_not_grow_with_the_volume(kernel):
-    image = awkward_problem(kernel)
+    image = awkward_conv(kernel)
     options = ConvOptions.checked((*image.weight_shape[:2], 3, 3, 3), 1, 1, 1, image.groups)
     for size in ((2000, 8, 8), (4, 200, 200), (4, 4, 10_000)):
         problem = ConvProblem.of(options, (1, 19, *size), "float32", "channels_last", False)

@@ -14,7 +14,7 @@ from perflab.core.operation import OPERATIONS
 from perflab.ops.conv.cuda import cublas
 from tests.gpu_cases import conv
 from tests.helpers import assert_close, ones, public_call, randn
-from tests.ops import test_conv_kernels, test_conv_ranks, test_upsample
+from tests.ops.helpers import OTHER_CONVS, conv_problems, other_conv_problems, upsample_problems
 
 pytest.importorskip("cupy")
 from tests.emulator.driver import DRIVER
@@ -27,13 +27,13 @@ def problems(name, dtype="float32"):
     operation, _ = KERNELS[name]
     if operation.name != "conv2d":
         backward = operation.name.endswith("backward")
-        drawn = test_upsample.problems("", dtype) | test_upsample.problems("channels", dtype).map(
+        drawn = upsample_problems("", dtype) | upsample_problems("channels", dtype).map(
             lambda p: replace(p, input_shape=(p.input_shape[0], 8, *p.input_shape[2:]))
         )
         return drawn.map(lambda problem: replace(problem, backward=backward))
     if name == "cublas_1x1":
-        return test_conv_kernels.problems("gemm_1x1", dtype).map(lambda problem: replace(problem, stride=(1, 1)))
-    return test_conv_kernels.problems(name.removeprefix("cuda_") if "depthwise" in name else "", dtype, False)
+        return conv_problems("gemm_1x1", dtype).map(lambda problem: replace(problem, stride=(1, 1)))
+    return conv_problems(name.removeprefix("cuda_") if "depthwise" in name else "", dtype, False)
 
 
 def check(gpu, name, problem):
@@ -103,11 +103,11 @@ def test_64_bit_offsets(gpu, monkeypatch, name, data):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("operation", test_conv_ranks.NAMES)
+@pytest.mark.parametrize("operation", OTHER_CONVS)
 @settings(max_examples=8)
 @given(data=st.data())
 def test_other_ranks_and_transposed_convs(gpu, operation, data):
-    problem = data.draw(test_conv_ranks.problems(operation))
+    problem = data.draw(other_conv_problems(operation))
     kernels = [kernel for kernel in OPERATIONS[operation].kernels_on("cuda") if not kernel.rejects(problem, gpu.gpu)]
     assert kernels
     for kernel in kernels:

@@ -13,12 +13,9 @@ from scipy.ndimage import map_coordinates
 import perflab
 from perflab import upsample_trilinear as forward
 from perflab import upsample_trilinear_backward as backward
-from perflab.backends.cpu import traffic
-from perflab.core.layout import LAYOUTS, arranged
-from perflab.core.problem import Spec
+from perflab.core.layout import arranged
 from perflab.ops.upsample.coordinates import Axis
 from perflab.ops.upsample.op import UPSAMPLE, UPSAMPLE_BACKWARD
-from perflab.ops.upsample.problem import UpsampleProblem
 from perflab.ops.upsample.reference import reference
 from tests.helpers import (
     TINY_CACHES,
@@ -34,26 +31,11 @@ from tests.helpers import (
     public_call,
     randn,
 )
-from tests.ops.test_conv_kernels import offered
+from tests.ops.helpers import offered, upsample_problems
+
+pytestmark = pytest.mark.usefixtures("eager_threads")
 
 KERNELS = [kernel.name for kernel in UPSAMPLE.kernels_on("cpu") + UPSAMPLE_BACKWARD.kernels_on("cpu")]
-
-
-@st.composite
-def problems(draw, kernel="", dtype="float32"):
-    along_channels = kernel.endswith("channels")
-    sides = [draw(st.integers(1, most)) for most in (7, 40, 40)]
-    sides[1] += along_channels
-    align_corners, scales = draw(st.booleans()), [draw(st.floats(1 / side + 1e-9, 3.3)) for side in sides]
-    if kernel.endswith("2x"):
-        align_corners, scales[2] = False, 2.0
-    scales[1] = max(scales[1], 1.0) if along_channels and kernel.startswith("gather") else scales[1]
-    shape = draw(st.integers(1, 2)), draw(st.sampled_from([1, 2, 5, 19])), *sides
-    layout = "channels_last" if along_channels else draw(st.sampled_from(LAYOUTS))
-    problem = UpsampleProblem.forward_of(
-        Spec.dense(shape, np.dtype(dtype), layout), None, scales, align_corners, draw(st.booleans())
-    )
-    return replace(problem, backward=kernel.startswith("gather"), layout=layout)
 
 
 def check(kernel, problem, at_end=True):
@@ -68,18 +50,13 @@ def check(kernel, problem, at_end=True):
         np.testing.assert_array_equal(answer, answers[0])
 
 
-@pytest.fixture(autouse=True)
-def eager_threads(monkeypatch):
-    monkeypatch.setattr(traffic, "_VECTOR_OPERATIONS_PER_THREAD", 10)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("kernel", KERNELS)
 @settings(max_examples=80)
 @given(data=st.data(), small_caches=st.booleans(), at_end=st.booleans())
 def test_kernel_matches_reference_at_every_thread_count(machine, kernel, data, small_caches, at_end):
     machine(**TINY_CACHES if small_caches else {})
-    check(kernel, data.draw(problems(kernel)), at_end)
+    check(kernel, data.draw(upsample_problems(kernel)), at_end)
 
 
 @pytest.mark.slow
@@ -89,7 +66,7 @@ def test_kernel_matches_reference_at_every_thread_count(machine, kernel, data, s
 @given(data=st.data())
 def test_other_types_and_vector_widths(machine, variant, kernel, data):
     machine(**{"vector_bytes": VECTOR_UNITS[variant][0]} if variant in VECTOR_UNITS else {})
-    check(kernel, data.draw(problems(kernel, "float32" if variant in VECTOR_UNITS else variant)))
+    check(kernel, data.draw(upsample_problems(kernel, "float32" if variant in VECTOR_UNITS else variant)))
 
 
 @pytest.mark.slow
@@ -98,7 +75,7 @@ def test_other_types_and_vector_widths(machine, variant, kernel, data):
 @given(data=st.data())
 def test_every_offered_value_of_every_parameter(machine, kernel, data):
     machine()
-    problem = data.draw(problems(kernel))
+    problem = data.draw(upsample_problems(kernel))
     for spelled in offered(kernel, problem):
         check(spelled, problem)
 
@@ -108,7 +85,7 @@ def test_every_offered_value_of_every_parameter(machine, kernel, data):
 @settings(max_examples=25)
 @given(data=st.data())
 def test_backward_is_the_adjoint_of_forward(kernel, data):
-    transposed = data.draw(problems(kernel, "float64"))
+    transposed = data.draw(upsample_problems(kernel, "float64"))
     problem = replace(transposed, backward=False)
     (x,), (grad,) = problem.random_inputs(seed=1), transposed.random_inputs(seed=2)
     pulled_back = np.vdot(x, public_call(transposed, [grad])(kernel=kernel))
@@ -117,7 +94,7 @@ def test_backward_is_the_adjoint_of_forward(kernel, data):
         assert np.vdot(answer, grad) == pytest.approx(pulled_back, abs=1e-10)
 
 
-@given(problem=problems(dtype="float64"))
+@given(problem=upsample_problems(dtype="float64"))
 def test_reference_matches_scipy(problem):
     (x,) = problem.random_inputs()
     lines = []
