@@ -21,7 +21,7 @@ from perflab.backends.cuda.rtc import has_nvrtc
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-OPTIONAL = {"cupy", "onnx", "torch", "triton"}
+OPTIONAL = {"cupy", "monai", "onnx", "torch", "triton"}
 BLOCK = re.compile(r"^```([^\n]*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 

@@ -122,7 +122,7 @@ def test_each_name_that_the_released_manual_showed_is_still_shown():
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", re.sub(r"`!\[.*?`", "", page.read_text())):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
         target = page.parent / file if file else page
         assert target.exists(), file
         if anchor:
@@ -145,6 +145,14 @@ def test_the_readme_lists_every_page():
 def test_no_block_escapes_these_tests_by_a_misspelt_language(page):
     known = {("python",), ("python", "hardware"), ("sh",), ("sh", "run"), ("cuda",), ("yaml",), ("text",)}
     assert {(block.language, *block.marks) for block in blocks_of(page)} <= known
+
+
+@pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_every_notebook_is_listed_with_its_own_parameters(notebook):
+    page = (ROOT / "docs" / "notebooks.md").read_text()
+    (row,) = re.findall(rf"^\| `{notebook.stem}` \|.*\|(.*)\|$", page, re.MULTILINE)
+    shared = {"effort", "threads", "results", "replay", "run"}
+    assert set(re.findall(r"\w+", row)) == declared_parameters(notebook).keys() - shared
 
 
 def test_every_kernel_is_listed():

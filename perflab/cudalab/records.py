@@ -44,7 +44,7 @@ class Written(NamedTuple):
 
 @dataclass(frozen=True)
 class BoundRecord:
-    """One compile of one kernel. docs/launch-bounds.md describes each field."""
+    """One compile of one kernel. docs/file-formats.md describes each field."""
 
     source: str
     kernel: str
