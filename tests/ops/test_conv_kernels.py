@@ -173,7 +173,8 @@ def test_a_prologue_makes_the_input_but_not_its_padding(machine, kernel, data, s
         perflab.set_num_threads(threads)
         out = guarded(arranged(np.full(problem.output_shape, np.nan, np.float32), problem.layout))
         arrays = [guarded(x), weight, bias, gate, other, residual, out]
-        executable = plan_for(planned, quickest)[quickest].build([Spec.of(array).steps for array in arrays])
+        plan = plan_for(planned, quickest)
+        executable = plan[plan.chosen].build([Spec.of(array).steps for array in arrays])
         for place, packing in executable.packings.items():
             arrays[place] = packing.pack(arrays[place])
         executable.run(*arrays)

@@ -79,8 +79,11 @@ def test_other_types(name, dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OTHER_CONVS)
-def test_torchs_own_samples(name):
+def test_torchs_own_samples(name, monkeypatch):
     torch = pytest.importorskip("torch")
+    # Importing torch's samples wraps these for good, and later tests would meet the wrappers.
+    for kind in (torch.ScriptMethod, torch.jit.ScriptFunction):
+        monkeypatch.setattr(kind, "__call__", kind.__call__)
     database = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db
     (info,) = (each for each in database if each.name == f"nn.functional.{name}")
     samples = list(info.sample_inputs("cpu", torch.float32))

@@ -32,7 +32,8 @@ DEVICE result_t as_result(sum_t value) {
 }
 
 // The tables list depth, then height, then width.
-extern "C" __global__ void __launch_bounds__(256)
+// Asking for only four resident blocks keeps the compiler from spilling to fit eight.
+extern "C" __global__ void __launch_bounds__(256, 4)
 blend(const real_t* __restrict__ x, result_t* __restrict__ out, const offset_t* __restrict__ neighbours,
       const sum_t* __restrict__ weights, const result_t* __restrict__ constant, Grid grid) {
     offset_t image = thread_number();
