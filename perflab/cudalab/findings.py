@@ -10,8 +10,8 @@ from perflab.backends.cuda.symbols import declaration
 from perflab.cudalab.records import Language
 
 MAX_LINES = 4
-# What sinf and cosf keep on the stack for large arguments.
-ANGLE_REDUCTION_BYTES = 32
+# What sinf and cosf keep on the stack for large arguments, and how often each reads it at a computed place.
+ANGLE_REDUCTION_BYTES, ANGLE_REDUCTION_LOADS = 32, 3
 _FLOAT64_ARITHMETIC = "DADD", "DMUL", "DFMA", "DSETP", "DMNMX"
 _TOOLKIT_HEADER = re.compile(r"[/\\](nvidia|cuda[-\d.]*|CUDA|targets)[/\\](.*[/\\])?include[/\\]")
 _COMPILERS_OWN = re.compile(r"[/\\](triton[/\\](language|experimental)|numba[/\\](cuda|core|np|cpython))[/\\]")
@@ -90,7 +90,13 @@ def _local_arrays(kernel: BuiltKernel) -> str | None:
     is_read = any(each.operation == "LDL" for each in others)
     if not (indexed and is_read) or size <= ANGLE_REDUCTION_BYTES * code.reduces_angles:
         return None
-    amount = ("up to " if resources.spill_store_bytes is None else "about " if slots else "") + _size(size)
+    # A call's arguments add to the stack, so there its size cannot tell an array from the table of a sine.
+    has_call = any(each.opcode.startswith("CALL.ABS") for each in code.instructions)
+    loads, stores = local_traffic(indexed)
+    if has_call and stores <= code.angle_reductions and loads <= ANGLE_REDUCTION_LOADS * code.angle_reductions:
+        return None
+    is_upper_limit = resources.spill_store_bytes is None or has_call or code.reduces_angles
+    amount = ("up to " if is_upper_limit else "about " if slots else "") + _size(size)
     return f"Arrays in local memory: {amount} for each thread, indexed at run time{_at(indexed)}."
 
 

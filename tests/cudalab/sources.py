@@ -80,6 +80,7 @@ K clean_sine(float* x, int n) { EACH(int) x[i] = sinf(x[i]) / x[i + 1]; }
 K clean_constant(unsigned* x, int n) { EACH(int) x[i] = x[i] / 7 + __umulhi(x[i], n); }
 K clean_hoisted(int* x, int n, int width) { int row = threadIdx.x / width; EACH(int) x[i] += row; }
 K clean_prints(float* x) { printf("%f %d", x[0], threadIdx.x); }
+K clean_prints_sine(float* x) { printf("%f %f %d", sinf(x[0]), cosf(x[1]), threadIdx.x); }
 """
 
 

@@ -355,3 +355,22 @@ def test_advice_to_keep_a_kernel_accounts_for_each_row_with_more_occupancy():
     is_raised, text = reason(source, bounds=["written", 512], architectures="sm_86")
     assert is_raised and "or raises occupancy" not in text
     assert "blocks of 512 threads, those alone give 100%" in text
+
+
+@pytest.mark.slow
+def test_an_array_is_found_beside_a_sine_and_a_print():
+    text = """__global__ void k(float* x, int n) {
+        float kept[16];
+        for (int i = 0; i < 16; ++i) kept[i] = x[i];
+        printf("%f", sinf(kept[n]));
+    }"""
+    ((finding,),) = perflab.launch_bounds(text, bounds="written").findings
+    assert finding.startswith("Arrays in local memory: up to")
+
+
+@pytest.mark.slow
+def test_the_map_leaves_out_the_defines_that_all_rows_share():
+    Path("k.cu").write_text(SAXPY)
+    assert main(["bounds", "k.cu", "-D", "ALL=1", "-D", "N=1", "-D", "N=2", "--bounds", "256", "--out", "s.jsonl"]) == 0
+    labels = " ".join(LaunchBounds(sweep="s.jsonl").what_fits().layout.yaxis.ticktext)
+    assert "N=1" in labels and "N=2" in labels and "ALL" not in labels

@@ -148,3 +148,12 @@ def test_bad_input_is_named(monkeypatch):
     monkeypatch.setattr(numba_cuda, "__version__", "0.99.0")
     with pytest.raises(perflab.CompileError, match=r"numba-cuda 0\.99\.0 .* pip install"):
         perflab.launch_bounds(wrong, arguments=(X,))
+
+
+def test_a_sine_and_a_print_are_no_array():
+    @cuda.jit
+    def kernel(x):
+        print(cuda.grid(1), math.sin(x[0]))
+
+    (row,) = perflab.launch_bounds(kernel, arguments="float32[4]", bounds="written").itertuples()
+    assert row.stack_bytes > 32 and row.findings == ()

@@ -143,6 +143,12 @@ class MachineCode:
         return any(_LARGE_ANGLE in each.operands for each in self._all if each.operation == "FSETP")
 
     @cached_property
+    def angle_reductions(self) -> int:
+        """How many loops fill the table of a sinf or a cosf."""
+        loops = ([self._all[at] for at in body] for body in self._natural_loops().values())
+        return sum(self._is_angle_reduction(loop) and local_traffic(loop) == (0, 1) for loop in loops)
+
+    @cached_property
     def innermost_loops(self) -> list[list[Instruction]]:
         loops = {}
         for head, body in self._natural_loops().items():
@@ -181,7 +187,8 @@ class MachineCode:
     def _is_angle_reduction(self, loop: Sequence[Instruction]) -> bool:
         """It multiplies by a table of the bits of 2/pi, in integers alone."""
         opcodes = [each.opcode for each in loop]
-        has_floats = any(opcode[0] in "FDH" for opcode in opcodes)
+        # The assembler may load a constant by adding it to a product of zeros, in 16-bit floats.
+        has_floats = any(each.opcode[0] in "FDH" and ", -RZ, RZ, " not in each.operands for each in loop)
         has_stores = any(opcode.startswith(("STG", "STS", "RED", "ATOM")) for opcode in opcodes)
         return self.reduces_angles and "IMAD.WIDE.U32" in opcodes and not has_floats and not has_stores
 

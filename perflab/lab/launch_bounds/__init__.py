@@ -148,7 +148,8 @@ class LaunchBounds(Notebook):
             labels = fit_map.configuration_labels(records)
         else:
             records = [record for name in self._drawn for record in self._records if _name(record) == name]
-            labels = [bounds_text.row_label(self._short_names[_name(record)], record) for record in records]
+            trimmed = fit_map.without_shared_defines(records)
+            labels = [bounds_text.row_label(self._short_names[_name(record)], record) for record in trimmed]
         return fit_map.figure(records, labels, self._subtitle)
 
     def specialisation(self) -> Any:

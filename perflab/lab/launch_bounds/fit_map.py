@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 
 import plotly.graph_objects as go
 
@@ -47,6 +48,16 @@ def configuration_labels(records: Sequence[BoundRecord]) -> list[str]:
     names = [[record.kernel, *record.setting.split()] for record in records]
     shared = set(names[0]).intersection(*names)
     return [" ".join([word for word in name if word not in shared] or name) for name in names]
+
+
+def without_shared_defines(records: Sequence[BoundRecord]) -> list[BoundRecord]:
+    """For labels, since a define that every row has tells none from another."""
+    defines = [record.defines.split() for record in records]
+    shared = set(defines[0]).intersection(*defines)
+    return [
+        replace(record, defines=" ".join(word for word in words if word not in shared))
+        for record, words in zip(records, defines, strict=True)
+    ]
 
 
 def figure(records: Sequence[BoundRecord], labels: Sequence[str], source: str) -> go.Figure:
