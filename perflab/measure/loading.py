@@ -64,7 +64,9 @@ def read_results(path: Path) -> list[Measurement]:
 
 
 def copied_runs(report: Path) -> dict[str, Copied]:
-    """By the stem of each run's files. It is empty for a folder that is no report."""
+    """By the stem of each run's files. It is empty for a folder that is no report, or was copied without its runs."""
+    if not (report / RUNS_FOLDER).exists():
+        return {}
     try:
         return json.loads((report / COPIED_RUNS).read_bytes())
     except (OSError, ValueError):

@@ -3,7 +3,9 @@
 import ast
 import contextlib
 import json
+import re
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +30,19 @@ class Parameter:
 
     def typed(self, value: Any) -> Any:
         """`value` is text from the command line, or anything from a file of parameters."""
+        # YAML reads 2026-03-01 as a date.
+        typed = self._converted(str(value) if isinstance(value, date) else value)
+        if not _is_json(typed):
+            raise InputError(f"parameter {self.name} must be a value that JSON can record, got {value!r}")
+        return typed
+
+    def _converted(self, value: Any) -> Any:
         if self.kind not in (list, tuple) or _is_none(value):
             return _as_kind(self.name, value, self.kind)
         written = _literal(value)
-        if isinstance(written, list | tuple):
+        is_list = isinstance(written, list | tuple)
+        # Text such as 3.10,3.11 must not pass through numbers on its way to a list of text.
+        if is_list and (self.element is not str or all(isinstance(part, str) for part in written)):
             return self.kind(_as_kind(self.name, part, self.element) for part in written)
         return self.kind(parameters.several(self.name, value, lambda name, part: _as_kind(name, part, self.element)))
 
@@ -59,18 +70,49 @@ def declared_parameters(source: Path) -> dict[str, Parameter]:
 def _parameter(target: ast.expr, value: ast.expr, annotation: ast.expr | None = None) -> Parameter:
     try:
         default = ast.literal_eval(value)
-        # A record and a label are JSON, so a default that JSON cannot hold is kept as its source too.
-        json.dumps(default)
-        kind = _KINDS.get(type(default).__name__)
     except (ValueError, TypeError):
-        default, kind = ast.unparse(value), _KINDS_OF_SYNTAX.get(type(value))
-    elements = {type(each) for each in default} if isinstance(default, list | tuple) else set()
-    element = _KINDS.get(elements.pop().__name__) if len(elements) == 1 else None
-    if annotation and not kind:
-        # Such as `list[int] | None`, which types a parameter whose default is None.
-        outer, _, inner = ast.unparse(annotation).removesuffix(" | None").partition("[")
-        kind, element = _KINDS.get(outer), _KINDS.get(inner.removesuffix("]").removesuffix(", ..."))
-    return Parameter(ast.unparse(target), default, kind, element)
+        default = ast.unparse(value)
+    kind = _kind_of(value)
+    element = _common_kind(value.elts) if isinstance(value, ast.List | ast.Tuple) else None
+    if annotation:
+        # Such as `list[int] | None`. It says more than the default does.
+        text = re.sub(r"^(?:typing\.)?Optional\[(.*)\]$", r"\1", ast.unparse(annotation)).removesuffix(" | None")
+        outer, _, inner = text.lower().partition("[")
+        kind, element = _KINDS.get(outer, kind), _KINDS.get(inner.removesuffix("]").removesuffix(", ..."), element)
+    return Parameter(ast.unparse(target), default if _is_json(default) else ast.unparse(value), kind, element)
+
+
+def _kind_of(value: ast.expr) -> type | None:
+    """As far as its syntax tells, as it does for `1 << 20` and `list(range(4))`."""
+    match value:
+        case ast.Constant(value=constant):
+            return _KINDS.get(type(constant).__name__)
+        case ast.UnaryOp(op=ast.USub() | ast.UAdd(), operand=operand):
+            return _kind_of(operand)
+        case ast.BinOp(left=ast.List() | ast.Tuple() as left):
+            return _kind_of(left)
+        case ast.BinOp(left=left, op=operator, right=right):
+            kind = _common_kind([left, right])
+            return float if kind is int and isinstance(operator, ast.Div) else kind
+        case ast.Call(func=ast.Name(id=name)):
+            return _KINDS.get(name)
+    return _KINDS_OF_SYNTAX.get(type(value))
+
+
+def _common_kind(values: list[ast.expr]) -> type | None:
+    kinds = set(map(_kind_of, values))
+    if kinds == {int, float}:
+        return float
+    return kinds.pop() if len(kinds) == 1 else None
+
+
+def _is_json(value: object) -> bool:
+    """A run's notebook, its record and its labels all keep the parameters as JSON."""
+    try:
+        json.dumps(value, sort_keys=True)
+    except TypeError:
+        return False
+    return True
 
 
 def _as_kind(name: str, value: Any, kind: type | None) -> Any:

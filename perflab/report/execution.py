@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import re
 import signal
@@ -73,7 +74,8 @@ class Execution:
         try:
             with _own_kernel(self._source.parent, samples) as config, self._heartbeat():
                 papermill.execute_notebook(
-                    str(self._source),
+                    # papermill takes a path for a format string.
+                    str(self._source).replace("{", "{{").replace("}", "}}"),
                     None,
                     dict(values),
                     "perflab",
@@ -180,13 +182,19 @@ class _Engine(NBClientEngine):
 
 
 class _Translator(PythonTranslator):
-    """papermill would write a tuple as text."""
+    """papermill would write a tuple, and each key of a dict, as text."""
+
+    @classmethod
+    def translate_dict(cls, value: Mapping[Any, Any]) -> str:
+        return f"dict({cls.translate_list(value.items())})"
 
     @classmethod
     def translate(cls, value: Any) -> str:
         return f"tuple({cls.translate_list(value)})" if isinstance(value, tuple) else super().translate(value)
 
 
+# It reads the cell of parameters by patterns, and would warn that those which it misses are unknown.
+logging.getLogger("papermill").setLevel(logging.ERROR)
 papermill_engines.register("perflab", _Engine)
 papermill_translators.register("python3", _Translator)
 

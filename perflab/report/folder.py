@@ -1,11 +1,14 @@
 """A report's folder. The records in `runs/` say what it has, and the files at the top are made to agree with them."""
 
 import contextlib
+import hashlib
 import json
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 import nbformat
@@ -18,23 +21,30 @@ from perflab.report import pages
 from perflab.report.record import INDEX, Run, read_record, run_of
 from perflab.report.samples import run_of_line
 
+# In a notebook's metadata, the digest of its cells as they were run.
+_AS_RUN = "perflab_cells"
+
 
 class Report:
     """`order` has the notebooks that the index lists first."""
 
     def __init__(self, folder: Path, order: Sequence[str]) -> None:
         self._folder, self._archive, self._order = folder, folder / RUNS_FOLDER, list(order)
-        self._runs = [run for path in sorted(self._archive.glob(f"*{RECORD}")) if (run := read_record(path))]
+        records = {path: read_record(path) for path in sorted(self._archive.glob(f"*{RECORD}"))}
+        self._runs = [run for run in records.values() if run]
+        self._unreadable = [path for path, run in records.items() if not run]
         index = folder / INDEX
         self._old_index = index.read_text("utf-8", "replace") if index.is_file() else ""
 
     def check_room_for(self, names: Iterable[str]) -> None:
-        """Refuses to write over a file that no report wrote."""
+        """Refuses to write over a file that no report wrote, or a notebook that was edited since."""
         is_ours = pages.INDEX_TITLE in self._old_index
         taken, known = [] if is_ours else [INDEX], {run.name for run in self._runs}
         for name in names:
             if not (name in known or (is_ours and self._is_listed(name))):
                 taken += [f"{name}.ipynb", f"{name}.html"]
+            elif _is_edited(top := self._folder / f"{name}.ipynb"):
+                raise InputError(f"--out {self._folder} would overwrite your edits to {top}. Move or delete that file")
             data = self._folder / f"{name}.jsonl"
             with contextlib.suppress(FileNotFoundError), data.open("rb") as file:
                 if not b'{"format": '.startswith(file.read(11)):
@@ -45,7 +55,12 @@ class Report:
 
     def bring_up_to_date(self) -> None:
         """Takes in what an earlier version wrote, and drops from the top what belongs to a run that was deleted."""
-        if f'href="{RUNS_FOLDER}/' not in self._old_index:
+        for path in self._unreadable:
+            warnings.warn(f"The index leaves out {path}, which is damaged or from a later version.", stacklevel=2)
+        # A report may have been copied without its folder of runs, and then the files at the top are all that is left.
+        if is_bare := not self._archive.exists():
+            (self._folder / COPIED_RUNS).unlink(missing_ok=True)
+        if is_bare or f'href="{RUNS_FOLDER}/' not in self._old_index:
             self._take_in_pages_without_records()
         self._runs = [run if run.measured else self._with_time_of_samples(run) for run in self._runs]
         self._drop_deleted_samples()
@@ -56,6 +71,7 @@ class Report:
 
     def add(self, run: Run, notebook: NotebookNode, data: bytes) -> Path:
         """`data` has the results that this run wrote. Gives the path of its page."""
+        notebook.metadata[_AS_RUN] = _digest(notebook.cells)
         self._write_top(self._store(run, notebook, data), notebook)
         self._write_lists()
         return self._folder / f"{run.name}.html"
@@ -90,7 +106,8 @@ class Report:
     def _show_at_top(self, name: str, latest: Run | None) -> None:
         """The notebook at the top is a copy of one that a run keeps. If that run is gone, `latest` takes its place."""
         top = self._folder / f"{name}.ipynb"
-        if not (start := _start_of(top)):
+        unread = (_start_of(path.with_name(f"{path.name.removesuffix(RECORD)}.ipynb")) for path in self._unreadable)
+        if not (start := _start_of(top)) or start in unread or _is_edited(top):
             return
         if not latest:
             top.unlink()
@@ -142,6 +159,24 @@ class Report:
         write_atomically(self._archive / f"{stem}{RECORD}", run.as_json())
         self._runs.append(run)
         return run
+
+
+def _digest(cells: Iterable[Mapping[str, Any]]) -> str:
+    """A file has each source as a list of lines, and a notebook in memory has it whole."""
+    return hashlib.sha256(json.dumps(["".join(cell["source"]) for cell in cells]).encode()).hexdigest()
+
+
+def _is_edited(notebook: Path) -> bool:
+    """Earlier versions kept no digest, so of their notebooks it is only asked whether papermill ran them."""
+    try:
+        content = json.loads(notebook.read_bytes())
+        if digest := content["metadata"].get(_AS_RUN):
+            return digest != _digest(content["cells"])
+        return "papermill" not in content["metadata"]
+    except FileNotFoundError:
+        return False
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return True
 
 
 def _start_of(notebook: Path) -> str | None:

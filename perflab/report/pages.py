@@ -1,8 +1,10 @@
 """The report's HTML, from the templates beside this file: a page for each run, and an index. None needs a network."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
+from html import escape
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -11,9 +13,11 @@ from urllib.parse import quote
 import jinja2
 from nbconvert import HTMLExporter
 from nbformat import NotebookNode
+from nbformat.v4 import new_output
 from plotly.offline import get_plotlyjs
 from traitlets.config import Config
 
+from perflab.core import errors
 from perflab.figures.findings import FINDING
 from perflab.figures.style import PLOT_CONFIG
 from perflab.measure.loading import RUNS_FOLDER
@@ -32,6 +36,9 @@ _FORMS = (
 )
 # papermill adds cells that point to an error, which the page's heading already gives.
 _POINTER_TAG = "papermill-error-cell-tag"
+_OWN_WARNINGS = [name for name, kind in vars(errors).items() if isinstance(kind, type) and issubclass(kind, Warning)]
+# As Python prints one: its place, its kind, its message, and then its line of source.
+_OWN_WARNING = re.compile(rf"^.+:\d+: (?:{'|'.join(_OWN_WARNINGS)}): (.+)\n(?:  \S.*\n)?", re.MULTILINE)
 
 
 def page(notebook: NotebookNode, run: Run, to_top: str) -> str:
@@ -44,7 +51,8 @@ def page(notebook: NotebookNode, run: Run, to_top: str) -> str:
     has_plots = False
     for cell in notebook.cells:
         if "outputs" in cell:
-            cell.outputs = [output for output in cell.outputs if FINDING not in output.get("metadata", {})]
+            shown = (output for output in cell.outputs if FINDING not in output.get("metadata", {}))
+            cell.outputs = [part for output in shown for part in _with_calm_warnings(output)]
             has_plots |= any(PLOT in output.get("data", {}) for output in cell.outputs)
     folder = Path(notebook.metadata.get("papermill", {}).get("input_path") or "").parent
 
@@ -90,6 +98,18 @@ def navigation(runs: Sequence[Run]) -> str:
     """The script that links each page to the latest page of every notebook."""
     latest = {run.notebook: quote(f"{run.name}.html") for run in runs}
     return _rendered("navigation.js.j2", pages=list(latest.items()))
+
+
+def _with_calm_warnings(output: NotebookNode) -> Iterator[NotebookNode]:
+    """A warning of perflab's is about the measurement, so a reader needs neither its source nor a red box."""
+    if output.get("name") != "stderr":
+        yield output
+        return
+    for place, text in enumerate(_OWN_WARNING.split(output.text)):
+        if place % 2:
+            yield new_output("display_data", {"text/html": f"<p><small>Note. {escape(text)}</small></p>"})
+        elif text:
+            yield new_output("stream", name="stderr", text=text)
 
 
 def _rendered(template: str, **values: Any) -> str:

@@ -6,6 +6,7 @@ import nbformat
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 from perflab.core.errors import InputError
+from perflab.core.files import bundled
 from perflab.report.record import INDEX, KEY_FIGURE
 
 _INTRODUCTION = """\
@@ -47,8 +48,10 @@ def write_starter(name: str) -> Path:
     path = Path(f"{name.removesuffix('.ipynb')}.ipynb")
     if path.name.startswith("."):
         raise InputError(f"NAME must end in the name of a file, such as my_kernel, got {name!r}")
-    if f"{path.stem}.html" == INDEX:
+    if f"{path.stem.lower()}.html" == INDEX:
         raise InputError(f"a notebook named {path.stem} would have the page of the report's index; choose another name")
+    if (bundled("notebooks") / path.name).exists():
+        raise InputError(f"`perflab run {path.stem}` runs a bundled notebook of that name; choose another name")
     cells = [
         new_markdown_cell(f"# {path.stem}\n{_INTRODUCTION}"),
         new_code_cell(_PARAMETERS, metadata={"tags": ["parameters"]}),

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import json
+from datetime import date
 from pathlib import Path
 
 import nbformat
@@ -12,6 +13,7 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_outp
 import perflab
 from perflab.cli import main
 from perflab.lab import InsideAKernel
+from perflab.report import pages
 from perflab.report.declared import declared_parameters
 from perflab.report.folder import Report
 from perflab.report.markdown import markdown_html, title_html
@@ -114,12 +116,54 @@ def test_a_heading_keeps_its_maths():
     assert "<msup><mi>n</mi>" in markdown_html("## Cost $n^2$", Path(), {})
 
 
+@pytest.mark.parametrize(
+    ("source", "formulas"),
+    [("$5 and $6", 0), ("$5-$6", 0), ("$5, or $x$", 1), ("$ x $ and $a<b$", 2), (r"\$x\$", 0), (r"$x \$ y$", 1)],
+)
+def test_prices_are_not_maths(source, formulas):
+    assert markdown_html(source, Path(), {}).count("<math") == title_html(source).count("<math") == formulas
+
+
+@pytest.mark.parametrize("source", [r"$\text{<script>a</script>}$", r"$$\text{<script>}$$", r"$\text{&lt;script>}$"])
+def test_a_tag_in_maths_stays_text(source):
+    for html in markdown_html(source, Path(), {}), title_html(source):
+        assert "<script" not in html and "&lt;script" in html
+
+
+def test_an_attachment_is_embedded_and_a_missing_picture_is_named():
+    attached = {"a b.png": {"image/png": PIXEL}}
+    for source in "![](attachment:a%20b.png)", '<img src="attachment:a b.png" width="9">':
+        assert f"data:image/png;base64,{PIXEL}" in markdown_html(source, Path(), attached)
+    for url in "gone.png", "attachment:gone.png":
+        assert f"The picture {url} was not found" in markdown_html(f"![]({url})", Path(), attached)
+
+
+@pytest.mark.slow
+def test_a_warning_of_ours_is_a_calm_line():
+    text = "/lib/limits.py:9: BusyHostWarning: The host was <busy>.\n  measure(it)\n"
+    for rest in "", "Mine.\n":
+        notebook = new_notebook(
+            cells=[new_code_cell("", outputs=[new_output("stream", name="stderr", text=text + rest)])]
+        )
+        main_part = pages.page(notebook, run_of(notebook, "mine", "", "", {}), "").partition("<main>")[2]
+        assert "The host was &lt;busy&gt;." in main_part and "limits.py" not in main_part and "measure" not in main_part
+        assert ("jupyter.stderr" in main_part) == ("Mine." in main_part) == bool(rest)
+
+
+@pytest.mark.slow
+def test_braces_in_a_name_and_numbers_as_keys_reach_the_kernel(caplog):
+    cells = [new_code_cell("p, q = {}, 1", metadata={"tags": ["parameters"]}), new_code_cell("assert p == {1: (2,)}")]
+    nbformat.write(new_notebook(cells=cells), "My {n}.ipynb")
+    assert main(["run", "My {n}", "-p", "p", "{1: (2,)}"]) == 0
+    assert Path("reports/My {n}.html").exists() and "unknown parameter" not in caplog.text
+
+
 def test_new_never_overwrites_and_needs_a_name(capsys):
     assert main(["new", "my kernel.v2"]) == 0
     assert "perflab run 'my kernel.v2.ipynb'" in capsys.readouterr().out
     nbformat.validate(nbformat.read("my kernel.v2.ipynb", 4))
     Path("taken.ipynb").write_text("mine")
-    assert [main(["new", name]) for name in ("taken", "taken.ipynb", "index", "", "folder/")] == [2] * 5
+    assert [main(["new", name]) for name in ("taken", "taken.ipynb", "Index", "fusion", "", "folder/")] == [2] * 6
     assert Path("taken.ipynb").read_text() == "mine" and len(list(Path().iterdir())) == 2
 
 
@@ -143,6 +187,17 @@ def declared(source):
         ("p = 1  # as in n=1", "1e6", 1_000_000),
         ("%matplotlib inline\nq, p = 1, 2", "2.5", 2.5),
         ("p = 1.0", "2", 2.0),
+        ("p: float = 1", "2", 2.0),
+        ("p: Optional[List[float]] = [1]", "2", [2.0]),
+        ("p = [1, 0.5]", "2,3", [2.0, 3.0]),
+        ("p = 1 << 20", "1e6", 1_000_000),
+        ("p = -1 / 3", "1", 1.0),
+        ("p = [2**10, 2**20]", "1e3", [1000]),
+        ("p = list(range(4))", "8", [8]),
+        ("p = ['a']", "3.10,3.11", ["3.10", "3.11"]),
+        ("p = ['a']", "f(x),g(y)", ["f(x)", "g(y)"]),
+        ("p = ['a']", "['a,b', 'c']", ["a,b", "c"]),
+        ("p = 'a'", date(2026, 3, 1), "2026-03-01"),
         ("p = 2", "1,2,2.5", (1, 2, 2.5)),
         ("p = 1", "None", None),
         ("p = True", "false", False),
@@ -164,6 +219,7 @@ def test_a_value_takes_the_type_of_its_default(source, given, value):
         ("p = True", ["-p", "p", "maybe"], "parameter p must be true or false"),
         ("p = {}", ["-g", "p", "{}", "3"], "parameter p must be a dict"),
         ("p = 1", ["-p", "p", "7", "-g", "p", "1", "2"], "p is set by both -p and --grid"),
+        ("p = {}", ["-p", "p", "{(1, 2): 3}"], "a value that JSON can record"),
         ("p = (", [], "the parameters cell of"),
     ],
 )

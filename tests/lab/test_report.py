@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -223,3 +224,37 @@ def test_a_format_1_report_keeps_every_run_whole_when_another_is_added():
     kept = {path: content for path, content in stored.items() if "runs" in path.parts or path.suffix == ".jsonl"}
     assert {path: path.read_bytes() for path in kept} == kept
     assert {path for path in kept if "runs" in path.parts and path.suffix != ".json"} <= set(links(index))
+
+
+@pytest.mark.slow
+def test_a_report_without_its_folder_of_runs_keeps_its_pages():
+    add_run("mine", 1)
+    add_run("mine", 2)
+    shutil.rmtree("reports/runs")
+    assert days_in("reports") == [1, 2]
+    add_run("other", 3)
+    assert "Day 2" in Path("reports/mine.html").read_text() and days_in("reports/mine.jsonl") == [1, 2]
+    assert Path("reports/mine.html") in links(Path("reports/index.html"))
+
+
+@pytest.mark.slow
+def test_a_record_that_cannot_be_read_is_no_deleted_run():
+    add_run("mine", 1)
+    (record,) = Path("reports/runs").glob("*.run.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 99, "new": 1}))
+    with pytest.warns(UserWarning, match="damaged or from a later version"):
+        add_run("other", 2)
+    assert "Day 1" in Path("reports/mine.html").read_text() and days_in("reports") == [1, 2]
+
+
+@pytest.mark.slow
+def test_edits_to_a_reports_notebook_are_never_lost(capsys):
+    add_run("mine", 1)
+    top = Path("reports/mine.ipynb")
+    top.write_text(top.read_text().replace("Day 1", "My notes"))
+    assert main(["run", write_notebook("mine", "n")]) == 2
+    assert f"your edits to {top}" in capsys.readouterr().err
+    for path in Path("reports/runs").glob("2026-03-01*"):
+        path.unlink()
+    add_run("other", 2)
+    assert "My notes" in top.read_text()

@@ -81,7 +81,9 @@ def several(name: str, value: Any, parse: Callable[[str, Any], T], lengths: Coll
     if isinstance(value, list | tuple):
         parts = list(value)
     else:
-        parts = [part.strip(" '\"") for part in str(value).strip("[]() ").split(",") if part.strip()]
+        text = str(value).strip()
+        inside = text.strip("[]() ") if text.startswith(("[", "(")) else text
+        parts = [part.strip(" '\"") for part in inside.split(",") if part.strip()]
     if not parts or (lengths and len(parts) not in lengths):
         raise _refusal(name, f"a list of {' or '.join(map(str, lengths)) or 'one or more'} values", value)
     return [parse(name, part) for part in parts]
