@@ -23,7 +23,18 @@ def upsample_trilinear(
     *,
     recompute_scale_factor: bool = False,
 ) -> Any:
-    """A differentiable `torch.nn.functional.interpolate(x, ..., mode="trilinear")` for CPU and CUDA tensors."""
+    """A differentiable `torch.nn.functional.interpolate(x, ..., mode="trilinear")` for CPU and CUDA tensors.
+
+    Args:
+        x: (N, C, D, H, W).
+        size: The result's depth, height and width, or one number for all three.
+        scale_factor: In place of `size`, what to multiply the lengths by.
+        align_corners: Whether the first and last outputs fall on the first and last inputs.
+        recompute_scale_factor: Whether coordinates come from the ratio of the lengths, and not from `scale_factor`.
+
+    Example:
+        features = perflab.torch.upsample_trilinear(features, scale_factor=2)
+    """
     return _through(TRILINEAR, x, size, scale_factor, align_corners, recompute_scale_factor)
 
 

@@ -32,10 +32,14 @@ _TABLES = (
 def optimize(module: Any, *, progress: bool = True) -> "Optimized":
     """A module that returns what `module` does, for inference on the CPU.
 
-    `module` is a `torch.nn.Module` in evaluation mode, or an exported program. It is copied, and left as it was.
-    The first call runs its own code, and plans and compiles a pass, with `progress` on standard error.
-    What perflab cannot run, torch runs: `perflab.explain(fast, x)` lists the steps, with the reasons.
+    The first call runs the module's own code, and plans and compiles a pass. What perflab cannot run, torch runs:
+    `perflab.explain(fast, x)` lists the steps, with the reasons.
 
+    Args:
+        module: A `torch.nn.Module` in evaluation mode, or an exported program. It is copied, and left as it was.
+        progress: Whether compiling shows its progress on standard error.
+
+    Example:
         fast = perflab.torch.optimize(model.eval())
         y = fast(x)
     """
