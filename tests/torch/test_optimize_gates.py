@@ -46,8 +46,10 @@ def always_folds(monkeypatch):
 def l2_bytes(machine, monkeypatch):
     def describe(size):
         machine()
+        # A band's width in channels follows the vectors, so those are the same on any processor.
+        described = {"l2_bytes": size, "vector_bytes": 64, "registers": 32}
         monkeypatch.setattr(
-            runner, "current_target", lambda: replace(host_target(perflab.get_num_threads()), l2_bytes=size)
+            runner, "current_target", lambda: replace(host_target(perflab.get_num_threads()), **described)
         )
         monkeypatch.setattr(choice, "_can_join", lambda each: each.name in able)
 
