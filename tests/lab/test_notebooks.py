@@ -217,6 +217,25 @@ def test_a_replay_measures_nothing(workspace, monkeypatch, name, workload):
         assert getattr(lab, method)().layout.title.subtitle.text.startswith("replayed from")
 
 
+def test_the_whole_model_notebook_offers_every_bundled_model():
+    pytest.importorskip("torch")
+    from perflab.torch.architectures import BUILDERS
+
+    assert whole_model.MODELS.keys() == BUILDERS.keys()
+
+
+@pytest.mark.slow
+def test_the_whole_model_notebook_draws_a_module_that_beats_its_pass(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr("perflab.measure.race.MARGIN_SECONDS", -1)
+    monkeypatch.setattr(whole_model, "ensure_calibrated", lambda progress: None)
+    lab = whole_model.WholeModel(model=torch.nn.Conv2d(3, 8, 1).eval(), input_shape="1,3,8,8", effort="quick")
+    for part in (lab.finding, lab.totals, lab.step_times, lab.kernels, lab.steps):
+        part()
+    assert lab.results.empty
+    assert "perflab" in set(lab.engines.engine)
+
+
 def test_without_torch_the_whole_model_notebook_says_what_to_install(monkeypatch):
     monkeypatch.setattr(whole_model, "find_spec", lambda name: None)
     monkeypatch.setattr(notebook, "display", lambda page, metadata: shown.append(page.text))

@@ -22,6 +22,7 @@ from perflab.runtime.explain import explain
 IMAGE = 1, 3, 224, 224
 MODELS: dict[str, tuple[int, ...]] = {"unet3d": (1, 1, 64, 64, 64)}
 MODELS |= dict.fromkeys(("resnet18", "resnet50", "mobilenet_v2", "efficientnet_b0"), IMAGE)
+MODELS |= dict.fromkeys(("densenet121", "hybrid", "pyramid"), IMAGE)
 NEEDS_TORCH = "Whole models need PyTorch: `pip install torch`. For its peers, add `onnx onnxruntime openvino`."
 
 
