@@ -366,8 +366,11 @@ def test_an_outlier_reaches_only_its_windows(dtype, scale, outlier):
         x[place] = outlier
         problem = ConvProblem.of(
             ConvOptions.checked(weight.shape, options.get("stride", 1), 1, options.get("dilation", 1), 1),
-            x.shape, dtype, "channels_first", False,
-        )  # fmt: skip
+            x.shape,
+            dtype,
+            "channels_first",
+            False,
+        )
         error = perflab.conv2d(x, weight, padding=1, kernel=kernel, **options) - reference(problem, x, weight, None)
         assert (abs(error) <= TOLERANCES[dtype] * reference(problem, abs(x), abs(weight), None)).all(), (kernel, place)
 

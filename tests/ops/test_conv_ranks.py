@@ -39,8 +39,11 @@ def volumes(draw, kernel):
     image, planes = awkward_conv(kernel), max(dilation * (taps - 1) + 1 - sum(padding), 1) + draw(st.integers(0, 11))
     options = ConvOptions.checked(
         (*image.weight_shape[:2], taps, *image.filter_size),
-        (stride, *image.stride), (padding, *image.padding), (dilation, *image.dilation), image.groups,
-    )  # fmt: skip
+        (stride, *image.stride),
+        (padding, *image.padding),
+        (dilation, *image.dilation),
+        image.groups,
+    )
     shape = *image.input_shape[:2], planes, *image.input_shape[2:]
     return ConvProblem.of(options, shape, "float32", draw(st.sampled_from(LAYOUTS)), draw(st.booleans()))
 
