@@ -118,12 +118,6 @@ class Call:
         """Of new results, where the caller gets them."""
         return _allocators(self.results, self.resident)
 
-    @property
-    def runs_as_given(self) -> bool:
-        """Whether the executable takes these very arrays, `out` too, on the host."""
-        is_direct = not (self.on_gpu or self.is_empty) and bool(self._in_place) == bool(self.outs)
-        return is_direct and all(map(operator.is_, self.values, self.given))
-
     def run(self) -> list[Any]:
         """Gives the outputs, which are the views of `out` if there was one."""
         outputs = self.outs if self._in_place else [allocate() for allocate in _allocators(self.results, self.on_gpu)]

@@ -7,7 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from perflab.runtime.tensors import is_watched
-from perflab.torch.tensors import is_dense
+from perflab.torch.tensors import holds_its_values, is_dense
 
 PLAIN = bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size
 
@@ -106,7 +106,7 @@ def _undressed(tensor: Any) -> Any:
     """A shadow must be able to take all else that makes it what it is: see subclasses.py."""
     kind = type(tensor)
     has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
-    if has_slots or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or not is_dense(tensor):
+    if has_slots or not holds_its_values(tensor):
         raise Refused(f"an argument is a {kind.__name__} that is more than a dense tensor with attributes")
     return torch.Tensor.as_subclass(tensor, torch.Tensor)
 

@@ -11,7 +11,7 @@ from perflab.torch.calls import Call, Refused, mapped
 from perflab.torch.parts import Part
 from perflab.torch.snapshots import HOOKS, snapshot, tensors_of, unshared
 from perflab.torch.state import ModelState, Visit
-from perflab.torch.tensors import copied, dressed, is_dense
+from perflab.torch.tensors import copied, dressed, holds_its_values
 
 # Inside a module that torch must run, only children that hold one of these are worth a pass of their own.
 _WORTH_A_PASS = torch.nn.modules.conv._ConvNd, torch.nn.Linear, torch.jit.ScriptModule
@@ -67,7 +67,7 @@ class Model(ModelState):
 
 def _copy_of(tensor: Any) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
-        if not is_dense(tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if not holds_its_values(tensor):
             return tensor.clone()
         return dressed(copied(tensor), type(tensor), dict(vars(tensor))).requires_grad_(tensor.requires_grad)
 

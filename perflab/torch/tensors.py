@@ -15,6 +15,11 @@ def is_dense(tensor: Any) -> bool:
     return not (tensor.is_neg() or tensor.is_conj())
 
 
+def holds_its_values(tensor: Any) -> bool:
+    """Whether it is dense, and of no subclass that answers for the operators itself."""
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and is_dense(tensor)
+
+
 def span_of(tensor: Any) -> Any:
     """The memory from its first element to its last, along one axis."""
     return tensor.as_strided((extent(tensor.shape, tensor.stride()) if tensor.numel() else 0,), (1,))

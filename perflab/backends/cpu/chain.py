@@ -53,6 +53,7 @@ class Chain:
         if team:
             self._board, self._join = new_board(), ctypes.c_void_p(int(routine(join_team, int64)))
             self._board[scheduler.PAUSES_PER_SPELL] = pauses_per_spell()
+            self._board[scheduler.SEATED] = self._threads
             launch, serve = routine(scheduler.launch_chain, *[int64] * 5), routine(scheduler.serve, int64, int64)
             self._orders = (ctypes.c_int64 * 8)(
                 team.thread_number, int(launch), int(serve), id(self._board), id(self._links)
@@ -64,7 +65,7 @@ class Chain:
     def run(self, first: int, end: int) -> None:
         scratch, team = scratch_of(self._scratch_bytes), self._team
         if team and 1 < self._threads <= (threads := team.threads()):
-            self._board[scheduler.RETIRED], self._board[scheduler.SEATED] = 0, self._threads
+            self._board[scheduler.RETIRED] = 0
             self._orders[SCRATCH:] = [id(scratch), first, end]
             team.parallel(self._join, self._orders, threads, 0)
             return

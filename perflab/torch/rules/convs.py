@@ -55,8 +55,10 @@ def conv_transpose(
     options = TransposedOptions.checked(filters.shape, *geometry, groups, each_axis(dilation, axes, 1))
     x, output = x.viewed(lift), site.output.viewed(lift)
     problem, shift = TransposedProblem.of(options, x.shape, x.dtype, "channels_last"), bias_of(bias, output.shape[1], x)
-    everywhere = Value.of(np.broadcast_to(by_channel(output, shift).constant, output.shape))  # type: ignore[arg-type]
-    nodes: list[Node] = [Elementwise(*site.heading[:2], output, Term.of(everywhere))] * problem.has_bare_outputs
+    nodes: list[Node] = []
+    if problem.has_bare_outputs:
+        everywhere = np.broadcast_to(constant_of(by_channel(output, shift), "bias"), output.shape)
+        nodes.append(Elementwise(*site.heading[:2], output, Term.of(Value.of(everywhere))))
     for phase in problem.phases:
         source, target = x.viewed(itemgetter(phase.inputs)), output.viewed(itemgetter(phase.outputs))
         own = ConvOptions(phase.problem.weight_shape, *phase.problem.options)
